@@ -1,0 +1,1 @@
+"""The seven services. Each imports the library, and none imports another."""

@@ -1,0 +1,1 @@
+"""From the rows of sources to events and timeslices."""

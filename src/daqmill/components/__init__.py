@@ -1,0 +1,1 @@
+"""The component model: user code, its wiring, and the stages that run it."""

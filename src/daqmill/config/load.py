@@ -1,0 +1,85 @@
+"""From a TOML file, or a dict, to a validated configuration."""
+
+import copy
+import tomllib
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError, suggest
+
+MAX_CONFIG_BYTES = 4 << 20
+
+
+def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str] = ()) -> Config:
+    """Read and validate. Each of `settings` is `KEY=VALUE`, with a dotted key."""
+    if isinstance(config, Mapping):
+        tables, folder = copy.deepcopy(dict(config)), Path.cwd()
+    else:
+        tables, folder = _read(Path(config)), Path(config).absolute().parent
+    for setting in settings:
+        _apply(setting, tables)
+    return validate(tables, folder)
+
+
+def validate(tables: dict[str, Any], folder: Path) -> Config:
+    context = {"folder": folder, "by": str(_get(_get(tables, "build"), "by")).lower()}
+    try:
+        return Config.model_validate(tables, context=context | {"given": tables})
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
+
+
+def describe(error: ValidationError, prefix: str = "") -> str:
+    """The first fault, in one line that starts with its key."""
+    fault = error.errors()[0]
+    key = ".".join(str(part) for part in (prefix, *fault["loc"]) if part not in ("", "[key]"))
+    if fault["type"] == "value_error":
+        message = str(fault["ctx"]["error"])
+    elif fault["type"] == "missing":
+        message = "is missing"
+    else:
+        message = f"{fault['msg'][0].lower()}{fault['msg'][1:]}, not {fault['input']!r:.60}"
+    return f"{key}: {message}" if key else message
+
+
+def _get(table: Any, key: str) -> Any:
+    items = table.items() if isinstance(table, dict) else ()
+    return next((value for name, value in items if name.lower() == key), None)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path}: over 4 MiB, so it is no configuration")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply") from None
+
+
+def _apply(setting: str, tables: dict[str, Any]) -> None:
+    key, equals, text = setting.partition("=")
+    if not equals:
+        raise ConfigError(f"--set {setting}: write KEY=VALUE, such as build.timeslice=1ms")
+    *parents, last = key.strip().split(".")
+    table = tables
+    for depth, name in enumerate(parents):
+        if depth == 1 and name not in table:
+            raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, table)}")
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise ConfigError(f"--set {key}: {name!r} is not a table")
+    try:
+        table[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        table[last] = text.strip()

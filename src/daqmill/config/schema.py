@@ -1,0 +1,103 @@
+"""The configuration of a run."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    model_validator,
+)
+
+from daqmill import plugins
+from daqmill.config.components import Components
+from daqmill.config.section import AnyCase, ConfigPath, Name, Section
+from daqmill.config.units import SECOND, Duration, Size
+from daqmill.outputs.sink import Output
+from daqmill.sources.source import Source
+
+MAX_SOURCES = 1024
+MAX_REPLICAS = 1024
+
+
+def _by_format(group: str) -> BeforeValidator:
+    def validate(table: Any, info: ValidationInfo) -> Any:
+        if not isinstance(table, dict):
+            raise ValueError("must be a table")
+        name = next((value for key, value in table.items() if key.lower() == "format"), None)
+        if name is None:
+            choices = ", ".join(sorted(plugins.installed(group).names))
+            raise ValueError(f"'format' is missing; choose from {choices}")
+        try:
+            section = plugins.load(group, str(name).lower())
+        except ValueError as error:
+            raise ValueError(f"format {error}") from None
+        return section.model_validate(table, context=info.context)
+
+    return BeforeValidator(validate)
+
+
+class Build(Section):
+    by: Annotated[Literal["time", "number"], AnyCase]
+    """Merge hits into timeslices, or group fragments by trigger number."""
+    timeslice: Duration = SECOND // 100
+    """The length of a timeslice."""
+    slice_size: Size = 16_000_000
+    """The most data in one unit of work. For tuning only: the events do not depend on it."""
+
+    @property
+    def grid(self) -> int:
+        """Slices are cut at multiples of this key."""
+        return self.timeslice if self.by == "time" else 1
+
+    @property
+    def level(self) -> str:
+        """The level that the ATP builds."""
+        return "timeslice" if self.by == "time" else "event"
+
+
+class Config(Components):
+    output: ConfigPath = Field(Path("out"), validate_default=True)
+    """The folder that gets a folder for each run."""
+    partition: Name = "main"
+    """Keeps this builder's messages apart from those of others on the same broker."""
+    transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
+    """How payloads travel between processes."""
+    build: Build
+    sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
+        min_length=1, max_length=MAX_SOURCES
+    )
+    outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
+    replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
+    """How many workers of a role or pool to start; 1 by default."""
+
+    _folder: Path = PrivateAttr()
+    _given: dict[str, Any] = PrivateAttr()
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder, self._given = context["folder"], context["given"]
+
+    @model_validator(mode="after")
+    def _roles_need_numbers(self) -> Self:
+        for name, source in self.sources.items():
+            if source.role != "required" and self.build.by == "time":
+                raise ValueError(f"sources.{name}.role: roles apply only when building by number")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """What relative paths start from."""
+        return self._folder
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The tables as they were read, with includes and `--set` applied."""
+        return self._given
+
+    def buffer(self, source: str) -> int:
+        """The bytes that the SEB of `source` may hold."""
+        share = min(max(10**9 // len(self.sources), 32 * 10**6), 256 * 10**6)
+        return self.sources[source].buffer or share

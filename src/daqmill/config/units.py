@@ -1,0 +1,61 @@
+"""Quantities as users type them: "100 ns", "1/512 ns", "4 MB"."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+
+SECOND = 10**12
+
+_TIMES = {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": SECOND}
+_TIMES |= {"min": 60 * SECOND, "h": 3600 * SECOND}
+_SIZES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+_SIZES |= {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_QUANTITY = re.compile(r"\s*([-+]?(?:\d+/[1-9]\d*|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?))\s*(\S+)\s*")
+
+
+def _quantity(text: Any, units: Mapping[str, int], what: str, example: str) -> Fraction:
+    factors = {unit.casefold(): factor for unit, factor in units.items()}
+    match = _QUANTITY.fullmatch(str(text).casefold().replace("\N{GREEK SMALL LETTER MU}", "u"))
+    if not match or match[2] not in factors:
+        raise ValueError(
+            f'{text!r} is not {what}; write it like "{example}", in {", ".join(units)}'
+        )
+    return Fraction(match[1]) * factors[match[2]]
+
+
+def exact_picoseconds(text: Any) -> Fraction:
+    value = _quantity(text, _TIMES, "a time", "100 ns")
+    if abs(value) > 100 * 86400 * SECOND:
+        raise ValueError(f"{text!r} is more than the limit of 100 days")
+    return value
+
+
+def picoseconds(text: Any) -> int:
+    return round(exact_picoseconds(text))
+
+
+def size_in_bytes(text: Any) -> int:
+    return round(_quantity(text, _SIZES, "a size", "4 MB"))
+
+
+def time_text(picoseconds: int | Fraction) -> str:
+    """The shortest exact spelling."""
+    unit = next((u for u in reversed(_TIMES) if picoseconds % _TIMES[u] == 0), "ps")
+    return f"{Fraction(picoseconds) / _TIMES[unit]} {unit if picoseconds else 's'}"
+
+
+def size_text(size: int) -> str:
+    """The shortest exact spelling."""
+    return min((f"{size // n} {unit}" for unit, n in _SIZES.items() if size % n == 0), key=len)
+
+
+# A time is held as integer picoseconds, and a size as bytes.
+Time: TypeAlias = Annotated[int, BeforeValidator(picoseconds), PlainSerializer(time_text)]
+Duration: TypeAlias = Annotated[Time, Field(gt=0)]
+Tick: TypeAlias = Annotated[Fraction, PlainValidator(exact_picoseconds), PlainSerializer(time_text)]
+Size: TypeAlias = Annotated[
+    int, BeforeValidator(size_in_bytes), Field(gt=0), PlainSerializer(size_text)
+]

@@ -1,0 +1,1 @@
+"""The host of the services, and its two buses."""

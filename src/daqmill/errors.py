@@ -1,0 +1,20 @@
+"""The errors that users see as one line, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigError(Exception):
+    """The configuration, or something that it names, is wrong. Exit status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, and trying again would not help. Exit status 1."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all."""
+    names = sorted(valid)
+    if nearest := get_close_matches(name.lower(), names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names)}" if names else "there are none"

@@ -1,0 +1,131 @@
+"""The fragments of built events, as a gather list over the buffers that they arrived in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import awkward as ak
+import numba
+import numpy as np
+from numba.core import cgutils
+
+from daqmill.kernel import I64, U32, Out, kernel
+from daqmill.rows import FragmentRows
+
+
+def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(a, cgutils.voidptr_t) for a in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+_memcpy = numba.extending.intrinsic(_memcpy_signature)
+
+
+@kernel
+def _gather(
+    rows: FragmentRows, addresses: I64, lengths: I64, framed: bool, out: Out[U32], at: I64
+) -> None:
+    base = np.int64(out.ctypes.data)
+    for i in range(len(rows)):
+        row = rows[i]
+        start, size = np.int64(row["start"]), np.int64(row["size"])
+        if not framed:
+            start += row["head"]
+            size -= np.int64(row["head"]) + np.int64(row["tail"])
+        if at[i] < 0:
+            continue
+        block = row["block"]
+        if size < 0 or block >= len(lengths) or start + size > lengths[block]:
+            raise IndexError("a fragment lies outside its buffer")
+        if at[i] + size > len(out):
+            raise IndexError("a fragment does not fit its target")
+        _memcpy(base + 4 * at[i], addresses[block] + 4 * start, 4 * size)
+
+
+@kernel
+def spread(offsets: I64, picked: I64) -> tuple[I64, I64]:
+    """For lists bounded by `offsets`: the offsets of the `picked` lists, and their items."""
+    new = np.zeros(len(picked) + 1, np.int64)
+    for i, row in enumerate(picked):
+        new[i + 1] = new[i] + offsets[row + 1] - offsets[row]
+    items = np.empty(new[-1], np.int64)
+    for i, row in enumerate(picked):
+        for j in range(new[i + 1] - new[i]):
+            items[new[i] + j] = offsets[row] + j
+    return new, items
+
+
+def offsets_of(sizes: Any) -> I64:
+    """Where each of `sizes` starts if they are laid end to end, and where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """Event `i` has `rows[offsets[i]:offsets[i + 1]]`, whose words lie in `blocks`."""
+
+    offsets: I64
+    rows: FragmentRows
+    blocks: tuple[U32, ...]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, events: slice | I64) -> "Fragments":
+        """The fragments of some events. No payload is copied."""
+        picked = np.arange(*events.indices(len(self))) if isinstance(events, slice) else events
+        offsets, items = spread(self.offsets, picked)
+        return Fragments(offsets, self.rows.take(items), self.blocks)
+
+    def where(self, keep: Any) -> "Fragments":
+        """The same events, with only the rows for which `keep` is true."""
+        return Fragments(offsets_of(keep)[self.offsets], self.rows.compress(keep), self.blocks)
+
+    def gather(self, out: U32, at: I64, *, framed: bool) -> None:
+        """Copy row `i` to `out[at[i]:]`, with or without its framing. A negative `at` skips it."""
+        addresses = np.array([block.ctypes.data for block in self.blocks], np.int64)
+        lengths = np.array([len(block) for block in self.blocks], np.int64)
+        _gather(self.rows, addresses, lengths, framed, out, at)
+
+    def payload_sizes(self) -> I64:
+        sizes: I64 = self.rows["size"].astype(np.int64) - self.rows["head"] - self.rows["tail"]
+        return sizes
+
+    def compacted(self) -> "Fragments":
+        """A copy that keeps no other words alive."""
+        at = offsets_of(self.rows["size"])
+        words = np.empty(at[-1], np.uint32)
+        self.gather(words, at, framed=True)
+        rows = self.rows.copy()
+        rows["start"], rows["block"] = at[:-1], 0
+        return Fragments(self.offsets, rows, (words,))
+
+    def to_awkward(self) -> ak.Array:
+        """Events x fragments of `source`, `id`, `status` and `words`.
+
+        Words that all lie in one block are referred to; others are copied.
+        """
+        blocks, sizes = self.rows["block"], self.payload_sizes()
+        if len(blocks) and blocks.min() == blocks.max():
+            words = self.blocks[blocks[0]]
+            starts = self.rows["start"].astype(np.int64) + self.rows["head"]
+            payloads = ak.contents.ListArray(
+                ak.index.Index64(starts),
+                ak.index.Index64(starts + sizes),
+                ak.contents.NumpyArray(words),
+            )
+        else:
+            at = offsets_of(sizes)
+            words = np.empty(at[-1], np.uint32)
+            self.gather(words, at, framed=False)
+            payloads = ak.contents.ListOffsetArray(
+                ak.index.Index64(at), ak.contents.NumpyArray(words)
+            )
+        names = ["source", "id", "status"]
+        fields = [ak.contents.NumpyArray(np.ascontiguousarray(self.rows[name])) for name in names]
+        records = ak.contents.RecordArray([*fields, payloads], [*names, "words"])
+        return ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(self.offsets), records))

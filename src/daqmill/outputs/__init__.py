@@ -1,0 +1,1 @@
+"""What the tap writes to, and how it is read back."""

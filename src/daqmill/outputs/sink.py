@@ -1,0 +1,71 @@
+"""What the tap may rely on from anything that it writes to."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
+
+from daqmill.batch import Batch
+from daqmill.config.section import AnyCase, Name, Section
+
+if TYPE_CHECKING:
+    from daqmill.config.schema import Config
+
+
+class Sink(Protocol):
+    """An output, a processor or the histograms of a run.
+
+    A sink is opened with the state that its last committed `sync` returned, or with None, and
+    must then undo all that came after that state: the process may die between any two lines.
+    The tap calls `write` for every slice in order, then `sync`; it journals the states, and then
+    calls `settle`. After the last slice it calls `finish`, `sync` and `settle`.
+    """
+
+    def prepare(self, batch: Batch) -> Any:
+        """The costly part of writing, such as encoding. It runs beside the other methods."""
+
+    def write(self, prepared: Any) -> None: ...
+
+    def finish(self) -> None:
+        """No more will be written. It may be called again after a restart."""
+
+    def sync(self) -> Any:
+        """Make all that was written durable, and return the state, as JSON."""
+
+    def settle(self) -> None:
+        """The last state is in the journal: what only earlier states needed may go."""
+
+    def close(self) -> None:
+        """Release files, without writing. Also called when the run has failed."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """The run that a sink belongs to."""
+
+    number: int
+    folder: Path
+    started: float  # Unix time
+    config: "Config"
+
+
+class Output(Section):
+    """An `[outputs.*]` table. Each format subclasses it."""
+
+    format: Annotated[str, AnyCase]
+    level: Name = "event"
+    """The level whose events are the rows."""
+    collections: tuple[str, ...] | None = None
+    """The collections to write; all by default."""
+    select: str | tuple[str, ...] | None = None
+    """"accepted", "all" or trigger names; required once there are triggers."""
+
+    def wanted(self, available: list[str], config: "Config") -> list[str]:
+        """Which of the collections at its level this output writes.
+
+        Raises ConfigError if the format cannot hold them.
+        """
+        return available if self.collections is None else list(self.collections)
+
+    @abstractmethod
+    def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink: ...

@@ -1,0 +1,92 @@
+"""What a source yields: rows, each with an int64 key."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Annotated, TypeAlias
+
+import awkward as ak
+import numpy as np
+from numpy.typing import NDArray
+
+from daqmill.kernel import I64, U32
+
+# Keys lie strictly between these two. In picoseconds that is 104 days either way.
+START = -9 * 10**18
+END = 9 * 10**18
+
+MAX_FRAGMENT_BYTES = 64 << 20
+
+
+class Kind(IntEnum):
+    """What an event is. Events of one key come in this order."""
+
+    BEGIN_OF_RUN = 0
+    SPILL_ON = 1
+    PHYSICS = 2
+    SCALER = 3
+    SLOW_CONTROL = 4
+    OTHER = 5
+    SPILL_OFF = 6
+    END_OF_RUN = 7
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+PHYSICS = int(Kind.PHYSICS)
+
+# Bits of a fragment row's `mark`.
+FOLLOWS = 1  # read out together with the row before it, so its key is no repeat
+EMPTY = 2  # stands for a readout without any fragment, and becomes none
+
+FRAGMENT = np.dtype(
+    [
+        ("start", "u4"),  # `size` words from `start`: the fragment as its format frames it
+        ("size", "u4"),
+        ("id", "u4"),
+        ("status", "u4"),
+        ("tag", "u4"),  # must agree across sources; bits 0-15 are the format's trigger type
+        ("head", "u2"),  # words of framing before the payload
+        ("tail", "u2"),  # and after it
+        ("block", "u4"),  # set by the ATP, like `source`
+        ("source", "u2"),
+        ("kind", "u1"),
+        ("mark", "u1"),
+    ],
+    align=True,
+)
+FragmentRows: TypeAlias = Annotated[NDArray[np.void], FRAGMENT]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one source.
+
+    `data` is a structured array: FRAGMENT rows, which point into `words` (native byte order), or
+    the fields of hits without their key. Fields of hits that are not plain numbers, such as
+    waveforms, are in `nested`, one record a row.
+    """
+
+    key: I64
+    data: NDArray[np.void]
+    words: U32 = field(default_factory=lambda: np.empty(0, np.uint32))
+    nested: ak.Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def __getitem__(self, where: slice | I64) -> "Rows":
+        nested = None if self.nested is None else self.nested[where]
+        data = self.data[where] if isinstance(where, slice) else self.data.take(where)
+        return Rows(self.key[where], data, self.words, nested)
+
+    @property
+    def triggered(self) -> bool:
+        return bool(self.data.dtype == FRAGMENT)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that these rows keep alive."""
+        nested = 0 if self.nested is None else int(self.nested.nbytes)
+        return self.key.nbytes + self.data.nbytes + self.words.nbytes + nested

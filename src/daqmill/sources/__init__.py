@@ -1,0 +1,1 @@
+"""Where rows come from: what a source promises, and the transports that bring its bytes."""

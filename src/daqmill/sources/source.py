@@ -1,0 +1,127 @@
+"""What an SEB may rely on from a source of any format."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+
+from daqmill.config.section import AnyCase, Name, Section
+from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds
+from daqmill.rows import Rows
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Bytes that could not be read as rows."""
+
+    detail: str  # names the file, the byte offset and what is wrong there
+    raw: bytes
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The result of one read. Keys are raw: the SEB unwraps, scales, shifts and sorts them."""
+
+    rows: Rows
+    position: Any  # JSON; a reader opened here gives the chunks that follow this one
+    last: bool = False
+    progress: float | None = None  # the share of the input read so far, where that is known
+    damage: tuple[Damage, ...] = ()
+    lost: int = 0  # datagrams or buffers known to be lost before they arrived
+    gaps: tuple[str, ...] = ()  # losses of unknown size, such as a broken connection
+
+
+class Reader(Protocol):
+    def read(self, size: int) -> Chunk:
+        """The next rows, from about `size` bytes of input. They are never changed afterwards.
+
+        Unless the source is live, the same position and `size` always give the same chunk: that
+        is how a restarted SEB gets its rows back. A live reader returns within 20 ms, with no
+        rows if none came. Raises RunError if the source cannot be read at all.
+        """
+
+    def close(self) -> None: ...
+
+
+class Source(Section):
+    """A `[sources.*]` table. Each format subclasses it, with its own keys and defaults."""
+
+    format: Annotated[str, AnyCase]
+    role: Annotated[Literal["required", "level1", "optional"], AnyCase] = "required"
+    """By number: a level1 source defines which events exist; an optional one may skip triggers."""
+    tick: Tick = Fraction(1)
+    """By time: the unit of the raw time stamp."""
+    offset: int | str = 0
+    """Added to every key: a time, or an integer when building by number."""
+    bits: Annotated[int, Field(ge=2, le=64)] = 64
+    """Where the counter wraps."""
+    disorder: int | str | None = None
+    """How far out of order rows may be: a time, or an integer when building by number."""
+    collection: Name | None = None
+    """The collection that the rows go to; `hits` or `fragments` by default."""
+    buffer: Size | None = None
+    """What the SEB may hold; by default a share of 1 GB, between 32 MB and 256 MB."""
+    timeout: Duration = 5 * SECOND
+    """How long a live source may be silent, while others send, before building goes on."""
+
+    _folder: Path = PrivateAttr()
+    _by: str = PrivateAttr()
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder, self._by = context["folder"], context["by"]
+
+    @field_validator("offset", "disorder")
+    @classmethod
+    def _in_keys(cls, value: int | str | None, info: ValidationInfo) -> int | str | None:
+        if value is None or value == 0:
+            return value
+        if (info.context or {})["by"] == "time":
+            keys = picoseconds(value)
+        elif isinstance(value, str):
+            raise ValueError(f"{value!r} must be an integer when building by number")
+        else:
+            keys = value
+        if keys < 0 and info.field_name == "disorder":
+            raise ValueError("must not be negative")
+        return value
+
+    @field_validator("tick")
+    @classmethod
+    def _usable_tick(cls, tick: Fraction) -> Fraction:
+        if tick <= 0 or tick.numerator * tick.denominator >= 2**63:
+            raise ValueError("must be above 0, and have fewer digits")
+        return tick
+
+    @property
+    def live(self) -> bool:
+        """Whether the data can be read only once."""
+        return False
+
+    @property
+    def triggered(self) -> bool:
+        """Whether the rows are fragments rather than hits."""
+        return False
+
+    @property
+    def collection_name(self) -> str:
+        return self.collection or ("fragments" if self.triggered else "hits")
+
+    @abstractmethod
+    def template(self) -> Rows:
+        """No rows, but with this source's fields.
+
+        This is the check before a run: it may look at files, and raises ConfigError if one is
+        missing or of another format. It opens no connection.
+        """
+
+    @abstractmethod
+    def open(self, position: Any = None) -> Reader:
+        """A reader at the start, or at the `position` of an earlier chunk."""
+
+
+def in_keys(value: int | str) -> int:
+    """A source's `offset` or `disorder` as a difference of keys."""
+    return picoseconds(value) if isinstance(value, str) else value
