@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=5000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if "DAQMILL_SAMPLES" not in os.environ:
+        pytest.skip("DAQMILL_SAMPLES does not name the folder of real data files")
+    return Path(os.environ["DAQMILL_SAMPLES"]).absolute()
