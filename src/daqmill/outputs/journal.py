@@ -1,0 +1,107 @@
+"""The tap's commit log: what it says is on disk, and nothing else is."""
+
+import fcntl
+import json
+import time
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from daqmill.errors import RunError
+from daqmill.outputs.durable import GrowingFile, rename
+
+VERSION = 1
+NAME = "journal.jsonl"
+_COMPACT_BYTES = 1 << 20
+
+
+def refuse_newer(path: Path, version: int, known: int) -> None:
+    if version > known:
+        raise RunError(
+            f"{path}: format version {version} is newer than this daqmill's {known}; "
+            "upgrade daqmill"
+        )
+
+
+def _line(payload: bytes) -> bytes:
+    checksum = xxhash.xxh3_64_hexdigest(payload).encode()
+    return b'{"version":%d,"checksum":"%s","record":%s}\n' % (VERSION, checksum, payload)
+
+
+def _last(path: Path) -> tuple[Any, bytes, int]:
+    """The last whole record, its line, and where that ends."""
+    content = path.read_bytes() if path.exists() else b""
+    end = len(content)
+    for line in reversed(content.splitlines(keepends=True)):
+        try:
+            entry = json.loads(line)
+            if line == _line(line.partition(b'"record":')[2][:-2]):
+                return entry["record"], line, end
+            refuse_newer(path, entry["version"], VERSION)
+        except (ValueError, KeyError, TypeError):
+            pass
+        end -= len(line)
+    return None, b"", 0
+
+
+def last_record(folder: Path) -> dict[str, Any] | None:
+    """What was last committed in a run folder. It takes no lock and changes nothing."""
+    record: dict[str, Any] | None = _last(folder / NAME)[0]
+    return record
+
+
+def _lock(folder: Path, patience: float) -> IO[bytes]:
+    # A file of its own, since compaction replaces the journal.
+    lock = (folder / ".journal.lock").open("ab")
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                lock.close()
+                raise RunError(f"{folder}: another tap is writing this run; stop it") from None
+            time.sleep(0.02)
+        else:
+            return lock
+
+
+class Journal:
+    """The log of a run folder, with one owner at a time. `last` is its last record, or None.
+
+    Opening waits `patience` seconds for an earlier owner to die, and cuts off a torn tail.
+    """
+
+    def __init__(self, folder: Path, patience: float = 5) -> None:
+        self._path = folder / NAME
+        self._lock = _lock(folder, patience)
+        self.last: dict[str, Any] | None
+        try:
+            self.last, self._line, size = _last(self._path)
+            self._file = GrowingFile(self._path, size)
+            # The last owner may have died before its fsync, and sinks act on this record.
+            self._file.sync()
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def append(self, record: dict[str, Any]) -> None:
+        """Commit `record`: once this returns, it is durable."""
+        line = _line(json.dumps(record, separators=(",", ":")).encode())
+        if self._file.size > max(_COMPACT_BYTES, 16 * len(line)):
+            self._compact()
+        self._file.append(line)
+        self._file.sync()
+        self.last, self._line = record, line
+
+    def _compact(self) -> None:
+        fresh = self._path.with_suffix(".tmp")
+        fresh.write_bytes(self._line)
+        rename(fresh, self._path)
+        self._file.close()
+        self._file = GrowingFile(self._path, len(self._line))
+
+    def close(self) -> None:
+        self._file.close()
+        self._lock.close()
