@@ -1,0 +1,218 @@
+"""A simulated front end. Every row is a function of the seed, the source's `id` and the event."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from daqmill.config.section import AnyCase
+from daqmill.config.units import SECOND, Duration, Size, Time
+from daqmill.fragments import offsets_of
+from daqmill.kernel import F64, I64, U64
+from daqmill.rows import END, FRAGMENT, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
+from daqmill.sources.source import Chunk, Reader, Source
+
+HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
+PEAK = 662  # caesium-137, in keV
+_COMPTON_EDGE = 477
+_SCALER_TRIGGER = 3
+_LIVE_WAIT_SECONDS = 0.01
+
+# Each use of random numbers has a stream of its own.
+_ORDER, _START, _DEPOSIT, _PLACE, _MISSING, _SIZE, _WORDS, _NOISE, _HIT = range(9)
+
+
+class SimulatorSource(Source):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Sources with the same seed see the same events."""
+    id: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Tells this front end from the others; give each its own."""
+    events: Annotated[int, Field(ge=0)] | Annotated[Literal["endless"], AnyCase] = 100_000
+    """How many events happen."""
+    rate: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
+    """Events a second by the wall clock, which makes this a live source."""
+    silent_after: Annotated[int, Field(ge=0)] | None = None
+    """With a rate: send nothing more after this many events."""
+    missing: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of events that this source does not see."""
+    shuffle: Annotated[int, Field(ge=1, le=10**9)] = 1
+    """Events come out of order, within groups of this many."""
+    first: Annotated[int, Field(ge=0, lt=2**62)] = 1
+    """By number: the first trigger number."""
+    size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] = 64
+    """By number: the payload of a fragment."""
+    max_size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] | None = None
+    """By number: payloads vary between `size` and this."""
+    scaler_every: Annotated[int, Field(ge=1)] | None = None
+    """By number: one event in this many is a scaler readout."""
+    period: Duration | None = None
+    """By time: the mean time between events; 1 / `rate`, or else 10 us."""
+    spread: Annotated[Time, Field(ge=0)] = 20_000
+    """By time: the hits of an event lie within this time."""
+    hits: Annotated[int, Field(ge=1, le=100_000)] = 2
+    """By time: the mean number of hits in an event."""
+    noise: Annotated[float, Field(ge=0, le=100_000)] = 0
+    """By time: the mean number of hits, for each event, that belong to none."""
+    channels: Annotated[int, Field(ge=1, le=2**16)] = 64
+    """By time: how many channels there are."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.silent_after is not None and self.rate is None:
+            raise ValueError("silent_after needs a rate: only a live source can fall silent")
+        if self.size % 4 or (self.max_size or 0) % 4:
+            raise ValueError("size and max_size must be multiples of 4 bytes")
+        if self.max_size is not None and self.max_size < self.size:
+            raise ValueError("max_size must not be below size")
+        if not self.triggered and self.period_ticks < 1:
+            raise ValueError("period must be at least one tick")
+        return self
+
+    @property
+    def live(self) -> bool:
+        return self.rate is not None
+
+    @property
+    def triggered(self) -> bool:
+        return self._by == "number"
+
+    @property
+    def period_ticks(self) -> int:
+        return int((self.period or round(SECOND / (self.rate or 10**5))) / self.tick)
+
+    @property
+    def count(self) -> int:
+        """The number of events. An endless run stops where keys do."""
+        most = 2**62 if self.triggered else END // math.ceil(self.tick) // self.period_ticks - 1
+        return most if self.events == "endless" else min(self.events, most)
+
+    def template(self) -> Rows:
+        return truth(self, 0, 0).rows
+
+    def open(self, position: Any = None) -> Reader:
+        return _Reader(self, position or {"sent": 0, "began": time.time() if self.live else 0})
+
+
+@dataclass(frozen=True)
+class Truth:
+    rows: Rows  # as the source sends them, but with keys that do not wrap
+    event: I64  # the event of each row, from 0; -1 for noise
+
+
+def truth(source: SimulatorSource, start: int = 0, stop: int | None = None) -> Truth:
+    """What `source` sends for its events from `start` up to `stop`; by default, for all."""
+    events = np.arange(start, source.count if stop is None else stop)
+    if source.shuffle > 1:
+        first = events - events % source.shuffle
+        length = np.minimum(source.shuffle, source.count - first)
+        events = first + (_below(_own(source, _ORDER, first), length) - events) % length
+    seen = _uniform(_own(source, _MISSING, events)) >= source.missing
+    return _fragments(source, events[seen]) if source.triggered else _hits(source, events, seen)
+
+
+def _fragments(source: SimulatorSource, events: I64) -> Truth:
+    choices = ((source.max_size or source.size) - source.size) // 4 + 1
+    sizes = source.size // 4 + _below(_own(source, _SIZE, events), choices)
+    starts = offsets_of(sizes)
+    # The words of a fragment count up from a random one.
+    words = np.repeat(_own(source, _WORDS, events).astype(np.uint32), sizes)
+    words += np.arange(len(words), dtype=np.uint32)
+    words -= np.repeat(starts[:-1].astype(np.uint32), sizes)
+    data = np.zeros(len(events), FRAGMENT)
+    data["start"], data["size"], data["id"] = starts[:-1], sizes, source.id
+    data["kind"], data["tag"] = PHYSICS, 1
+    if source.scaler_every:
+        scalers = (events + 1) % source.scaler_every == 0
+        data["kind"][scalers], data["tag"][scalers] = Kind.SCALER, _SCALER_TRIGGER
+    return Truth(Rows(events + source.first, data, words), events)
+
+
+def _hits(source: SimulatorSource, events: I64, seen: Any) -> Truth:
+    real = seen * (1 + _below(_own(source, _SIZE, events), 2 * source.hits - 1))
+    noisy = (source.noise + _uniform(_own(source, _NOISE, events))).astype(np.int64)
+    owner = np.repeat(np.arange(len(events)), real + noisy)
+    place = np.arange(len(owner)) - offsets_of(real + noisy)[owner]
+    noise = place >= real[owner]
+    for_time = _mix(_own(source, _HIT, events)[owner] + place.view(np.uint64))
+    for_energy = _mix(for_time)
+    for_channel = _mix(for_energy)
+
+    # An event starts in the first half of its period, so that events stay apart.
+    period = source.period_ticks
+    start = _below(_shared(source, _START, events), period // 2 + 1)[owner]
+    delay = _below(for_time, np.where(noise, period, int(source.spread / source.tick) + 1))
+    key = events[owner] * period + np.where(noise, 0, start) + delay
+
+    # Four times in ten the photon is absorbed; otherwise it scatters out.
+    chance = _uniform(_shared(source, _DEPOSIT, events))
+    deposit = np.where(chance < 0.4, PEAK, (chance - 0.4) / 0.6 * _COMPTON_EDGE)[owner]
+    quarters = for_energy.view(np.uint16)
+    bell = (sum(quarters[i::4] / 2**16 for i in range(4)) - 2) * 3**0.5
+    pedestal = -15 * np.log1p(-_uniform(for_energy))
+    data = np.empty(len(key), HIT)
+    data["energy"] = np.maximum(np.where(noise, pedestal, deposit + bell * deposit**0.5), 0) + 0.5
+    middle = _below(_shared(source, _PLACE, events), source.channels)[owner]
+    stray = _below(for_channel, source.channels)
+    data["channel"] = np.where(noise, stray, (middle + place) % source.channels)
+    return Truth(Rows(key, data), np.where(noise, -1, events[owner]))
+
+
+def _mix(x: U64) -> U64:
+    """The output function of SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def _shared(source: SimulatorSource, stream: int, events: I64) -> U64:
+    """Random bits for each event, on which all sources of one seed agree."""
+    salt = _mix(_mix(np.array([source.seed], np.uint64)) + np.uint64(stream))
+    return _mix(events.view(np.uint64) + salt)
+
+
+def _own(source: SimulatorSource, stream: int, events: I64) -> U64:
+    return _shared(source, (source.id + 1) << 8 | stream, events)
+
+
+def _uniform(bits: U64) -> F64:
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
+def _below(bits: U64, limit: Any) -> I64:
+    values: I64 = (_uniform(bits) * limit).astype(np.int64)
+    return values
+
+
+class _Reader:
+    def __init__(self, source: SimulatorSource, position: Any) -> None:
+        self._source, self._sent, self._began = source, position["sent"], position["began"]
+
+    def read(self, size: int) -> Chunk:
+        source = self._source
+        if source.triggered:
+            event_bytes = FRAGMENT.itemsize + (source.size + (source.max_size or source.size)) / 2
+        else:
+            event_bytes = (8 + HIT.itemsize) * (source.hits + source.noise)
+        stop = min(self._sent + max(int(size / event_bytes), 1), source.count)
+        if source.rate:
+            if self._due(source.rate) < stop:
+                time.sleep(_LIVE_WAIT_SECONDS)
+            stop = max(min(stop, self._due(source.rate)), self._sent)
+        silent = source.count if source.silent_after is None else source.silent_after
+        rows = truth(source, min(self._sent, silent), min(stop, silent)).rows
+        if source.bits < 64:
+            rows = replace(rows, key=rows.key & (2**source.bits - 1))
+        self._sent = stop
+        progress = None if source.events == "endless" else stop / max(source.count, 1)
+        position = {"sent": stop, "began": self._began}
+        return Chunk(rows, position, last=stop == source.count, progress=progress)
+
+    def _due(self, rate: float) -> int:
+        return int((time.time() - self._began) * rate)
+
+    def close(self) -> None:
+        pass
