@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from daqmill.errors import ConfigError as ConfigError
+    from daqmill.outputs.reading import Run as Run
+    from daqmill.outputs.reading import open as open
 
 # Names load on first use, so that the command line starts without NumPy or Numba.
 _HOMES = {
+    "Run": "daqmill.outputs.reading",
+    "open": "daqmill.outputs.reading",
     "ConfigError": "daqmill.errors",
 }
 

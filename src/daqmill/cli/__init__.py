@@ -16,6 +16,8 @@ app = typer.Typer(
 
 
 def main() -> None:
+    from daqmill.cli import dump  # noqa: F401
+
     try:
         app()
     except (ConfigError, RunError) as error:

@@ -11,6 +11,7 @@ from daqmill.outputs.sink import RunInfo
 
 VERSION = 1
 NAME = "set-aside.jsonl"
+SINK = "set-aside"  # its state's name in the journal
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,220 @@
+"""A table of events as plain Arrow columns, and back to Awkward."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+
+from daqmill.batch import Collection, Flag, Table
+from daqmill.errors import RunError
+from daqmill.fragments import Fragments, offsets_of
+from daqmill.kernel import U8
+from daqmill.outputs.journal import refuse_newer
+from daqmill.rows import Kind
+
+VERSION = 1
+OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
+KINDS = [kind.label for kind in Kind]
+FLAGS = [str(flag.name).lower() for flag in Flag]
+
+
+@dataclass(frozen=True)
+class About:
+    """What a table's schema says of it, as JSON under the key `daqmill`."""
+
+    run: int
+    by: str
+    level: str
+    sources: list[str]
+    triggers: list[str]
+    collections: list[str]
+    version: int = VERSION
+
+    def json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str | bytes | None, path: Path) -> "About":
+        if text is None:
+            raise RunError(f"{path}: not written by daqmill")
+        about = json.loads(text)
+        refuse_newer(path, about["version"], VERSION)
+        return cls(**about)
+
+    @classmethod
+    def of(cls, schema: pa.Schema, path: Path) -> "About":
+        return cls.parse((schema.metadata or {}).get(b"daqmill"), path)
+
+
+def _lists(offsets: Any, items: pa.Array) -> pa.Array:
+    lists = pa.large_list(pa.field("item", items.type, nullable=False))
+    return pa.LargeListArray.from_arrays(offsets, items, lists)
+
+
+def names_of(bits: U8, names: Sequence[str]) -> pa.Array:
+    """For events x bytes of bits: the names of those that are set."""
+    width = 8 * bits.shape[1]
+    offsets, places = np.zeros(len(bits) + 1, np.int64), np.empty(0, np.int64)
+    if bits.any():
+        offsets = offsets_of(np.bitwise_count(bits).sum(axis=1))
+        places = np.flatnonzero(np.unpackbits(bits.ravel(), bitorder="little").view(bool)) % width
+    return _lists(offsets, pa.array(names, pa.string()).take(places))
+
+
+def bits_of(lists: pa.ChunkedArray, names: Sequence[str]) -> U8:
+    """The inverse of `names_of`."""
+    import pyarrow.compute as pc
+
+    chosen = np.zeros((len(lists), len(names)), np.bool_)
+    places = pc.index_in(pc.list_flatten(lists), pa.array(names, pa.string()))
+    chosen[pc.list_parent_indices(lists).to_numpy(), places.to_numpy()] = True
+    return np.packbits(chosen, axis=1, bitorder="little")
+
+
+def collection_to_arrow(collection: Collection) -> pa.Array:
+    if not isinstance(collection, Fragments):
+        return ak.to_arrow(ak.to_packed(collection), extensionarray=False)
+    at = offsets_of(collection.payload_sizes())
+    words = np.empty(at[-1], np.uint32)
+    collection.gather(words, at, framed=False)
+    columns = {name: pa.array(collection.rows[name].copy()) for name in ("source", "id", "status")}
+    columns["words"] = _lists(at, pa.array(words))
+    fields = [pa.field(name, column.type, nullable=False) for name, column in columns.items()]
+    records = pa.StructArray.from_arrays(list(columns.values()), fields=fields)
+    return _lists(collection.offsets, records)
+
+
+def to_arrow(table: Table, about: About) -> pa.RecordBatch:
+    columns = {
+        "entry": pa.array(table.entry),
+        "index": pa.array(table.index),
+        "key": pa.array(table.key),
+        "kind": pa.DictionaryArray.from_arrays(table.kind.view(np.int8), KINDS, safe=False),
+        "missing": names_of(table.missing, about.sources),
+        "flags": names_of(table.flags[:, None], FLAGS),
+    }
+    if about.triggers:
+        fired = np.ascontiguousarray(table.fired, "<u8").view(np.uint8).reshape(-1, 8)
+        columns["triggers"] = names_of(fired[:, : (len(about.triggers) + 7) // 8], about.triggers)
+    if about.by == "number":
+        columns["tag"] = pa.array(table.tag)
+    columns |= {level: pa.array(entries) for level, entries in table.parents.items()}
+    for name, collection in table.collections.items():
+        if name in columns:
+            raise RunError(f"{name!r} names both a collection and another column; rename it")
+        try:
+            columns[name] = collection_to_arrow(collection)
+        except (pa.ArrowException, NotImplementedError) as error:
+            raise RunError(f"collection {name!r} cannot be written: {error}") from None
+    return pa.record_batch(columns, metadata={"daqmill": about.json()})
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return any(
+        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    )
+
+
+def _merged_fields(ours: Iterable[pa.Field], theirs: Iterable[pa.Field]) -> list[pa.Field]:
+    left, right = ({field.name: field for field in fields} for fields in (ours, theirs))
+    return [
+        _merged(*(side.get(name, pa.field(name, pa.null())) for side in (left, right)))
+        for name in left | right
+    ]
+
+
+def _merged(ours: pa.Field, theirs: pa.Field) -> pa.Field:
+    """A field that holds the values of both."""
+    left, right = ours.type, theirs.type
+    if pa.null() in (left, right) or left == right:
+        kind = right if left == pa.null() else left
+    elif _is_number(left) and _is_number(right):
+        kind = pa.from_numpy_dtype(np.result_type(left.to_pandas_dtype(), right.to_pandas_dtype()))
+    elif _is_list(left) and _is_list(right):
+        kind = pa.large_list(_merged(left.value_field, right.value_field))
+    elif pa.types.is_struct(left) and pa.types.is_struct(right):
+        kind = pa.struct(_merged_fields(left, right))
+    else:
+        raise RunError(
+            f"{ours.name!r} is {left} for some events and {right} for others; "
+            "make its factory return one type"
+        )
+    return pa.field(ours.name, kind, ours.nullable or theirs.nullable)
+
+
+def unified(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
+    """A schema for the rows of both. Raises RunError if there is none."""
+    if ours is None or ours == theirs:
+        return theirs
+    for field in ours:
+        if field.name in theirs.names:
+            try:
+                _merged(field, theirs.field(field.name))
+            except RunError as error:
+                raise RunError(f"collection {field.name!r}: {error}") from None
+    return pa.schema(_merged_fields(ours, theirs), ours.metadata)
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """`table` with a schema that `unified` made from its own."""
+    if table.schema == schema:
+        return table
+    columns = [
+        table[field.name].cast(field.type, safe=False)
+        if field.name in table.column_names
+        else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.table(columns, schema)
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """One table of all. The types of empty ones count only if all are empty."""
+    tables = [table for table in tables if len(table)] or tables[:1]
+    schema = None
+    for table in tables:
+        schema = unified(schema, table.schema)
+    return pa.concat_tables(conformed(table, schema) for table in tables)
+
+
+def to_awkward(column: pa.ChunkedArray) -> ak.Array:
+    """A column with its stored types, and optional only where it has missing values."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+
+    def required(layout: Any, continuation: Any, **_: Any) -> Any:
+        layout = continuation()
+        return layout.project() if layout.is_option and layout.mask_as_bool(True).all() else layout
+
+    return ak.transform(required, ak.from_arrow(column.combine_chunks()), allow_records=True)
+
+
+def widened(array: ak.Array) -> ak.Array:
+    """With unsigned measurements as int64, so that differences cannot wrap. `words` stay."""
+
+    def widen(layout: Any) -> Any:
+        if layout.is_record:
+            pairs = zip(layout.fields, layout.contents, strict=True)
+            return layout.copy(contents=[c if name == "words" else widen(c) for name, c in pairs])
+        if layout.is_numpy and layout.dtype.kind == "u":
+            return layout.copy(data=layout.data.astype(np.int64))
+        if layout.is_leaf or layout.is_union or layout.parameter("__array__"):
+            return layout
+        return layout.copy(content=widen(layout.content))
+
+    return ak.Array(widen(array.layout))
+
+
+def to_events(table: pa.Table) -> ak.Array:
+    """One record an event, as user code sees them."""
+    columns: Mapping[str, Any] = {name: to_awkward(table[name]) for name in table.column_names}
+    return widened(ak.zip(columns, depth_limit=1))

@@ -1,0 +1,230 @@
+"""A run folder, as `daqmill.open` gives it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import pyarrow as pa
+
+from daqmill import plugins
+from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.outputs import aside, journal, stored
+from daqmill.outputs.columns import About, joined, to_events
+from daqmill.outputs.parts import Part, growing, part_path
+from daqmill.outputs.spool import TableOutput, read_spool
+
+SUMMARY = "summary.json"
+RECORDS = (SUMMARY, journal.NAME, aside.NAME)
+_PART = re.compile(r"(?P<output>[\w-]+)-(?P<number>\d{4,})\.(?P<suffix>.+?)(?P<growing>\.part)?")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() or (folder / journal.NAME).is_file()
+
+
+def open(path: str | PathLike[str]) -> "Run":
+    """The run in a run folder, or the latest one in an output folder."""
+    folder = Path(path).expanduser().absolute()
+    if is_run(folder):
+        return Run(folder)
+    runs = [run for run in folder.glob("run-*") if run.name[4:].isdigit()]
+    if not runs:
+        why = "holds no run" if folder.is_dir() else "no such folder"
+        raise ConfigError(f"{folder}: {why}; name a folder such as out or out/run-000001")
+    return Run(max(runs, key=lambda run: int(run.name[4:])))
+
+
+def part_of(path: Path) -> tuple[str, int] | None:
+    """The output and the number of the part that `path` is, if it lies in a run folder."""
+    match = _PART.fullmatch(path.name)
+    return (match["output"], int(match["number"])) if match and is_run(path.parent) else None
+
+
+class Run:
+    """What a run had committed when it was opened, whether it has ended, runs on or has crashed.
+
+    Reading changes nothing. Where a method takes the `name` of an output, it may be left out if
+    there is only one, one called `events`, or only one at the level `event`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        ended = (folder / SUMMARY).exists()
+        record = journal.last_record(folder)
+        if not (record or ended):
+            raise RunError(f"{folder}: this run has committed nothing yet")
+        self._sinks: dict[str, Any] | None = record["sinks"] if record else None
+        self.summary: dict[str, Any] = record["summary"] if record and not ended else self._ended()
+
+    def _ended(self) -> Any:
+        try:
+            return json.loads((self.folder / SUMMARY).read_bytes())
+        except ValueError as error:
+            raise RunError(f"{self.folder / SUMMARY}: not valid JSON: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.summary['status']}, {self.summary['events']:,} events>"
+
+    @property
+    def outputs(self) -> dict[str, dict[str, Any]]:
+        """The `[outputs.*]` tables of its configuration."""
+        return dict(self.summary["configuration"]["outputs"])
+
+    def output(self, name: str | None = None) -> str:
+        """The output that `name` stands for."""
+        outputs = self.outputs
+        if name is None:
+            of_events = [name for name, output in outputs.items() if output["level"] == "event"]
+            for names in list(outputs), [n for n in outputs if n == "events"], of_events:
+                if len(names) == 1:
+                    return names[0]
+            raise ConfigError(f"{self.folder}: name an output; {suggest('', outputs)}")
+        if name not in outputs:
+            raise ConfigError(f"{self.folder}: no output {name!r}; {suggest(name, outputs)}")
+        return name
+
+    def parts(self, name: str | None = None) -> list[int]:
+        """The numbers of an output's files."""
+        name = self.output(name)
+        if last := self._last_part(name):
+            return list(range(last.number + bool(last.size)))
+        return [] if self._sinks is not None else sorted(self._whole_parts(name))
+
+    def tables(
+        self,
+        name: str | None = None,
+        columns: Sequence[str] | None = None,
+        parts: Sequence[int] | None = None,
+    ) -> Iterator[pa.Table]:
+        """An output in order, some tens of MB at a time. It may be limited to some `parts`."""
+        name = self.output(name)
+        columns = [columns] if isinstance(columns, str) else columns
+        known: set[str] = set()
+        for number in self.parts(name) if parts is None else parts:
+            for table in self._read(name, number, columns):
+                known.update(table.column_names)
+                absent = [c for c in columns or () if c not in table.column_names]
+                if absent and len(table):
+                    choices = suggest(absent[0], known)
+                    raise ConfigError(f"output {name!r} has no column {absent[0]!r}; {choices}")
+                yield table.select([c for c in columns if c not in absent]) if columns else table
+
+    def table(self, name: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
+        """A whole output, with its stored types."""
+        tables = list(self.tables(name, columns))
+        return joined(tables) if tables else pa.table({})
+
+    def batches(
+        self, name: str | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[ak.Array]:
+        """What `arrays` gives, some tens of MB at a time."""
+        return (to_events(table) for table in self.tables(name, columns) if len(table))
+
+    def arrays(self, name: str | None = None, columns: Sequence[str] | None = None) -> ak.Array:
+        """A whole output, one record an event. Unsigned numbers are int64, except `words`."""
+        return to_events(self.table(name, columns))
+
+    @cached_property
+    def events(self) -> ak.Array:
+        return self.arrays()
+
+    @cached_property
+    def set_aside(self) -> list[dict[str, Any]]:
+        """One dict for each record, with `cause`, `origin`, `detail` and `data`."""
+        return list(self.asides())
+
+    def asides(self) -> Iterator[dict[str, Any]]:
+        """What `set_aside` holds, one at a time."""
+        path = self.folder / aside.NAME
+        if not path.exists():
+            return
+        left = path.stat().st_size
+        if self._sinks is not None:
+            left = (self._sinks.get(aside.SINK) or {"size": 0})["size"]
+        with path.open("rb") as file:
+            while left and (line := file.readline(left)):
+                left -= len(line)
+                record = json.loads(line)
+                journal.refuse_newer(path, record.pop("version"), aside.VERSION)
+                yield record
+
+    @cached_property
+    def histograms(self) -> dict[str, Any]:
+        """The histograms by name, as `hist.Hist`."""
+        path = self.folder / "histograms.root"
+        if not path.exists():
+            return {}
+        import uproot
+
+        with uproot.open({path: None}) as file:
+            found = file.items(cycle=False, filter_classname=["TH*", "TProfile*"])
+            return {name: histogram.to_hist() for name, histogram in found}
+
+    def _last_part(self, name: str) -> Part | None:
+        state = (self._sinks or {}).get(f"outputs/{name}")
+        return Part(**state["part"]) if isinstance(state, dict) and "part" in state else None
+
+    def _whole_parts(self, name: str) -> dict[int, Path]:
+        matches = (_PART.fullmatch(path.name) for path in self.folder.glob(f"{name}-*"))
+        return {
+            int(match["number"]): self.folder / match[0]
+            for match in matches
+            if match and match["output"] == name and not match[0].endswith((".part", ".tmp"))
+        }
+
+    def _read(self, name: str, number: int, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        format, last = self.outputs[name]["format"], self._last_part(name)
+        if self._sinks and last:
+            path = part_path(self.folder, name, number, self._sinks[f"outputs/{name}"]["suffix"])
+        else:
+            path = self._whole_parts(name)[number]
+        open_part = last if last and last.number == number else None
+        try:
+            section = plugins.load("outputs", format)
+        except ValueError as error:
+            raise ConfigError(f"outputs.{name}: format {error}") from None
+        if issubclass(section, TableOutput):
+            return _read_tables(section, path, open_part, columns)
+        return _read_raw(format, path, open_part)
+
+
+# A running tap may seal a part at any moment, so its growing name is tried first. `part` is given
+# for the last one, which may by now hold more than it did when the run was opened.
+
+
+def _read_tables(
+    format: type[TableOutput], path: Path, part: Part | None, columns: Sequence[str] | None
+) -> Iterator[pa.Table]:
+    try:
+        spool = growing(path).open("rb")
+    except FileNotFoundError:
+        left = part.events if part else 2**62
+        for table in stored.read_table(format, path, columns):
+            yield table.slice(0, min(left, len(table)))
+            left -= min(left, len(table))
+        return
+    with spool:
+        for table in read_spool(spool, part.size if part else spool.seek(0, 2)):
+            About.of(table.schema, path)
+            yield table
+
+
+def _read_raw(format: str, path: Path, part: Part | None) -> Iterator[pa.Table]:
+    def tables(file: Path) -> Iterator[pa.Table]:
+        return stored.read_raw(
+            stored.source_of(format, file, "number", part.size if part else None)
+        )
+
+    try:
+        rest = tables(growing(path))
+        yield next(rest)
+    except (RunError, FileNotFoundError):
+        if growing(path).exists():
+            raise
+        rest = tables(path)
+    yield from rest

@@ -1,0 +1,63 @@
+"""Writes run folders as the tap does, from tables that a test makes."""
+
+import json
+
+import numpy as np
+
+from daqmill.batch import Batch, Table
+from daqmill.config.load import validate
+from daqmill.outputs import aside
+from daqmill.outputs.journal import Journal
+from daqmill.outputs.sink import RunInfo
+
+
+def events(start, count, sources=2, **columns):
+    entry = np.arange(start, start + count)
+    return Table.of(10 * entry, sources, entry=entry, **columns)
+
+
+class Tap:
+    def __init__(self, folder, collections, *, by="number", sources=2, triggers=(), **outputs):
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {
+            "build": {"by": by},
+            "sources": {f"s{i}": {"format": "simulator"} for i in range(sources)},
+            "triggers": {name: {"use": "a.py:b"} for name in triggers},
+            "outputs": {name: {"select": "all"} | keys for name, keys in outputs.items()},
+        }
+        self.folder, config = folder, validate(config, folder)
+        run = RunInfo(7, folder, 0, config)
+        self.journal = Journal(folder)
+        self.sinks = {aside.SINK: aside.AsideFile(run, None)}
+        for name, output in config.outputs.items():
+            self.sinks[f"outputs/{name}"] = output.open(name, collections, run, None)
+        self.summary = dict.fromkeys(["events", "accepted", "incomplete", "set_aside"], 0) | {
+            "status": "running",
+            "run": 7,
+            "sources": {name: {} for name in config.sources},
+            "configuration": config.model_dump(mode="json"),
+        }
+
+    def write(self, *tables, asides=()):
+        for table in tables:
+            batch = Batch(7, 0, 0, {"event": table}, asides=asides)
+            self.summary["events"] += len(table)
+            for sink in self.sinks.values():
+                sink.write(sink.prepare(batch))
+        return self
+
+    def commit(self):
+        states = {name: sink.sync() for name, sink in self.sinks.items()}
+        self.journal.append({"summary": self.summary, "sinks": states})
+        for sink in self.sinks.values():
+            sink.settle()
+        return self
+
+    def finish(self):
+        for sink in self.sinks.values():
+            sink.finish()
+        self.commit()
+        (self.folder / "summary.json").write_text(json.dumps(self.summary | {"status": "complete"}))
+        for closable in *self.sinks.values(), self.journal:
+            closable.close()
+        return self.folder

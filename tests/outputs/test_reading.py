@@ -1,0 +1,120 @@
+import awkward as ak
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import daqmill
+from daqmill.batch import Aside
+from daqmill.errors import ConfigError, RunError
+from daqmill.outputs import spool
+from tests.outputs.tapping import Tap, events
+
+PARQUET = {"format": "parquet"}
+
+
+def hits(start, count=100):
+    values = np.arange(start, start + count)
+    records = ak.zip({"energy": values.astype("u2"), "words": values.astype("u4")})
+    return events(start, count, collections={"hits": ak.unflatten(records, np.ones(count, int))})
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(params=["parquet", "arrow"])
+def tap(request, tmp_path):
+    return Tap(tmp_path, ["hits"], events={"format": request.param, "max_size": "17 kB"})
+
+
+def test_parts_are_read_as_one_table(tap):
+    run = daqmill.open(tap.write(*map(hits, range(0, 500, 100))).finish())
+    assert len(run.parts()) > 1
+    assert run.summary["status"] == "complete"
+    assert run.table()["entry"].to_pylist() == list(range(500))
+    assert ak.flatten(run.events.hits.energy).to_list() == list(range(500))
+    assert ak.all(run.events.kind == "physics")
+    assert run.arrays(columns=["hits", "key"]).fields == ["hits", "key"]
+    assert run.set_aside == []
+    assert run.histograms == {}
+
+
+def test_measurements_cannot_wrap_but_words_stay(tap):
+    run = daqmill.open(tap.write(hits(0)).finish())
+    assert str(run.events.hits.type) == "100 * var * {energy: int64, words: uint32}"
+    assert "energy: uint16" in str(run.table()["hits"].type)
+
+
+def test_a_crashed_run_gives_what_it_committed_and_stays_as_it_is(tap):
+    late = (Aside("late", "s0", "why", ak.Array([{"key": 1, "raw": b"\x00\xff"}])),)
+    tap.write(hits(0), hits(100)).write(hits(200), asides=late).commit()
+    tap.sinks["outputs/events"].close()
+    for path in *tap.folder.glob("*-0001.*.part"), tap.folder / "set-aside.jsonl":
+        path.write_bytes(path.read_bytes() + b"never committed\n")
+    before = contents(tap.folder)
+    run = daqmill.open(tap.folder)
+    assert run.summary["status"] == "running"
+    assert run.events.entry.to_list() == list(range(300))
+    data = {"key": 1, "raw": "00ff"}
+    assert run.set_aside == [{"cause": "late", "origin": "s0", "detail": "why", "data": data}]
+    assert contents(tap.folder) == before
+
+
+def test_a_run_that_goes_on_stays_as_it_was_opened(tap):
+    run = daqmill.open(tap.write(hits(0)).commit().folder)
+    tap.write(hits(100), hits(200)).commit()
+    assert len(run.table()) == 100
+    tap.finish()
+    assert len(run.table()) == 100
+
+
+def test_batches_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "GROUP_BYTES", 10_000)
+    tap = Tap(tmp_path, ["hits"], events=PARQUET).write(*map(hits, range(0, 1000, 100)))
+    batches = list(daqmill.open(tap.finish()).batches(columns=["entry"]))
+    assert max(map(len, batches)) <= 200
+    assert ak.concatenate(batches).entry.to_list() == list(range(1000))
+
+
+def test_files_are_read_without_the_journal_and_a_lost_one_is_named(tap):
+    folder = tap.write(*map(hits, range(0, 500, 100))).finish()
+    next(folder.glob("events-0000.*")).unlink()
+    with pytest.raises(RunError, match="events-0000"):
+        daqmill.open(folder).table()
+    (folder / "journal.jsonl").unlink()
+    assert daqmill.open(folder).events.entry.to_list() == list(range(200, 500))
+
+
+def test_an_output_folder_stands_for_its_latest_run(tmp_path):
+    with pytest.raises(ConfigError, match="holds no run"):
+        daqmill.open(tmp_path)
+    for name in "run-999999", "run-1000000":
+        Tap(tmp_path / name, [], events=PARQUET).finish()
+    assert daqmill.open(tmp_path).folder.name == "run-1000000"
+
+
+def test_wrong_names_get_the_nearest_right_one(tmp_path):
+    run = daqmill.open(Tap(tmp_path, ["hits"], first=PARQUET, last=PARQUET).write(hits(0)).finish())
+    with pytest.raises(ConfigError, match="name an output; choose from first, last"):
+        run.table()
+    with pytest.raises(ConfigError, match="did you mean 'first'"):
+        run.table("frist")
+    with pytest.raises(ConfigError, match="did you mean 'hits'"):
+        run.arrays("first", ["key", "hist"])
+
+
+def test_a_newer_table_is_refused(tmp_path):
+    path = Tap(tmp_path, [], events=PARQUET).write(hits(0)).finish() / "events-0000.parquet"
+    table = pq.read_table(path)
+    pq.write_table(table.replace_schema_metadata({"daqmill": '{"version": 2}'}), path)
+    with pytest.raises(RunError, match="version 2 is newer"):
+        daqmill.open(tmp_path).table()
+
+
+def test_histograms_come_as_hist_objects(tmp_path):
+    import uproot
+
+    Tap(tmp_path, []).finish()
+    with uproot.create(tmp_path / "histograms.root") as file:
+        file["energy"] = np.histogram([1, 1, 3], bins=2)
+    assert daqmill.open(tmp_path).histograms["energy"].values().tolist() == [2, 1]

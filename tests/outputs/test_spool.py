@@ -1,0 +1,150 @@
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daqmill
+from daqmill.batch import Flag
+from daqmill.errors import ConfigError, RunError
+from daqmill.formats.parquet import ParquetOutput
+from daqmill.fragments import Fragments
+from daqmill.outputs import spool
+from daqmill.outputs.columns import bits_of, names_of
+from daqmill.rows import FRAGMENT, Kind
+from tests.outputs.tapping import Tap, events
+
+READ = {"parquet": pq.read_table, "arrow": lambda path: pa.ipc.open_file(path).read_all()}
+
+
+@pytest.fixture(params=READ)
+def written(request, tmp_path):
+    """Writes tables, and reads the file with pyarrow alone."""
+
+    def write(*tables, keys=None, **config):
+        names = list({name: None for table in tables for name in table.collections})
+        output = {"format": request.param} | (keys or {})
+        Tap(tmp_path, names, events=output, **config).write(*tables).finish()
+        return READ[request.param](tmp_path / f"events-0000.{request.param}")
+
+    return write
+
+
+def test_a_table_has_plain_columns(written):
+    table = events(
+        5,
+        2,
+        sources=10,
+        index=np.array([0, 1]),
+        kind=np.array([Kind.BEGIN_OF_RUN, Kind.PHYSICS], np.uint8),
+        missing=np.array([[0, 0], [2, 2]], np.uint8),
+        flags=np.array([0, Flag.REPEATED | Flag.CUT], np.uint8),
+        fired=np.array([0, 2], np.uint64),
+        tag=np.array([14, 1], np.uint32),
+        parents={"spill": np.array([3, 3])},
+        collections={"hits": ak.Array([[], [{"energy": 4}]]), "sum": ak.Array([0.0, 4.0])},
+    )
+    stored = written(table, sources=10, triggers=["single", "pair"])
+    assert stored.to_pydict() == {
+        "entry": [5, 6],
+        "index": [0, 1],
+        "key": [50, 60],
+        "kind": ["begin of run", "physics"],
+        "missing": [[], ["s1", "s9"]],
+        "flags": [[], ["repeated", "cut"]],
+        "triggers": [[], ["pair"]],
+        "tag": [14, 1],
+        "spill": [3, 3],
+        "hits": [[], [{"energy": 4}]],
+        "sum": [0.0, 4.0],
+    }
+    assert "extension" not in str(stored.schema)
+
+
+def test_triggers_and_tags_appear_only_where_they_exist(written):
+    names = written(events(0, 1), by="time").column_names
+    assert names == ["entry", "index", "key", "kind", "missing", "flags"]
+
+
+def test_fragments_are_written_without_their_framing(written):
+    rows = np.zeros(3, FRAGMENT)
+    rows["start"], rows["size"], rows["head"] = [0, 1, 3], [3, 3, 1], 1
+    rows["block"] = rows["source"] = [0, 1, 0]
+    blocks = np.array([[9, 1, 2, 9], [0, 9, 3, 2**32 - 1]], np.uint32)
+    fragments = Fragments(np.array([0, 2, 2, 3]), rows, tuple(blocks))
+    stored = written(events(0, 3, collections={"fragments": fragments}))["fragments"].to_pylist()
+    assert [[(f["source"], f["words"]) for f in event] for event in stored] == [
+        [(0, [1, 2]), (1, [3, 2**32 - 1])],
+        [],
+        [(0, [])],
+    ]
+
+
+VARYING = {
+    "unknown, then records": [[[], []], [[{"a": 1, "b": [2.5]}]], [[]]],
+    "unknown inside": [[[{"b": []}]], [[{"b": [1]}]]],
+    "always unknown": [[[]], [[], []]],
+    "int, then float": [[[1, 2]], [[2.5]]],
+    "bool, then int": [[True], [3]],
+    "large integers": [[2**63 - 1, -(2**63)], [0]],
+    "optional later": [[[1]], [[None, 2], None]],
+    "none at first": [[None], [{"a": 1.5}, None]],
+    "text": [[[]], [["é", ""]]],
+}
+
+
+@pytest.mark.parametrize("group", [1, spool.GROUP_BYTES])
+@pytest.mark.parametrize("slices", VARYING.values(), ids=VARYING)
+def test_types_that_vary_between_slices_are_unified(written, tmp_path, monkeypatch, slices, group):
+    monkeypatch.setattr(spool, "GROUP_BYTES", group)
+    tables = [events(0, len(rows), collections={"x": ak.Array(rows)}) for rows in slices]
+    expected = [row for rows in slices for row in rows]
+    assert written(events(0, 0), *tables)["x"].to_pylist() == expected
+    assert daqmill.open(tmp_path).events.x.to_list() == expected
+
+
+def test_the_type_of_an_empty_slice_does_not_count(written):
+    empty = events(0, 0, collections={"x": ak.Array(np.empty(0))})
+    assert written(empty, events(0, 1, collections={"x": ak.Array([1])}))["x"].type == pa.int64()
+
+
+@pytest.mark.parametrize("later", [["text"], [1, [2]], [1j]])
+def test_a_type_that_cannot_be_stored_fails_at_its_slice(tmp_path, later):
+    tap = Tap(tmp_path, ["odd"], events={"format": "parquet"})
+    tap.write(events(0, 1, collections={"odd": ak.Array([1])}))
+    with pytest.raises(RunError, match="'odd'"):
+        tap.write(events(1, len(later), collections={"odd": ak.Array(later)}))
+    assert daqmill.open(tap.finish()).events.odd.to_list() == [1]
+
+
+def test_a_run_without_slices_gives_a_file_that_opens(written, tmp_path):
+    assert written()["key"].to_pylist() == []
+    assert len(daqmill.open(tmp_path).events) == 0
+
+
+def test_a_run_without_events_keeps_its_columns(written, tmp_path):
+    hits = ak.Array([[{"energy": 1}]])[:0]
+    assert len(written(events(0, 0, collections={"hits": hits}))["hits"]) == 0
+    assert daqmill.open(tmp_path).events.hits.fields == ["energy"]
+
+
+def test_compression_is_a_key(written, tmp_path):
+    table = events(0, 10_000, collections={"x": ak.Array(np.ones((10_000, 9)))})
+    assert written(table, keys={"compression": "ZSTD"})["x"][9_999].as_py() == [1] * 9
+    assert next(tmp_path.glob("events*")).stat().st_size < 100_000
+
+
+def test_a_collection_cannot_take_the_name_of_a_column():
+    with pytest.raises(ConfigError, match="'key' is a column"):
+        ParquetOutput(format="parquet").wanted(["hits", "key"], None)
+
+
+@given(st.lists(st.sets(st.integers(0, 18)), max_size=6))
+def test_bits_and_names_are_each_others_inverse(rows):
+    names = [f"n{i}" for i in range(19)]
+    bits = np.array([list(sum(1 << i for i in row).to_bytes(3, "little")) for row in rows], "u1")
+    lists = names_of(bits.reshape(-1, 3), names)
+    assert lists.to_pylist() == [[names[i] for i in sorted(row)] for row in rows]
+    assert bits_of(pa.chunked_array([lists[:2], lists[2:]]), names).tolist() == bits.tolist()
