@@ -22,7 +22,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.fixture(params=["parquet", "arrow"])
+@pytest.fixture(params=["parquet", "arrow", "root"])
 def tap(request, tmp_path):
     return Tap(tmp_path, ["hits"], events={"format": request.param, "max_size": "17 kB"})
 

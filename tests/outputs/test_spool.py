@@ -16,18 +16,26 @@ from daqmill.outputs.columns import bits_of, names_of
 from daqmill.rows import FRAGMENT, Kind
 from tests.outputs.tapping import Tap, events
 
-READ = {"parquet": pq.read_table, "arrow": lambda path: pa.ipc.open_file(path).read_all()}
+OUTPUTS = {
+    "parquet": ({"format": "parquet"}, pq.read_table),
+    "arrow": ({"format": "arrow"}, lambda path: pa.ipc.open_file(path).read_all()),
+    "ttree": ({"format": "root"}, lambda path: daqmill.open(path.parent).table()),
+    "rntuple": (
+        {"format": "root", "container": "RNTuple"},
+        lambda path: daqmill.open(path.parent).table(),
+    ),
+}
 
 
-@pytest.fixture(params=READ)
+@pytest.fixture(params=OUTPUTS)
 def written(request, tmp_path):
-    """Writes tables, and reads the file with pyarrow alone."""
+    """Writes tables, and reads the file with pyarrow alone where that can."""
 
     def write(*tables, keys=None, **config):
         names = list({name: None for table in tables for name in table.collections})
-        output = {"format": request.param} | (keys or {})
-        Tap(tmp_path, names, events=output, **config).write(*tables).finish()
-        return READ[request.param](tmp_path / f"events-0000.{request.param}")
+        output, read = OUTPUTS[request.param]
+        Tap(tmp_path, names, events=output | (keys or {}), **config).write(*tables).finish()
+        return read(tmp_path / f"events-0000.{output['format']}")
 
     return write
 
@@ -91,6 +99,9 @@ VARYING = {
     "large integers": [[2**63 - 1, -(2**63)], [0]],
     "optional later": [[[1]], [[None, 2], None]],
     "none at first": [[None], [{"a": 1.5}, None]],
+    "deep": [[[[[1], []], []], []], [[[[2, 3]]]]],
+    "a field more": [[[{"a": 1, "b": None}]], [[{"a": 2, "b": {"c": "d"}}]]],
+    "unknown, none, number": [[[]], [[None]], [[1]]],
     "text": [[[]], [["é", ""]]],
 }
 
@@ -103,6 +114,13 @@ def test_types_that_vary_between_slices_are_unified(written, tmp_path, monkeypat
     expected = [row for rows in slices for row in rows]
     assert written(events(0, 0), *tables)["x"].to_pylist() == expected
     assert daqmill.open(tmp_path).events.x.to_list() == expected
+
+
+def test_empty_lists_do_not_make_values_optional(written):
+    slices = [[[]], [[{"a": 1}]], [[]]]
+    stored = written(*(events(0, 1, collections={"x": ak.Array(rows)}) for rows in slices))
+    assert str(stored["x"].type.value_type) == "struct<a: int64 not null>"
+    assert not stored["x"].type.value_field.nullable
 
 
 def test_the_type_of_an_empty_slice_does_not_count(written):

@@ -21,6 +21,7 @@ VERSION = 1
 OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
 KINDS = [kind.label for kind in Kind]
 FLAGS = [str(flag.name).lower() for flag in Flag]
+_NEVER_SEEN = {b"daqmill": b"never seen"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def names_of(bits: U8, names: Sequence[str]) -> pa.Array:
     return _lists(offsets, pa.array(names, pa.string()).take(places))
 
 
-def bits_of(lists: pa.ChunkedArray, names: Sequence[str]) -> U8:
+def bits_of(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8:
     """The inverse of `names_of`."""
     import pyarrow.compute as pc
 
@@ -87,6 +88,22 @@ def collection_to_arrow(collection: Collection) -> pa.Array:
     fields = [pa.field(name, column.type, nullable=False) for name, column in columns.items()]
     records = pa.StructArray.from_arrays(list(columns.values()), fields=fields)
     return _lists(collection.offsets, records)
+
+
+def _is_null(typed: pa.Field | pa.Array) -> bool:
+    return bool(typed.type == pa.null())
+
+
+def _marked(field: pa.Field, array: pa.Array) -> pa.Field:
+    """Arrow has one type for the items of empty lists and for None, so mark the former."""
+    kind = field.type
+    if _is_null(field):
+        return field if len(array) else field.with_metadata(_NEVER_SEEN)
+    if pa.types.is_large_list(kind):
+        return field.with_type(pa.large_list(_marked(kind.value_field, array.values)))
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(_marked(f, array.field(i)) for i, f in enumerate(kind)))
+    return field
 
 
 def to_arrow(table: Table, about: About) -> pa.RecordBatch:
@@ -111,41 +128,63 @@ def to_arrow(table: Table, about: About) -> pa.RecordBatch:
             columns[name] = collection_to_arrow(collection)
         except (pa.ArrowException, NotImplementedError) as error:
             raise RunError(f"collection {name!r} cannot be written: {error}") from None
-    return pa.record_batch(columns, metadata={"daqmill": about.json()})
+    fields = [
+        _marked(pa.field(name, c.type, c.null_count > 0 or _is_null(c)), c)
+        for name, c in columns.items()
+    ]
+    schema = pa.schema(fields, {"daqmill": about.json()})
+    return pa.record_batch(list(columns.values()), schema)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     return any(
         test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
     )
 
 
-def _merged_fields(ours: Iterable[pa.Field], theirs: Iterable[pa.Field]) -> list[pa.Field]:
+def _merged_fields(
+    ours: Iterable[pa.Field], theirs: Iterable[pa.Field], path: str
+) -> list[pa.Field]:
+    absent = pa.field("", pa.null())
     left, right = ({field.name: field for field in fields} for fields in (ours, theirs))
     return [
-        _merged(*(side.get(name, pa.field(name, pa.null())) for side in (left, right)))
+        _merged(left.get(name, absent), right.get(name, absent), path + name).with_name(name)
         for name in left | right
     ]
 
 
-def _merged(ours: pa.Field, theirs: pa.Field) -> pa.Field:
+def _optional(field: pa.Field) -> pa.Field:
+    """Where a record is absent, so are its fields."""
+    kind = field.type
+    return pa.field(
+        field.name, pa.struct(map(_optional, kind)) if pa.types.is_struct(kind) else kind
+    )
+
+
+def _merged(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
     """A field that holds the values of both."""
     left, right = ours.type, theirs.type
-    if pa.null() in (left, right) or left == right:
-        kind = right if left == pa.null() else left
-    elif _is_number(left) and _is_number(right):
-        kind = pa.from_numpy_dtype(np.result_type(left.to_pandas_dtype(), right.to_pandas_dtype()))
-    elif _is_list(left) and _is_list(right):
-        kind = pa.large_list(_merged(left.value_field, right.value_field))
+    for one, other in (ours, theirs), (theirs, ours):
+        if one.metadata == _NEVER_SEEN:
+            return other
+    if _is_null(ours) or _is_null(theirs):
+        return _optional(theirs if _is_null(ours) else ours)
+    if is_list(left) and is_list(right):
+        item = _merged(left.value_field, right.value_field, path)
+        kind = left if left == right and pa.types.is_fixed_size_list(left) else pa.large_list(item)
     elif pa.types.is_struct(left) and pa.types.is_struct(right):
-        kind = pa.struct(_merged_fields(left, right))
+        kind = pa.struct(_merged_fields(left, right, f"{path}."))
+    elif left == right:
+        kind = left
+    elif is_number(left) and is_number(right):
+        kind = pa.from_numpy_dtype(np.result_type(left.to_pandas_dtype(), right.to_pandas_dtype()))
     else:
         raise RunError(
-            f"{ours.name!r} is {left} for some events and {right} for others; "
+            f"collection {path!r} is {left} for some events and {right} for others; "
             "make its factory return one type"
         )
     return pa.field(ours.name, kind, ours.nullable or theirs.nullable)
@@ -153,15 +192,9 @@ def _merged(ours: pa.Field, theirs: pa.Field) -> pa.Field:
 
 def unified(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
     """A schema for the rows of both. Raises RunError if there is none."""
-    if ours is None or ours == theirs:
+    if ours is None or ours.equals(theirs, check_metadata=True):
         return theirs
-    for field in ours:
-        if field.name in theirs.names:
-            try:
-                _merged(field, theirs.field(field.name))
-            except RunError as error:
-                raise RunError(f"collection {field.name!r}: {error}") from None
-    return pa.schema(_merged_fields(ours, theirs), ours.metadata)
+    return pa.schema(_merged_fields(ours, theirs, ""), ours.metadata)
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -1,0 +1,65 @@
+import json
+
+import awkward as ak
+import pytest
+from typer.testing import CliRunner
+
+import daqmill.cli.dump  # noqa: F401
+from daqmill.batch import Aside
+from daqmill.cli import app
+from daqmill.errors import ConfigError
+from tests.outputs.tapping import Tap, events
+
+
+def dump(*arguments, status=0):
+    result = CliRunner().invoke(app, ["dump", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status
+    return result
+
+
+def records(*arguments):
+    return [json.loads(line) for line in dump(*arguments, "--json").stdout.splitlines()]
+
+
+@pytest.fixture
+def tap(tmp_path):
+    fragments = ak.Array([[{"id": 3, "words": [255, 1]}]] * 20)
+    late = (Aside("late", "s0", "", ak.Array([{"key": 5}])),)
+    tap = Tap(
+        tmp_path / "run-000001", ["fragments"], events={"format": "parquet", "max_size": "1 B"}
+    )
+    tap.write(events(0, 20, collections={"fragments": fragments}))
+    return tap.write(events(20, 20, collections={"fragments": fragments}), asides=late).commit()
+
+
+def test_a_run_is_printed_readably(tap):
+    assert dump(tap.finish(), "-n", 1, "--skip", 21).stdout.splitlines() == [
+        f"{tap.folder}: complete, 40 events, 0 accepted, 0 incomplete, 0 set aside",
+        "entry=21  index=21  key=210  kind=physics  tag=0",
+        "  fragments (1)",
+        "    id=3  words=(2)",
+        "      000000ff 00000001",
+    ]
+
+
+def test_json_has_one_event_a_line(tap):
+    assert [event["entry"] for event in records(tap.folder.parent)] == list(range(10))
+    assert [event["entry"] for event in records(tap.folder, "--all")] == list(range(40))
+
+
+def test_each_file_of_a_run_can_be_printed(tap, tmp_path):
+    assert records(tap.folder / "events-0001.parquet.part")[0]["entry"] == 20
+    folder = tap.finish()
+    assert len(records(folder / "events-0001.parquet", "--all")) == 20
+    assert records(folder / "set-aside.jsonl")[0]["data"] == {"key": 5}
+    assert records(folder / "summary.json")[0]["status"] == "complete"
+    moved = (folder / "events-0001.parquet").rename(tmp_path / "copy.parquet")
+    assert records(moved)[0]["entry"] == 20
+
+
+def test_a_file_that_is_absent_or_unknown_is_named(tmp_path):
+    with pytest.raises(ConfigError, match="notes: no such file"):
+        dump(tmp_path / "notes")
+    (tmp_path / "notes").write_text("nothing of use\n" * 100)
+    with pytest.raises(ConfigError, match="notes: of no format"):
+        dump(tmp_path / "notes")
