@@ -110,8 +110,8 @@ class RecordsSource(EncodedSource):
             raise ValueError("header: 'sequence' must be an integer")
         if self.header and not self.url.lower().startswith("udp://"):
             raise ValueError("header is for udp:// only; for the header of a file, use skip")
-        if "bits" not in self.model_fields_set and layout.kind(key) == "u":
-            self.__dict__["bits"] = max(layout.width(key), 2)  # the model is frozen
+        if layout.kind(key) == "u":
+            self.default(bits=max(layout.width(key), 2))
         return self
 
     @cached_property

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from daqmill.kernel import I64, U8, Out, inline, kernel
+from daqmill.kernel import I64, U8, Bool, Out, kernel
 from daqmill.rows import MAX_FRAGMENT_BYTES, Rows
 from daqmill.sources.source import Damage
 
@@ -38,6 +38,7 @@ class Flaw(NamedTuple):
     start: int
     stop: int
     reason: str
+    raw: bytes | None = None  # what to set aside, if not just those bytes
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,22 @@ def step(decoder: Decoder, window: Window, state: Any) -> Decoded | None:
 def damage_of(decoded: Decoded, data: U8, where: str, offset: int) -> tuple[Damage, ...]:
     """The flaws in `data`, which lies at `offset` of the file or connection `where`."""
     return tuple(
-        Damage(f"{where}, byte {offset + start}: {reason}", data[start:stop].tobytes())
-        for start, stop, reason in decoded.flaws
+        Damage(f"{where}, byte {offset + start}: {reason}", raw or data[start:stop].tobytes())
+        for start, stop, reason, raw in decoded.flaws
     )
 
 
 def flaws_of(bad: U8, reason: str) -> tuple[Flaw, ...]:
     """One flaw for each run of bytes that a kernel has marked with 1."""
-    if not bad.view(np.bool_).any():
-        return ()
-    edges = np.flatnonzero(np.diff(bad.view(np.bool_), prepend=False, append=False))
-    return tuple(Flaw(start, stop, reason) for start, stop in edges.reshape(-1, 2).tolist())
+    return tuple(Flaw(start, stop, reason) for start, stop in runs(bad.view(np.bool_)))
+
+
+def runs(marked: Bool) -> list[list[int]]:
+    """The start and stop of each run of true values."""
+    if not marked.any():
+        return []
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())
 
 
 def count_lost(numbers: I64, bits: int, highest: int | None) -> tuple[int, int]:
@@ -106,14 +112,14 @@ def count_lost(numbers: I64, bits: int, highest: int | None) -> tuple[int, int]:
     return lost, int(numbers[ahead.argmax()]) % 2 ** (64 - shift)
 
 
-@inline
-def copy_bytes(source: U8, start: int, stop: int, target: U8, at: int) -> None:
+@kernel
+def copy_bytes(source: U8, start: int, stop: int, target: Out[U8], at: int) -> None:
     """For kernels: `target[at:]` gets `source[start:stop]`."""
     for i in range(stop - start):
         target[np.uint64(at + i)] = source[np.uint64(start + i)]
 
 
-@inline
+@kernel
 def word_at(data: U8, at: int, big: bool) -> int:
     """For kernels: the u32 at any byte, little-endian unless `big`."""
     a, b = np.uint32(data[np.uint64(at)]), np.uint32(data[np.uint64(at + 1)])

@@ -95,6 +95,10 @@ class Source(Section):
             raise ValueError("must be above 0, and have fewer digits")
         return tick
 
+    def default(self, **values: Any) -> None:
+        """For a format's validator: set the keys that the user left out."""
+        self.__dict__.update({k: v for k, v in values.items() if k not in self.model_fields_set})
+
     @property
     def live(self) -> bool:
         """Whether the data can be read only once."""

@@ -1,0 +1,94 @@
+"""CAEN CoMPASS list-mode files, as CSV or binary."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator
+
+from daqmill.errors import suggest
+from daqmill.formats import compass_binary, compass_csv
+from daqmill.formats.compass_hits import COLUMNS, column_name, no_hits
+from daqmill.rows import Rows
+from daqmill.sources.decoder import Decoded, Flaw, Window
+from daqmill.sources.encoded import EncodedSource
+
+_USUAL = ("board", "channel", "timetag", "energy", "energyshort", "flags")
+
+
+def _known(columns: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(column_name(text) for text in columns)
+    for text, name in zip(columns, names, strict=True):
+        if not name:
+            raise ValueError(f"{text!r} is no CoMPASS column; {suggest(text, COLUMNS)}")
+    compass_csv.check_columns(names)
+    return names
+
+
+def _fields(columns: Any) -> str:
+    return ", ".join(name for name in COLUMNS if name in columns)
+
+
+class CompassSource(EncodedSource):
+    """Its state has the `columns`, and the `separator`, which is None for binary data."""
+
+    columns: Annotated[tuple[str, ...], AfterValidator(_known)] | None = None
+    """The columns of data without a header, and those that a live source will have."""
+
+    @property
+    def counts_from(self) -> str:
+        return "the start of its CoMPASS run"
+
+    def recognise(self, head: Window, state: Any) -> Any:
+        opening = self._opening(head, state)
+        if opening is None:
+            raise ValueError("not a CoMPASS file: no line names the column TIMETAG")
+        return opening.state
+
+    def empty(self, state: Any) -> Rows:
+        return no_hits(state["columns"] if state else self.columns or _USUAL)
+
+    def decode(self, window: Window, state: Any) -> Decoded:
+        if window.offset == 0:
+            if state is None and self.live:
+                state = {"columns": list(self.columns or _USUAL), "separator": ";"}
+            try:
+                opening = self._opening(window, state)
+            except ValueError as error:
+                size, unreadable = len(window.data), {"refused": str(error)}
+                state = (state or {"columns": list(self.columns or _USUAL)}) | unreadable
+                return Decoded(self.empty(state), size, state, (Flaw(0, size, str(error)),))
+            if opening is None or opening.used:
+                return opening or Decoded(self.empty(state), 0)
+            state = opening.state
+        if "refused" in state or "separator" not in state:
+            flaw = Flaw(0, len(window.data), state.get("refused", "not CoMPASS data"))
+            return Decoded(self.empty(state), flaw.stop, state, (flaw,))
+        if state["separator"]:
+            return compass_csv.decode(window, state)
+        return compass_binary.decode(window, state)
+
+    def _opening(self, window: Window, before: Any) -> Decoded | None:
+        """The header at the start of a file, or None if it may yet come."""
+        if len(window.data) < 8 and not window.final:
+            return None
+        known = before["columns"] if before else self.columns
+        if columns := compass_binary.announced(window.data):
+            opening = Decoded(no_hits(columns), 2, {"columns": columns, "separator": None})
+        elif np.all(window.data[:8]):
+            found = compass_csv.opening(window, known)
+            if found is None:
+                return None
+            opening = found
+        elif known:
+            opening = Decoded(no_hits(known), 0, {"columns": list(known), "separator": None})
+        else:
+            raise ValueError(
+                "neither UTF-8 text nor binary data with a CoMPASS header; "
+                "for binary data of CoMPASS 1, give its `columns`"
+            )
+        if known and _fields(known) != _fields(opening.state["columns"]):
+            raise ValueError(
+                f"has the columns {_fields(opening.state['columns'])}, but {_fields(known)} were "
+                "expected, from `columns` or the files before it"
+            )
+        return opening
