@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from daqmill.launch.broker import LocalBroker
+
+os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1]}/.tools/rabbitmq/bin"
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -18,3 +22,10 @@ def samples():
     if "DAQMILL_SAMPLES" not in os.environ:
         pytest.skip("DAQMILL_SAMPLES does not name the folder of real data files")
     return Path(os.environ["DAQMILL_SAMPLES"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def broker():
+    """The URL of a real RabbitMQ, which `make test` installs."""
+    with LocalBroker() as local:
+        yield local.url

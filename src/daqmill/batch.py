@@ -89,8 +89,8 @@ class Batch:
     """All that is known of the slice of keys from `start` up to `end`.
 
     Until the last stage, tables may also hold neighbours whose keys lie outside that range.
-    The tap adds up `tally` and `sums` over all slices. The names in `tally` are paths into the
-    summary, such as "levels/event/built".
+    The tap adds up `tally` over all slices; its names are paths into the summary, such as
+    "levels/event/built". `sums` holds the slice's counts for the sink of histograms.
     """
 
     run: int

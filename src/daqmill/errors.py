@@ -1,5 +1,6 @@
 """The errors that users see as one line, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,3 +19,12 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := get_close_matches(name.lower(), names, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(names)}" if names else "there are none"
+
+
+def explain(error: Exception) -> str:
+    """Why a run failed. Only an error that nobody foresaw gets a traceback."""
+    if isinstance(error, ConfigError | RunError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -15,8 +15,13 @@ _PIECES = 128
 _SECONDS_A_CALL = 0.5
 _FIRST_ROWS = 4
 
-# A component's name, and the first and last-but-one row of a call.
+# A component's name, and the start and stop of the rows of a call.
 Call = tuple[str, int, int]
+Watch = Callable[[Call | None, float | None], None]
+
+
+def unwatched(_call: Call | None, _seconds: float | None) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Guard:
     process, with the reason: they are split up or, if they are of one row, failed.
     """
 
-    watch: Callable[[Call | None, float | None], None] = lambda call, seconds: None
+    watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
     _rows_a_call: dict[str, int] = field(default_factory=dict)
 

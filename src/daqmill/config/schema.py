@@ -1,5 +1,6 @@
 """The configuration of a run."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -96,6 +97,12 @@ class Config(Components):
     def given(self) -> dict[str, Any]:
         """The tables as they were read, with includes and `--set` applied."""
         return self._given
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for all processes of a run, and when it is resumed."""
+        tables = json.loads(json.dumps(self._given, default=str))
+        return {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""

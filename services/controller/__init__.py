@@ -1,0 +1,9 @@
+"""The controller: cuts slices, assigns them, tries them again, and flushes what is on disk."""
+
+from daqmill.engine.service import Context, Service
+
+from .machine import Controller
+
+
+def create(context: Context) -> Service:
+    return Controller(context)

@@ -1,0 +1,103 @@
+"""Who is alive, which slices are in flight, and where each goes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from daqmill.engine.service import TAP
+from daqmill.errors import RunError
+from daqmill.ledger import Cut
+from daqmill.wire.messages_pb2 import Heartbeat, Slice
+
+# Seconds without a heartbeat after which a service gets no more slices,
+_DEAD = 0.8
+# and without anybody holding a slice after which it is assigned again; longer with each attempt.
+_LOST = 1.0
+MAX_ATTEMPTS = 50
+
+
+@dataclass
+class _Flight:
+    cut: Cut
+    attempt: int
+    route: Sequence[str] = ()  # empty while it waits to be assigned
+    passed: int = 0  # the stages known to be done
+    seen: float = 0.0
+
+
+class Dispatch:
+    def __init__(self, pools: Sequence[str]) -> None:
+        """`pools` has the pool of each stage."""
+        self._pools = pools
+        self._beats: dict[str, tuple[float, str]] = {}
+        self._flights: dict[int, _Flight] = {}
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    @property
+    def has_room(self) -> bool:
+        """Enough slices to keep every stage, and the largest pool, busy."""
+        sizes = Counter(pool for _, pool in self._beats.values() if pool)
+        return len(self) < len(self._pools) + 2 + 2 * max(sizes.values(), default=1)
+
+    def add(self, cut: Cut) -> None:
+        self._flights[cut.start] = _Flight(cut, cut.attempt)
+
+    def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
+        self._beats[sender] = (now, beat.pool)
+        for flight in filter(None, map(self._flights.get, beat.holds)):
+            flight.seen = now
+            if sender == TAP:
+                flight.passed = len(self._pools)
+            elif sender in flight.route:
+                flight.passed = max(flight.passed, flight.route.index(sender))
+
+    def replied(self, piece: Slice, now: float) -> None:
+        if flight := self._flights.get(piece.start):
+            flight.passed, flight.seen = max(flight.passed, 1), now
+
+    def commit(self, key: int) -> list[Cut]:
+        """Forget the slices below `key`, and return them."""
+        cuts = [flight.cut for flight in self._flights.values() if flight.cut.end <= key]
+        for cut in cuts:
+            del self._flights[cut.start]
+        return cuts
+
+    def absent(self, addresses: Sequence[str]) -> list[str]:
+        """Those of `addresses`, and the pools, that nobody serves."""
+        alive = self._beats.keys() | {pool for _, pool in self._beats.values()}
+        return [name for name in dict.fromkeys([*addresses, *self._pools]) if name not in alive]
+
+    def expire(self, now: float) -> None:
+        """The one rule of recovery: a slice that nobody holds is assigned again."""
+        self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < _DEAD}
+        for flight in self._flights.values():
+            if flight.route and now - flight.seen > _LOST * (1 + min(flight.attempt, 8) / 4):
+                flight.route, flight.attempt = (), flight.attempt + 1
+                if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
+                    raise RunError(
+                        f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
+                        f"{MAX_ATTEMPTS} times; check that the services reach each other's data "
+                        "ports, and have enough memory"
+                    )
+
+    def assign(self, below: int, now: float) -> Iterator[Slice]:
+        """Route the waiting slices that end by `below`, oldest first. Every pool must be served."""
+        for flight in self._flights.values():
+            cut = flight.cut
+            if not flight.route and cut.end <= below:
+                flight.route = [self._most_available(pool) for pool in self._pools]
+                flight.passed, flight.seen = 0, now
+                yield Slice(
+                    start=cut.start,
+                    end=cut.end,
+                    last=cut.last,
+                    attempt=flight.attempt,
+                    route=flight.route,
+                )
+
+    def _most_available(self, pool: str) -> str:
+        load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
+        workers = (name for name, beat in self._beats.items() if beat[1] == pool)
+        return min(workers, key=lambda name: (load[name], name))

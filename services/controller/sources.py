@@ -1,0 +1,116 @@
+"""What the SEBs have announced, and what follows from all of it together."""
+
+from dataclasses import dataclass, field
+
+from daqmill.config.schema import Config
+from daqmill.config.units import SECOND, size_text
+from daqmill.rows import END, START
+from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
+
+# A source that starts this many triggers after another has not just missed a few.
+_FAR_APART = 2**20
+
+
+@dataclass
+class _Source:
+    heard: int = START  # its marks have arrived up to here
+    latest: Announce = field(default_factory=lambda: Announce(key=START))
+    announced: bool = False
+
+
+class Sources:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._all = {name: _Source() for name in config.sources}
+        self._first_seen: float | None = None
+        self._lead = START
+
+    def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
+        """Returns the marks that are new."""
+        source = self._all[name]
+        source.latest, source.announced = announce, True
+        if announce.HasField("first") and self._first_seen is None:
+            self._first_seen = now
+        if announce.HasField("top"):
+            self._lead = max(self._lead, min(announce.key, announce.top + 1))
+        if announce.marks_from > source.heard:
+            return []
+        marks = zip(announce.mark_keys, announce.mark_bytes, strict=True)
+        new = [mark for mark in marks if mark[0] >= source.heard]
+        source.heard = max(source.heard, announce.key)
+        return new
+
+    def acknowledge(self, name: str) -> Acknowledge:
+        waiting = (s.latest.full or s.heard == END for s in self._all.values())
+        pressed = self._config.sources[name].live and any(waiting)
+        return Acknowledge(heard=self._all[name].heard, lead=self._lead, pressed=pressed)
+
+    @property
+    def frontier(self) -> int:
+        """Every row below this key is known."""
+        return min(source.heard for source in self._all.values())
+
+    @property
+    def held(self) -> int:
+        """As `frontier`, but lower while a restarted SEB gets its rows back."""
+        return min(source.latest.key for source in self._all.values())
+
+    @property
+    def stop_at(self) -> int | None:
+        latest = [source.latest for source in self._all.values()]
+        if all(announce.HasField("stop_at") for announce in latest):
+            return max(announce.stop_at for announce in latest)
+        return None
+
+    def anchor(self, now: float, draining: bool) -> Anchor | None:
+        """The first key of the widest counter, once no source is worth waiting for."""
+        hurry = draining or any(source.latest.full for source in self._all.values())
+        waited = 0.0 if self._first_seen is None else now - self._first_seen
+        for name, source in self._all.items():
+            settings, latest = self._config.sources[name], source.latest
+            silent = settings.live and (hurry or waited > settings.timeout / SECOND)
+            if not source.announced or not (latest.HasField("first") or latest.keyless or silent):
+                return None
+
+        def rank(name: str) -> tuple[object, ...]:
+            settings, latest = self._config.sources[name], self._all[name].latest
+            span = 2**settings.bits * (settings.tick if self._config.build.by == "time" else 1)
+            return latest.HasField("first"), settings.role != "optional", span, latest.first
+
+        name = max(self._all, key=rank)
+        return Anchor(key=self._all[name].latest.first, source=name)
+
+    def mismatch(self) -> str | None:
+        """Why no trigger number of two required sources can match, if that is so."""
+        starts = {
+            name: source.latest.bottom
+            for name, source in self._all.items()
+            if source.latest.HasField("bottom") and self._config.sources[name].role != "optional"
+        }
+        if self._config.build.by == "time" or not starts:
+            return None
+        late = max(starts, key=starts.__getitem__)
+        for name, start in starts.items():
+            latest, apart = self._all[name].latest, starts[late] - start
+            ended_before = latest.key == END and latest.top < starts[late]
+            if apart > _FAR_APART or (ended_before and latest.top > start):
+                offset = int(self._config.sources[late].offset) - apart
+                return (
+                    f"no trigger numbers match: {late} starts at {starts[late]} and {name} at "
+                    f"{start}; if that is the same event, set sources.{late}.offset = {offset}"
+                )
+        return None
+
+    def jam(self, flushed: int) -> str | None:
+        """Why nothing can be cut although all is flushed, if a full buffer is the reason."""
+        for name, source in self._all.items():
+            latest = source.latest
+            if latest.full and latest.flushed >= flushed and latest.key == self.frontier < END:
+                by_time = self._config.build.by == "time"
+                fix = "shorten build.timeslice or any reach, or " if by_time else ""
+                return (
+                    f"the buffer of source {name} ({size_text(self._config.buffer(name))}) is full "
+                    f"but holds nothing that can be built; {fix}raise sources.{name}.buffer. If "
+                    "its counter went back, it was reset or `bits` is not set"
+                )
+        return None

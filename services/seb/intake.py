@@ -1,0 +1,164 @@
+"""All of an SEB's I/O: the source, the spool and the checkpoint."""
+
+import shutil
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from daqmill.config.schema import Config
+from daqmill.folders import lock, run_folder, state_folder
+from daqmill.rows import END, START, Rows
+from daqmill.sources.source import Chunk, Reader
+from daqmill.wire import records
+from daqmill.wire.messages_pb2 import Anchor
+
+from .sorter import Sorter, Step
+from .spool import Spool
+
+_CHUNK_BYTES = 4 << 20
+# After this many chunks without a physics event, any event's key will do as the first.
+_PATIENCE = 4
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the SEB has decided since the last read."""
+
+    anchor: Anchor | None
+    floor: int = START
+    absent: bool = False
+    finish: bool = False  # a live source is not to be waited for any longer
+
+
+@dataclass(frozen=True)
+class Reading:
+    steps: list[tuple[Step, float | None]]  # each with the share of the input read by then
+    first: int | None  # the first key, as its counter gave it
+    keyless: bool  # the input began without one
+    heard: bool  # rows came
+    pending: int | None  # the key of a last row that jumped
+    backlog: int  # bytes that wait for the anchor
+    ended: bool
+    replayed: bool = False
+
+
+class Intake:
+    def __init__(self, config: Config, name: str, run: int) -> None:
+        self._config, self._source = config, config.sources[name]
+        self._size = max(min(_CHUNK_BYTES, config.buffer(name) // 16), 1)
+        self._folder = state_folder(run_folder(config.output, run)) / f"seb-{name}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
+        self.template, self.began = self._source.template(), time.time()
+        self._checkpoint = self._folder / "checkpoint"
+        saved: dict[str, Any] = {"sorter": None, "recalled": [], "flushed": START, "first": None}
+        if self._checkpoint.exists():
+            with self._checkpoint.open("rb") as file:
+                saved = records.read(file)
+        self.recalled: list[Rows] = saved["recalled"]
+        self.flushed: int = saved["flushed"]
+        self._first: int | None = saved["first"]
+        self._sorter = Sorter(config, name, saved["sorter"])
+        position = saved["sorter"] and saved["sorter"]["position"]
+        self._started = position is not None
+        self._spool: Spool | None = None
+        if self._source.live:
+            spooled, position = position or (None, None)
+            self._spool = Spool(self._folder, config.buffer(name) // 8, spooled)
+        self._position = position
+        self._reader: Reader | None = None
+        self._backlog: deque[tuple[Chunk, int, bool]] = deque()
+        self._ended, self._keyless = self._sorter.watermark == END, False
+
+    def read(self, order: Order) -> Reading:
+        """Take one chunk. A live source is read on even while the anchor is unknown."""
+        heard = False
+        waiting = self._decided and not self._started and not self._source.live
+        if not self._ended and not waiting:
+            chunk, floor, absent = self._next(order)
+            heard, self._ended = len(chunk.rows) > 0, chunk.last
+            if _eventful(chunk, floor):
+                self._backlog.append((chunk, floor, absent))
+            if not self._decided:
+                insist = chunk.last or absent or len(self._backlog) >= _PATIENCE
+                self._first = self._sorter.counter.first_value(chunk.rows, insist)
+                self._keyless = insist and self._first is None
+        counter, steps = self._sorter.counter, []
+        if self._decided and not self._started and order.anchor is not None:
+            self._start(order.anchor)
+        while self._started and self._backlog:
+            chunk, floor, absent = self._backlog.popleft()
+            steps.append((self._sorter.feed(chunk, floor, absent), chunk.progress))
+        if self._started and self._ended and not steps:
+            ending = Chunk(self.template, self._sorter.position, last=True)
+            steps.append((self._sorter.feed(ending), 1.0))
+        return Reading(
+            steps,
+            None if self._first is None else counter.first_key(self._first),
+            self._keyless,
+            heard,
+            counter.pending,
+            sum(chunk.rows.nbytes for chunk, _, _ in self._backlog),
+            self._ended,
+            replayed=self._reader is None,
+        )
+
+    @property
+    def _decided(self) -> bool:
+        return self._started or self._keyless or self._first is not None
+
+    def _start(self, anchor: Anchor) -> None:
+        counter = self._sorter.counter
+        if self._first is not None:
+            other = self._config.sources[anchor.source]
+            tick = other.tick if self._config.build.by == "time" else Fraction(1)
+            counter.start(self._first, anchor.key, 2**other.bits * tick)
+        else:
+            counter.start_at(anchor.key)
+        self._started = True
+
+    def _next(self, order: Order) -> tuple[Chunk, int, bool]:
+        if self._spool is None:
+            return self._open().read(self._size), START, False
+        record = None if self._reader else self._spool.replay()
+        if record is None:
+            chunk = self._open().read(self._size)
+            chunk = replace(chunk, last=chunk.last or (order.finish and not len(chunk.rows)))
+            floor = order.floor if order.floor > self._sorter.watermark else START
+            if order.absent and len(chunk.rows):
+                floor = START
+            record = (chunk, floor, order.absent and floor > START)
+            if not _eventful(chunk, floor):
+                return record
+            self._spool.append(record)
+        chunk, floor, absent = record
+        self._position = chunk.position
+        return replace(chunk, position=[self._spool.position, chunk.position]), floor, absent
+
+    def _open(self) -> Reader:
+        if self._reader is None:
+            self._reader = self._source.open(self._position)
+        return self._reader
+
+    def save(self, checkpoint: dict[str, Any], recalled: list[Rows], flushed: int) -> None:
+        saved = {"sorter": checkpoint, "recalled": recalled, "flushed": flushed}
+        fresh = self._checkpoint.with_suffix(".new")
+        with fresh.open("wb") as file:
+            records.write(file, saved | {"first": self._first})
+        fresh.replace(self._checkpoint)
+        if self._spool is not None and checkpoint["position"] is not None:
+            self._spool.trim(checkpoint["position"][0])
+
+    def close(self, forget: bool) -> None:
+        for resource in (self._reader, self._spool, self._lock):
+            if resource is not None:
+                resource.close()
+        if forget:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _eventful(chunk: Chunk, floor: int) -> bool:
+    news = len(chunk.rows) or chunk.last or chunk.damage or chunk.lost or chunk.gaps
+    return bool(news) or floor > START

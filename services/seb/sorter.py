@@ -1,0 +1,219 @@
+"""Turns a source's chunks into sorted runs, and says below which key no more rows will come.
+
+It is a function of the chunks alone, so a restarted SEB that reads them again holds the same rows.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from daqmill.batch import Aside
+from daqmill.building.records import as_records
+from daqmill.config.schema import Config
+from daqmill.config.units import SECOND
+from daqmill.kernel import I64, Bool
+from daqmill.rows import END, START, Rows
+from daqmill.sources.source import Chunk, in_keys
+from daqmill.wire.codec import lean
+
+from .counter import Counter
+from .unwrap import GOOD, OUT_OF_RANGE, UNCONFIRMED
+
+# What a chunk costs to hold, beside its arrays.
+OVERHEAD = 1024
+_WINDOW_STEPS = 64
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one chunk adds to the buffer."""
+
+    runs: list[Rows]
+    asides: list[Aside]
+    asides_at: int  # the key under which the asides travel
+    watermark: int  # every row below this key is known
+    top: int | None
+    bottom: int | None
+    undecided: int  # rows that are neither in a run nor aside yet
+    report: dict[str, Any]
+    checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
+
+
+@dataclass
+class _Suspects:
+    """Rows of one chunk whose keys jumped, and wait for later rows to bear them out."""
+
+    rows: Rows
+    last: Bool  # no row had followed
+    before: dict[str, Any]  # the checkpoint before their chunk
+    since: int  # bytes read by then
+
+
+@dataclass
+class _Window:
+    """The latest half buffer of input: new rows may still be sorted among its rows."""
+
+    size: int
+    steps: list[list[int]] = field(default_factory=list)  # bytes, and the top key by then
+
+    def push(self, size: int, top: int) -> int:
+        """Returns the top key of what has left the window."""
+        if self.steps and self.steps[-1][0] < self.size // _WINDOW_STEPS:
+            size += self.steps.pop()[0]
+        self.steps = [*self.steps, [size, top]]
+        left, held = START, sum(step[0] for step in self.steps)
+        while held - self.steps[0][0] >= self.size:
+            size, left = self.steps.pop(0)
+            held -= size
+        return left
+
+
+class Sorter:
+    def __init__(self, config: Config, name: str, checkpoint: dict[str, Any] | None) -> None:
+        source, self._name = config.sources[name], name
+        self._by_time = config.build.by == "time"
+        self._disorder = None if source.disorder is None else in_keys(source.disorder)
+        if self._disorder is None and source.live and self._by_time:
+            self._disorder = SECOND
+        self._patient = self._disorder is None and not source.live
+        self.counter = Counter(config, name)
+        self._window = _Window(config.buffer(name) // 2)
+        self._suspects: list[_Suspects] = []
+        self._recent: list[I64] = []  # the keys of runs above the watermark, to spot repeats
+        self.watermark, self._middle, self._bytes = START, START, 0
+        self.position: Any = None
+        self.report: dict[str, Any] = {"read": 0, "lost": 0, "gaps": [], "absent": [], "damage": []}
+        if checkpoint is not None:
+            self.counter.restore(checkpoint["counter"])
+            self._window.steps, self.report = checkpoint["window"], checkpoint["report"]
+            self.watermark, self._middle, self._bytes = checkpoint["keys"]
+            self.position = checkpoint["position"]
+
+    def feed(self, chunk: Chunk, floor: int = START, absent: bool = False) -> Step:
+        """A live source's SEB may raise the watermark to `floor`, calling the source `absent`."""
+        before, position = self._checkpoint(), self.watermark
+        runs, asides = list[Rows](), self._note(chunk)
+        rows = self._good_rows(chunk.rows, before, asides)
+        if len(rows):
+            self._middle = int(rows.key[len(rows) // 2])
+            self._admit(rows, runs, asides)
+        if absent and floor > self.watermark:
+            self._record_absence(floor)
+        self._resolve(runs, asides, heard=len(rows) > 0, last=chunk.last)
+        self._advance(chunk, floor)
+        self.position = chunk.position
+        known = self.report["read"] > 0
+        if known:
+            self.report = self.report | {"worst_lateness": self.counter.worst}
+        return Step(
+            runs,
+            asides,
+            position,
+            self.watermark,
+            self.counter.top if known else None,
+            self.counter.bottom if known else None,
+            sum(len(suspects.rows) for suspects in self._suspects),
+            self.report,
+            self._suspects[0].before if self._suspects else self._checkpoint(),
+        )
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "counter": self.counter.save(),
+            "window": list(self._window.steps),
+            "keys": [self.watermark, self._middle, self._bytes],
+            "report": self.report,
+        }
+
+    def _note(self, chunk: Chunk) -> list[Aside]:
+        report = self.report
+        self.report = report | {
+            "read": report["read"] + len(chunk.rows),
+            "lost": report["lost"] + chunk.lost,
+            "gaps": [*report["gaps"], *chunk.gaps][:_LISTED],
+            "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][:_LISTED],
+        }
+        return [
+            Aside("damaged", self._name, damage.detail, ak.Array([{"hex": damage.raw.hex()}]))
+            for damage in chunk.damage
+        ]
+
+    def _good_rows(self, raw: Rows, before: dict[str, Any], asides: list[Aside]) -> Rows:
+        """In key order. The others go aside, or among the suspects."""
+        key, verdict, ordered = self.counter.keys(raw, self.watermark)
+        rows = replace(raw, key=key)
+        if verdict is not None:
+            beyond = _where(raw, verdict == OUT_OF_RANGE)
+            self._set_aside(beyond, "wild", "its raw key is out of range", asides)
+            doubted = (verdict != GOOD) & (verdict != OUT_OF_RANGE)
+            if doubted.any():
+                last = verdict[doubted] == UNCONFIRMED
+                self._suspects.append(_Suspects(_where(rows, doubted), last, before, self._bytes))
+            rows = _where(rows, verdict == GOOD)
+        return rows if ordered else rows[np.argsort(rows.key, kind="stable")]
+
+    def _admit(self, rows: Rows, runs: list[Rows], asides: list[Aside]) -> None:
+        if late := int(np.searchsorted(rows.key, self.watermark)):
+            detail = f"it came after all keys below {self.watermark} were built; see `disorder`"
+            self._set_aside(rows[:late], "late", detail, asides)
+            rows = rows[late:]
+        if len(rows):
+            runs.append(rows)
+            if not self._by_time:
+                self._recent.append(rows.key)
+
+    def _resolve(self, runs: list[Rows], asides: list[Aside], heard: bool, last: bool) -> None:
+        """A suspect is believed once the source has come to its key, unless that is taken."""
+        slack = self.counter.jump if self._by_time else 0
+        for suspects in list(self._suspects):
+            key, waited = suspects.rows.key, self._bytes - suspects.since
+            expired = last or (
+                waited > self._window.size if self._patient else heard and waited > 0
+            )
+            reached = key <= self.counter.top + slack
+            if last and self.counter.pending is not None:
+                reached |= suspects.last & (key == self.counter.pending)
+            wild = (key < self.counter.bottom - self.counter.jump) | (~reached & expired)
+            if not self._patient:
+                wild |= ~suspects.last
+            for held in self._recent:
+                wild |= held[np.searchsorted(held, key).clip(max=len(held) - 1)] == key
+            detail = "the rows around it do not bear out its key"
+            self._set_aside(_where(suspects.rows, wild), "wild", detail, asides)
+            believed = lean(_where(suspects.rows, reached & ~wild))
+            self._admit(believed[np.argsort(believed.key, kind="stable")], runs, asides)
+            open_ = ~(reached | wild)
+            suspects.rows, suspects.last = _where(suspects.rows, open_), suspects.last[open_]
+        self._suspects = [suspects for suspects in self._suspects if len(suspects.rows)]
+
+    def _record_absence(self, until: int) -> None:
+        heard = self.counter.top + 1 if self.report["read"] else START
+        ranges, since = self.report["absent"], max(self.watermark, heard)
+        if ranges and ranges[-1][1] >= since:
+            *ranges, (since, _) = ranges
+        if since < until:
+            self.report = self.report | {"absent": [*ranges, [since, until]]}
+        self.counter.catch_up(until - 1)
+
+    def _advance(self, chunk: Chunk, floor: int) -> None:
+        if len(chunk.rows) or chunk.damage:
+            size = chunk.rows.nbytes + OVERHEAD + sum(2 * len(d.raw) for d in chunk.damage)
+            self._bytes += size
+            # Staying below the newest rows means that a burst of wild keys does no harm either.
+            floor = max(floor, min(self._window.push(size, self.counter.top), self._middle))
+        if self._disorder is not None and self.report["read"]:
+            floor = max(floor, self.counter.top - self._disorder)
+        self.watermark = END if chunk.last else max(self.watermark, floor)
+        self._recent = [keys for keys in self._recent if keys[-1] >= self.watermark]
+
+    def _set_aside(self, rows: Rows, cause: str, detail: str, asides: list[Aside]) -> None:
+        if len(rows):
+            asides.append(Aside(cause, self._name, detail, as_records(rows)))
+
+
+def _where(rows: Rows, keep: Bool) -> Rows:
+    return rows[np.flatnonzero(keep)]

@@ -1,0 +1,12 @@
+"""The tap: numbers events, writes them in order, and commits."""
+
+from functools import partial
+
+from daqmill.engine.follower import Follower
+from daqmill.engine.service import TAP, Context, Service
+
+from .duty import Tap
+
+
+def create(context: Context) -> Service:
+    return Follower(TAP, partial(Tap, context))

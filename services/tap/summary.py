@@ -1,0 +1,151 @@
+"""The counts of a run, added up slice by slice, and the summary that they give."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+from daqmill.config.units import SECOND
+from daqmill.errors import RunError
+from daqmill.guard import FAILURES_IN_A_ROW
+from daqmill.outputs.sink import RunInfo
+from daqmill.wire.messages_pb2 import Slice
+from daqmill.wire.payloads import Parcel
+
+VERSION = 1
+# A source that ends before this share of the run's keys gets a warning.
+_ENDS_EARLY = 0.95
+
+
+def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
+    paths = ((path.split("/"), count) for path, count in tally.items())
+    return {p[1]: int(count) for p, count in paths if p[0] == "levels" and p[2:] == ["built"]}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
+    return {"python": python_version()} | {name: version(name) for name in packages}
+
+
+class Totals:
+    def __init__(self, run: RunInfo, saved: dict[str, Any] | None) -> None:
+        saved = saved or {"tally": {}, "reports": {}, "streaks": {}}
+        self._run, self._configuration = run, run.config.model_dump(mode="json")
+        self.tally: dict[str, float] = saved["tally"]
+        self._reports: dict[str, dict[str, Any]] = saved["reports"]
+        # By component: its failures since it last worked, and the latest traceback.
+        self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
+
+    def save(self) -> dict[str, Any]:
+        return {"tally": self.tally, "reports": self._reports, "streaks": self._streaks}
+
+    def add(self, piece: Slice, parcel: Parcel) -> None:
+        """Raises RunError if a component fails on everything."""
+        counts: Counter[str] = Counter(retries=piece.attempt)
+        counts.update(parcel.batch.tally)
+        for aside in parcel.batch.asides:
+            counts[f"causes/{aside.cause}"] += len(aside.data)
+            if aside.cause == "failed":
+                streak = self._streaks.get(aside.origin, (0, ""))[0]
+                self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
+            elif aside.cause != "damaged":
+                counts[f"sources/{aside.origin}/set_aside"] += len(aside.data)
+        self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
+        for name, report in parcel.reports.items():
+            earlier = self._reports.get(name, {})
+            first = {key: earlier[key] for key in ("first", "began") if key in earlier}
+            self._reports[name] = earlier | report | first
+        for name, (streak, detail) in list(self._streaks.items()):
+            never_worked = not self.tally.get(f"components/{name}/events")
+            if counts[f"components/{name}/events"]:
+                del self._streaks[name]
+            elif streak >= FAILURES_IN_A_ROW or (piece.last and never_worked):
+                raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
+
+    def seconds(self, now: float) -> float:
+        return round(now - min((r["began"] for r in self._reports.values()), default=now), 4)
+
+    def verdict(self) -> str:
+        """The status of a run that has come to its end."""
+        tree = self._tree()
+        for name, source in tree["sources"].items():
+            fates = sum(source[fate] for fate in ("built", "set_aside", "unclaimed", "after_end"))
+            if fates != source["read"]:
+                raise RunError(f"the counts of source {name} do not balance: {source}")
+        harmed = any(
+            source["lost"] or source["gaps"] or (source["absent"] and source["role"] != "optional")
+            for source in tree["sources"].values()
+        )
+        incomplete = any(level.get("incomplete") for level in tree["levels"].values())
+        return "degraded" if harmed or incomplete or tree["causes"] else "complete"
+
+    def summary(self, status: str, now: float) -> dict[str, Any]:
+        tree, config = self._tree(), self._run.config
+        events = tree["levels"].get("event", {})
+        shares = [source.pop("progress", None) for source in tree["sources"].values()]
+        known = [share for share in shares if share is not None]
+        top = {
+            "version": VERSION,
+            "run": self._run.number,
+            "status": status,
+            "events": events.get("built", 0),
+            "accepted": events.get("accepted", 0),
+            "incomplete": (events or tree["levels"].get("timeslice", {})).get("incomplete", 0),
+            "set_aside": sum(tree["causes"].values()),
+            "retries": 0,
+            "seconds": self.seconds(now),
+            "started": self._run.started,
+            "progress": sum(known) / len(known) if known else None,
+            "warnings": self._warnings(tree),
+        }
+        about = {"configuration": self._configuration, "folder": str(config.folder)}
+        return top | tree | about | {"versions": _versions()}
+
+    def _tree(self) -> dict[str, Any]:
+        counts = dict.fromkeys(("read", "built", "set_aside", "unclaimed", "after_end"), 0)
+        blank = counts | {"missing": 0, "lost": 0, "gaps": [], "absent": [], "damage": []}
+        sources = {
+            name: {"role": source.role} | blank | self._reports.get(name, {})
+            for name, source in self._run.config.sources.items()
+        }
+        tree: dict[str, Any] = {"sources": sources, "levels": {}, "causes": {}}
+        for path, count in self.tally.items():
+            *branches, leaf = path.split("/")
+            node = tree
+            for branch in branches:
+                node = node.setdefault(branch, {})
+            node[leaf] = count
+        for source in sources.values():
+            source.pop("began", None)
+        return tree
+
+    def _warnings(self, tree: dict[str, Any]) -> list[str]:
+        sources, warnings = tree["sources"], []
+        start = min((s["first"] for s in sources.values() if "first" in s), default=0)
+        end = max((s["last"] for s in sources.values() if "last" in s), default=0)
+        for name, source in sources.items():
+            warnings += [f"{name}: {text}" for text in (*source["damage"], *source["gaps"])]
+            if source["lost"]:
+                warnings.append(f"{name} lost {source['lost']} buffers before they arrived")
+            if source["unclaimed"]:
+                warnings.append(f"{name} had {source['unclaimed']} rows without a level-1 trigger")
+            if source["role"] == "optional":
+                continue
+            for since, until in source["absent"]:
+                span = f"{self._key(max(since, start))} to {self._key(until)}"
+                warnings.append(f"{name} was silent from {span}")
+            if "last" not in source:
+                warnings.append(f"{name} gave no data")
+            elif source["last"] - start < _ENDS_EARLY * (end - start) and source["built"] > 100:
+                ends = f"{self._key(source['last'])}, and the run at {self._key(end)}"
+                warnings.append(f"{name} ends at {ends}")
+        for name, level in tree["levels"].items():
+            flags = level.get("flags", {}).items()
+            warnings += [f"{n} at level {name} are flagged {flag}" for flag, n in flags if n]
+        return warnings
+
+    def _key(self, key: int) -> str:
+        return f"{key / SECOND:.6g} s" if self._run.config.build.by == "time" else f"number {key}"

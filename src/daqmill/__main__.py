@@ -1,0 +1,3 @@
+from daqmill.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""The ATP's assembly step: from every source's share of a slice to its first table."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from daqmill.batch import Batch, Table
+from daqmill.building.events import ROLES, build_events
+from daqmill.building.timeslices import build_timeslices
+from daqmill.config.schema import Config
+from daqmill.rows import PHYSICS, Kind, Rows
+from daqmill.wire.payloads import Parcel, Part
+
+
+def assemble(
+    config: Config, run: int, start: int, end: int, shares: Sequence[Sequence[Part]]
+) -> Parcel:
+    """`shares` has the parts of each source, in the order of the configuration."""
+    collections: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
+    tally: Counter[str] = Counter()
+    reports = {}
+    for index, (name, source) in enumerate(config.sources.items()):
+        runs = [rows for part in shares[index] for rows in part.runs]
+        collections[source.collection_name] += [(index, rows) for rows in runs]
+        own = [rows.key[slice(*rows.key.searchsorted((start, end)))] for rows in runs]
+        tally[f"sources/{name}/built"] = sum(map(len, own))
+        reports[name] = report = dict(shares[index][-1].report or {})
+        if own := [keys for keys in own if len(keys)]:
+            report["first"] = min(int(keys[0]) for keys in own)
+            report["last"] = max(int(keys[-1]) for keys in own)
+    if config.build.by == "time":
+        absent = [report.get("absent", []) for report in reports.values()]
+        table = build_timeslices(collections, absent, config.build.timeslice)
+    else:
+        roles = np.array([ROLES[source.role] for source in config.sources.values()], np.uint8)
+        table, unclaimed = build_events(collections, roles, start, end)
+        for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
+            tally[f"sources/{name}/built"] -= count
+            tally[f"sources/{name}/unclaimed"] = count
+    first, stop = table.key.searchsorted((start, end))
+    if first:
+        table = replace(table, entry=table.entry - first, index=table.entry - first)
+    tally.update(_counts(config, table, slice(first, stop)))
+    asides = tuple(aside for parts in shares for aside in parts[-1].asides)
+    batch = Batch(run, start, end, {config.build.level: table}, dict(tally), asides=asides)
+    return Parcel(batch, reports)
+
+
+def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:
+    level, missing, kind = f"levels/{config.build.level}", table.missing[own], table.kind[own]
+    counts = {f"{level}/built": len(kind), f"{level}/incomplete": 0}
+    if missing.any():
+        missing = missing[missing.any(axis=1)]
+        counts[f"{level}/incomplete"] = len(missing)
+        bits = np.unpackbits(missing, axis=1, bitorder="little").sum(axis=0).tolist()
+        counts |= {f"sources/{s}/missing": n for s, n in zip(config.sources, bits, strict=False)}
+    kinds, numbers = np.unique(kind[kind != PHYSICS], return_counts=True)
+    labels = (f"{level}/kinds/{Kind(each).label}" for each in kinds.tolist())
+    return counts | dict(zip(labels, numbers.tolist(), strict=True))

@@ -1,0 +1,39 @@
+"""The hits of several sources as one collection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from daqmill.building.order import merge
+from daqmill.building.records import records_of
+from daqmill.kernel import I64
+from daqmill.rows import Rows
+
+
+def merged_hits(runs: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple[I64, Any]:
+    """The keys in order, and a record layout to match. Each run comes with its source's index."""
+    types = [rows.data.dtype for _, rows in runs]
+    runs = [run for run in runs if len(run[1])] or runs[:1]
+    key, order = merge([rows.key for _, rows in runs])
+
+    def arranged(column: Any) -> Any:
+        return column if order is None else column.take(order, axis=0)
+
+    key = arranged(key)
+    sources = np.array([source for source, _ in runs], np.int16)
+    columns = {key_name: key} if key_name else {}
+    columns["source"] = arranged(np.repeat(sources, [len(rows) for _, rows in runs]))
+    for name in types[0].names or ():
+        common = np.result_type(*{dtype[name].base for dtype in types})
+        columns[name] = arranged(np.concatenate([r.data[name] for _, r in runs], dtype=common))
+    nested = None
+    if runs[0][1].nested is not None:
+        nested = ak.concatenate([rows.nested for _, rows in runs])
+        nested = nested if order is None else nested[order]
+    return key, records_of(columns, nested)
+
+
+def in_lists(records: Any, offsets: I64) -> ak.Array:
+    return ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(offsets), records))

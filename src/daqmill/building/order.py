@@ -1,0 +1,56 @@
+"""Merging sorted runs."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from daqmill.kernel import I64, kernel
+
+
+@kernel
+def _count_order(key: I64, lowest: int, span: int) -> I64:
+    starts = np.zeros(span + 1, np.int64)
+    for value in key:
+        starts[value - lowest + 1] += 1
+    for cell in range(span):
+        starts[cell + 1] += starts[cell]
+    order = np.empty(len(key), np.int64)
+    for i, value in enumerate(key):
+        order[starts[value - lowest]] = i
+        starts[value - lowest] += 1
+    return order
+
+
+def merge(runs: Sequence[I64]) -> tuple[I64, I64 | None]:
+    """The keys of sorted runs end to end, and their stable order; None if they are in order."""
+    key = runs[0] if len(runs) == 1 else np.concatenate(runs)
+    filled = [run for run in runs if len(run)]
+    if all(a[-1] <= b[0] for a, b in pairwise(filled)):
+        return key, None
+    lowest = min(int(run[0]) for run in filled)
+    span = max(int(run[-1]) for run in filled) - lowest + 1
+    # Trigger numbers are dense, so counting them costs the same for any number of sources.
+    if span <= 2 * len(key):
+        return key, _count_order(key, lowest, span)
+    return key, np.argsort(key, kind="stable")
+
+
+@kernel
+def cells(key: I64, grid: int) -> tuple[I64, I64]:
+    """The start of each cell of the grid that holds one of the sorted keys, and their offsets."""
+    most = min(len(key), key[-1] // grid - key[0] // grid + 1) if len(key) else 0
+    starts, offsets = np.empty(most, np.int64), np.zeros(most + 1, np.int64)
+    count = at = 0
+    while at < len(key):
+        start = starts[count] = key[at] // grid * grid
+        step = 1
+        while step:
+            if at + step < len(key) and key[at + step] - start < grid:
+                at, step = at + step, 2 * step
+            else:
+                step //= 2
+        at += 1
+        count += 1
+        offsets[count] = at
+    return starts[:count], offsets[: count + 1]

@@ -1,0 +1,24 @@
+"""Makes forked processes end with their parent, however that dies."""
+
+import os
+import threading
+
+
+class Lifeline:
+    """A pipe whose only writer is the parent."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe()
+
+    def hold(self) -> None:
+        """Call this first in the child."""
+        os.close(self._write)
+        threading.Thread(target=self._wait, name="lifeline", daemon=True).start()
+
+    def close(self) -> None:
+        os.close(self._read)
+        os.close(self._write)
+
+    def _wait(self) -> None:
+        os.read(self._read, 1)
+        os._exit(1)

@@ -1,0 +1,108 @@
+"""Hosts any set of services in one process.
+
+One thread runs all the state machines, and nothing else, so that heartbeats and control go on
+while the work that they ask for runs on other threads.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+
+from daqmill.engine.service import ALL, Done, Event, Exit, Message, Service, Signal, Work
+
+_TICK = 0.05
+# A longer gap between two events means that this process was stalled, not that others were.
+_STALL = 0.25
+
+
+class Bus:
+    """Reaches the services of other processes. Messages may be lost.
+
+    This base is the bus in memory, for a process that hosts every service: the engine hands
+    messages to those by reference, and there is nobody else to reach.
+    """
+
+    def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
+        pass
+
+    def send(self, message: Message) -> None:
+        """Returns at once."""
+
+    def close(self) -> None:
+        pass
+
+
+class Engine:
+    def __init__(self, services: Sequence[Service], bus: Bus, on_tick: Callable[[], None]) -> None:
+        self._services = {service.address: service for service in services}
+        self._bus, self._on_tick = bus, on_tick
+        self._inbox: SimpleQueue[tuple[str, Event] | Exception] = SimpleQueue()
+        self._lanes: dict[tuple[str, str], SimpleQueue[Work]] = {}
+        self._exit = Exit()
+
+    def signal(self, to: str, signal: Signal) -> None:
+        """Safe in a signal handler."""
+        self._inbox.put((to, signal))
+
+    def run(self) -> Exit:
+        """Until every service has exited. Returns the controller's exit, if it is hosted here."""
+        self._bus.start(lambda message: self._inbox.put((message.to, message)), self._inbox.put)
+        now, next_tick, clock = 0.0, 0.0, time.monotonic()
+        try:
+            while self._services:
+                if now >= next_tick:
+                    next_tick = now + _TICK
+                    self._on_tick()
+                    self._dispatch(ALL, Signal.TICK, now)
+                try:
+                    item = self._inbox.get(timeout=next_tick - now)
+                except Empty:
+                    item = None
+                before, clock = clock, time.monotonic()
+                now += min(clock - before, _STALL)
+                if isinstance(item, Exception):
+                    raise item
+                if item is not None:
+                    self._dispatch(*item, now)
+        finally:
+            self._bus.close()
+        return self._exit
+
+    def _dispatch(self, to: str, event: Event, now: float) -> None:
+        for address in list(self._services) if to == ALL else [to]:
+            if address not in self._services:
+                continue
+            for instruction in self._services[address].handle(event, now):
+                if isinstance(instruction, Message):
+                    self._send(instruction)
+                elif isinstance(instruction, Work):
+                    self._lane(address, instruction.lane).put(instruction)
+                else:
+                    self._services.pop(address, None)
+                    self._exit = instruction if instruction.status else self._exit
+
+    def _send(self, message: Message) -> None:
+        if message.to == ALL or message.to in self._services:
+            self._inbox.put((message.to, message))
+        if message.to not in self._services:
+            self._bus.send(message)
+
+    def _lane(self, address: str, name: str) -> SimpleQueue[Work]:
+        if (address, name) not in self._lanes:
+            lane = self._lanes[address, name] = SimpleQueue()
+            threading.Thread(
+                target=self._work, args=(address, lane), name=f"{address} {name}", daemon=True
+            ).start()
+        return self._lanes[address, name]
+
+    def _work(self, address: str, lane: SimpleQueue[Work]) -> None:
+        while True:
+            self._inbox.put((address, perform(lane.get())))
+
+
+def perform(work: Work) -> Done:
+    try:
+        return Done(work, work.call())
+    except Exception as error:
+        return Done(work, error=error)

@@ -1,0 +1,161 @@
+"""The bus between processes: envelopes through RabbitMQ, and payloads with them or over TCP."""
+
+import hmac
+import json
+import logging
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+
+import xxhash
+from google.protobuf.message import DecodeError
+
+from daqmill.config.schema import Config
+from daqmill.engine.amqp import Link
+from daqmill.engine.dataport import DataPort
+from daqmill.engine.loop import Bus
+from daqmill.engine.service import ALL, Message
+from daqmill.errors import RunError
+from daqmill.wire import codec
+from daqmill.wire.messages_pb2 import Envelope
+
+log = logging.getLogger(__name__)
+
+MAX_PAYLOAD_BYTES = 2 << 30
+# RabbitMQ refuses messages over 16 MiB by default.
+_PIECE_BYTES = 4 << 20
+# With a data port, payloads up to this size still go with their envelope: it saves a round trip.
+_INLINE_BYTES = 32 << 10
+# The envelope's seal and its size.
+_HEAD = struct.Struct("<QQ")
+
+
+@dataclass(frozen=True)
+class Network:
+    """How a process reaches the others."""
+
+    broker: str = field(repr=False)
+    secret: str = field(default="", repr=False)
+    host: str | None = None  # the data port's address; without one, payloads use the broker
+    port: int = 0
+
+
+class RabbitBus(Bus):
+    def __init__(self, config: Config, network: Network, addresses: Sequence[str]) -> None:
+        self._network, self._addresses = network, addresses
+        self._prefix = f"daqmill.{config.partition}."
+        # Only processes with the same configuration and secret understand each other.
+        identity = json.dumps(config.identity, sort_keys=True).encode()
+        self._seed = int.from_bytes(hmac.digest(network.secret.encode(), identity, "sha256")[:8])
+        self._port = None
+        if network.host is not None:
+            self._port = DataPort(network.host, network.port, network.secret.encode())
+        # Pieces come in order, so each sender has at most one unfinished payload.
+        self._pieces: dict[str, tuple[bytes, list[memoryview]]] = {}
+        self._complaints: set[str] = set()
+
+    def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
+        self._deliver, self._fail = deliver, fail
+        link = partial(Link, self._network.broker, receive=self._receive, fail=fail)
+        queues = {self._prefix + address: [self._prefix + address] for address in self._addresses}
+        queues[self._prefix + self._addresses[0]].append(self._prefix + ALL)
+        self._control = self._bulk = link(queues)
+        self._bulk_suffix = ""
+        if self._port is None:
+            # Control messages must not queue behind megabytes of data.
+            self._bulk_suffix = "/bulk"
+            self._bulk = link({f"{queue}/bulk": [f"{queue}/bulk"] for queue in queues})
+        self._unpacked: SimpleQueue[Message] = SimpleQueue()
+        threading.Thread(target=self._pack, name="pack", daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        if message.payload is None:
+            self._control.publish(self._prefix + message.to, [self._body(message.envelope)])
+        else:
+            self._unpacked.put(message)
+
+    def close(self) -> None:
+        for link in {self._control, self._bulk}:
+            link.close()
+
+    def _pack(self) -> None:
+        try:
+            while True:
+                self._send_payload(self._unpacked.get())
+        except Exception as error:
+            self._fail(error)
+
+    def _send_payload(self, message: Message) -> None:
+        envelope, frames = message.envelope, codec.encode(message.payload)
+        envelope.payload.CopyFrom(codec.described(frames))
+        envelope.payload.id = os.urandom(16)
+        size = sum(envelope.payload.sizes)
+        if size > MAX_PAYLOAD_BYTES:
+            raise RunError(f"a slice has grown to {size} bytes, over 2 GiB; lower build.slice_size")
+        if self._port is not None and size > _INLINE_BYTES:
+            envelope.payload.endpoint = self._port.endpoint
+            self._port.offer(envelope.payload.id, frames)
+            self._control.publish(self._prefix + message.to, [self._body(envelope)])
+        else:
+            key = self._prefix + message.to + self._bulk_suffix
+            self._bulk.publish(key, self._in_pieces(envelope, frames))
+
+    def _in_pieces(self, envelope: Envelope, frames: list[codec.Frame]) -> Iterator[bytes]:
+        joined = memoryview(b"".join(codec.padded(frames)))
+        starts = range(0, max(len(joined), 1), _PIECE_BYTES)
+        envelope.payload.pieces = len(starts)
+        for piece, start in enumerate(starts):
+            envelope.payload.piece = piece
+            yield self._body(envelope, joined[start : start + _PIECE_BYTES])
+
+    def _body(self, envelope: Envelope, piece: codec.Frame = b"") -> bytes:
+        text = envelope.SerializeToString()
+        head = _HEAD.pack(xxhash.xxh3_64_intdigest(text, self._seed), len(text))
+        return b"".join([head, text, piece])
+
+    def _receive(self, key: str, body: bytes) -> None:
+        to = key.removeprefix(self._prefix).removesuffix("/bulk")
+        try:
+            seal, size = _HEAD.unpack_from(body)
+            text = body[_HEAD.size : _HEAD.size + size]
+            if seal != xxhash.xxh3_64_intdigest(text, self._seed):
+                raise DecodeError
+            envelope = Envelope.FromString(text)
+        except (DecodeError, struct.error):
+            self._complain("ignoring messages that are damaged, or of another config or secret")
+            return
+        if envelope.sender in self._addresses:
+            return  # a broadcast, which the engine has delivered already
+        payload = envelope.payload
+        if not envelope.HasField("payload"):
+            self._deliver(Message(to, envelope))
+        elif not payload.endpoint:
+            self._collect(to, envelope, memoryview(body)[_HEAD.size + size :])
+        elif self._port is not None:
+            self._port.fetch(payload.endpoint, payload.id, partial(self._unpack, to, envelope))
+        else:
+            self._complain(f"{envelope.sender} uses a data port, and this process has none")
+
+    def _collect(self, to: str, envelope: Envelope, piece: memoryview) -> None:
+        payload = envelope.payload
+        name, pieces = self._pieces.pop(envelope.sender, (b"", []))
+        pieces = [*pieces, piece] if name == payload.id else [piece]
+        if len(pieces) == payload.pieces:
+            self._unpack(to, envelope, codec.split(b"".join(pieces), payload.sizes))
+        elif len(pieces) == payload.piece + 1:
+            self._pieces[envelope.sender] = (payload.id, pieces)
+
+    def _unpack(self, to: str, envelope: Envelope, frames: list[codec.Frame]) -> None:
+        try:
+            self._deliver(Message(to, envelope, codec.verified(envelope.payload, frames)))
+        except codec.Corrupt as error:
+            log.warning("from %s: %s; its slice will be tried again", envelope.sender, error)
+
+    def _complain(self, text: str) -> None:
+        if text not in self._complaints:
+            self._complaints.add(text)
+            log.warning("%s", text)

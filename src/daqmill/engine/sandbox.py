@@ -1,0 +1,154 @@
+"""Runs a stage in a process of its own, to find the events on which user code dies or hangs.
+
+The worker starts a keeper: a fresh process that never imports user code, and so can fork safely.
+For each batch the keeper forks a trial, watches which call it is in, and after a death forks
+another that splits that call, until the events at fault are known and the stage is through.
+"""
+
+import faulthandler
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import IO, Any
+
+from daqmill.batch import Batch
+from daqmill.components.plan import compile_plan
+from daqmill.config.load import validate
+from daqmill.config.schema import Config
+from daqmill.engine.lifeline import Lifeline
+from daqmill.errors import RunError, explain
+from daqmill.guard import Call, Guard
+from daqmill.wire import records
+
+DEATHS_IN_A_ROW = 5
+
+
+class Sandbox:
+    def __init__(self, config: Config, pool: str) -> None:
+        self._setup = {"given": config.identity, "folder": str(config.folder), "pool": pool}
+        self._keeper: subprocess.Popen[bytes] | None = None
+
+    def run(self, stage: int, batch: Batch) -> Batch:
+        if self._keeper is None:
+            command = [sys.executable, "-P", "-m", __name__]
+            self._keeper = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        assert self._keeper.stdin and self._keeper.stdout
+        try:
+            records.write(self._keeper.stdin, self._setup | {"stage": stage, "batch": batch})
+            result: Batch | str = records.read(self._keeper.stdout)
+        except (BrokenPipeError, EOFError):
+            if self._keeper.wait() >= 0:
+                raise RunError("the sandbox for user code does not start") from None
+            self.close()
+            return self.run(stage, batch)
+        if isinstance(result, str):
+            raise RunError(result)
+        return result
+
+    def close(self) -> None:
+        if self._keeper is not None:
+            self._keeper.kill()
+            self._keeper.wait()
+            self._keeper = None
+
+
+def cause_of_death(exit_code: int) -> str:
+    return signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
+
+
+def _keep(requests: IO[bytes], answers: IO[bytes]) -> None:
+    worker, lifeline = os.getppid(), Lifeline()
+    while requests.peek(1):  # type: ignore[attr-defined]
+        request = records.read(requests)
+        deaths: dict[Call, str] = {}
+        answer = None
+        while answer is None:
+            answer = _try(request, deaths, worker, lifeline) or _hopeless(deaths)
+        records.write(answers, answer[0])
+
+
+def _try(
+    request: dict[str, Any], deaths: dict[Call, str], worker: int, lifeline: Lifeline
+) -> tuple[Batch | str] | None:
+    """The answer, or None with one more entry in `deaths`."""
+    board = mmap.mmap(-1, 1024)
+    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
+        arguments = (request, deaths, board, result, stack, lifeline)
+        trial = get_context("fork").Process(target=_trial, args=arguments)
+        trial.start()
+        while trial.exitcode is None:
+            trial.join(0.1)
+            if os.getppid() != worker:
+                trial.kill()
+                sys.exit()
+        call, seconds, began = json.loads(board[:].split(b"\0")[0] or "[null, null, 0]")
+        if trial.exitcode == 0 and call is None:
+            result.seek(0)
+            return (records.read(result),)
+        stack.seek(0)
+        if seconds is not None and time.monotonic() - began >= seconds:
+            reason = f"It did not return within its timeout of {seconds:g} s."
+        else:
+            reason = f"It ended its process ({cause_of_death(trial.exitcode)})."
+        reason = f"{reason}\n{stack.read()}".rstrip()
+    if call is None or call[1] == call[2]:
+        return (f"{call[0] if call else request['pool']} failed without any event. {reason}",)
+    deaths[call[0], call[1], call[2]] = reason
+    return None
+
+
+def _hopeless(deaths: dict[Call, str]) -> tuple[str] | None:
+    (name, row, _), reason = next(reversed(deaths.items()))
+    if all((name, row - back, row - back + 1) in deaths for back in range(DEATHS_IN_A_ROW)):
+        return (f"{name} failed on {DEATHS_IN_A_ROW} events in a row. {reason}",)
+    return None
+
+
+def _trial(
+    request: dict[str, Any],
+    deaths: dict[Call, str],
+    board: mmap.mmap,
+    result: IO[bytes],
+    stack: IO[str],
+    lifeline: Lifeline,
+) -> None:
+    lifeline.hold()
+    faulthandler.enable(stack, all_threads=False)
+    try:
+        config = validate(request["given"], Path(request["folder"]))
+        run = compile_plan(config).start(request["pool"])
+        guard = Guard(partial(_post, board, stack), deaths)
+        records.write(result, run(request["stage"], request["batch"], guard))
+    except Exception as error:
+        records.write(result, explain(error))
+    os._exit(0)
+
+
+def _post(board: mmap.mmap, stack: IO[str], call: Call | None, seconds: float | None) -> None:
+    text = json.dumps([call, seconds, time.monotonic()]).encode() + b"\0"
+    board[: len(text)] = text
+    if seconds is None:
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=stack)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What user code prints must not get among the answers.
+    _answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    _keep(os.fdopen(os.dup(0), "rb"), _answers)

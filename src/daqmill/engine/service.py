@@ -1,0 +1,117 @@
+"""What a service is: a state machine that gets events and gives instructions.
+
+It has no I/O and no clock of its own, so the engine and the simulation can both drive it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from daqmill.components.plan import Plan
+from daqmill.config.schema import Config
+from daqmill.guard import Watch, unwatched
+from daqmill.wire.messages_pb2 import Envelope, Run
+
+T = TypeVar("T")
+
+CONTROLLER = "controller"
+TAP = "tap"
+ALL = "all"
+
+# Seconds between repeats of whatever is cumulative.
+BEAT = 0.2
+
+
+def seb_of(source: str) -> str:
+    return f"seb.{source}"
+
+
+@dataclass(frozen=True)
+class Message:
+    """As an instruction it is to be sent; as an event it has arrived."""
+
+    to: str
+    envelope: Envelope
+    payload: Any = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """Anything that blocks or takes long. The work of one lane of a service is done in order."""
+
+    lane: str
+    call: Callable[[], Any]
+    then: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Done:
+    work: Work
+    result: Any = None
+    error: Exception | None = None
+
+
+class Signal(Enum):
+    TICK = "tick"
+    STOP = "stop"  # end the run
+    LEAVE = "leave"  # finish what is in hand, then exit; the run goes on
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The service has nothing more to do. The controller gives the run's status."""
+
+    status: str = ""
+    failure: str = ""
+
+
+Event: TypeAlias = Message | Done | Signal
+Instruction: TypeAlias = Message | Work | Exit
+
+
+class Service(Protocol):
+    address: str
+
+    def handle(self, event: Event, now: float) -> list[Instruction]:
+        """`now` counts seconds, but not those in which the process was stalled."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the `create` function of a service gets."""
+
+    config: Config
+    plan: Plan
+    name: str  # the source of an SEB, or the pool of a worker
+    replica: str = ""  # tells a worker from all others, past and present
+    run: int | None = None  # the run that the controller is to take up
+    watch: Watch = unwatched
+
+
+@dataclass
+class Post:
+    """Collects the instructions of one service for one run."""
+
+    sender: str
+    run: Run = field(default_factory=Run)
+    now: float = 0.0
+    _instructions: list[Instruction] = field(default_factory=list)
+
+    def send(self, to: str, payload: Any = None, **body: Any) -> None:
+        envelope = Envelope(run=self.run, sender=self.sender, **body)
+        self._instructions.append(Message(to, envelope, payload))
+
+    def work(self, lane: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
+        self._instructions.append(Work(lane, call, then))
+
+    def exit(self, status: str = "", failure: str = "") -> None:
+        self._instructions.append(Exit(status, failure))
+
+    def collect(self) -> list[Instruction]:
+        instructions, self._instructions = self._instructions, []
+        return instructions
+
+
+def ignore(_result: object) -> None:
+    """The `then` of work that has no result."""

@@ -1,0 +1,33 @@
+"""Where a run keeps things, and who may write there."""
+
+import fcntl
+import time
+from pathlib import Path
+from typing import IO
+
+from daqmill.errors import RunError
+
+
+def run_folder(output: Path, number: int) -> Path:
+    return output / f"run-{number:06}"
+
+
+def state_folder(run: Path) -> Path:
+    """What only an unfinished run needs."""
+    return run / ".state"
+
+
+def lock(path: Path, complaint: str, patience: float = 5) -> IO[bytes]:
+    """Own `path` until the result is closed. An owner that is dying gets `patience` seconds."""
+    file = path.open("ab")
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                raise RunError(f"{path.parent}: {complaint}") from None
+            time.sleep(0.02)
+        else:
+            return file

@@ -1,0 +1,1 @@
+"""Starting services: in this process, or as supervised processes with a broker."""

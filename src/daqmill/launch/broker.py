@@ -1,0 +1,115 @@
+"""A private RabbitMQ on loopback, which ends with the process that started it."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from daqmill.engine.amqp import connect
+from daqmill.errors import ConfigError, RunError
+
+_START_SECONDS = 120
+# Erlang's name server is started here, so that it is not left behind as a daemon. The process
+# group ends with the server, or when the shell's input closes, as it does on its parent's kill -9.
+_SCRIPT = 'epmd & ("$0"; kill -s KILL 0) & read -r _; rm -rf "$1"; kill -s KILL 0'
+
+
+class LocalBroker:
+    def __init__(self, settings: str = "") -> None:
+        """`settings` are further lines for rabbitmq.conf."""
+        server = shutil.which("rabbitmq-server")
+        if server is None:
+            raise ConfigError(
+                "--broker local needs rabbitmq-server (4.x) on the PATH; or give an amqp:// URL"
+            )
+        self._server, self._folder = server, Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
+        (port, names, cluster), password = free_ports(3), secrets.token_hex(16)
+        self.url = f"amqp://daqmill:{password}@127.0.0.1:{port}/"
+        (self._folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{port}\n"
+            "distribution.listener.interface = 127.0.0.1\n"
+            f"default_user = daqmill\ndefault_pass = {password}\n"
+            "deprecated_features.permit.transient_nonexcl_queues = false\n"
+            f"{settings}\n"
+        )
+        (self._folder / "plugins").write_text("[].\n")
+        self.environment = os.environ | {
+            "PATH": f"{Path(server).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(self._folder),
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(names),
+            "RABBITMQ_DIST_PORT": str(cluster),
+            "RABBITMQ_NODENAME": "daqmill@localhost",
+            "RABBITMQ_CONFIG_FILE": str(self._folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self._folder / "data"),
+            "RABBITMQ_PID_FILE": str(self._folder / "pid"),
+            "RABBITMQ_LOGS": "-",
+            "RABBITMQ_LOG_BASE": str(self._folder),
+            # Idle schedulers otherwise spin, on cores that the services need.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "LocalBroker":
+        with ExitStack() as stack:
+            stack.push(self)
+            self.start()
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def alive(self) -> bool:
+        return self._shell is not None and self._shell.poll() is None
+
+    def start(self) -> None:
+        """Returns when it takes connections. Nothing of an earlier start is kept."""
+        self.kill()
+        shutil.rmtree(self._folder / "data", ignore_errors=True)
+        with (self._folder / "log").open("w") as log:
+            self._shell = subprocess.Popen(
+                ["sh", "-c", _SCRIPT, self._server, self._folder],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self.environment,
+                cwd=self._folder,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _START_SECONDS
+        while self.alive and time.monotonic() < deadline:
+            with suppress(ConfigError):
+                connect(self.url).close()
+                return
+            time.sleep(0.1)
+        lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        raise RunError("\n".join(["the local RabbitMQ does not start:", *lines[-10:]]))
+
+    def signal(self, number: int) -> None:
+        if self._shell is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._shell.pid, number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        if self._shell is not None:
+            self._shell.communicate()
+            self._shell = None
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]

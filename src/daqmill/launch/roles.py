@@ -1,0 +1,44 @@
+"""Which services a configuration needs, by the names that `daqmill serve` takes."""
+
+import os
+import secrets
+
+from daqmill import plugins
+from daqmill.components.plan import Plan
+from daqmill.config.schema import Config
+from daqmill.engine.service import Context, Service
+from daqmill.errors import ConfigError, suggest
+from daqmill.guard import Watch, unwatched
+
+_MOST_MAPPERS_BY_DEFAULT = 4
+
+
+def needed(config: Config, plan: Plan) -> list[str]:
+    """One name for each process, such as `seb:left`, `atp`, `atp` and `mapper:gpu`."""
+    roles = ["controller", *(f"seb:{name}" for name in config.sources)]
+    mappers = min(os.cpu_count() or 1, _MOST_MAPPERS_BY_DEFAULT)
+    for role, pool in dict.fromkeys((stage.role, stage.pool) for stage in plan.stages):
+        count = config.replicas.get(pool, mappers if pool == "mapper" else 1)
+        roles += [role if pool == role else f"{role}:{pool}"] * count
+    return [*roles, "tap"]
+
+
+def expand(names: list[str], config: Config, plan: Plan) -> list[str]:
+    """Check `names`. `seb` stands for the SEBs of all sources, and `all` for every service."""
+    known, roles = needed(config, plan), []
+    groups = {"all": known, "seb": [role for role in known if role.startswith("seb:")]}
+    for name in names:
+        if name not in known and name not in groups:
+            choices = suggest(name, {*known, *groups})
+            raise ConfigError(f"this configuration has no role {name!r}; {choices}")
+        roles += groups.get(name, [name])
+    return roles
+
+
+def create(
+    role: str, config: Config, plan: Plan, run: int | None, watch: Watch = unwatched
+) -> Service:
+    kind, _, name = role.partition(":")
+    context = Context(config, plan, name or kind, secrets.token_hex(4), run, watch)
+    service: Service = plugins.load("services", kind)(context)
+    return service

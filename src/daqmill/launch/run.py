@@ -1,0 +1,28 @@
+"""`daqmill.run`."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+from daqmill.config.load import load
+from daqmill.errors import RunError
+from daqmill.launch.supervisor import take_run
+from daqmill.outputs.reading import Run
+
+
+def run(
+    config: str | PathLike[str] | Mapping[str, Any],
+    *,
+    settings: Iterable[str] = (),
+    broker: str | None = None,
+    resume: bool = False,
+) -> Run:
+    """Take one run, to the end of its input or to Ctrl-C, and open it.
+
+    `config` is a TOML file or the same tables as a dict; the other arguments are the options of
+    `daqmill run`. Raises ConfigError before a run is made, and RunError if it fails.
+    """
+    folder, failure = take_run(load(config, settings), broker, resume, lambda _: None)
+    if failure:
+        raise RunError(f"{folder.name} failed: {failure}")
+    return Run(folder)

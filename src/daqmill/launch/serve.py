@@ -1,0 +1,71 @@
+"""Runs services in this process."""
+
+import faulthandler
+import ipaddress
+import logging
+import signal
+from urllib.parse import urlsplit
+
+from daqmill.components.plan import compile_plan
+from daqmill.config.schema import Config
+from daqmill.engine.loop import Bus, Engine
+from daqmill.engine.rabbit import Network, RabbitBus
+from daqmill.engine.service import ALL, CONTROLLER, Exit, Signal
+from daqmill.engine.watchdog import Watchdog
+from daqmill.errors import ConfigError
+from daqmill.launch import roles
+
+LOOPBACK = "127.0.0.1"
+
+
+def serve(
+    names: list[str],
+    config: Config,
+    network: Network | None,
+    run: int | None = None,
+    supervised: bool = False,
+) -> Exit:
+    """Until the run ends. SIGTERM makes the services leave, and SIGINT stops a controller's run.
+
+    The supervisor's Ctrl-C reaches all of its processes, so there only the controller heeds it.
+    """
+    faulthandler.enable(2)
+    plan, watchdog = compile_plan(config), Watchdog()
+    names = roles.expand(names, config, plan)
+    services = [roles.create(name, config, plan, run, watchdog.watch) for name in names]
+    addresses = [service.address for service in services]
+    bus = Bus() if network is None else RabbitBus(config, network, addresses)
+    engine = Engine(services, bus, watchdog.adjust)
+    stop = (
+        (CONTROLLER, Signal.STOP) if supervised or CONTROLLER in addresses else (ALL, Signal.LEAVE)
+    )
+    signal.signal(signal.SIGINT, lambda *_: engine.signal(*stop))
+    signal.signal(signal.SIGTERM, lambda *_: engine.signal(ALL, Signal.LEAVE))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
+    return engine.run()
+
+
+def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:
+    """Payloads go over TCP if the processes can be known to reach each other."""
+    if host is not None and not _is_loopback(host) and not secret:
+        raise ConfigError(f"a data port on {host} needs DAQMILL_SECRET, the same for all services")
+    if host in ("0.0.0.0", "::"):
+        raise ConfigError(f"--host {host}: give the address at which the others reach this host")
+    if host is None and (config.transport == "tcp" or _is_loopback(urlsplit(broker).hostname)):
+        host = LOOPBACK
+    return Network(broker, secret, None if config.transport == "broker" else host, port)
+
+
+def log_to_stderr(label: str) -> None:
+    logger = logging.getLogger("daqmill")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {label}: %(message)s", "%H:%M:%S"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,40 @@
+"""Everything that can be checked before a run."""
+
+import os
+
+from daqmill.components.plan import Plan, compile_plan
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError
+from daqmill.rows import Rows
+
+
+def check(config: Config) -> Plan:
+    """Look at the sources, the components and the output folder. Raises ConfigError."""
+    _check_sources(config)
+    existing = next(path for path in (config.output, *config.output.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ConfigError(f"output: {existing} is not a folder that can be written to")
+    return compile_plan(config)
+
+
+def _check_sources(config: Config) -> None:
+    first_of: dict[str, tuple[str, list[str]]] = {}
+    for name, source in config.sources.items():
+        try:
+            fields = _fields(source.template())
+        except ConfigError as error:
+            raise ConfigError(f"sources.{name}: {error}") from None
+        if source.triggered and config.build.by == "time":
+            raise ConfigError(f'sources.{name}: it has no time stamps; set build.by = "number"')
+        other, theirs = first_of.setdefault(source.collection_name, (name, fields))
+        if fields != theirs:
+            raise ConfigError(
+                f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
+                f"({', '.join(theirs)}); give one of them its own `collection`"
+            )
+
+
+def _fields(rows: Rows) -> list[str]:
+    if rows.triggered:
+        return ["id", "status", "words"]
+    return sorted([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])

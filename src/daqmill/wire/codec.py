@@ -1,0 +1,177 @@
+"""Payloads as frames of bytes, and back. Arrays are referred to, not copied."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import awkward as ak
+import numpy as np
+import xxhash
+from google.protobuf.message import DecodeError
+
+from daqmill.batch import Aside, Batch, Table
+from daqmill.fragments import Fragments
+from daqmill.rows import Rows
+from daqmill.sources.source import Chunk, Damage
+from daqmill.wire.messages_pb2 import Payload
+from daqmill.wire.payloads import Parcel, Part
+from daqmill.wire.values_pb2 import Group, Value
+
+Frame: TypeAlias = bytes | memoryview
+
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (Aside, Batch, Chunk, Damage, Fragments, Parcel, Part, Rows, Table)
+}
+_SCALARS = {bool: "boolean", int: "integer", float: "real", str: "text", bytes: "raw"}
+
+
+class Corrupt(ValueError):
+    """The bytes are not what was sent or stored."""
+
+
+def encode(value: Any) -> list[Frame]:
+    tree, frames = Value(), list[Frame]([b""])
+    _put(value, tree, frames)
+    frames[0] = tree.SerializeToString()
+    return frames
+
+
+def decode(frames: Sequence[Frame]) -> Any:
+    """The value, whose arrays refer to `frames`. Raises Corrupt."""
+    try:
+        return _get(Value.FromString(bytes(frames[0])), frames)
+    except (
+        DecodeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise Corrupt(f"a payload does not decode: {error!r}") from error
+
+
+def described(frames: Sequence[Frame]) -> Payload:
+    return Payload(sizes=[len(frame) for frame in frames], checksum=_checksum(frames))
+
+
+def verified(description: Payload, frames: Sequence[Frame]) -> Any:
+    """Decode, if `frames` are those described. Raises Corrupt."""
+    found = described(frames)
+    if (found.sizes, found.checksum) != (description.sizes, description.checksum):
+        raise Corrupt("a payload does not match its checksum")
+    return decode(frames)
+
+
+def _checksum(frames: Sequence[Frame]) -> int:
+    digest = xxhash.xxh3_64()
+    for frame in frames:
+        digest.update(frame)
+    return digest.intdigest()
+
+
+def padded(frames: Sequence[Frame]) -> list[Frame]:
+    """Pieces that, end to end, keep every frame aligned. `split` takes them apart again."""
+    return [piece for frame in frames for piece in (frame, bytes(-len(frame) % 8)) if len(piece)]
+
+
+def split(joined: Frame, sizes: Sequence[int]) -> list[Frame]:
+    view, at, frames = memoryview(joined), 0, list[Frame]()
+    for size in sizes:
+        frames.append(view[at : at + size])
+        at += size + -size % 8
+    return frames
+
+
+def _put(value: Any, node: Value, frames: list[Frame]) -> None:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None:
+        return
+    if type(value) in _SCALARS:
+        setattr(node, _SCALARS[type(value)], value)
+    elif isinstance(value, np.ndarray):
+        node.array.dtype, node.array.buffer = json.dumps(_describe(value.dtype)), len(frames)
+        node.array.shape.extend(value.shape)
+        frames.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    elif isinstance(value, ak.Array):
+        form, length, buffers = ak.to_buffers(ak.to_packed(value))
+        node.nested.type = form.to_json()
+        _put_all((length, buffers), node.nested, frames)
+    elif isinstance(value, Mapping):
+        node.dict.names.extend(value)
+        _put_all(value.values(), node.dict, frames)
+    elif isinstance(value, list | tuple):
+        _put_all(value, node.list if isinstance(value, list) else node.tuple, frames)
+    elif type(value) is _RECORDS.get(type(value).__name__):
+        node.record.type, value = type(value).__name__, lean(value)
+        _put_all((getattr(value, field.name) for field in fields(value)), node.record, frames)
+    else:
+        raise TypeError(f"a {type(value).__name__} cannot be sent to another process")
+
+
+def _put_all(values: Any, group: Group, frames: list[Frame]) -> None:
+    group.SetInParent()
+    for value in values:
+        _put(value, group.values.add(), frames)
+
+
+def lean(record: Any) -> Any:
+    """Rows or Fragments without the bulk of the words that they do not point to."""
+    if isinstance(record, Rows) and record.triggered:
+        starts = record.data["start"]
+        first = int(starts.min()) if len(starts) else 0
+        stop = int((starts + record.data["size"]).max(initial=0))
+        if first:
+            record = replace(record, data=record.data.copy())
+            record.data["start"] -= first
+        return replace(record, words=record.words[first:stop])
+    if isinstance(record, Fragments):
+        sparse = 2 * record.rows["size"].sum() < sum(len(block) for block in record.blocks)
+        return record.compacted() if sparse else record
+    return record
+
+
+def _get(node: Value, frames: Sequence[Frame]) -> Any:
+    kind = node.WhichOneof("kind")
+    if kind is None or kind in _SCALARS.values():
+        return kind and getattr(node, kind)
+    if kind == "array":
+        array = np.frombuffer(frames[node.array.buffer], _dtype(node.array.dtype))
+        return np.require(array.reshape(node.array.shape), requirements="A")
+    group = getattr(node, kind)
+    values = [_get(value, frames) for value in group.values]
+    if kind == "nested":
+        return ak.from_buffers(_form(group.type), *values)
+    if kind == "record":
+        return _RECORDS[group.type](*values)
+    if kind == "dict":
+        return dict(zip(group.names, values, strict=True))
+    return values if kind == "list" else tuple(values)
+
+
+def _describe(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype:
+        return f"{dtype.shape}{dtype.base.str}"
+    if dtype.names is None or dtype.fields is None:
+        return dtype.str
+    return {
+        "names": dtype.names,
+        "formats": [_describe(dtype[name]) for name in dtype.names],
+        "offsets": [dtype.fields[name][1] for name in dtype.names],
+        "itemsize": dtype.itemsize,
+        "aligned": dtype.isalignedstruct,
+    }
+
+
+@lru_cache(maxsize=256)
+def _dtype(text: str) -> Any:
+    return np.dtype(json.loads(text))
+
+
+@lru_cache(maxsize=256)
+def _form(text: str) -> Any:
+    return ak.forms.from_json(text)

@@ -1,0 +1,222 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Envelope(_message.Message):
+    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGE_FIELD_NUMBER: _ClassVar[int]
+    ASSIGN_FIELD_NUMBER: _ClassVar[int]
+    DATA_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAST_DATA_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    sender: str
+    payload: Payload
+    announce: Announce
+    acknowledge: Acknowledge
+    assign: Assign
+    data_request: DataRequest
+    data: Data
+    last_data: LastData
+    reply: Reply
+    flush: Flush
+    batch: Batch
+    committed: Committed
+    state: State
+    heartbeat: Heartbeat
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("number", "started")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    started: int
+    def __init__(self, number: _Optional[int] = ..., started: _Optional[int] = ...) -> None: ...
+
+class Slice(_message.Message):
+    __slots__ = ("start", "end", "attempt", "last", "route")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    attempt: int
+    last: bool
+    route: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Announce(_message.Message):
+    __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FROM_FIELD_NUMBER: _ClassVar[int]
+    MARK_KEYS_FIELD_NUMBER: _ClassVar[int]
+    MARK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    BOTTOM_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
+    STOP_AT_FIELD_NUMBER: _ClassVar[int]
+    KEYLESS_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    marks_from: int
+    mark_keys: _containers.RepeatedScalarFieldContainer[int]
+    mark_bytes: _containers.RepeatedScalarFieldContainer[int]
+    first: int
+    top: int
+    bottom: int
+    full: bool
+    flushed: int
+    stop_at: int
+    keyless: bool
+    def __init__(self, key: _Optional[int] = ..., marks_from: _Optional[int] = ..., mark_keys: _Optional[_Iterable[int]] = ..., mark_bytes: _Optional[_Iterable[int]] = ..., first: _Optional[int] = ..., top: _Optional[int] = ..., bottom: _Optional[int] = ..., full: _Optional[bool] = ..., flushed: _Optional[int] = ..., stop_at: _Optional[int] = ..., keyless: _Optional[bool] = ...) -> None: ...
+
+class Acknowledge(_message.Message):
+    __slots__ = ("heard", "lead", "pressed")
+    HEARD_FIELD_NUMBER: _ClassVar[int]
+    LEAD_FIELD_NUMBER: _ClassVar[int]
+    PRESSED_FIELD_NUMBER: _ClassVar[int]
+    heard: int
+    lead: int
+    pressed: bool
+    def __init__(self, heard: _Optional[int] = ..., lead: _Optional[int] = ..., pressed: _Optional[bool] = ...) -> None: ...
+
+class Assign(_message.Message):
+    __slots__ = ("slice",)
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
+
+class DataRequest(_message.Message):
+    __slots__ = ("slice",)
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
+
+class Data(_message.Message):
+    __slots__ = ("slice", "part")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    part: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., part: _Optional[int] = ...) -> None: ...
+
+class LastData(_message.Message):
+    __slots__ = ("slice", "part", "freed")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    part: int
+    freed: bool
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., part: _Optional[int] = ..., freed: _Optional[bool] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("slice", "accepted", "rejected")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    accepted: int
+    rejected: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., accepted: _Optional[int] = ..., rejected: _Optional[int] = ...) -> None: ...
+
+class Flush(_message.Message):
+    __slots__ = ("key", "committed")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    committed: int
+    def __init__(self, key: _Optional[int] = ..., committed: _Optional[int] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("slice", "stage")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    stage: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., stage: _Optional[int] = ...) -> None: ...
+
+class Committed(_message.Message):
+    __slots__ = ("key", "seconds", "status")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    seconds: float
+    status: str
+    def __init__(self, key: _Optional[int] = ..., seconds: _Optional[float] = ..., status: _Optional[str] = ...) -> None: ...
+
+class State(_message.Message):
+    __slots__ = ("phase", "anchor", "end", "failure")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RUNNING: _ClassVar[State.Phase]
+        DRAINING: _ClassVar[State.Phase]
+        FAILED: _ClassVar[State.Phase]
+        ENDED: _ClassVar[State.Phase]
+    RUNNING: State.Phase
+    DRAINING: State.Phase
+    FAILED: State.Phase
+    ENDED: State.Phase
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ANCHOR_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    phase: State.Phase
+    anchor: Anchor
+    end: int
+    failure: str
+    def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Anchor(_message.Message):
+    __slots__ = ("key", "source")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    source: str
+    def __init__(self, key: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("pool", "holds", "failure")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    pool: str
+    holds: _containers.RepeatedScalarFieldContainer[int]
+    failure: str
+    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Payload(_message.Message):
+    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces")
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    checksum: int
+    id: bytes
+    endpoint: str
+    piece: int
+    pieces: int
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,24 @@
+"""What travels with Data and Batch messages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from daqmill.batch import Aside, Batch
+from daqmill.rows import Rows
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of one source's share of a slice. The last part has the asides and the report."""
+
+    runs: tuple[Rows, ...]  # each in key order; among equal keys, earlier runs come first
+    asides: tuple[Aside, ...] = ()
+    report: Mapping[str, Any] | None = None  # the source's entry in the summary, so far
+
+
+@dataclass(frozen=True)
+class Parcel:
+    batch: Batch
+    reports: Mapping[str, Any]  # by source
+    seconds: float = 0.0  # what the slowest stage has taken

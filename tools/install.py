@@ -1,0 +1,22 @@
+"""Install programs from conda-forge into a folder, without root: install.py FOLDER SPEC..."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+
+
+async def main(folder: Path, specs: list[str]) -> None:
+    cache = folder.parent / "cache"
+    records = await rattler.solve(
+        ["conda-forge"],
+        specs,
+        gateway=rattler.Gateway(cache_dir=cache),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, folder, cache_dir=cache, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1]).absolute(), sys.argv[2:]))
