@@ -120,7 +120,8 @@ class Seb(Duty):
         for self._step, progress in reading.steps:
             self._buffer.add(self._step, progress)
             self._watermark = self._step.watermark
-        self._silence.listened(self._post.now - began, reading.heard, self._step and self._step.top)
+        top = self._step.top if self._step else None
+        self._silence.listened(self._post.now - began, reading.heard, top)
         self._answer_stop()
         if self._news() != before:
             self._announce()

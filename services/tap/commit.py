@@ -122,6 +122,6 @@ class Committer:
             disk = next(path for path in (folder, *folder.parents) if path.is_mount())
             raise RunError(
                 f"cannot write {error.filename or folder}: {error.strerror} (the disk at {disk} "
-                f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is safe; "
-                "`daqmill run --resume` goes on from there"
+                f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
+                "safe; `daqmill run --resume` goes on from there"
             ) from None

@@ -8,6 +8,7 @@ import numpy as np
 
 from daqmill.batch import Batch, Table
 from daqmill.building.events import ROLES, build_events
+from daqmill.building.ready import as_recorded, ready_source, ready_table
 from daqmill.building.timeslices import build_timeslices
 from daqmill.config.schema import Config
 from daqmill.rows import PHYSICS, Kind, Rows
@@ -30,7 +31,12 @@ def assemble(
         if own := [keys for keys in own if len(keys)]:
             report["first"] = min(int(keys[0]) for keys in own)
             report["last"] = max(int(keys[-1]) for keys in own)
-    if config.build.by == "time":
+    if ready_source(config):
+        table = ready_table([rows for part in shares[0] for rows in part.runs])
+        tally[f"levels/{config.build.level}/built"] = 0
+        config, run = as_recorded(config, run)
+        config = config.model_copy(update={"sources": {}})  # this run's summary has none of them
+    elif config.build.by == "time":
         absent = [report.get("absent", []) for report in reports.values()]
         table = build_timeslices(collections, absent, config.build.timeslice)
     else:

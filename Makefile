@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/installed
+RABBITMQ := .tools/rabbitmq/installed
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(PATH)
+
+.PHONY: run stack test lint proto simulate chaos fuzz bench
+
+run: $(VENV)  ## a simulated experiment, in one process
+	$(BIN)/daqmill run examples/simulated/run.toml
+
+stack: $(RABBITMQ)  ## the same, as separate services over RabbitMQ
+	$(BIN)/daqmill run examples/simulated/run.toml --broker local
+
+test: $(RABBITMQ)
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src/daqmill services
+	$(BIN)/lint-imports
+
+proto: $(VENV)  ## after a change in proto/
+	$(PROTOC) --python_out=src --pyi_out=src
+
+simulate: $(VENV)  ## 10,000 seeds of the simulation
+	SEEDS=10000 $(BIN)/pytest -n 2 --timeout 0 tests/simulation
+
+chaos: $(RABBITMQ)  ## 200 faults, on real processes and a real broker
+	FAULTS=200 $(BIN)/pytest -s --timeout 0 tests/system/test_chaos.py
+
+fuzz: $(VENV)  ## the fuzz tests, for longer and with Numba's bounds checks
+	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.tools/bounds-checked \
+		$(BIN)/pytest -n 2 --timeout 0 -k test_fuzz
+
+bench: $(RABBITMQ)  ## see docs/performance.md
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(RABBITMQ): | $(VENV)
+	$(BIN)/python tools/install.py .tools/rabbitmq 'rabbitmq-server>=4.2,<5'
+	touch $@
+
+test stack chaos bench: $(VENV)
