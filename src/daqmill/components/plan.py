@@ -1,13 +1,23 @@
 """The configured components, compiled into a list of stages."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from daqmill.batch import Batch
+from daqmill.building.ready import ReadySource, as_recorded
+from daqmill.components.graph import Graph
+from daqmill.components.histograms import HistogramSink
+from daqmill.components.processors import ProcessorSink
+from daqmill.components.runner import Runner
+from daqmill.components.schedule import Leg, schedule
+from daqmill.components.wiring import wire
 from daqmill.config.schema import Config
+from daqmill.errors import ConfigError, suggest
 from daqmill.guard import Guard
 from daqmill.outputs.sink import RunInfo, Sink
+
+_ROLES = ("atp", "unfolder", "mapper", "folder")
 
 
 @dataclass(frozen=True)
@@ -25,16 +35,58 @@ class Plan:
     reach: int  # the ATP also builds the keys this far before and after a slice
     recall: bool  # whether it also builds the latest earlier event of each kind but physics
     collections: Mapping[str, list[str]]  # by output: what it writes
+    graph: Graph
+    legs: list[Leg]
 
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
-        raise NotImplementedError
+        return Runner(self.graph, self.legs, self.reach, pool)
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
         """Open the outputs, processors and histograms, each with its state by the same name."""
-        raise NotImplementedError
+        config, sinks = self.graph.config, {}
+        run = replace(run, config=config, number=as_recorded(run.config, run.number)[1])
+        for name, output in config.outputs.items():
+            key = f"outputs/{name}"
+            sinks[key] = output.open(name, self.collections[name], run, states.get(key))
+        for node in self.graph.nodes:
+            if node.kind == "processor":
+                key = f"processors/{node.name}"
+                sinks[key] = ProcessorSink(node, run, states.get(key))
+        if config.histograms:
+            sinks["histograms"] = HistogramSink(
+                config.histograms, run.folder, states.get("histograms")
+            )
+        return sinks
 
 
 def compile_plan(config: Config) -> Plan:
     """Import the components and wire them. Raises ConfigError."""
-    raise NotImplementedError
+    config = as_recorded(config)[0]
+    graph = wire(config)
+    legs, reach = schedule(graph)
+    if (
+        reach
+        and config.build.level == "timeslice"
+        and any(isinstance(source, ReadySource) for source in config.sources.values())
+    ):
+        reach += config.build.timeslice  # a replayed timeslice lies at its start, hits and all
+    pools = {*_ROLES, *(leg.pool for leg in legs)}
+    pools |= {factory.pool for factory in config.factories.values() if factory.pool}
+    for name in pools & {"seb", "controller", "tap"}:
+        raise ConfigError(f"pool: {name!r} is a service that runs no components; rename the pool")
+    for name, factory in config.factories.items():
+        if factory.pool == "atp":
+            raise ConfigError(f"factories.{name}.pool: to run it in the ATP, list it in `stages`")
+    for name in config.replicas:
+        if name not in pools:
+            raise ConfigError(f"replicas: unknown key {name!r}; {suggest(name, pools)}")
+    stages = []
+    for leg in legs:
+        steps = [f"build {config.build.level}s"] if leg.pool == "atp" else []
+        steps += [node.name for node in leg.nodes if node.kind != "decision"]
+        stages.append(
+            Stage(leg.pool if leg.pool in _ROLES else "mapper", leg.pool, ", ".join(steps))
+        )
+    recall = any(node.kind == "condition" and node.inputs for node in legs[0].nodes)
+    return Plan(tuple(stages), reach, recall, graph.written, graph, legs)

@@ -1,6 +1,7 @@
 """From a TOML file, or a dict, to a validated configuration."""
 
 import copy
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -13,6 +14,7 @@ from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 
 MAX_CONFIG_BYTES = 4 << 20
+MAX_INCLUDES = 100
 
 
 def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str] = ()) -> Config:
@@ -21,6 +23,7 @@ def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str
         tables, folder = copy.deepcopy(dict(config)), Path.cwd()
     else:
         tables, folder = _read(Path(config)), Path(config).absolute().parent
+    tables = _with_includes(tables, folder, folder, [])
     for setting in settings:
         _apply(setting, tables)
     return validate(tables, folder)
@@ -65,6 +68,42 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply") from None
+
+
+def _with_includes(
+    tables: dict[str, Any], home: Path, folder: Path, seen: list[Path]
+) -> dict[str, Any]:
+    """`tables`, from a file in `home`, laid over those of the files that it includes."""
+    names = _get(tables, "include") or []
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ConfigError("include: must be a file name, or a list of them")
+    merged: dict[str, Any] = {}
+    for name in names:
+        path = Path(os.path.normpath(home / Path(name).expanduser()))
+        seen.append(path)
+        if len(seen) > MAX_INCLUDES:
+            raise ConfigError(f"include: {path} includes itself, or over {MAX_INCLUDES} files do")
+        included = _rebased(_read(path), Path(os.path.relpath(path.parent, folder)))
+        merged = _merged(merged, _with_includes(included, path.parent, folder, seen))
+    return _merged(merged, {key: v for key, v in tables.items() if key.lower() != "include"})
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)]
+    return under | over | {key: _merged(under[key], over[key]) for key in both}
+
+
+def _rebased(value: Any, base: Path, key: str = "") -> Any:
+    """With the paths of `output`, `url` and `use` starting from `base`."""
+    if isinstance(value, dict):
+        return {name: _rebased(inner, base, name.lower()) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_rebased(inner, base, key) for inner in value]
+    if not isinstance(value, str) or value.startswith("~"):
+        return value
+    is_path = key == "output" or (key == "url" and "://" not in value)
+    return str(base / value) if is_path or (key == "use" and ".py:" in value) else value
 
 
 def _apply(setting: str, tables: dict[str, Any]) -> None:

@@ -1,0 +1,110 @@
+"""Events as chains of hits, each no further than a gap from the one before."""
+
+from typing import Annotated, Any
+
+import awkward as ak
+import numpy as np
+from pydantic import Field
+
+from daqmill.algorithms.timing import Timed, merged
+from daqmill.batch import Flag
+from daqmill.components import arrays
+from daqmill.components.declare import unfolder
+from daqmill.config.units import Time
+from daqmill.kernel import I64, U8, inline
+from daqmill.rows import END
+
+_CUT = int(Flag.CUT)
+_GAPS_OF_REACH = 100
+
+Length = Annotated[Time, Field(ge=0, le=END // 1000)]
+
+
+def _reach(gap: int, reach: int | None) -> int:
+    return _GAPS_OF_REACH * gap if reach is None else reach
+
+
+@unfolder(native=True, reach=lambda gap, reach: _reach(gap, reach) + gap + 1)
+def gap(
+    keys: ak.Array, *, gap: Length, reach: Length | None = None, **collections: ak.Array
+) -> dict[str, Any]:
+    """A chain across a timeslice edge stays whole unless it goes on to `reach` past the edge."""
+    timed = {name: Timed.of(hits) for name, hits in collections.items()}
+    hits = merged(timed)
+    start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
+    rows = np.arange(len(start))
+    own = hits.find(rows, start), hits.find(rows, end)
+    offsets, firsts, stops, key, flags = _chains(
+        hits.time, hits.starts, hits.stops, *own, start, end, gap, _reach(gap, reach)
+    )
+    result = {"key": arrays.listed(offsets, key), "flags": arrays.listed(offsets, flags)}
+    counts = np.diff(offsets)
+    lasts, stops = offsets[1:][counts > 0], stops[counts > 0]
+    if len(timed) == 1 and len(key) and np.array_equal(stops[:-1], firsts[lasts[:-1]]):
+        firsts[-1] = stops[-1]
+        result[next(iter(timed))] = arrays.listed(offsets, arrays.listed(firsts, hits.items))
+    else:
+        ends = firsts[1:].copy()
+        ends[lasts - 1] = stops
+        for name, collection in timed.items():
+            result[name] = collection.between(counts, key, hits.time[ends - 1]).layout
+    made = {name: ak.Array(layout) for name, layout in result.items()}
+    return made | {"unclaimed": np.zeros(len(start), np.int64)}
+
+
+@inline
+def _follow(time: I64, at: int, stop: int, gap: int, limit: int) -> tuple[int, bool]:
+    """Where the chain that goes on at `at` ends, and whether it gets to `limit` first."""
+    while at < stop and time[at] - time[at - 1] <= gap:
+        if time[at] >= limit:
+            return at, True
+        at += 1
+    return at, False
+
+
+@arrays.for_any_type
+def _chains(
+    time: I64,
+    starts: I64,
+    stops: I64,
+    own_starts: I64,
+    own_stops: I64,
+    start: I64,
+    end: I64,
+    gap: int,
+    reach: int,
+) -> tuple[I64, I64, I64, I64, U8]:
+    """The parents' offsets; each child's first hit; where each parent's last child stops."""
+    room = 1
+    for row in range(len(starts)):
+        room += own_stops[row] - own_starts[row]
+    firsts, flags = np.empty(room, np.int64), np.zeros(room, np.uint8)
+    offsets, last_stops = np.zeros(len(starts) + 1, np.int64), np.zeros(len(starts), np.int64)
+    count, disorder = 0, False
+    for row in range(len(starts)):
+        first, stop, cut = own_starts[row], own_stops[row], False
+        if starts[row] < first < stop:
+            # The edge that counts is the first one after the hit before.
+            length = end[row] - start[row]
+            edge = start[row] - (start[row] - 1 - time[first - 1]) // length * length
+            after, cut = _follow(time, first, stops[row], gap, edge + reach)
+            first = first if cut else after
+        if first < stop:
+            firsts[count], flags[count] = first, _CUT * cut
+            count += 1
+            before = time[first]
+            for at in range(np.uint64(first + 1), np.uint64(stop)):
+                step, before = time[at] - before, time[at]
+                firsts[np.uint64(count)] = at
+                count += step > gap
+                disorder |= step < 0
+            after, cut = _follow(time, stop, stops[row], gap, end[row] + reach)
+            last_stops[row] = stop if cut else after
+            flags[count - 1] |= _CUT * cut
+        offsets[row + 1] = count
+    if disorder:
+        raise ValueError("the hits are not in time order")
+    key = np.empty(count, np.int64)
+    for child in range(count):
+        key[child] = time[firsts[child]]
+    return offsets, firsts[: count + 1], last_stops, key, flags[:count]

@@ -1,0 +1,67 @@
+"""What the unfolders that split by time share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import awkward as ak
+import numpy as np
+
+from daqmill.components import arrays
+from daqmill.components.arrays import Layout
+from daqmill.fragments import offsets_of
+from daqmill.kernel import I64
+
+
+@dataclass(frozen=True)
+class Timed:
+    """The hits that each parent sees: `time[starts[i]:stops[i]]`, in order."""
+
+    starts: I64
+    stops: I64
+    time: I64
+    items: Layout = None
+
+    @classmethod
+    def of(cls, hits: ak.Array) -> "Timed":
+        starts, stops, items = arrays.spans(hits.layout)
+        return cls(starts, stops, arrays.column(items, "time"), items)
+
+    def find(self, parents: I64, times: I64) -> I64:
+        """Among the hits of each of `parents`, the first at its time or later."""
+        found: I64 = arrays.search(self.time, self.starts[parents], self.stops[parents], times)
+        return found
+
+    def between(self, counts: I64, first: I64, last: I64) -> ak.Array:
+        """Parents x children x the hits from `first` to `last`, inclusive."""
+        parents = np.repeat(np.arange(len(counts)), counts)
+        hits = arrays.spanned(self.find(parents, first), self.find(parents, last + 1), self.items)
+        return ak.Array(arrays.listed(offsets_of(counts), hits))
+
+
+def merged(collections: Mapping[str, Timed]) -> Timed:
+    """The times of several collections as those of one."""
+    first, *others = collections.values()
+    for other in others:
+        offsets, time = _merge(
+            first.starts, first.stops, first.time, other.starts, other.stops, other.time
+        )
+        first = Timed(offsets[:-1], offsets[1:], time)
+    return first
+
+
+@arrays.for_any_type
+def _merge(starts: I64, stops: I64, a: I64, b_starts: I64, b_stops: I64, b: I64) -> tuple[I64, I64]:
+    offsets = np.zeros(len(starts) + 1, np.int64)
+    for row in range(len(starts)):
+        offsets[row + 1] = offsets[row] + stops[row] - starts[row] + b_stops[row] - b_starts[row]
+    time = np.empty(offsets[-1], np.int64)
+    for row in range(len(starts)):
+        i, j = starts[row], b_starts[row]
+        for at in range(offsets[row], offsets[row + 1]):
+            if j == b_stops[row] or (i < stops[row] and a[i] <= b[j]):
+                time[at] = a[i]
+                i += 1
+            else:
+                time[at] = b[j]
+                j += 1
+    return offsets, time

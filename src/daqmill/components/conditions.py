@@ -1,0 +1,101 @@
+"""Levels whose rows are intervals of keys: the run, a grid, a log, or slow events in the data."""
+
+from dataclasses import replace
+
+import awkward as ak
+import numpy as np
+
+from daqmill.batch import Table
+from daqmill.components.graph import TIMESLICE, UNTIL, Node
+from daqmill.components.inputs import shifted
+from daqmill.components.log import Log, read_log
+from daqmill.components.work import Work
+from daqmill.config.schema import Config
+from daqmill.config.units import picoseconds
+from daqmill.errors import ConfigError, RunError
+from daqmill.rows import END, START, Kind
+
+
+def keys(value: int | str, config: Config, key: str) -> int:
+    """A distance between keys: a time, or an integer when building by number."""
+    try:
+        if value != 0 and config.build.by == "time":
+            value = picoseconds(value)
+        if isinstance(value, str):
+            raise ValueError(f"{value!r} must be an integer when building by number")
+        if not 0 <= value < END:
+            raise ValueError("must not be negative, nor longer than a run can be")
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    return value
+
+
+def collections(node: Node, config: Config, built: list[str]) -> list[str]:
+    """Check a condition, and name the collections of its level."""
+    section = node.section
+    if section is None:
+        return []
+    for name in ("every", "max_age"):
+        if (value := getattr(section, name)) is not None and not keys(
+            value, config, f"{node.where}.{name}"
+        ):
+            raise ConfigError(f"{node.where}.{name}: must be above 0")
+    if section.kind and config.build.level == TIMESLICE:
+        raise ConfigError(f"{node.where}.kind: hits have no kinds; give a log's `url` instead")
+    if section.url:
+        return list(read_log(section, config.build.by, node.where).columns)
+    return list(built) if section.kind else []
+
+
+class Intervals:
+    """Adds to each slice the intervals that its events can lie in."""
+
+    def __init__(self, node: Node, config: Config, reach: int) -> None:
+        self._node, self._config, self._reach = node, config, reach
+        self._log: Log | None = None
+
+    def _keys(self, name: str) -> int:
+        return keys(getattr(self._node.section, name, None) or 0, self._config, name)
+
+    def add(self, work: Work) -> None:
+        section, name, batch = self._node.section, self._node.name, work.batch
+        built, sources = work.tables[self._config.build.level], len(self._config.sources)
+        if section is None:
+            table = Table.of(np.array([START]), sources)
+        elif every := self._keys("every"):
+            span = self._config.build.timeslice if self._config.build.level == TIMESLICE else 1
+            earliest, latest = built.key // every, shifted(built.key, span - 1) // every
+            cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
+            table = Table.of(cells * every, sources)
+        elif section.kind:
+            table = built.where(built.kind == Kind[section.kind.upper().replace(" ", "_")])
+        else:
+            log = self._current_log()
+            low, high = max(batch.start - self._reach, START), min(batch.end + self._reach, END)
+            first = max(int(np.searchsorted(log.key, low)) - 1, 0)
+            rows = slice(first, int(np.searchsorted(log.key, high)))
+            columns = {name: ak.Array(values[rows]) for name, values in log.columns.items()}
+            table = Table.of(log.key[rows], sources, collections=columns)
+        until = np.append(table.key[1:], END)[: len(table)]
+        if section and section.url:
+            until = np.append(log.key[1:], END)[rows]
+        # An event that is exactly `max_age` old is still within the interval.
+        for length in (self._keys("every"), (age := self._keys("max_age")) and age + 1):
+            until = np.minimum(until, shifted(table.key, length)) if length else until
+        before, through = np.searchsorted(table.key, [batch.start, batch.end])
+        entry = np.arange(len(table)) - before
+        work.put(name, replace(table, entry=entry, index=entry))
+        work.add(name, {UNTIL: until})
+        if work.graph.levels[name].counted:
+            work.count(f"levels/{name}/built", through - before)
+
+    def _current_log(self) -> Log:
+        """A log may grow during the run. Nothing waits for it."""
+        section = self._node.section
+        try:
+            if self._log is None or self._log.size != section.url.stat().st_size:
+                self._log = read_log(section, self._config.build.by, self._node.where)
+        except (ConfigError, OSError) as error:
+            if self._log is None:
+                raise RunError(str(error)) from None
+        return self._log

@@ -1,0 +1,63 @@
+"""The decorators that mark user code. They leave it as it is, so that tests can call it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+T = TypeVar("T")
+
+
+class Next(Enum):
+    """What `unfold(parent, child, index)` returns."""
+
+    CHILD_AND_PARENT = "next child, next parent"
+    CHILD = "next child, keep parent"
+    PARENT = "keep child, next parent"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    kind: str
+    per_event: bool = False  # written for one event, rather than for a batch
+    compiled: bool = False  # written for one event, and compiled by Numba
+    inputs: Sequence[str] | None = None  # of `unfold(parent, child, index)`
+    outputs: Sequence[str] | None = None
+    reach: str | int | Callable[..., int] | None = None  # a function gets the parameters
+    native: bool = False  # takes unsigned and strided fields as they are
+    fallible: bool = True  # may fail on an event, whose raw data must then be at hand
+
+
+class Options(TypedDict, total=False):
+    per_event: bool
+    compiled: bool
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    reach: str | int | Callable[..., int]
+    native: bool
+    fallible: bool
+
+
+@dataclass(frozen=True)
+class Decorator:
+    kind: str
+
+    @overload
+    def __call__(self, target: T, /) -> T: ...
+    @overload
+    def __call__(self, /, **options: Unpack[Options]) -> Callable[[T], T]: ...
+    def __call__(self, target: Any = None, /, **options: Unpack[Options]) -> Any:
+        declaration = Declaration(self.kind, **options)
+
+        def mark(target: Any) -> Any:
+            target.__daqmill__ = declaration
+            return target
+
+        return mark if target is None else mark(target)
+
+
+factory = Decorator("factory")
+trigger = Decorator("trigger")
+unfolder = Decorator("unfolder")
+folder = Decorator("folder")
+processor = Decorator("processor")

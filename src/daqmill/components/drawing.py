@@ -1,0 +1,134 @@
+"""A plan as people read it: its topology as text, Graphviz or Mermaid, and its parameters."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from daqmill.components.code import Code
+from daqmill.components.graph import RUN, Input, Node
+from daqmill.components.plan import Plan
+from daqmill.config.components import Resource
+from daqmill.config.units import time_text
+
+
+def _input(plan: Plan, wanted: Input) -> str:
+    name = wanted.name if wanted.source is None else list(plan.graph.config.sources)[wanted.source]
+    return f"{wanted.level}.{name}" if wanted.level else name
+
+
+def _title(node: Node) -> str:
+    levels = {"unfolder": (node.level, node.child), "folder": (node.child, node.level)}
+    levels["join"] = levels["folder"]
+    return f"{node.kind} {node.name} ({' to '.join(levels.get(node.kind, [node.level]))})"
+
+
+def _shown(nodes: list[Node]) -> list[Node]:
+    return [n for n in nodes if n.kind != "decision" and (n.kind, n.name) != ("condition", RUN)]
+
+
+def text(plan: Plan) -> str:
+    graph, config = plan.graph, plan.graph.config
+    lines = [f"seb: {', '.join(f'{name} ({s.format})' for name, s in config.sources.items())}"]
+    for number, leg in enumerate(plan.legs):
+        lines.append(f"stage {number}, {leg.pool}:")
+        if not number:
+            reach = time_text(plan.reach) if config.build.by == "time" else plan.reach
+            beyond = f", with a reach of {reach}" if plan.reach else ""
+            built = ", ".join(graph.levels[config.build.level].raw)
+            lines.append(f"  build {config.build.level}s by {config.build.by}{beyond} -> {built}")
+        for node in _shown(leg.nodes):
+            inputs = ", ".join(_input(plan, wanted) for wanted in node.inputs.values())
+            made = (
+                graph.levels[node.level].raw if node.kind == "condition" else node.outputs.values()
+            )
+            outputs = ", ".join(name for name in made if "/" not in name)
+            lines.append(f"  {_title(node)}: {inputs}".rstrip() + f" -> {outputs}" * bool(outputs))
+    lines.append("tap:")
+    for name, output in config.outputs.items():
+        select = output.select or "all"
+        chosen = select if isinstance(select, str) else " or ".join(select)
+        written = ", ".join(plan.collections[name])
+        lines.append(f"  output {name} ({output.level}, {chosen}) as {output.format}: {written}")
+    scheduled = {node for leg in plan.legs for node in leg.nodes}
+    if unused := _shown([node for node in graph.nodes + graph.idle if node not in scheduled]):
+        lines.append(f"not needed: {', '.join(node.where for node in unused)}")
+    return "\n".join(lines)
+
+
+def _boxes(plan: Plan) -> tuple[dict[str, dict[str, str]], list[tuple[str, str, str]]]:
+    """By stage, the titles of its boxes; and the arrows between them, with labels."""
+    graph, config = plan.graph, plan.graph.config
+    ids = {n: f"n{i}" for i, n in enumerate(n for leg in plan.legs for n in _shown(leg.nodes))}
+    groups = {"seb": {f"s{place}": name for place, name in enumerate(config.sources)}}
+    arrows = [(source, "build", "") for source in groups["seb"]]
+    for number, leg in enumerate(plan.legs):
+        boxes = {} if number else {"build": f"build {config.build.level}s"}
+        groups[f"stage {number}, {leg.pool}"] = boxes | {
+            ids[n]: _title(n) for n in _shown(leg.nodes)
+        }
+    groups["tap"] = {f"o{place}": f"output {name}" for place, name in enumerate(config.outputs)}
+    readers = [(ids[node], wanted) for node in ids for wanted in node.inputs.values()]
+    for box, (name, output) in zip(groups["tap"], config.outputs.items(), strict=True):
+        readers += [(box, Input("own", output.level, c)) for c in plan.collections[name]]
+        decision = graph.levels[output.level].decision
+        if decision and output.select != "all":
+            arrows += [(ids[trigger], box, "selects") for trigger in decision.needs]
+    for box, wanted in readers:
+        maker = graph.maker(wanted)
+        if wanted.relation != "resource" and (maker is None or maker in ids):
+            arrows.append((ids[maker] if maker else "build", box, _input(plan, wanted)))
+    return groups, list(dict.fromkeys(arrows))
+
+
+def graphviz(plan: Plan) -> str:
+    groups, arrows = _boxes(plan)
+    lines = ["digraph daqmill {", "  node [shape=box]"]
+    for number, (title, boxes) in enumerate(groups.items()):
+        lines += [f"  subgraph cluster{number} {{", f"    label={json.dumps(title)}"]
+        lines += [*(f"    {box} [label={json.dumps(name)}]" for box, name in boxes.items()), "  }"]
+    lines += [f"  {a} -> {b} [label={json.dumps(label)}]" for a, b, label in arrows]
+    return "\n".join([*lines, "}"])
+
+
+def mermaid(plan: Plan) -> str:
+    groups, arrows = _boxes(plan)
+    lines = ["flowchart TB"]
+    for number, (title, boxes) in enumerate(groups.items()):
+        lines.append(f'  subgraph g{number} ["{title}"]')
+        lines += [*(f'    {box}["{name}"]' for box, name in boxes.items()), "  end"]
+    for a, b, label in arrows:
+        label = label.replace('"', "#quot;")
+        lines.append(f'  {a} -->|"{label}"| {b}' if label else f"  {a} --> {b}")
+    return "\n".join(lines)
+
+
+def _spelt(value: Any) -> str:
+    if value is inspect.Parameter.empty:
+        return "(required)"
+    return "(none)" if value is None else json.dumps(value, default=str)
+
+
+def parameters(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    """The key, value and default of every parameter."""
+    graph = plan.graph
+    tables: list[tuple[str, Any, Code | None]] = [
+        (f"resources.{name}", graph.config.resources[name], code)
+        for name, code in graph.resources.items()
+    ]
+    tables += [(n.where, n.section, n.code) for n in graph.nodes + graph.idle if n.section]
+    for where, section, code in tables:
+        own = code.parameters if code else {}
+        for name, parameter in own.items():
+            yield f"{where}.{name}", _spelt(parameter.shown), _spelt(parameter.default)
+        fields, values = type(section).model_fields, section.model_dump(mode="json")
+        required = {name: getattr(section, name) for name in fields if fields[name].is_required()}
+        defaults = type(section).model_construct(**required).model_dump(mode="json")
+        for name in fields:
+            if (
+                name not in own
+                and name not in Resource.model_fields
+                and values[name] not in (None, [])
+            ):
+                default = inspect.Parameter.empty if name in required else defaults[name]
+                yield f"{where}.{name}", _spelt(values[name]), _spelt(default)

@@ -1,0 +1,216 @@
+"""Runs the nodes of a stage on a batch."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from daqmill.batch import Batch
+from daqmill.components import arrays, calls, histograms, inputs, stepwise, unfolding
+from daqmill.components.arrays import Layout
+from daqmill.components.conditions import Intervals
+from daqmill.components.graph import Graph, Node
+from daqmill.components.randomness import Random, seeds
+from daqmill.components.schedule import Leg
+from daqmill.components.work import Work
+from daqmill.config.units import SECOND
+from daqmill.errors import RunError
+from daqmill.guard import Guard
+from daqmill.kernel import Bool
+from daqmill.rows import PHYSICS
+
+
+@contextmanager
+def starting(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit):
+        raise RunError(f"{where} failed to start:\n{traceback.format_exc()}") from None
+
+
+class Runner:
+    """The components of one pool, ready to run."""
+
+    def __init__(self, graph: Graph, legs: list[Leg], reach: int, pool: str) -> None:
+        self._graph, self._legs = graph, legs
+        self._functions: dict[Node, calls.Function] = {}
+        self._intervals: dict[Node, Intervals] = {}
+        self._resources: dict[str, tuple[int | None, Any]] = {}
+        self._identify = any(
+            getattr(node.section, "prescale", 1) > 1
+            or any(wanted.name == "random" for wanted in node.inputs.values())
+            for node in graph.nodes
+        )
+        for node in (node for leg in legs if leg.pool == pool for node in leg.nodes):
+            if node.kind == "condition":
+                self._intervals[node] = Intervals(node, graph.config, reach)
+            elif node.code:
+                with starting(node.where):
+                    if node.kind == "join":
+                        self._functions[node] = stepwise.joiner(*node.code.start())
+                    else:
+                        self._functions[node] = calls.start(node.code, list(node.outputs))
+                self._shared(node, None)
+
+    def __call__(self, stage: int, batch: Batch, guard: Guard) -> Batch:
+        leg, work = self._legs[stage], Work(self._graph, batch)
+        if stage == 0:
+            work.count_flags(self._graph.config.build.level)
+        for node in leg.nodes:
+            began = time.perf_counter()
+            try:
+                self._step(node, work, guard)
+            except RunError as error:
+                if str(error).startswith((node.where, f"{node.name} failed on")):
+                    raise
+                raise RunError(f"{node.where}: {error}") from None
+            if node.code:
+                work.count(f"components/{node.name}/seconds", time.perf_counter() - began)
+            if node.kind in ("decision", "unfolder") or node.sees_rejected:
+                for level in node.frees:
+                    if level in work.tables:
+                        work.drop_rejected(level)
+        last = stage == len(self._legs) - 1
+        work.keep(leg.keeps, last)
+        if last:
+            work.close()
+        return work.done()
+
+    def _step(self, node: Node, work: Work, guard: Guard) -> None:
+        if node.kind == "condition":
+            self._intervals[node].add(work)
+        elif node.kind == "decision":
+            _decide(node, work)
+        elif node.kind == "histogram":
+            histograms.fill(node, work)
+        elif node.kind == "trigger":
+            made, called = self._apply(node, work, guard)
+            _fire(node, work, made.get(""), called)
+        elif node.kind == "unfolder":
+            made, called = self._apply(node, work, guard)
+            unfolding.adopt(work, node, made, called, self._identify)
+        else:
+            made, called = self._apply(node, work, guard)
+            layouts = {to: made.get(of, arrays.joined([])) for of, to in node.outputs.items()}
+            if node.kind == "join":
+                layouts = {to: stepwise.links(layout, called) for to, layout in layouts.items()}
+            elif not called.all():
+                layouts = {to: arrays.padded(layout, called) for to, layout in layouts.items()}
+            work.add(node.level, layouts)
+
+    def _shared(self, node: Node, run: int | None) -> dict[str, Any]:
+        """The node's resources. Those that take `run` are made again when it changes."""
+        shared = {}
+        for argument, wanted in node.inputs.items():
+            if wanted.relation != "resource":
+                continue
+            code = self._graph.resources[wanted.name]
+            if code.arguments and run is None:
+                continue
+            valid = run if code.arguments else None
+            if self._resources.get(wanted.name, (-1,))[0] != valid:
+                with starting(f"resources.{wanted.name}"):
+                    made = code.target(**dict.fromkeys(code.arguments, run), **code.values)
+                self._resources[wanted.name] = valid, made
+            shared[argument] = self._resources[wanted.name][1]
+        return shared
+
+    def _apply(self, node: Node, work: Work, guard: Guard) -> tuple[dict[str, Layout], Bool]:
+        """Call a component. Returns its results, and which events of its level they are of."""
+        table, own = work.tables[node.level], work.own(node.level)
+        intervals = self._graph.levels[node.level].intervals
+        called = np.ones(len(table), np.bool_) if intervals else table.kind == PHYSICS
+        if not node.sees_rejected:
+            called &= table.accepted
+        alone = not node.margin and not intervals
+        if alone:
+            called[: own.start] = called[own.stop :] = False
+        rows = inputs.picked(called)
+        call = self._bound(node, work, rows, alone)
+        if alone:
+            work.drop_neighbours()
+            called = called[own]
+        count = int(np.count_nonzero(called))
+        outcome = guard.run(node.name, count, call, node.section.timeout / SECOND)
+        if outcome.failures:
+            failed = np.flatnonzero(called)[list(outcome.failures)]
+            work.fail(node, dict(zip(failed.tolist(), outcome.failures.values(), strict=True)))
+            called = np.delete(called, failed)
+        work.count(f"components/{node.name}/events", np.count_nonzero(called[work.own(node.level)]))
+        work.count(f"components/{node.name}/failed", 0)
+        pieces = outcome.results
+        names = pieces[0] if pieces else ()
+        return {name: arrays.joined([piece[name] for piece in pieces]) for name in names}, called
+
+    def _bound(
+        self, node: Node, work: Work, rows: inputs.Picked, alone: bool
+    ) -> Callable[[int, int], dict[str, Layout]]:
+        assert node.code
+        function, names = self._functions[node], list(node.outputs)
+        shared, table = self._shared(node, work.batch.run), work.tables[node.level]
+        key, end = table.key[rows], inputs.bounds(work, node.level, rows)[1]
+        gathered: dict[str, Any] = {}
+        for argument, wanted in node.inputs.items():
+            if wanted.name == "random":
+                gathered[argument] = seeds(inputs.identity(table)[rows], node.name)
+            elif wanted.relation != "resource" and node.kind != "join":
+                alike = (node.level, node.sees_rejected, alone, node.code.declared.native)
+                which = (wanted, alike if wanted.relation in ("own", "parent") else node)
+                if which not in work.gathered:
+                    work.gathered[which] = inputs.gather(work, node, wanted, rows)
+                gathered[argument] = work.gathered[which]
+        if node.kind == "join":
+            gathered = stepwise.offers(work, node, rows)
+        elif node.code.stepwise:
+            gathered["/keys"] = arrays.records(key=key, end=end)
+
+        def call(first: int, stop: int) -> dict[str, Layout]:
+            part, count = slice(first, stop), stop - first
+            result = function(count, _parts(gathered, part), shared)
+            if node.kind == "trigger":
+                return {"": calls.verdicts(result, count)}
+            if node.kind == "unfolder":
+                made = unfolding.children(result, names, count)
+                return unfolding.placed(node, made, key[part], end[part])
+            return calls.collections(result, names, count)
+
+        return call
+
+
+def _parts(gathered: Mapping[str, Any], part: slice) -> dict[str, Any]:
+    return {
+        name: Random(rows[part])
+        if isinstance(rows, np.ndarray)
+        else ak.Array(arrays.take(rows, part))
+        for name, rows in gathered.items()
+    }
+
+
+def _fire(node: Node, work: Work, verdicts: Layout | None, called: Bool) -> None:
+    table, own = work.tables[node.level], work.own(node.level)
+    fired = np.zeros(len(table), np.bool_)
+    if verdicts is not None and verdicts.length:
+        fired[inputs.picked(called)] = verdicts.data
+    work.count(f"triggers/{node.name}/fired", np.count_nonzero(fired[own]))
+    if node.section.prescale > 1:
+        fired &= seeds(inputs.identity(table), node.where) % np.uint64(node.section.prescale) == 0
+    work.count(f"triggers/{node.name}/prescaled", np.count_nonzero(fired[own]))
+    bit = np.uint64(list(work.graph.config.triggers).index(node.name))
+    bits = table.fired | (fired & table.accepted).astype(np.uint64) << bit
+    work.tables[node.level] = replace(table, fired=bits)
+
+
+def _decide(node: Node, work: Work) -> None:
+    """An event is accepted if a trigger of its level fired, and its parents are accepted."""
+    table = work.tables[node.level]
+    accepted = table.accepted & ((table.fired != 0) | (table.kind != PHYSICS))
+    work.put(node.level, replace(table, accepted=accepted))
+    for name in work.below(node.level):
+        below = work.tables[name]
+        keep = below.accepted & np.isin(below.parents[node.level], table.entry[accepted])
+        work.put(name, replace(below, accepted=keep, fired=below.fired * keep))

@@ -1,0 +1,123 @@
+"""From what an unfolder returns, parents x children x ..., to the table of the children."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from daqmill.batch import Table
+from daqmill.components import arrays, calls
+from daqmill.components.arrays import Layout
+from daqmill.components.graph import IDENTITY, TIMESLICE, Node
+from daqmill.components.inputs import identity, shifted
+from daqmill.components.randomness import mixed
+from daqmill.components.work import Work
+from daqmill.errors import RunError
+from daqmill.fragments import offsets_of
+from daqmill.kernel import I64, Bool
+
+
+def children(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]:
+    """The unfolder's outputs, and its `key`, `flags` and `unclaimed` if it gives them."""
+    extras = [
+        n for n in ("key", "flags", "unclaimed") if isinstance(result, Mapping) and n in result
+    ]
+    made = calls.collections(result, [*names, *extras], count)
+    sizes = [_sizes(layout) for name, layout in made.items() if name != "unclaimed"]
+    if not sizes or not all(np.array_equal(sizes[0], other) for other in sizes):
+        raise RunError("its outputs must agree on the number of children of each parent")
+    return made
+
+
+def _sizes(layout: Layout) -> I64:
+    starts, stops, _ = arrays.spans(layout)
+    return stops - starts
+
+
+def _flat(layout: Layout) -> tuple[I64, Layout]:
+    offsets, items = arrays.lists(layout)
+    return offsets - offsets[0], arrays.take(items, slice(int(offsets[0]), int(offsets[-1])))
+
+
+def _numbers(items: Layout, dtype: Any) -> Any:
+    return (items.data if items.is_numpy else ak.to_numpy(items)).astype(dtype, copy=False)
+
+
+def placed(node: Node, made: dict[str, Layout], key: I64, end: I64) -> dict[str, Layout]:
+    """Children with keys. Those of a timeslice are in order, and have their keys within it."""
+    if "key" not in made:
+        offsets, items = _flat(next(iter(made.values())))
+        keys = np.repeat(key, np.diff(offsets))
+        if node.level == TIMESLICE and "time" in items.fields and items.length:
+            time = ak.Array(items)["time"]
+            first = ak.to_numpy(time if time.ndim == 1 else ak.min(time, axis=1))
+            keys = np.where(np.ma.getmaskarray(first), keys, np.ma.getdata(first))
+        made = made | {"key": arrays.listed(offsets, keys)}
+    if node.level != TIMESLICE:
+        return made
+    offsets, items = _flat(made["key"])
+    if items.length and not (items.is_numpy and items.dtype.kind in "iu"):
+        raise RunError(f"keys must be integers, in picoseconds, not {items.form.type}")
+    keys, sizes = _numbers(items, np.int64), np.diff(offsets)
+    some = sizes > 0
+    first, last = keys[offsets[:-1][some]], keys[offsets[1:][some] - 1]
+    if (keys[1:] >= keys[:-1]).all() and (first >= key[some]).all() and (last < end[some]).all():
+        return made
+    start, stop = np.repeat(key, sizes), np.repeat(end, sizes)
+    if ((keys < shifted(start, -node.reach)) | (keys >= shifted(stop, node.reach))).any():
+        raise ValueError("a child's key must be a time within its timeslice, or within reach of it")
+    inside = (keys >= start) & (keys < stop)
+    order = np.flatnonzero(inside)
+    order = order[np.argsort(keys[order], kind="stable")]
+    offsets = offsets_of(inside)[offsets]
+    return made | {
+        name: arrays.listed(offsets, arrays.take(_flat(layout)[1], order))
+        for name, layout in made.items()
+        if name != "unclaimed"
+    }
+
+
+def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, identify: bool) -> None:
+    """Add the table of the children. `made` has a row for each parent that was `called`."""
+    parents, own = work.tables[node.level], work.own(node.level)
+    sizes = np.zeros(len(parents), np.int64)
+    flat = dict.fromkeys(["key", *node.outputs], ak.contents.EmptyArray())
+    for name, layout in made.items():
+        if name != "unclaimed" and not layout.is_unknown:
+            offsets, flat[name] = _flat(layout)
+            sizes[called] = np.diff(offsets)
+    offsets = offsets_of(sizes)
+    key, place = _numbers(flat["key"], np.int64), np.arange(offsets[-1])
+    lineage = {node.level: parents.entry, **parents.parents}
+    table = Table.of(
+        np.ascontiguousarray(key),
+        len(work.graph.config.sources),
+        entry=place - offsets[own.start] if offsets[own.start] else place,
+        index=place - np.repeat(offsets[:-1], sizes),
+        parents={name: np.repeat(entry, sizes) for name, entry in lineage.items()},
+        collections={name: ak.Array(flat[name]) for name in node.outputs},
+    )
+    if "flags" in flat:
+        table = replace(table, flags=_numbers(flat["flags"], np.uint8))
+    if not parents.accepted.all():
+        table = replace(table, accepted=np.repeat(parents.accepted, sizes))
+    if parents.missing.any():
+        table = replace(table, missing=np.repeat(parents.missing, sizes, axis=0))
+    work.put(node.child, table)
+    if identify:
+        if node.level == TIMESLICE:  # an event's index depends on the length of timeslices
+            family, rank = mixed(key.astype(np.uint64)), place - np.searchsorted(key, key)
+        else:
+            family, rank = mixed(np.repeat(identity(parents), sizes)), table.index
+        work.add(node.child, {IDENTITY: family + rank.astype(np.uint64)})
+    unclaimed = np.zeros(len(parents), np.int64)
+    if "unclaimed" in made:
+        unclaimed[called] = _numbers(made["unclaimed"], np.int64)
+        work.count(f"levels/{node.child}/unclaimed", unclaimed[own].sum())
+    work.count(f"levels/{node.child}/built", sizes[own].sum())
+    work.count(
+        f"levels/{node.child}/incomplete", sizes[own][parents.missing[own].any(axis=1)].sum()
+    )
+    work.count_flags(node.child)
