@@ -76,7 +76,8 @@ def test_root_reads_both_containers_in_every_compression(tmp_path):
             long sum = 0, rows = tree->Draw("hits_energy", "kind == 2 && nmissing == 0", "goff");
             for (long i = 0; i < rows; ++i) sum += tree->GetV1()[i];
             std::cout << "sum " << sum << "\\n";
-            auto tuple = ROOT::RNTupleReader::Open("events", "rntuple-" + codec + "/events-0000.root");
+            auto path = "rntuple-" + codec + "/events-0000.root";
+            auto tuple = ROOT::RNTupleReader::Open("events", path);
             auto hits = tuple->GetCollectionView("hits");
             auto energy = hits.GetView<std::int64_t>("_0.energy");
             auto kind = tuple->GetView<std::string>("kind");

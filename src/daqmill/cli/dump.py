@@ -45,6 +45,7 @@ def _contents(
     path: Path, output: str | None, skip: int, damage: list[str]
 ) -> tuple[str, Iterator[dict[str, Any]]]:
     from daqmill.outputs import aside, reading, stored
+    from daqmill.sources.recognise import recognise
 
     if path.is_dir() or (path.name in reading.RECORDS and reading.is_run(path.parent)):
         run = reading.open(path if path.is_dir() else path.parent)
@@ -63,14 +64,14 @@ def _contents(
             return f"{path}: output {part[0]}", _records(run.tables(part[0], None, part[1:]), skip)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or folder")
-    if format := stored.table_format(path):
+    source = recognise(path).source
+    if source.format == "run" and (format := stored.table_format(path)):
         return f"{path}: {format.suffix}", _records(stored.read_table(format, path), skip)
-    source, _ = stored.recognise(path)
 
     def tables() -> Iterator[Any]:
         for chunk in stored.chunks(source, 1 << 20):
             damage.extend(flaw.detail for flaw in chunk.damage)
-            yield stored.rows_to_arrow(chunk.rows)
+            yield stored.rows_to_arrow(source, chunk.rows)
 
     return f"{path}: {source.format}, with raw keys in file order", _records(tables(), skip)
 

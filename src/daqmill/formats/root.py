@@ -67,7 +67,7 @@ def _branches(table: pa.Table, about: About) -> Iterator[Branch]:
         elif name == "missing":
             import pyarrow.compute as pc
 
-            places = np.asarray(pc.index_in(array.flatten(), pa.array(about.sources)))
+            places = np.asarray(pc.index_in(array.flatten(), pa.array(list(about.sources))))
             yield Branch(name, places, "nmissing", offsets_of(array.value_lengths()))
         else:
             yield from branches(field, array)
@@ -114,7 +114,7 @@ def _read_tree(tree: Any, about: About, schema: pa.Schema, start: int, stop: int
             fired = np.stack([values[f"triggers_{name}"] for name in about.triggers], axis=1)
             return names_of(np.packbits(fired, axis=1, bitorder="little"), about.triggers)
         if field.name == "missing":
-            names = pa.array(about.sources).take(values["missing"])
+            names = pa.array(list(about.sources)).take(values["missing"])
             return pa.LargeListArray.from_arrays(offsets_of(values["nmissing"]), names, field.type)
         return column(field, values, stop - start)
 

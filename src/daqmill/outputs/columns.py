@@ -19,6 +19,8 @@ from daqmill.rows import Kind
 
 VERSION = 1
 OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
+# A collection of records whose fields take the place of columns, in a verbatim replay.
+AS_RECORDED = "as-recorded"
 KINDS = [kind.label for kind in Kind]
 FLAGS = [str(flag.name).lower() for flag in Flag]
 _NEVER_SEEN = {b"daqmill": b"never seen"}
@@ -31,7 +33,8 @@ class About:
     run: int
     by: str
     level: str
-    sources: list[str]
+    timeslice: int
+    sources: dict[str, str]  # in order, each with its collection
     triggers: list[str]
     collections: list[str]
     version: int = VERSION
@@ -40,7 +43,7 @@ class About:
         return json.dumps(asdict(self))
 
     @classmethod
-    def parse(cls, text: str | bytes | None, path: Path) -> "About":
+    def parse(cls, text: str | bytes | None, path: Path | str) -> "About":
         if text is None:
             raise RunError(f"{path}: not written by daqmill")
         about = json.loads(text)
@@ -48,7 +51,7 @@ class About:
         return cls(**about)
 
     @classmethod
-    def of(cls, schema: pa.Schema, path: Path) -> "About":
+    def of(cls, schema: pa.Schema, path: Path | str) -> "About":
         return cls.parse((schema.metadata or {}).get(b"daqmill"), path)
 
 
@@ -112,7 +115,7 @@ def to_arrow(table: Table, about: About) -> pa.RecordBatch:
         "index": pa.array(table.index),
         "key": pa.array(table.key),
         "kind": pa.DictionaryArray.from_arrays(table.kind.view(np.int8), KINDS, safe=False),
-        "missing": names_of(table.missing, about.sources),
+        "missing": names_of(table.missing, list(about.sources)),
         "flags": names_of(table.flags[:, None], FLAGS),
     }
     if about.triggers:
@@ -121,7 +124,13 @@ def to_arrow(table: Table, about: About) -> pa.RecordBatch:
     if about.by == "number":
         columns["tag"] = pa.array(table.tag)
     columns |= {level: pa.array(entries) for level, entries in table.parents.items()}
-    for name, collection in table.collections.items():
+    collections = dict(table.collections)
+    if (recorded := collections.pop(AS_RECORDED, None)) is not None:
+        records = collection_to_arrow(recorded)
+        columns |= {field.name: records.field(field.name) for field in records.type}
+        if about.triggers:
+            columns["triggers"] = columns["triggers"].cast(names_of(table.flags[:0, None], []).type)
+    for name, collection in collections.items():
         if name in columns:
             raise RunError(f"{name!r} names both a collection and another column; rename it")
         try:

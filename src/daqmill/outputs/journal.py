@@ -1,14 +1,13 @@
 """The tap's commit log: what it says is on disk, and nothing else is."""
 
-import fcntl
 import json
-import time
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import xxhash
 
 from daqmill.errors import RunError
+from daqmill.folders import lock
 from daqmill.outputs.durable import GrowingFile, rename
 
 VERSION = 1
@@ -16,7 +15,7 @@ NAME = "journal.jsonl"
 _COMPACT_BYTES = 1 << 20
 
 
-def refuse_newer(path: Path, version: int, known: int) -> None:
+def refuse_newer(path: Path | str, version: int, known: int) -> None:
     if version > known:
         raise RunError(
             f"{path}: format version {version} is newer than this daqmill's {known}; "
@@ -51,22 +50,6 @@ def last_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def _lock(folder: Path, patience: float) -> IO[bytes]:
-    # A file of its own, since compaction replaces the journal.
-    lock = (folder / ".journal.lock").open("ab")
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                lock.close()
-                raise RunError(f"{folder}: another tap is writing this run; stop it") from None
-            time.sleep(0.02)
-        else:
-            return lock
-
-
 class Journal:
     """The log of a run folder, with one owner at a time. `last` is its last record, or None.
 
@@ -75,7 +58,8 @@ class Journal:
 
     def __init__(self, folder: Path, patience: float = 5) -> None:
         self._path = folder / NAME
-        self._lock = _lock(folder, patience)
+        # A file of its own, since compaction replaces the journal.
+        self._lock = lock(folder / ".journal.lock", "another tap is writing this run", patience)
         self.last: dict[str, Any] | None
         try:
             self.last, self._line, size = _last(self._path)

@@ -215,16 +215,12 @@ def _read_tables(
 
 
 def _read_raw(format: str, path: Path, part: Part | None) -> Iterator[pa.Table]:
-    def tables(file: Path) -> Iterator[pa.Table]:
-        return stored.read_raw(
-            stored.source_of(format, file, "number", part.size if part else None)
-        )
-
+    size = part.size if part else None
     try:
-        rest = tables(growing(path))
+        rest = stored.read_raw(format, growing(path), size)
         yield next(rest)
     except (RunError, FileNotFoundError):
         if growing(path).exists():
             raise
-        rest = tables(path)
+        rest = stored.read_raw(format, path, size)
     yield from rest

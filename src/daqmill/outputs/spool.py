@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from daqmill.batch import Table
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.columns import OWN, About, conformed, joined, to_arrow, unified
+from daqmill.outputs.columns import AS_RECORDED, OWN, About, conformed, joined, to_arrow, unified
 from daqmill.outputs.parts import Encoder, FileOutput
 from daqmill.outputs.sink import RunInfo
 
@@ -39,8 +39,15 @@ class TableOutput(FileOutput):
 
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
         config = run.config
-        sources, triggers = list(config.sources), list(config.triggers)
-        about = About(run.number, config.build.by, self.level, sources, triggers, collections)
+        sources = {name: source.collection_name for name, source in config.sources.items()}
+        build, triggers = config.build, list(config.triggers)
+        if AS_RECORDED in collections:
+            collections = [name for name in collections if name != AS_RECORDED]
+            source: Any = next(iter(config.sources.values()))
+            triggers = source.recording.triggers
+        about = About(
+            run.number, build.by, self.level, build.timeslice, sources, triggers, collections
+        )
         return _Spooler(self, about)
 
     @abstractmethod

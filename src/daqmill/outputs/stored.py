@@ -1,7 +1,7 @@
 """Any one file, of ours or of a front end, as Arrow tables."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from daqmill import plugins
-from daqmill.building.ready import is_ready
-from daqmill.errors import ConfigError, RunError
+from daqmill.building.ready import ReadySource, ready_table
+from daqmill.errors import RunError
 from daqmill.fragments import Fragments
 from daqmill.outputs.columns import KINDS, About, collection_to_arrow
 from daqmill.outputs.spool import TableOutput
 from daqmill.rows import EMPTY, FOLLOWS, Rows
 from daqmill.sources.decoder import Decoded, Window
+from daqmill.sources.recognise import source_of
 from daqmill.sources.source import Chunk, Source
 
 CHUNK_BYTES = 16 << 20
@@ -29,6 +30,10 @@ def table_format(path: Path) -> type[TableOutput] | None:
     return None
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def read_table(
     format: type[TableOutput], path: Path, columns: Sequence[str] | None = None
 ) -> Iterator[pa.Table]:
@@ -36,57 +41,10 @@ def read_table(
         for table in format.read_file(path, columns):
             About.of(table.schema, path)
             yield table
-    except (OSError, pa.ArrowException) as error:
-        raise RunError(f"{path}: cannot be read: {error}") from None
-
-
-def source_of(format: str, path: Path, by: str, size: int | None = None) -> Source:
-    """A source for one file, or for its first `size` bytes. Raises ValueError."""
-    section = plugins.load("sources", format)
-
-    class Prefix(section):  # type: ignore[misc,valid-type]
-        def decode(self, window: Window, state: Any) -> Any:
-            room, held = (size or 0) - window.offset, len(window.data)
-            if room <= 0:
-                return Decoded(self.empty(state), held, state)
-            window = Window(window.data[:room], window.offset, window.final or room <= held)
-            return super().decode(window, state)
-
-    source: Source = (section if size is None else Prefix).model_validate(
-        {"format": format, "url": str(path.absolute())}, context={"folder": Path(), "by": by}
-    )
-    return source
-
-
-def recognise(path: Path) -> tuple[Source, str]:
-    """A source that reads `path`, and how its rows are built: by "time" or "number".
-
-    Every installed format that needs no key but `url` is asked, through its check before a run.
-    Of several that agree, the one that finds the least damage at the file's start is taken.
-    """
-    if not path.exists():
-        raise ConfigError(f"{path}: no such file")
-    found = []
-    for format in sorted(plugins.installed("sources").names):
-        for by in "number", "time":
-            with suppress(ValueError, ConfigError, RunError):
-                source = source_of(format, path, by)
-                if (by == "time") == (source.triggered or is_ready(source.template())):
-                    continue
-                with closing(source.open()) as reader:
-                    chunk = reader.read(1 << 16)
-                if len(chunk.rows) or not chunk.damage:
-                    damage = sum(len(damage.raw) for damage in chunk.damage)
-                    named = f".{format}" in path.name.lower()
-                    if len(chunk.rows) or not chunk.last or named:
-                        found.append(((not len(chunk.rows), damage, not named), source, by))
-                break
-    if not found:
-        raise ConfigError(
-            f"{path}: of no format that can be recognised; if it has rows of one size, "
-            'describe them in a source with format = "records"'
-        )
-    return min(found, key=lambda candidate: candidate[0])[1:]
+    except RunError:
+        raise
+    except Exception as error:  # the libraries raise many kinds on bad bytes
+        raise RunError(f"{path}: cannot be read: {first_line(error)}") from None
 
 
 def chunks(source: Source, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
@@ -96,9 +54,12 @@ def chunks(source: Source, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
         yield chunk
 
 
-def rows_to_arrow(rows: Rows) -> pa.Table:
+def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
     """A source's rows with their raw keys: one row a hit, or one a readout with its fragments."""
     data = rows.data
+    if isinstance(source, ReadySource):
+        collections = ready_table([rows]).collections.items()
+        return pa.table({"key": rows.key} | {n: collection_to_arrow(c) for n, c in collections})
     if not rows.triggered:
         columns = {name: data[name].copy() for name in data.dtype.names or ()}
         for name in () if rows.nested is None else rows.nested.fields:
@@ -118,9 +79,20 @@ def rows_to_arrow(rows: Rows) -> pa.Table:
     )
 
 
-def read_raw(source: Source) -> Iterator[pa.Table]:
-    """The rows of a file that we wrote, and that must therefore be whole."""
+def read_raw(format: str, path: Path, size: int | None) -> Iterator[pa.Table]:
+    """A file that we wrote, and that must therefore be whole; or its first `size` bytes."""
+    section = plugins.load("sources", format)
+
+    class Prefix(section):  # type: ignore[misc,valid-type]
+        def decode(self, window: Window, state: Any) -> Any:
+            room, held = (size or 0) - window.offset, len(window.data)
+            if room <= 0:
+                return Decoded(self.empty(state), held, state)
+            window = Window(window.data[:room], window.offset, window.final or room <= held)
+            return super().decode(window, state)
+
+    source = source_of(section if size is None else Prefix, format, path, "number")
     for chunk in chunks(source):
         if chunk.damage:
             raise RunError(chunk.damage[0].detail)
-        yield rows_to_arrow(chunk.rows)
+        yield rows_to_arrow(source, chunk.rows)

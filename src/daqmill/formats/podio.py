@@ -1,0 +1,192 @@
+"""podio files, such as those of EDM4hep, as a TTree or an RNTuple. uproot reads them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import awkward as ak
+import numpy as np
+from pydantic import model_validator
+
+from daqmill.building.ready import ReadySource, ready_rows
+from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.outputs.stored import first_line
+from daqmill.rows import Rows
+from daqmill.sources import files
+from daqmill.sources.source import Chunk, Damage, Reader
+
+_PARAMETERS = [
+    f"GP{t}{s}" for t in ("Int", "Float", "Double", "String") for s in ("Keys", "Values")
+]
+
+
+class PodioSource(ReadySource):
+    url: str
+    """A file or a glob."""
+    category: str = "events"
+    """Which kind of frame gives the events."""
+    collections: tuple[str, ...] | None = None
+    """The collections to read; all by default."""
+
+    @model_validator(mode="after")
+    def _by_number(self) -> Self:
+        if self._by != "number":
+            raise ValueError('podio files hold whole events; set build.by = "number"')
+        return self
+
+    @cached_property
+    def _none(self) -> Rows:
+        first, *rest = files.find(self._folder, self.url)
+        with closing(_File(first, self.category, self.collections)) as file:
+            rows = ready_rows([], file.read(0, 0))
+        for path in rest:
+            _File(path, self.category, tuple(file.names)).close()
+        return rows
+
+    def template(self) -> Rows:
+        return self._none
+
+    def open(self, position: Any = None) -> Reader:
+        return _Reader(self, files.find(self._folder, self.url), *(position or (0, 0, 0)))
+
+
+class _Reader:
+    """Its position is a file, an entry in it, and the key of that entry."""
+
+    def __init__(
+        self, source: PodioSource, paths: list[Path], index: int, entry: int, key: int
+    ) -> None:
+        self._source, self._paths, self._position = source, paths, [index, entry, key]
+        self._file: _File | None = None
+
+    def read(self, size: int) -> Chunk:
+        (index, start, key), rows, damage = self._position, self._source.template(), []
+        if index == len(self._paths):
+            return Chunk(rows, self._position, last=True, progress=1.0)
+        path, names = self._paths[index], tuple(getattr(rows.nested, "fields", ()))
+        try:
+            file = self._file = self._file or _File(path, self._source.category, names)
+        except ConfigError as error:
+            raise RunError(str(error)) from None
+        stop = min(start + max(size * file.entries // path.stat().st_size, 1), file.entries)
+        try:
+            rows = ready_rows(np.arange(key, key + stop - start), file.read(start, stop))
+        except ConfigError as error:
+            damage.append(Damage(f"{error} (entries {start} to {stop - 1})", b""))
+        self._position = [index, stop, key + stop - start]
+        if stop == file.entries:
+            self._position[:2] = index + 1, 0
+            self.close()
+        progress = (index + stop / max(file.entries, 1)) / len(self._paths)
+        last = self._position[0] == len(self._paths)
+        return Chunk(rows, self._position, last, progress, tuple(damage))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+
+def collection_ids(path: str | PathLike[str], category: str = "events") -> dict[str, int]:
+    """The `collectionID` by which relations refer to each collection of a file."""
+    with closing(_File(Path(path), category, None)) as file:
+        return file.ids
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # uproot and its codecs raise many kinds on bad bytes
+        raise ConfigError(f"{path}: cannot be read as podio: {first_line(error)}") from None
+
+
+class _File:
+    def __init__(self, path: Path, category: str, wanted: tuple[str, ...] | None) -> None:
+        self._path = path
+        with _reading(path), ExitStack() as stack:
+            stream = stack.enter_context(path.open("rb"))
+            if stream.read(4) != b"root":
+                raise ConfigError(f"{path}: not a ROOT file")
+            import uproot
+
+            file = stack.enter_context(uproot.open(stream, array_cache=None))
+            categories = set(file.keys(cycle=False)) - {"podio_metadata"}
+            if "podio_metadata" not in file:
+                raise ConfigError(f"{path}: has no podio_metadata, as podio writes from 0.17 on")
+            if category not in categories:
+                raise ConfigError(
+                    f"{path}: no category {category!r}; {suggest(category, categories)}"
+                )
+            self._events, self.ids = file[category], _ids(file["podio_metadata"], category)
+            self.entries: int = self._events.num_entries
+            self._stored = self._events.keys(recursive=False)
+            if any("#" in name for name in self._stored):
+                raise ConfigError(f"{path}: its relations are those of a podio before 0.17")
+            known = [*sorted(self.ids), *(name for name in _PARAMETERS if name in self._stored)]
+            self.names = known if wanted is None else list(wanted)
+            for name in sorted(set(self.names) - set(known)):
+                raise ConfigError(f"{path}: no collection {name!r}; {suggest(name, known)}")
+            self.close = stack.pop_all().close
+
+    def read(self, start: int, stop: int) -> dict[str, ak.Array]:
+        def read(name: str) -> ak.Array:
+            array = self._events[name].array(entry_start=start, entry_stop=stop)
+            if array.ndim == 1:  # a TTree has a branch for each member
+                paths = (field.partition("[")[0].split(".")[1:] for field in array.fields)
+                return _zipped(zip(paths, ak.unzip(array), strict=True))
+            return array
+
+        with _reading(self._path):
+            return {name: ak.to_packed(self._collection(name, read)) for name in self.names}
+
+    def _collection(self, name: str, read: Callable[[str], ak.Array]) -> ak.Array:
+        if name not in self._stored:
+            return read(f"{name}_objIdx")
+        objects = read(name)
+        longer = tuple(f"_{other}_" for other in self.ids if other.startswith(f"{name}_"))
+        prefix, members = f"_{name}_", {field: objects[field] for field in objects.fields}
+        for branch in self._stored:
+            if branch.startswith(prefix) and not branch.startswith(longer):
+                member, values = branch.removeprefix(prefix), read(branch)
+                if f"{member}_begin" in members:
+                    values = _lists(
+                        values, members.pop(f"{member}_begin"), members.pop(f"{member}_end")
+                    )
+                members[member] = values
+        return ak.zip(members, depth_limit=2) if members else objects
+
+
+def _ids(metadata: Any, category: str) -> dict[str, int]:
+    if f"{category}___idTable" in metadata.keys(recursive=False):
+        branches = [f"{category}___idTable/m_names", f"{category}___idTable/m_collectionIDs"]
+    else:
+        branches = [f"{category}___CollectionTypeInfo.{name}" for name in ("name", "collectionID")]
+    return dict(zip(*(metadata[name].array()[0].to_list() for name in branches), strict=True))
+
+
+def _zipped(members: Iterable[tuple[list[str], ak.Array]]) -> ak.Array:
+    """Lists of nested records, from the lists of their members, each with its path."""
+    groups: dict[str, list[tuple[list[str], ak.Array]]] = {}
+    for path, values in members:
+        if not path:
+            return values
+        groups.setdefault(path[0], []).append((path[1:], values))
+    return ak.zip({name: _zipped(group) for name, group in groups.items()}, depth_limit=2)
+
+
+def _lists(values: ak.Array, begin: ak.Array, end: ak.Array) -> ak.Array:
+    """For each object, the stretch of its event's `values` that it names."""
+    values = ak.to_packed(values).layout
+    counts, offsets = ak.num(begin).to_numpy(), values.offsets.data
+    first, limit = np.repeat(offsets[:-1], counts), np.repeat(offsets[1:], counts)
+    starts, stops = (first + ak.flatten(at).to_numpy().astype(np.int64) for at in (begin, end))
+    if ((starts > stops) | (stops > limit)).any():
+        raise ValueError("a relation or vector member lies outside its event")
+    lists = ak.contents.ListArray(ak.index.Index64(starts), ak.index.Index64(stops), values.content)
+    return ak.unflatten(lists, counts)

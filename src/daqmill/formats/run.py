@@ -1,0 +1,136 @@
+"""Replays the events that an earlier run wrote."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from daqmill import plugins
+from daqmill.building.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
+from daqmill.config.section import Name
+from daqmill.errors import ConfigError, RunError
+from daqmill.outputs import reading, stored
+from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, About, bits_of, to_awkward
+from daqmill.outputs.spool import TableOutput
+from daqmill.rows import Rows
+from daqmill.sources import files
+from daqmill.sources.source import Chunk, Reader
+
+_Part = Callable[[], Iterator[pa.Table]]
+
+
+def _file(path: Path) -> _Part:
+    if not (format := stored.table_format(path)):
+        raise ConfigError(f"{path}: not a Parquet, Arrow or ROOT file of a run")
+    return partial(stored.read_table, format, path)
+
+
+class RunSource(ReadySource):
+    url: str
+    """A run folder, or some of its Parquet, Arrow or ROOT files."""
+    output: Name | None = None
+    """Which output of the run folder, if it has several."""
+    verbatim: bool = False
+    """Outputs get the recorded `entry`, `index`, `triggers` and parents, and not new ones."""
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        folder = self._folder / Path(self.url).expanduser()
+        if not folder.is_dir():
+            return [_file(path) for path in files.find(self._folder, self.url)]
+        if not reading.is_run(folder):
+            raise ConfigError(f"{folder}: not a run folder; name one, such as out/run-000001")
+        run = reading.Run(folder)
+        name = run.output(self.output)
+        format = run.outputs[name]["format"]
+        if not issubclass(plugins.load("outputs", format), TableOutput):
+            raise ConfigError(f'{folder}: read the files of {name!r} with format = "{format}"')
+        if not run.parts(name):
+            raise ConfigError(f"{folder}: has no file of output {name!r}")
+        return [partial(run.tables, name, None, [number]) for number in run.parts(name)]
+
+    @cached_property
+    def _head(self) -> pa.Table:
+        """No rows, with the columns of the first part."""
+        try:
+            head = next(self._parts[0]())
+            for part in self._parts[1:]:
+                if About.of(next(part()).schema, self.url) != About.of(head.schema, self.url):
+                    raise ConfigError(f"{self.url}: names files of different runs or outputs")
+        except RunError as error:
+            raise ConfigError(str(error)) from None
+        return head.schema.empty_table()
+
+    @cached_property
+    def recording(self) -> About:
+        return About.of(self._head.schema, self.url)
+
+    @property
+    def triggered(self) -> bool:
+        """Each source of the earlier run is stood in for by a copy, with its `collection`."""
+        if self.collection not in self.recording.collections:
+            return False
+        return bool(self.template().nested[self.collection].fields == FRAGMENT_FIELDS)  # type: ignore[index]
+
+    def template(self) -> Rows:
+        return self._none
+
+    @cached_property
+    def _none(self) -> Rows:
+        return self._rows(self._head)
+
+    def open(self, position: Any = None) -> Reader:
+        return _Reader(self, *(position or (0, 0)))
+
+    def _rows(self, table: pa.Table) -> Rows:
+        about, names = self.recording, table.column_names
+        collections = {
+            name: ak.to_packed(to_awkward(table[name])) if name in names else ak.Array([])
+            for name in about.collections
+        }
+        if self.verbatim:
+            own = ["key", "kind", "missing", "flags", "tag", *about.collections]
+            kept = {name: to_awkward(table[name]) for name in names if name not in own}
+            collections[AS_RECORDED] = ak.to_packed(ak.zip(kept, depth_limit=1))
+        return ready_rows(
+            np.asarray(table["key"]),
+            collections,
+            len(about.sources),
+            kind=np.asarray(pc.index_in(table["kind"], pa.array(KINDS))),
+            flags=bits_of(table["flags"], FLAGS)[:, 0],
+            missing=bits_of(table["missing"], list(about.sources)),
+            tag=np.asarray(table["tag"]) if "tag" in names else 0,
+        )
+
+
+class _Reader:
+    """Its position is a part and a row in it."""
+
+    def __init__(self, source: RunSource, part: int, row: int) -> None:
+        self._source, self._part, self._row = source, part, row
+        self._tables: Iterator[pa.Table] | None = None
+        self._table, self._end = source._head, 0  # `_end` is the row after `_table`
+
+    def read(self, size: int) -> Chunk:
+        parts = self._source._parts
+        while self._row >= self._end:
+            if self._part == len(parts):
+                return Chunk(self._source.template(), [self._part, 0], last=True, progress=1.0)
+            self._tables = self._tables or parts[self._part]()
+            if (table := next(self._tables, None)) is None:
+                self._tables, self._part, self._row, self._end = None, self._part + 1, 0, 0
+            else:
+                self._table, self._end = table, self._end + len(table)
+        count = max(size * len(self._table) // self._table.nbytes, 1)
+        rows = self._table.slice(len(self._table) - (self._end - self._row), count)
+        self._row += len(rows)
+        progress = self._part / len(parts) if len(parts) > 1 else None
+        return Chunk(self._source._rows(rows), [self._part, self._row], progress=progress)
+
+    def close(self) -> None:
+        self._tables = None
