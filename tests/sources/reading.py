@@ -1,10 +1,15 @@
 """Reads sources as an SEB does, and checks what every reader promises."""
 
 import json
+import socket
 import time
 from pathlib import Path
 
+import numpy as np
+from hypothesis import strategies as st
+
 from daqmill.config.load import validate
+from daqmill.sources.decoder import Window, step
 
 
 def sources(by, folder=".", **tables):
@@ -60,3 +65,37 @@ def listed(*many):
 
 def rows_of(read):
     return listed(*(chunk.rows for chunk in read))
+
+
+def free_port(kind=socket.SOCK_STREAM):
+    with socket.socket(type=kind) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@st.composite
+def mangled(draw, content):
+    """`content` with some bytes changed, put in or taken out."""
+    data = bytearray(draw(content))
+    for _ in range(draw(st.integers(1, 4))):
+        at = draw(st.integers(0, len(data)))
+        other = draw(st.integers(0, len(data)))
+        new = draw(st.binary(max_size=12) | st.just(bytes(data[other : other + 60])))
+        data[at : at + draw(st.just(len(new)) | st.integers(0, 200))] = new
+    return bytes(data)
+
+
+def decode_all(source, data, size):
+    """The rows and flaws in `data`, without the check that would refuse a file at once."""
+    data, results, offset, state, window = np.frombuffer(data, np.uint8), [], 0, None, size
+    while offset < len(data):
+        piece = data[offset : offset + window].copy()
+        decoded = step(source, Window(piece, offset, offset + window >= len(data)), state)
+        if decoded is None:
+            window *= 2
+            continue
+        assert 0 < decoded.used <= len(piece)
+        assert all(0 <= flaw.start < flaw.stop <= decoded.used for flaw in decoded.flaws)
+        results.append(decoded)
+        offset, state, window = offset + decoded.used, json.loads(json.dumps(decoded.state)), size
+    return rows_of(results), [flaw for decoded in results for flaw in decoded.flaws]

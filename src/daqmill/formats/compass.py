@@ -83,8 +83,8 @@ class CompassSource(EncodedSource):
             opening = Decoded(no_hits(known), 0, {"columns": list(known), "separator": None})
         else:
             raise ValueError(
-                "neither UTF-8 text nor binary data with a CoMPASS header; "
-                "for binary data of CoMPASS 1, give its `columns`"
+                "neither UTF-8 text nor binary data with a CoMPASS header; if it is text, save "
+                "it as UTF-8; if it is binary data of CoMPASS 1, give its `columns`"
             )
         if known and _fields(known) != _fields(opening.state["columns"]):
             raise ValueError(

@@ -56,8 +56,6 @@ def opening(window: Window, known: Sequence[str] | None) -> Decoded | None:
     """
     text = window.data[:_MAX_TITLE_BYTES].tobytes()
     whole = window.final and len(text) == len(window.data)
-    if text[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        raise ValueError("not UTF-8 text; save it as UTF-8")
     for match in _LINE.finditer(text):
         if match.end() == len(text) and not whole and not text.endswith(b"\n"):
             break

@@ -1,7 +1,7 @@
 """GSI's list-mode data: MBS events, back to back or in buffers, from files and servers."""
 
+from datetime import UTC, datetime
 from fractions import Fraction
-from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Self
 
 import awkward as ak
@@ -13,8 +13,11 @@ from daqmill.formats import lmd_events as mbs
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64, U8
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
+from daqmill.sources.address import Address
 from daqmill.sources.decoder import Decoded, Flaw, Window, flaws_of, joined
 from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.links import Link
+from daqmill.sources.mbs import STREAM_PORT, TRANSPORT_PORT, MbsClient, samples
 
 KINDS = {12: Kind.SPILL_ON, 13: Kind.SPILL_OFF, 14: Kind.BEGIN_OF_RUN, 15: Kind.END_OF_RUN}
 STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")])
@@ -22,6 +25,8 @@ STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_e
 _LABELS = {kind.label: kind for kind in Kind}
 _MAX_FILE_HEADER_BYTES = 1 << 20
 _STAMP_MARKS = (0x03E1, 0x04E1, 0x05E1, 0x06E1)
+# White Rabbit counts TAI from 1970, which has been 37 s ahead of UTC since 2017.
+_WHITE_RABBIT_EPOCH = datetime(1969, 12, 31, 23, 59, 23, tzinfo=UTC)
 _NO_STAMP = "an event has no White Rabbit time stamp"
 
 
@@ -63,22 +68,33 @@ def _opening(data: U8) -> tuple[_State, int] | None:
 class LmdSource(EncodedSource):
     kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Annotated[str, AfterValidator(_label)]] = {}
     """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`."""
+    sampled: bool = False
+    """Accept an MBS stream server, although it sends only some of the events."""
+
+    def set_defaults(self) -> None:
+        if self.triggered:
+            self.default(bits=32)
+        else:
+            self.default(tick=Fraction(1000), epoch=_WHITE_RABBIT_EPOCH)
 
     @model_validator(mode="after")
-    def _defaults_of_the_mode(self) -> Self:
-        self.default(**{"bits": 32} if self.triggered else {"tick": Fraction(1000)})
+    def _gets_all_events(self) -> Self:
+        if self.address and samples(self.address) and not self.sampled:
+            raise ValueError(
+                f"{self.address} is an MBS stream server, which leaves events out; use the "
+                f"transport server (port {TRANSPORT_PORT}), or accept that with sampled = true"
+            )
         return self
+
+    def schemes(self) -> dict[str, int | None]:
+        return {"tcp": None, "mbs": TRANSPORT_PORT, "mbst": TRANSPORT_PORT, "mbss": STREAM_PORT}
+
+    def link(self, address: Address) -> Link:
+        return super().link(address) if address.scheme == "tcp" else MbsClient(address)
 
     @property
     def triggered(self) -> bool:
         return self._by == "number"
-
-    @cached_property
-    def _kind_of_trigger(self) -> U8:
-        kinds = np.full(2**16, PHYSICS, np.uint8)
-        for trigger, kind in (KINDS | {t: _LABELS[k] for t, k in self.kinds.items()}).items():
-            kinds[trigger] = kind
-        return kinds
 
     def recognise(self, head: Window, state: Any) -> Any:
         if _opening(head.data) is None:
@@ -143,7 +159,10 @@ class LmdSource(EncodedSource):
 
     def _events(self, data: U8) -> tuple[Rows, int, tuple[Flaw, ...]]:
         """The rows of the sound little-endian events that `data` starts with, and their bytes."""
-        rows = mbs.fragments(data[: len(data) & -4].view(np.uint32), self._kind_of_trigger)
+        kinds = np.full(2**16, PHYSICS, np.uint8)
+        for trigger, kind in (KINDS | {t: _LABELS[k] for t, k in self.kinds.items()}).items():
+            kinds[trigger] = kind
+        rows = mbs.fragments(data[: len(data) & -4].view(np.uint32), kinds)
         used = rows.words.nbytes
         if self.triggered:
             return rows, used, ()

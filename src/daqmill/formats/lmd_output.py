@@ -68,6 +68,10 @@ def _place(
         ends[event] = end
 
 
+def _fragments(table: Table) -> list[Fragments]:
+    return [found for found in table.collections.values() if isinstance(found, Fragments)]
+
+
 class LmdEncoder(Encoder):
     suffix = "lmd"
 
@@ -77,29 +81,28 @@ class LmdEncoder(Encoder):
     def header(self, part: Part) -> bytes:
         return _HEADER.tobytes()
 
-    def encode(self, table: Table) -> Sequence[Any]:
-        return [self.events(table)[0]]
-
-    def events(self, table: Table) -> tuple[U32, I64]:
-        """The words of the events, and where each starts and the last one ends."""
-        collections = [c for c in table.collections.values() if isinstance(c, Fragments)]
+    def sizes(self, table: Table) -> I64:
+        """The words in each event."""
         sizes = np.full(len(table), EVENT_HEADER_WORDS)
-        for fragments in collections:
+        for fragments in _fragments(table):
             _add_sizes(fragments.offsets, fragments.rows, self._framed, sizes)
-        starts = offsets_of(sizes)
+        return sizes
+
+    def encode(self, table: Table) -> Sequence[U32]:
+        starts = offsets_of(self.sizes(table))
         out = np.empty(starts[-1], np.uint32)
         _event_headers(starts, np.ascontiguousarray(table.key), self._triggers(table), out)
         ends = starts[:-1] + EVENT_HEADER_WORDS
-        for fragments in collections:
+        for fragments in _fragments(table):
             at = np.full(len(fragments.rows), -1)
             _place(fragments.offsets, fragments.rows, self._framed, ends, at, out)
-            ways = set(self._framed.tolist())
-            for framed in ways:
-                alike = len(ways) == 1 or self._framed[fragments.rows["source"]] == framed
-                fragments.gather(
-                    out, at if alike is True else np.where(alike, at, -1), framed=framed
-                )
-        return out, starts
+            if self._framed.all() or not self._framed.any():
+                fragments.gather(out, at, framed=bool(self._framed[0]))
+            else:
+                framed = self._framed[fragments.rows["source"]]
+                fragments.gather(out, np.where(framed, at, -1), framed=True)
+                fragments.gather(out, np.where(framed, -1, at), framed=False)
+        return [out]
 
     def _triggers(self, table: Table) -> U32:
         """Other formats number their trigger types otherwise; the kind of event is kept."""

@@ -110,9 +110,13 @@ class RecordsSource(EncodedSource):
             raise ValueError("header: 'sequence' must be an integer")
         if self.header and not self.url.lower().startswith("udp://"):
             raise ValueError("header is for udp:// only; for the header of a file, use skip")
-        if layout.kind(key) == "u":
+        if layout.kind(key) == "u" and not self.epoch:
             self.default(bits=max(layout.width(key), 2))
         return self
+
+    @property
+    def counts_from(self) -> None:
+        return None
 
     @cached_property
     def _layout(self) -> _Layout:

@@ -76,6 +76,10 @@ class SimulatorSource(Source):
         return self.rate is not None
 
     @property
+    def counts_from(self) -> None:
+        return None
+
+    @property
     def triggered(self) -> bool:
         return self._by == "number"
 

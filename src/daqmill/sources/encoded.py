@@ -1,14 +1,23 @@
 """Sources that join a format to the transport that their `url` names."""
 
 from abc import abstractmethod
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+from pydantic import model_validator
+
+from daqmill.config.units import SECOND
 from daqmill.errors import ConfigError, RunError
-from daqmill.rows import Rows
-from daqmill.sources import files
+from daqmill.rows import END, Rows
+from daqmill.sources import files, links
+from daqmill.sources.address import Address, parse
+from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.decoder import Datagrams, Decoded, Window
-from daqmill.sources.source import Reader, Source
+from daqmill.sources.source import Chunk, Reader, Source
+from daqmill.sources.stream import StreamReader
 
 HEAD_BYTES = 64 << 10
 
@@ -21,7 +30,13 @@ class EncodedSource(Source):
     """
 
     url: str
-    """A file, a glob, a pipe or a device; or tcp://, tcp-listen://, udp://, mbs://."""
+    """A file, a glob, a pipe or a device; or tcp://, udp:// or mbs:// with a host and port."""
+    listen: bool = False
+    """With tcp://: wait there for the front end to connect."""
+    reconnect: bool | None = None
+    """Whether to wait for more once the other side has closed; by default, only for sockets."""
+    epoch: Instant | None = None
+    """For time stamps that are dates, such as Unix time: what they count from."""
 
     takes_datagrams: ClassVar[bool] = False
 
@@ -44,10 +59,72 @@ class EncodedSource(Source):
         """The rows in one or more datagrams, if the format `takes_datagrams`."""
         raise NotImplementedError
 
+    def schemes(self) -> dict[str, int | None]:
+        """The sockets that this format comes through, with their default ports."""
+        return dict.fromkeys(["tcp", "udp"] if self.takes_datagrams else ["tcp"])
+
+    def link(self, address: Address) -> links.Link:
+        return links.TcpServer(address) if self.listen else links.TcpClient(address)
+
+    @model_validator(mode="after")
+    def _keys_suit_the_url(self) -> Self:
+        scheme = self.address.scheme if self.address else None
+        if self.listen and scheme not in ("tcp", "udp"):
+            raise ValueError("listen is for a url with tcp://")
+        if self.epoch and self._by != "time":
+            raise ValueError("epoch applies only when building by time")
+        if self.epoch and self.bits < 64:
+            raise ValueError("epoch needs bits = 64: a counter that wraps is no date")
+        return self
+
+    @property
+    def address(self) -> Address | None:
+        return parse(self.url, self.schemes()) if "://" in self.url else None
+
+    @cached_property
+    def _pipe(self) -> Path | None:
+        path = self._folder / Path(self.url).expanduser()
+        try:
+            return path if not self.address and (path.is_fifo() or path.is_char_device()) else None
+        except OSError:
+            return None
+
+    @property
+    def live(self) -> bool:
+        return "://" in self.url or self._pipe is not None
+
+    @property
+    def zero(self) -> datetime | None:
+        return self.epoch or super().zero
+
+    @property
+    def ticks_removed(self) -> int:
+        if not (self.epoch and self._run_origin):
+            return 0
+        return picoseconds_between(self.epoch, self._run_origin) // self.tick
+
     def template(self) -> Rows:
-        return self.empty(self._survey(files.find(self._folder, self.url)))
+        paths = [] if self.live else files.find(self._folder, self.url)
+        state = self._survey(paths)
+        if self.epoch:
+            self._check_dates(self.epoch, paths, state)
+        return self.empty(state)
 
     def open(self, position: Any = None) -> Reader:
+        reader = self._transport(position)
+        return _Rebased(reader, self.ticks_removed) if self.ticks_removed else reader
+
+    def _transport(self, position: Any) -> Reader:
+        if (address := self.address) and address.scheme == "udp":
+            from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
+
+            return UdpReader(address, self, position)
+        if address:
+            link, reconnect = self.link(address), self.reconnect is not False
+            return StreamReader(link, str(address), self, reconnect, position)
+        if self._pipe:
+            link, reconnect = links.Pipe(self._pipe), bool(self.reconnect)
+            return StreamReader(link, str(self._pipe), self, reconnect, position)
         try:
             paths = files.find(self._folder, self.url)
             return files.FileReader(paths, self, self._survey(paths), position)
@@ -63,3 +140,42 @@ class EncodedSource(Source):
             except ValueError as error:
                 raise ConfigError(f"{path}: {error}") from None
         return state
+
+    def _check_dates(self, epoch: datetime, paths: list[Path], state: Any) -> None:
+        """Keys reach only about 100 days from the run's origin, so the user has to name one."""
+        stamp = self._first_stamp(paths, state) if paths else None
+        if abs(self.ticks_removed) >= 2**63:
+            raise ConfigError(f"{self.url}: 64 bits of this `tick` do not reach the origin")
+        if self._run_origin and not (stamp and abs(stamp - self.ticks_removed) * self.tick > END):
+            return
+        try:
+            since = timedelta(seconds=float(stamp * self.tick / SECOND)) if stamp else None
+            day = (epoch + since if since else datetime.now()).date()
+        except OverflowError:
+            raise ConfigError(f"{self.url}: its time stamps are no dates; check `tick`") from None
+        raise ConfigError(
+            f"{self.url}: its time stamps are dates, so the run needs an origin near them; "
+            f"set origin = {day}"
+        )
+
+    def _first_stamp(self, paths: list[Path], state: Any) -> int | None:
+        """The median of the first few, in case one is wild."""
+        reader = files.FileReader(paths, self, state, None)
+        keys = [key for _ in range(4) for key in reader.read(HEAD_BYTES).rows.key[:5].tolist()]
+        reader.close()
+        return sorted(keys)[len(keys) // 2] if keys else None
+
+
+@dataclass(frozen=True)
+class _Rebased:
+    """Dates in picoseconds would not fit in keys, so they are counted from the run's origin."""
+
+    reader: Reader
+    ticks: int
+
+    def read(self, size: int) -> Chunk:
+        chunk = self.reader.read(size)
+        return replace(chunk, rows=replace(chunk.rows, key=chunk.rows.key - self.ticks))
+
+    def close(self) -> None:
+        self.reader.close()

@@ -2,15 +2,24 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, Self
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from daqmill.config.section import AnyCase, Name, Section
-from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds
+from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 from daqmill.rows import Rows
+from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,8 @@ class Source(Section):
     """By time: the unit of the raw time stamp."""
     offset: int | str = 0
     """Added to every key: a time, or an integer when building by number."""
+    origin: Origin | None = None
+    """By time: the date and time at which the counter was zero, or "shared" with the others."""
     bits: Annotated[int, Field(ge=2, le=64)] = 64
     """Where the counter wraps."""
     disorder: int | str | None = None
@@ -69,9 +80,14 @@ class Source(Section):
 
     _folder: Path = PrivateAttr()
     _by: str = PrivateAttr()
+    _run_origin: datetime | None = PrivateAttr()
+    _given_offset: int | str = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._folder, self._by = context["folder"], context["by"]
+        self._given_offset = self.offset
+        self.set_defaults()
+        self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
 
     @field_validator("offset", "disorder")
     @classmethod
@@ -95,14 +111,49 @@ class Source(Section):
             raise ValueError("must be above 0, and have fewer digits")
         return tick
 
+    @model_validator(mode="after")
+    def _count_from_the_origin_of_the_run(self) -> Self:
+        """From here on, `offset` includes the distance between the two origins."""
+        if self.origin and self._by != "time":
+            raise ValueError("origin applies only when building by time")
+        if self.zero and self._run_origin:
+            shift = picoseconds_between(self._run_origin, self.zero)
+            shift += round(self.ticks_removed * self.tick) + in_keys(self._given_offset)
+            if abs(shift) > 100 * 86400 * SECOND:
+                raise ValueError("origin lies more than 100 days after that of another source")
+            self.__dict__["offset"] = time_text(shift)  # the model is frozen
+        return self
+
+    @field_serializer("offset")
+    def _as_given(self, offset: int | str) -> int | str:
+        return self._given_offset if self.zero else offset
+
+    def set_defaults(self) -> None:
+        """A format whose defaults depend on other keys or the build mode calls `default` here."""
+
     def default(self, **values: Any) -> None:
-        """For a format's validator: set the keys that the user left out."""
+        """Set the keys that the user left out."""
         self.__dict__.update({k: v for k, v in values.items() if k not in self.model_fields_set})
 
     @property
     def live(self) -> bool:
         """Whether the data can be read only once."""
         return False
+
+    @property
+    def counts_from(self) -> str | None:
+        """In words, when this format's clock is zero; None if the format has no such rule."""
+        return f"the start of its {self.format} clock"
+
+    @property
+    def zero(self) -> datetime | None:
+        """The instant that a raw time stamp of 0 stands for, if that is known."""
+        return self.origin if isinstance(self.origin, datetime) else None
+
+    @property
+    def ticks_removed(self) -> int:
+        """What the reader has already subtracted from each raw time stamp."""
+        return 0
 
     @property
     def triggered(self) -> bool:

@@ -1,0 +1,54 @@
+"""The `url` of a socket."""
+
+import socket
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from daqmill.errors import RunError, suggest
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
+    def resolve(self, kind: socket.SocketKind) -> list[tuple[socket.AddressFamily, Any]]:
+        """The family and socket address of each way to the host, IPv4 first."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=kind)
+        except (OSError, UnicodeError) as error:
+            raise RunError(f"{self}: the host is unknown ({error})") from None
+        return sorted((family, place) for family, _, _, _, place in found)
+
+    def bind(self, kind: socket.SocketKind) -> socket.socket:
+        """A socket on this address. A TCP socket listens."""
+        family, place = self.resolve(kind)[0]
+        try:
+            if kind == socket.SOCK_STREAM:
+                return socket.create_server(place, family=family)
+            bound = socket.socket(family, kind)
+            bound.bind(place)
+        except OSError as error:
+            raise RunError(f"{self}: cannot be bound: {error.strerror}") from None
+        return bound
+
+
+def parse(url: str, ports: Mapping[str, int | None]) -> Address:
+    """`ports` has the schemes allowed, with their default ports. The default host is loopback."""
+    parts = urlsplit(url)
+    if parts.scheme not in ports:
+        raise ValueError(
+            f"url: {parts.scheme!r} is no transport here; {suggest(parts.scheme, ports)}"
+        )
+    try:
+        port = ports[parts.scheme] if parts.port is None else parts.port
+    except ValueError:
+        port = None
+    if not port or parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc:
+        raise ValueError(f'url: write it like "{parts.scheme}://host:5000"')
+    return Address(parts.scheme, parts.hostname or "127.0.0.1", port)

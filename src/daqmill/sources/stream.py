@@ -1,0 +1,91 @@
+"""Reads rows from a link, as they come."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from daqmill.rows import Rows
+from daqmill.sources.decoder import Decoder, Window, damage_of, step
+from daqmill.sources.links import Link
+from daqmill.sources.source import Chunk, Damage
+
+WAIT_SECONDS = 0.01
+
+
+def restart_gaps(where: str, position: Any) -> tuple[str, ...]:
+    return (f"{where}: nothing was read while its SEB restarted",) if position else ()
+
+
+class StreamReader:
+    """Bytes are appended to a buffer that rows refer to, and a full buffer is left to them."""
+
+    def __init__(
+        self, link: Link, where: str, decoder: Decoder, reconnect: bool, position: Any
+    ) -> None:
+        self._link, self._where, self._decoder, self._reconnect = link, where, decoder, reconnect
+        self._none = decoder.empty(None)
+        self._state = position["state"] if position else None
+        self._gaps = restart_gaps(where, position)
+        self._buffer = np.empty(0, np.uint8)
+        self._start = self._stop = 0  # of the bytes not yet decoded
+        self._offset = 0  # of `_start`, in the stream
+        self._fresh = False  # the decoder has not yet given up on those bytes
+        self._ended = False
+        self._resumed: tuple[str, ...] = ()  # the gap to report if another stream follows
+
+    def read(self, size: int) -> Chunk:
+        rows, damage, lost = self._decode(0)
+        if not (len(rows) or damage or self._ended):
+            self._fill(size, time.monotonic() + WAIT_SECONDS)
+            rows, damage, lost = self._decode(lost)
+        over = self._ended and self._start == self._stop
+        if over and self._reconnect:
+            self._link.drop()
+            self._buffer, self._ended, self._fresh = np.empty(0, np.uint8), False, False
+            self._start = self._stop = self._offset = 0
+        gaps, self._gaps = self._gaps, ()
+        last = over and not self._reconnect
+        return Chunk(rows, {"state": self._state}, last, damage=damage, lost=lost, gaps=gaps)
+
+    def _decode(self, lost: int) -> tuple[Rows, tuple[Damage, ...], int]:
+        """Go on until there are rows or damage, or more bytes are needed."""
+        rows = self._none
+        damage: tuple[Damage, ...] = ()
+        while self._fresh and not (len(rows) or damage):
+            window = Window(self._buffer[self._start : self._stop], self._offset, self._ended)
+            decoded = step(self._decoder, window, self._state) if len(window.data) else None
+            if decoded is None:
+                self._fresh = False
+                break
+            rows, self._state = decoded.rows if len(decoded.rows) else rows, decoded.state
+            damage = damage_of(decoded, window.data, self._where, self._offset)
+            lost += decoded.lost
+            self._start, self._offset = self._start + decoded.used, self._offset + decoded.used
+        return rows, damage, lost
+
+    def _fill(self, size: int, deadline: float) -> None:
+        if len(self._buffer) - self._stop <= size // 4:
+            held = self._buffer[self._start : self._stop]
+            self._buffer = np.empty(2 * len(held) + size, np.uint8)
+            self._buffer[: len(held)] = held
+            self._start, self._stop = 0, len(held)
+        room = self._buffer.data
+        while self._stop < len(room) and (seconds := deadline - time.monotonic()) > 0:
+            try:
+                count = self._link.receive(room[self._stop :], seconds)
+            except OSError as error:
+                self._gaps += (f"{self._where}: broke off: {error.strerror}",)
+                self._ended = self._fresh = True
+                return
+            if count == 0:
+                if self._offset or self._stop:
+                    self._resumed = (f"{self._where}: was closed, and then began again",)
+                self._ended = self._fresh = True
+                return
+            if count:
+                self._stop, self._fresh = self._stop + count, True
+                self._gaps, self._resumed = self._gaps + self._resumed, ()
+
+    def close(self) -> None:
+        self._link.close()

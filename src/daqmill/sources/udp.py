@@ -1,0 +1,146 @@
+"""UDP. A sender cannot be made to wait, so a thread that never needs the GIL empties the socket."""
+
+import select
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+import numba
+import numpy as np
+
+from daqmill.kernel import I64, U8, Out, kernel
+from daqmill.sources.address import Address
+from daqmill.sources.decoder import Datagrams, Decoder, damage_of, joined
+from daqmill.sources.source import Chunk
+from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
+
+_RING_BYTES = 32 << 20
+_RING_DATAGRAMS = 1 << 18
+_DATAGRAM_BYTES = 1 << 16
+_SOCKET_BYTES = 64 << 20  # the kernel gives at most net.core.rmem_max
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
+_SO_MEMINFO, _DROPS = 55, 8  # Linux's option, and the place of the drop count in its answer
+
+# What the two threads share: how many datagrams each is done with, and the order to stop.
+_RECEIVED, _TAKEN, _STOP = range(3)
+
+_int, _long = numba.int32, numba.int64
+_recv = numba.types.ExternalFunction("recv", _long(_int, _long, _long, _int))
+_poll = numba.types.ExternalFunction("poll", _int(_long, _long, _int))
+_usleep = numba.types.ExternalFunction("usleep", _int(_int))
+
+
+def _fence_signature(_context: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        builder.fence("acq_rel")
+
+    return numba.void(), generate
+
+
+_fence = numba.extending.intrinsic(_fence_signature)
+
+
+@kernel
+def _receive(
+    descriptor: int,
+    pollfd: Out[U8],
+    ring: Out[U8],
+    starts: Out[I64],
+    sizes: Out[I64],
+    shared: Out[I64],
+) -> None:
+    """`starts` rise for ever; modulo the ring's length they are places in it."""
+    at = count = 0
+    busy = False
+    while not shared[_STOP]:
+        _fence()
+        taken = shared[_TAKEN]
+        if at % len(ring) + _DATAGRAM_BYTES > len(ring):
+            at += len(ring) - at % len(ring)
+        oldest = starts[taken % len(starts)] if taken < count else at
+        size = -1
+        if count - taken < len(starts) and at + _DATAGRAM_BYTES - oldest <= len(ring):
+            target = np.int64(ring.ctypes.data) + at % len(ring)
+            size = _recv(descriptor, target, _DATAGRAM_BYTES, _DONT_WAIT)
+        else:
+            busy = True
+        if size >= 0:
+            starts[count % len(starts)], sizes[count % len(starts)] = at, size
+            at, count, busy = at + size, count + 1, True
+            _fence()
+            shared[_RECEIVED] = count
+        elif busy:
+            # Being woken for each datagram would cost more than reading it.
+            _usleep(200)
+            busy = False
+        else:
+            _poll(np.int64(pollfd.ctypes.data), 1, 20)
+
+
+@kernel
+def _exchange(shared: Out[I64], taken: int) -> int:
+    """Free the datagrams below `taken`, and return how many have been received."""
+    _fence()
+    shared[_TAKEN] = taken
+    received = shared[_RECEIVED]
+    _fence()
+    return int(received)
+
+
+class UdpReader:
+    def __init__(self, address: Address, decoder: Decoder, position: Any) -> None:
+        self._where, self._decoder, self._none = str(address), decoder, decoder.empty(None)
+        self._state = position["state"] if position else None
+        self._gaps = restart_gaps(self._where, position)
+        self._socket = address.bind(socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BYTES)
+        self._ring = np.empty(_RING_BYTES, np.uint8)
+        self._starts, self._sizes = np.empty((2, _RING_DATAGRAMS), np.int64)
+        self._shared = np.zeros(3, np.int64)
+        self._taken = self._offset = self._skipped = self._lost = 0
+        descriptor = self._socket.fileno()
+        pollfd = np.array([(descriptor, select.POLLIN, 0)], "i4,i2,i2").view(np.uint8)
+        arguments = (descriptor, pollfd, self._ring, self._starts, self._sizes, self._shared)
+        self._thread = threading.Thread(None, _receive, self._where, arguments, daemon=True)
+        self._thread.start()
+
+    def read(self, size: int) -> Chunk:
+        if not len(waiting := self._waiting()) or self._sizes[waiting].sum() < size:
+            time.sleep(WAIT_SECONDS)
+            waiting = self._waiting()
+        rows = self._none
+        damage: Any = ()
+        if len(waiting):
+            bounds = np.append(0, np.cumsum(self._sizes[waiting]))
+            waiting = waiting[: max(int(np.searchsorted(bounds, size)), 1)]
+            starts = self._starts[waiting] % _RING_BYTES
+            data = joined(self._ring, starts, starts + self._sizes[waiting])
+            self._taken += len(waiting)
+            _exchange(self._shared, self._taken)
+            datagrams = Datagrams(data, bounds[: len(waiting) + 1])
+            decoded = self._decoder.decode_datagrams(datagrams, self._state)
+            rows, self._state = decoded.rows, decoded.state
+            damage = damage_of(decoded, data, self._where, self._offset)
+            self._offset += len(data)
+            self._skipped += decoded.lost
+        # What the kernel drops also leaves a hole in the sequence numbers, if there are any.
+        before, self._lost = self._lost, max(self._skipped, self._dropped(), self._lost)
+        gaps, self._gaps = self._gaps, ()
+        position = {"state": self._state}
+        return Chunk(rows, position, damage=damage, lost=self._lost - before, gaps=gaps)
+
+    def _waiting(self) -> I64:
+        return np.arange(self._taken, _exchange(self._shared, self._taken)) % _RING_DATAGRAMS
+
+    def _dropped(self) -> int:
+        if sys.platform != "linux":
+            return 0
+        counts = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 4 * (_DROPS + 1))
+        return int(np.frombuffer(counts, np.uint32)[_DROPS])
+
+    def close(self) -> None:
+        self._shared[_STOP] = 1
+        self._thread.join()
+        self._socket.close()

@@ -1,0 +1,141 @@
+import re
+import shutil
+import socket
+import struct
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+from daqmill.batch import Batch, Table
+from daqmill.config.load import validate
+from daqmill.errors import ConfigError
+from daqmill.formats.lmd_output import LmdEncoder
+from daqmill.formats.simulator import truth
+from daqmill.fragments import Fragments
+from daqmill.outputs.sink import RunInfo
+from daqmill.rows import EMPTY, FOLLOWS, Kind
+from daqmill.sources.decoder import Window
+from tests.formats.lmd_bytes import EVENTS, event, events_of, packed, plain, simple, subevent
+from tests.sources.reading import free_port, keys, rows_of, source, until
+
+needs_mbsprint = pytest.mark.skipif(not shutil.which("mbsprint"), reason="DABC is not on the PATH")
+LMD = {"format": "lmd", "url": "unused"}
+
+
+def configured(folder, sources=(LMD,), by="number", **output):
+    tables = {"build": {"by": by}, "sources": {f"s{i}": s for i, s in enumerate(sources)}}
+    return validate(tables | {"outputs": {"events": {"format": "lmd"} | output}}, folder)
+
+
+def table_of(rows, place=0):
+    opens = rows.data["mark"] & FOLLOWS == 0
+    data = rows.data.copy()
+    data["source"] = place
+    fragments = Fragments(np.append(np.flatnonzero(opens), len(rows)), data, (rows.words,))
+    collections = {"fragments": fragments.where(data["mark"] & EMPTY == 0)}
+    columns = {"tag": data["tag"][opens], "kind": data["kind"][opens]}
+    return Table.of(rows.key[opens], 1, collections=collections, **columns)
+
+
+def parsed(events):
+    data = np.frombuffer(packed(plain(events)[12:]) + bytes(4), np.uint8)
+    return table_of(source("number", **LMD).decode(Window(data, 48, True), None).rows)
+
+
+def opened(folder, **output):
+    config = configured(folder, **output)
+    return config.outputs["events"].open(
+        "events", ["fragments"], RunInfo(1, folder, 0, config), None
+    )
+
+
+def offer(sink, events):
+    sink.write(sink.prepare(Batch(1, 0, 0, {"event": parsed(events)})))
+
+
+def written(folder, events):
+    sink = opened(folder)
+    offer(sink, events)
+    sink.finish()
+    sink.sync()
+    sink.settle()
+    sink.close()
+    return folder / "events-0000.lmd"
+
+
+@given(EVENTS)
+def test_events_come_out_byte_for_byte(events):
+    assert LmdEncoder(configured(".")).encode(parsed(events))[0].tolist() == plain(events)[12:]
+
+
+def test_a_file_has_the_header_that_dabc_wants(tmp_path):
+    assert written(tmp_path, simple(9)).read_bytes() == packed(plain(simple(9)))
+
+
+def test_fragments_of_other_formats_get_a_subevent_header():
+    config = configured(".", [LMD, {"format": "simulator", "id": 9, "events": 2, "size": "8 B"}])
+    own, other = parsed(simple(2)), truth(config.sources["s1"]).rows
+    collections = {**own.collections, "more": table_of(other, 1).collections["fragments"]}
+    kinds = np.array([Kind.BEGIN_OF_RUN, Kind.PHYSICS], np.uint8)
+    table = replace(own, key=own.key + 2**32, kind=kinds, collections=collections)
+    words = other.words.tolist()
+    assert LmdEncoder(config).encode(table)[0].tolist() == [
+        *event(0, [subevent(1, [0] * 5), subevent(9, words[:2])], 14),
+        *event(1, [subevent(1, [1] * 5), subevent(9, words[2:])]),
+    ]
+
+
+def test_only_fragments_can_be_written():
+    config = configured(".")
+    assert config.outputs["events"].wanted(["fragments", "tracks"], config) == ["fragments"]
+    for config in configured(".", collections=["tracks"]), configured(".", by="time"):
+        with pytest.raises(ConfigError, match="holds only"):
+            config.outputs["events"].wanted(["hits", "tracks"], config)
+
+
+@needs_mbsprint
+def test_mbsprint_reads_our_file(tmp_path):
+    command = ["mbsprint", written(tmp_path, simple(30)), "-all"]
+    printed = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    assert re.findall(r"Event +(\d+)", printed) == [str(n) for n in range(30)]
+
+
+def test_a_client_of_the_stream_server_gets_whole_events_beside_a_stalled_one(tmp_path):
+    port = free_port()
+    sink = opened(tmp_path, format="mbs", url=f"mbs://:{port}", buffer="100 kB")
+    socket.create_connection(("127.0.0.1", port)).close()
+    stalled = socket.create_connection(("127.0.0.1", port))
+    assert struct.unpack("4I", stalled.recv(16)) == (1, 100_000, 1, 0)
+    stalled.sendall(b"GETEVT".ljust(12, b"\0") * 1000)
+    events = [*simple(1, 30_000), *simple(30, 1000)]
+    batch = Batch(1, 0, 0, {"event": parsed(events)})
+    for _ in range(300):
+        sink.write(sink.prepare(batch))
+    reader = source("number", format="lmd", url=f"mbss://:{port}", sampled=True).open()
+    read = until(reader, lambda read: sink.write(sink.prepare(batch)) or len(keys(read)) >= 48)
+    assert events_of(rows_of(read))[:48] == events[1:25] * 2
+    for closable in reader, sink, stalled:
+        closable.close()
+    opened(tmp_path, format="mbs", url=f"mbs://:{port}").close()
+
+
+@needs_mbsprint
+def test_mbsprint_reads_our_stream_server(tmp_path):
+    port = free_port()
+    sink = opened(tmp_path, format="mbs", url=f"mbs://127.0.0.1:{port}")
+    command = ["mbsprint", f"mbss://127.0.0.1:{port}", "-num", "20"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
+        for _ in range(600):
+            offer(sink, simple(10))
+            try:
+                peer.wait(0.05)
+                break
+            except subprocess.TimeoutExpired:
+                continue
+        peer.kill()
+        printed = peer.stdout.read()
+    sink.close()
+    assert re.findall(r"Event +(\d+)", printed) == [str(n) for n in range(10)] * 2

@@ -1,0 +1,109 @@
+import json
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daqmill.errors import ConfigError
+from daqmill.sources.decoder import Datagrams
+from tests.sources.reading import chunks, damage, decode_all, listed, rows_of, source
+
+
+def records(folder, content, fields, by="time", **more):
+    (folder / "a.bin").write_bytes(content)
+    return source(by, folder, format="records", url="a.bin", fields=fields, **more)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_fields_come_in_native_order_under_lower_case_names(tmp_path, order):
+    content = b"".join(struct.pack(f"{order}hQ2xf", -i, 2**60 + i, i / 2) for i in range(9))
+    fields = {"ADC": f"{order}i2", "Time": f"{order}u8", "x": "pad 2", "q": f"{order}F4"}
+    read = chunks(records(tmp_path, content, fields), 7)
+    assert rows_of(read) == [{"key": 2**60 + i, "adc": -i, "q": i / 2} for i in range(9)]
+    assert read[0].rows.data["adc"].dtype.isnative
+
+
+def test_native_fields_are_not_copied(tmp_path):
+    reader = records(tmp_path, bytes(1_200_000), {"time": "u8", "energy": "u4"})
+    data = chunks(reader)[0].rows.data
+    assert (data.strides, data.flags.writeable) == ((12,), False)
+
+
+def test_the_key_by_number_wraps_at_its_width(tmp_path):
+    reader = records(tmp_path, b"\xff\xff\x00\x00", {"number": "u2"}, "number")
+    assert (rows_of(chunks(reader)), reader.bits) == ([{"key": 65535}, {"key": 0}], 16)
+    assert records(tmp_path, b"", {"number": "u2"}, "number", bits=15).bits == 15
+
+
+def test_bit_fields_take_the_place_of_their_word(tmp_path):
+    fields = {"w": ">u8", "time": "w[0:43]", "adc": "signed w[43:55]", "channel": "w[55:64]"}
+    reader = records(tmp_path, struct.pack(">Q", 300 << 55 | 0xFFE << 43 | 2**43 - 1), fields)
+    assert rows_of(chunks(reader)) == [{"key": 2**43 - 1, "adc": -2, "channel": 300}]
+    assert reader.bits == 43
+
+
+def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):
+    read = chunks(records(tmp_path, b"HEAD!\1\0\2\0\3", {"time": "u2"}, skip="5 B"), 2)
+    assert rows_of(read) == [{"key": 1}, {"key": 2}]
+    assert [(d.detail.split("/")[-1], d.raw) for d in damage(read)] == [
+        ("a.bin, byte 9: cut off before its end", b"\3")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"t": "u8"}, "needs a field called 'time'"),
+        ({"time": "f8"}, "must be an integer"),
+        ({"time": "O"}, "is no type"),
+        ({"time": "u8", "TIME": "u8"}, "letter case"),
+        ({"time": "u8", "source": "u1"}, "choose another"),
+        ({"time": "w[0:8]"}, "no stored integer"),
+        ({"w": "u1", "time": "w[4:9]"}, "within w"),
+    ],
+)
+def test_wrong_fields_are_refused(tmp_path, fields, message):
+    with pytest.raises(ConfigError, match=message):
+        records(tmp_path, b"", fields)
+
+
+def test_a_real_abcd_file_gives_its_values(samples):
+    fields = {"time": "u8", "qshort": "u2", "qlong": "u2", "baseline": "u2", "channel": "u1"}
+    reader = source(
+        "time", samples, format="records", url="abcd/*.ade", fields=fields | {"group": "u1"}
+    )
+    (expected,) = json.loads((samples / "abcd/expected.json").read_text()).values()
+    rows = chunks(reader)[0].rows
+    for channel, values in expected["channels"].items():
+        own = rows[np.flatnonzero(rows.data["channel"] == int(channel))]
+        found = (len(own), own.key.max(), own.data["qlong"].sum())
+        assert found == (values["hits"], values["t_max"], values["qlong_sum"])
+
+
+@given(st.binary(max_size=200), st.integers(1, 50))
+def test_fuzz_records_account_for_every_byte(content, size):
+    fields = {"w": ">u2", "time": "w[3:16]", "x": "i1"}
+    rows, flaws = decode_all(
+        source("time", format="records", url="a", fields=fields), content, size
+    )
+    assert [row["key"] for row in rows] == [
+        word >> 3 for word, _ in struct.iter_unpack(">Hb", content[: len(content) // 3 * 3])
+    ]
+    assert sum(flaw.stop - flaw.start for flaw in flaws) == len(content) % 3
+
+
+@given(st.lists(st.binary(max_size=12), min_size=1))
+def test_fuzz_datagrams_are_read_whole_or_set_aside(datagrams):
+    layout = {"fields": {"time": "u2"}, "header": {"sequence": ">u2", "x": "pad 1"}}
+    reader = source("time", format="records", url="udp://:9", **layout)
+    data = np.frombuffer(b"".join(datagrams), np.uint8)
+    decoded = reader.decode_datagrams(Datagrams(data, np.cumsum([0, *map(len, datagrams)])), None)
+    good = [one for one in datagrams if len(one) >= 3 and len(one) % 2]
+    assert listed(decoded.rows) == [
+        {"key": key} for one in good for (key,) in struct.iter_unpack("<H", one[3:])
+    ]
+    assert [bytes(data[f.start : f.stop]) for f in decoded.flaws] == [
+        one for one in datagrams if one not in good
+    ]

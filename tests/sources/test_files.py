@@ -1,0 +1,98 @@
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from daqmill.errors import ConfigError, RunError
+from daqmill.sources.files import find
+from tests.sources.reading import chunks, damage, keys, rows_of, source
+
+
+def counting(start, stop):
+    return np.arange(start, stop, dtype="<u4").repeat(2).tobytes()
+
+
+def records(folder, url):
+    return source("time", folder, format="records", url=url, fields={"time": "u4", "x": "u4"})
+
+
+def test_a_glob_is_in_numeric_order_in_a_folder_of_any_name(tmp_path):
+    folder = tmp_path / "beam [2025]*"
+    folder.mkdir()
+    names = ["run.CSV", "run_1.CSV", "run_2.CSV.gz", "run_10.CSV"]
+    for name in names:
+        (folder / name).touch()
+    for found in find(folder, "run*"), find(tmp_path, f"{folder}/run*"):
+        assert [path.name for path in found] == names
+
+
+def test_a_name_that_exists_is_no_pattern(tmp_path):
+    for name in "a[1].bin", "a1.bin":
+        (tmp_path / name).touch()
+    assert find(tmp_path, "a[1].bin") == [tmp_path / "a[1].bin"]
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("no*.bin", "no such file"), (".", "is a folder"), ("a.gz", "cannot be unpacked")],
+)
+def test_what_is_not_there_is_refused_before_the_run(tmp_path, url, message):
+    (tmp_path / "a.gz").write_text("plain")
+    with pytest.raises(ConfigError, match=message):
+        records(tmp_path, url).template()
+
+
+@pytest.mark.parametrize("size", [3, 100, 10**6])
+def test_a_reader_opened_at_a_position_gives_the_same_chunks(tmp_path, size):
+    (tmp_path / "a1").write_bytes(counting(0, 20) + b"cut")
+    (tmp_path / "a2").touch()
+    (tmp_path / "a3.gz").write_bytes(
+        gzip.compress(counting(20, 30)) + gzip.compress(counting(30, 50))
+    )
+    reader = records(tmp_path, "a*")
+    read = chunks(reader, size)
+    assert keys(read) == list(range(50))
+    assert [chunk.progress for chunk in read] == sorted(chunk.progress for chunk in read)
+    for i, chunk in enumerate(read[:-1]):
+        again = chunks(reader, size, chunk.position)
+        assert [(rows_of([c]), c.position, c.damage) for c in again] == [
+            (rows_of([c]), c.position, c.damage) for c in read[i + 1 :]
+        ]
+    assert keys(chunks(reader, size, read[-1].position)) == []
+
+
+def test_a_cut_gzip_file_gives_what_it_holds(tmp_path):
+    packed = gzip.compress(counting(0, 100_000), 1)
+    (tmp_path / "a.gz").write_bytes(packed[: len(packed) // 2])
+    reader = records(tmp_path, "a.gz")
+    read = chunks(reader, 100_001)
+    assert len(keys(read)) > 49_000 and keys(read) == list(range(len(keys(read))))
+    assert "cannot be unpacked" in damage(read)[-1].detail
+    assert keys(chunks(reader, 100_001, read[1].position)) == keys(read[2:])
+
+
+def test_mappings_hold_no_descriptor_and_go_with_their_rows(tmp_path):
+    (tmp_path / "a").write_bytes(counting(0, 10**6))
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(str(tmp_path))
+
+    read = chunks(records(tmp_path, "a"), 400_008)
+    assert mappings() > 0
+    assert not any(fd.resolve() == tmp_path / "a" for fd in Path("/proc/self/fd").iterdir())
+    assert np.array_equal(np.concatenate([c.rows.data["x"] for c in read]), np.arange(10**6))
+    del read
+    assert mappings() == 0
+
+
+def test_a_file_that_shrank_or_went_fails_the_run(tmp_path):
+    (tmp_path / "a1").write_bytes(counting(0, 20))
+    reader = records(tmp_path, "a*")
+    position = reader.open().read(80).position
+    (tmp_path / "a1").write_bytes(b"")
+    with pytest.raises(RunError, match="has become shorter"):
+        reader.open(position).read(80)
+    (tmp_path / "a1").rename(tmp_path / "a2")
+    with pytest.raises(RunError, match="no longer there"):
+        reader.open(position)

@@ -1,0 +1,104 @@
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from daqmill.errors import ConfigError, RunError
+from tests.formats.lmd_bytes import buffers, events_of, packed, plain, simple, variable_buffer
+from tests.sources.reading import damage, free_port, rows_of, source, until
+from tests.sources.test_stream import accept, count, ended
+
+DABC = """<?xml version="1.0"?>
+<dabc version="2"><Context name="Source" host="localhost">
+  <Run><lib value="libDabcMbs.so"/><control value="false"/><runtime value="60"/></Run>
+  <MemoryPool name="Pool"><BufferSize value="65536"/><NumBuffers value="100"/></MemoryPool>
+  <Module name="Repeater" class="dabc::RepeaterModule"><autostop value="false"/>
+    <InputPort name="Input0" url="lmd://a.lmd"/><OutputPort name="Output0" url="{url}"/>
+  </Module>
+</Context></dabc>
+"""
+
+
+@pytest.fixture
+def connect():
+    """Gives a reader, and the server's end of its connection."""
+    opened = []
+
+    def connect(scheme):
+        server = socket.create_server(("127.0.0.1", 0))
+        url = f"{scheme}://127.0.0.1:{server.getsockname()[1]}"
+        reader = source("number", format="lmd", url=url, sampled=True, reconnect=False).open()
+        opened.extend([server, reader, accept(server, reader)])
+        return opened[-2:]
+
+    yield connect
+    for closable in opened:
+        closable.close()
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_transport_server_sends_variable_buffers_unasked(connect, order):
+    reader, server = connect("mbs")
+    events = simple(30)
+    words = variable_buffer(events[:10]) + variable_buffer([]) + variable_buffer(events[10:])
+    server.sendall(packed([1, 2**20, 1, 0, *words], order))
+    server.close()
+    read = until(reader, ended, 70)
+    assert (events_of(rows_of(read)), damage(read)) == (events, [])
+
+
+def test_a_classic_server_can_dismiss_its_client(connect):
+    reader, server = connect("mbs")
+    (farewell,) = buffers([])
+    farewell[4] = 0xFFFFFFFF
+    server.sendall(
+        b"".join(packed(w, ">") for w in [[1, 512, 4, 2], *buffers(simple(30)), farewell])
+    )
+    read = until(reader, ended)
+    assert (events_of(rows_of(read)), damage(read)) == (simple(30), [])
+
+
+def test_a_stream_server_is_asked_once_for_each_stream(connect):
+    reader, server = connect("mbss")
+    server.sendall(b"".join(map(packed, [[1, 512, 2, 8], *buffers(simple(36))])))
+    until(reader, count(36))
+    reader.close()
+    requests = server.recv(1000, socket.MSG_WAITALL)
+    assert requests == b"GETEVT".ljust(12, b"\0") * 3 + b"CLOSE".ljust(12, b"\0")
+
+
+def test_another_kind_of_server_fails_the_run(connect):
+    reader, server = connect("mbs")
+    server.sendall(b"HTTP/1.1 400 Bad Request")
+    with pytest.raises(RunError, match="not an MBS server"):
+        until(reader, ended)
+
+
+@pytest.mark.parametrize("url", ["mbss://r4l-1", "mbs://r4l-1:6002"])
+def test_a_stream_server_is_refused_unless_the_user_says_so(url):
+    with pytest.raises(ConfigError, match="sampled = true"):
+        source("number", format="lmd", url=url)
+
+
+@pytest.mark.skipif(not shutil.which("dabc_exe"), reason="DABC is not on the PATH")
+@pytest.mark.parametrize(
+    ("scheme", "options"), [("mbst", ""), ("mbss", "?deliverall&amp;blocking")]
+)
+def test_dabcs_servers_are_read(tmp_path, scheme, options):
+    events, url = simple(5000), f"{scheme}://127.0.0.1:{free_port()}"
+    (tmp_path / "a.lmd").write_bytes(packed(plain(events)))
+    (tmp_path / "a.xml").write_text(DABC.format(url=url + options))
+    reader = source("number", format="lmd", url=url, sampled=True).open()
+    libraries = {"LD_LIBRARY_PATH": str(Path(shutil.which("dabc_exe")).parent.parent / "lib")}
+    with subprocess.Popen(
+        ["dabc_exe", "a.xml"], cwd=tmp_path, env=libraries | dict(os.environ)
+    ) as peer:
+        try:
+            read = until(reader, count(5000))
+        finally:
+            peer.kill()
+            reader.close()
+    assert (events_of(rows_of(read)), damage(read)) == (events, [])

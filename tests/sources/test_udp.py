@@ -1,0 +1,76 @@
+import socket
+import struct
+
+import numpy as np
+import pytest
+
+from daqmill.sources import udp
+from daqmill.sources.decoder import count_lost
+from tests.sources.reading import damage, free_port, keys, source, until
+
+
+def lost(read):
+    return sum(chunk.lost for chunk in read)
+
+
+@pytest.fixture
+def connect():
+    """Gives a reader, and a function that sends it a datagram."""
+    opened = []
+
+    def connect(**more):
+        port, sender = free_port(socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+        url = f"udp://127.0.0.1:{port}"
+        reader = source("time", format="records", url=url, fields={"time": "u4"}, **more).open()
+        opened.extend([sender, reader])
+        sender.connect(("127.0.0.1", port))
+        return reader, sender.send
+
+    yield connect
+    for closable in opened:
+        closable.close()
+
+
+def test_holes_in_the_sequence_are_counted_and_bad_datagrams_set_aside(connect):
+    reader, send = connect(header={"sequence": "u1"})
+    for number in 253, 254, 1, 2:
+        send(struct.pack("<BII", number, number, number))
+    send(b"\3bad")
+    read = until(reader, damage, 10)
+    assert keys(read) == [253, 253, 254, 254, 1, 1, 2, 2]
+    assert (lost(read), damage(read)[0].raw) == (2, b"\3bad")
+
+
+@pytest.mark.parametrize("header", [{}, {"sequence": "u4"}])
+def test_beyond_its_limit_every_datagram_is_either_read_or_counted(connect, monkeypatch, header):
+    monkeypatch.setattr(udp, "_RING_BYTES", 200_000)
+    monkeypatch.setattr(udp, "_SOCKET_BYTES", 100_000)
+    reader, send = connect(header=header)
+    read, sent = [], 0
+
+    def balanced(new):
+        return len(keys(read + new)) // 250 + lost(read + new) >= sent
+
+    for _ in range(3):
+        for number in range(sent, sent + 500):
+            send(struct.pack("<I", number) * (250 + len(header)))
+        sent += 500
+        read += until(reader, balanced)
+    received = keys(read)[::250]
+    assert keys(read) == np.repeat(received, 250).tolist() and received == sorted(set(received))
+    assert lost(read) > 0 and len(received) + lost(read) == 1500
+
+
+@pytest.mark.parametrize(
+    ("numbers", "highest", "expected"),
+    [
+        ([5, 6, 9], None, (2, 9)),
+        ([7, 6, 6, 8], 5, (0, 8)),
+        ([7, 7], 5, (1, 7)),
+        ([4], 5, (0, 5)),
+        ([65535, 1], 65534, (1, 1)),
+        ([5000, 0, 2], 4999, (1, 2)),
+    ],
+)
+def test_sequence_numbers_may_wrap_repeat_overtake_and_restart(numbers, highest, expected):
+    assert count_lost(np.array(numbers), 16, highest) == expected
