@@ -6,7 +6,9 @@ import pytest
 import daqmill
 from daqmill.batch import Aside
 from daqmill.errors import ConfigError, RunError
+from daqmill.fragments import Fragments
 from daqmill.outputs import spool
+from daqmill.rows import FRAGMENT
 from tests.outputs.tapping import Tap, events
 
 PARQUET = {"format": "parquet"}
@@ -118,3 +120,32 @@ def test_histograms_come_as_hist_objects(tmp_path):
     with uproot.create(tmp_path / "histograms.root") as file:
         file["energy"] = np.histogram([1, 1, 3], bins=2)
     assert daqmill.open(tmp_path).histograms["energy"].values().tolist() == [2, 1]
+
+
+def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path):
+    def fragments(start):
+        rows = np.zeros(50, FRAGMENT)
+        rows["start"], rows["size"] = np.arange(50), 1
+        words = np.arange(start, start + 50, dtype=np.uint32)
+        return events(start, 50, collections={"f": Fragments(np.arange(51), rows, (words,))})
+
+    tap = Tap(tmp_path, ["f"], events={"format": "lmd"}).write(fragments(0)).commit()
+    run = daqmill.open(tap.write(fragments(50)).folder)
+    assert ak.ravel(run.arrays().fragments.words).to_list() == list(range(50))
+    tap.finish()
+    assert len(run.table()) == 50
+    assert len(daqmill.open(tmp_path).table()) == 100
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow", "root"])
+def test_a_disk_that_fills_during_conversion_leaves_the_events_readable(
+    tmp_path, full_disk, format
+):
+    tap = Tap(tmp_path, ["hits"], events={"format": format}).write(hits(0)).commit()
+    sink = tap.sinks["outputs/events"]
+    sink.finish()
+    tap.journal.append({"summary": tap.summary, "sinks": {"outputs/events": sink.sync()}})
+    with pytest.raises(OSError), full_disk(1500):
+        sink.settle()
+    assert [path.suffix for path in tmp_path.glob("events*")] == [".part"]
+    assert len(daqmill.open(tmp_path).table()) == 100

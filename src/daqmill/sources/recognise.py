@@ -18,7 +18,7 @@ from daqmill.config.units import time_text
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import PHYSICS, Rows
 from daqmill.sources import files
-from daqmill.sources.source import Source
+from daqmill.sources.source import Damage, Source
 
 _HEAD_BYTES = 1 << 20
 _TABLES = (".parquet", ".arrow", ".root")
@@ -45,7 +45,7 @@ def _as_format(format: str, path: Path) -> tuple[Found, int] | None:
         except ValueError:
             continue
         if by == "time" or isinstance(source, ReadySource) or source.triggered:
-            head, damage = source.template(), []
+            head, damage = source.template(), list[Damage]()
             with closing(source.open()) as reader:
                 for _ in range(4):  # headers may be chunks of their own
                     chunk = reader.read(_HEAD_BYTES)
@@ -129,7 +129,7 @@ def survey(names: list[str]) -> Survey:
             "so they cannot be built together; name files of one kind"
         )
     labels = _names([(paths[0], found) for paths, found, _ in series])
-    sources, collections = {}, {}
+    sources, collections = {}, dict[frozenset[str], str]()
     for label, (paths, found, url) in zip(labels, series, strict=True):
         sources[label] = {"format": found.source.format, "url": url or _pattern(paths)}
         rows = found.head

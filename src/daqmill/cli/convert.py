@@ -1,0 +1,94 @@
+"""`daqmill convert`: a run of the normal chain, from some files to one."""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+
+from daqmill.cli import app
+from daqmill.cli.options import Settings
+from daqmill.errors import ConfigError, RunError, suggest
+
+
+@app.command()
+def convert(
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Data files, globs or a run folder.")
+    ],
+    target: Annotated[Path, typer.Argument(help="The file to write, such as events.parquet.")],
+    format: Annotated[
+        str | None, typer.Option(help="The format to write; by default the target's suffix.")
+    ] = None,
+    gap: Annotated[
+        str | None,
+        typer.Option(help='Split time-stamped hits into events at this gap, such as "100 ns".'),
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Convert data from one format to another. Files of several front ends are built together."""
+    from daqmill.cli.display import progress_bar
+    from daqmill.config.load import load
+    from daqmill.launch.supervisor import take_run
+    from daqmill.outputs import aside
+    from daqmill.outputs.durable import rename
+    from daqmill.outputs.reading import Run
+
+    asides = target.with_name(f"{target.name}.{aside.NAME}")
+    for path in target, asides:
+        if path.exists():
+            raise ConfigError(f"{path}: exists already; the last name must be that of a new file")
+    tables = _configuration(inputs, format or target.suffix[1:], gap)
+    try:
+        scratch = TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent)
+    except OSError as error:
+        raise ConfigError(f"{target.parent}: {error.strerror}") from None
+    with scratch as output, progress_bar() as progress:
+        config = load(tables | {"output": output}, settings or ())
+        folder, failure = take_run(config, None, False, progress)
+        if failure:
+            raise RunError(f"{target} was not written: {failure.partition('. What was')[0]}")
+        summary, parts = Run(folder).summary, list(folder.glob("events-*"))
+        if summary["progress"] != 1 or any(s["after_end"] for s in summary["sources"].values()):
+            raise RunError(f"{target} was not written: stopped before the end of the input")
+        if len(parts) != 1:
+            raise ConfigError("--set: convert writes one file; to get several, use `daqmill run`")
+        rename(parts[0], target)
+        if summary["set_aside"]:
+            rename(folder / aside.NAME, asides)
+    level = config.outputs["events"].level
+    count = summary["levels"].get(level, {}).get("built", 0)
+    print(f"{target}: {count:,} {level}s from {', '.join(config.sources)}")
+    notes = list(summary["warnings"])
+    if summary["incomplete"]:
+        notes.append(f"{summary['incomplete']:,} are incomplete")
+    if summary["set_aside"]:
+        notes.append(f"{summary['set_aside']:,} records are set aside in {asides}")
+    for note in notes:
+        print(f"warning: {note}", file=sys.stderr)
+    raise typer.Exit(3 if summary["status"] == "degraded" else 0)
+
+
+def _configuration(inputs: list[str], format: str, gap: str | None) -> dict[str, Any]:
+    from daqmill import plugins
+    from daqmill.outputs.parts import FileOutput
+    from daqmill.outputs.spool import TableOutput
+    from daqmill.sources.recognise import survey
+
+    formats = {point.name: point.load() for point in plugins.installed("outputs")}
+    formats = {name: kind for name, kind in formats.items() if issubclass(kind, FileOutput)}
+    if format.lower() not in formats:
+        raise ConfigError(f"--format: cannot write {format!r}; {suggest(format, formats)}")
+    found = survey(inputs)
+    output = {"format": format, "level": found.level, "max_size": "1000 TB"}
+    tables = {"build": found.build, "sources": found.sources, "outputs": {"events": output}}
+    if gap:
+        if found.level != "timeslice":
+            raise ConfigError("--gap: the input has events already")
+        tables["unfolders"], output["level"] = {"events": {"use": "gap", "gap": gap}}, "event"
+    elif issubclass(formats[format.lower()], TableOutput):
+        for source in found.sources.values():
+            if source["format"] == "run":
+                source["verbatim"] = True
+    return tables

@@ -1,0 +1,106 @@
+import awkward as ak
+import numpy as np
+import pytest
+import uproot
+
+import daqmill
+from daqmill.config.load import load
+from daqmill.errors import ConfigError
+from daqmill.formats.podio import collection_ids
+
+
+def refs(*events):
+    return ak.Array([[{"index": i, "collectionID": 11} for i in event] for event in events])
+
+
+def write(path, end=3):
+    """Three events: particles with daughters, hits with one particle each, and a subset."""
+    spans = [[(0, 2), (2, end), (3, 3)], [], [(0, 1)]]
+    particles = [
+        [{"mass": 1.5 + i, "daughters_begin": a, "daughters_end": b} for i, (a, b) in enumerate(e)]
+        for e in spans
+    ]
+    names = {"MC": 11, "MC_hits": 12, "Best": 13}
+    with uproot.create(path) as file:
+        file["events"] = {
+            "MC": ak.Array(particles),
+            "_MC_daughters": refs([1, 2, 2], [], [0]),
+            "MC_hits": ak.Array([[{"energy": 2.0}], [], []]),
+            "_MC_hits_particle": refs([1], [], []),
+            "Best_objIdx": refs([2], [], [0]),
+        }
+        info = [[{"name": name, "collectionID": number} for name, number in names.items()]]
+        file["podio_metadata"] = {"events___CollectionTypeInfo": ak.Array(info)}
+    return path
+
+
+def config(url, **keys):
+    source = {"format": "podio", "url": str(url)} | keys
+    return {"build": {"by": "number"}, "sources": {"sim": source}}
+
+
+def source(url, **keys):
+    return load(config(url, **keys)).sources["sim"]
+
+
+def test_relations_become_fields_of_their_objects(tmp_path):
+    events = source(write(tmp_path / "a.root")).open().read(10**6).rows.nested
+    assert events.MC.fields == ["mass", "daughters"]
+    assert events.MC.daughters["index"].to_list() == [[[1, 2], [2], []], [], [[0]]]
+    assert events.MC[events.MC_hits.particle["index"]].mass.to_list() == [[2.5], [], []]
+    assert events.Best["index"].to_list() == [[2], [], [0]]
+    assert collection_ids(tmp_path / "a.root")["MC"] == 11
+
+
+def test_keys_count_the_entries_of_all_files_from_any_position(tmp_path):
+    for name in "a1.root", "a2.root":
+        write(tmp_path / name)
+    files, position, keys = source(tmp_path / "a*.root", collections=["MC"]), None, []
+    for _ in range(6):
+        chunk = files.open(position).read(1)
+        position, keys = chunk.position, [*keys, *chunk.rows.key]
+    assert (keys, chunk.last, chunk.rows.nested.fields) == (list(range(6)), True, ["MC"])
+
+
+def test_an_event_whose_relation_points_outside_it_is_damage(tmp_path):
+    reader = source(write(tmp_path / "a.root", end=4)).open()
+    bad, good = reader.read(1), reader.read(1)
+    assert "outside its event (entries 0 to 0)" in bad.damage[0].detail
+    assert (len(bad.rows), good.rows.key.tolist()) == (0, [1])
+
+
+def test_wrong_files_and_names_are_refused(tmp_path):
+    path = write(tmp_path / "a.root")
+    with pytest.raises(ConfigError, match="did you mean 'events'"):
+        source(path, category="event").template()
+    with pytest.raises(ConfigError, match="no collection 'MC_hit'"):
+        source(path, collections=["MC_hit"]).template()
+    with pytest.raises(ConfigError, match=r'build\.by = "number"'):
+        load(config(path), ["build.by=time"])
+    for content, message in (b"text", "not a ROOT"), (path.read_bytes()[:300], "cannot be read"):
+        path.write_bytes(content)
+        with pytest.raises(ConfigError, match=message):
+            source(path).template()
+
+
+def test_a_ttree_and_an_rntuple_of_the_same_events_agree(samples):
+    tree, rntuple = (
+        source(samples / "edm4hep" / name).open().read(10**7).rows.nested
+        for name in ("edm4hep_example.root", "edm4hep_example_rntuple.root")
+    )
+    assert len(tree.fields) > 28
+    assert tree.to_list() == rntuple.to_list()
+
+
+def test_edm4hep_goes_through_the_whole_chain(samples, tmp_path):
+    path = samples / "edm4hep" / "edm4hep.root"
+    outputs = {"outputs": {"events": {"format": "parquet"}}, "output": str(tmp_path)}
+    run = daqmill.run(config(path) | outputs)
+    assert (run.summary["status"], run.summary["events"]) == ("complete", 3)
+    events = run.arrays(columns=["MCParticleCollection"]).MCParticleCollection
+    tree = uproot.open(path)["events"]
+    assert events.vertex.x.to_list() == tree["MCParticleCollection.vertex.x"].array().to_list()
+    parents = tree["_MCParticleCollection_parents.index"].array()
+    assert ak.flatten(events.parents["index"], axis=2).to_list() == parents.to_list()
+    target = collection_ids(path)["MCParticleCollection"]
+    assert np.unique(ak.ravel(events.parents.collectionID)).to_list() == [target]
