@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import typer
 
 import daqmill
 from daqmill.cli.convert import convert
@@ -18,8 +19,6 @@ def command(folder, *arguments):
 
 
 def status(inputs, target, **options):
-    import typer
-
     with pytest.raises(typer.Exit) as ending:
         convert([str(path) for path in inputs], target, **options)
     return ending.value.exit_code

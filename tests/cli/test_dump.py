@@ -2,17 +2,20 @@ import json
 
 import awkward as ak
 import pytest
+import typer
 from typer.testing import CliRunner
 
-import daqmill.cli.dump  # noqa: F401
 from daqmill.batch import Aside
-from daqmill.cli import app
+from daqmill.cli.dump import dump as command
 from daqmill.errors import ConfigError
 from tests.outputs.tapping import Tap, events
+from tests.sources.test_recognise import csv
 
 
 def dump(*arguments, status=0):
-    result = CliRunner().invoke(app, ["dump", *map(str, arguments)], catch_exceptions=False)
+    app = typer.Typer()
+    app.command()(command)
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status
     return result
 
@@ -55,6 +58,16 @@ def test_each_file_of_a_run_can_be_printed(tap, tmp_path):
     assert records(folder / "summary.json")[0]["status"] == "complete"
     moved = (folder / "events-0001.parquet").rename(tmp_path / "copy.parquet")
     assert records(moved)[0]["entry"] == 20
+
+
+def test_a_data_file_is_printed_with_its_damage(tmp_path):
+    path = csv(tmp_path / "hits.csv", 1)
+    path.write_text(path.read_text().replace("0x4000", "0", 1).replace("3000000", "3oooooo"))
+    result = dump(path, "-n", 3, status=3)
+    lines = result.stdout.splitlines()
+    assert lines[1] == "key=1000000  board=0  channel=1  energy=5  energyshort=4  flags=0"
+    assert lines[3].startswith("key=4000000")
+    assert "hits.csv, byte " in result.stderr
 
 
 def test_a_file_that_is_absent_or_unknown_is_named(tmp_path):

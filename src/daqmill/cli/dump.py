@@ -102,7 +102,7 @@ def _lines(record: dict[str, Any], indent: str) -> Iterator[str]:
     yield indent + "  ".join(
         f"{name}=({len(words)})" if value is words and words else f"{name}={_text(value)}"
         for name, value in record.items()
-        if not _nests(value) and (value or name not in ("missing", "flags", "triggers"))
+        if not _nests(value) and (value != [] or name not in ("missing", "flags", "triggers"))
     )
     for at in range(0, len(words or ()), _WORDS_A_LINE):
         line = (words or [])[at : at + _WORDS_A_LINE]

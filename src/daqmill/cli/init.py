@@ -120,12 +120,12 @@ def _tables(survey: "Survey", folder: Path) -> Iterator[str]:
 
 def _options(found: "Found", several: bool) -> Iterator[str]:
     """The keys that a source may need next, as comments."""
-    from daqmill.sources.source import Source
+    from daqmill.sources.encoded import EncodedSource
 
     if several and found.by == "time":
         yield '# offset = "0 ns"  # added to its times; `daqmill check --offsets` measures it'
     elif several:
         yield "# offset = 0  # added to its trigger numbers"
     for key, field in type(found.source).model_fields.items():
-        if key not in (*Source.model_fields, "url") and field.description:
+        if key not in EncodedSource.model_fields and field.description:
             yield f"# {key}: {' '.join(field.description.split())}"
