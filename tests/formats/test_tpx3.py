@@ -1,0 +1,213 @@
+import json
+import struct
+
+import awkward as ak
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daqmill
+from daqmill.errors import ConfigError
+from tests.sources.reading import chunks, damage, decode_all, mangled, rows_of, source
+
+SECOND = 640_000_000  # ticks
+TANTALUM, EXAMPLE = "Tantalum_IronPowder.tpx3", "Example_1kHz_5frames.tpx3"
+
+
+def pixel(time, x=0, y=0, tot=1):
+    coarse, fine = -(-time // 16) % 2**30, -time % 16
+    address = x // 2 << 9 | y // 4 << 3 | x % 2 << 2 | y % 4
+    return 0xB << 60 | address << 44 | coarse % 2**14 << 30 | tot << 20 | fine << 16 | coarse >> 14
+
+
+def edge(time, kind=0x6F, fine=1, counter=0):
+    return kind << 56 | counter << 44 | time // 2 % 2**35 << 9 | fine << 5
+
+
+def global_time(time):
+    return [0x44 << 56 | time // 16 % 2**32 << 16, 0x45 << 56 | time // 16 >> 32 << 16]
+
+
+def chunk(*words, chip=0):
+    return struct.pack(f"<4sBBH{len(words)}Q", b"TPX3", chip, 0, 8 * len(words), *words)
+
+
+def decoded(data, size=64, signal="pixels", **keys):
+    return decode_all(source("time", format="tpx3", url="x", signal=signal, **keys), data, size)
+
+
+def times(data, **keys):
+    rows, flaws = decoded(data, **keys)
+    assert not flaws
+    return [row["key"] for row in rows]
+
+
+byte = st.integers(0, 255)
+hits = st.tuples(st.integers(0, 10 * SECOND), byte, byte, st.integers(0, 1023))
+chunked = st.lists(st.tuples(st.integers(0, 3), st.lists(hits, max_size=5)), min_size=1, max_size=8)
+
+
+def file_of(listed):
+    return b"".join(chunk(*(pixel(*hit) for hit in some), chip=chip) for chip, some in listed)
+
+
+@given(chunked, st.integers(1, 300))
+def test_pixel_words_give_their_fields_in_windows_of_any_size(listed, size):
+    rows, flaws = decoded(file_of(listed), size)
+    assert not flaws
+    assert rows == [
+        {"key": time, "chip": chip, "x": x, "y": y, "tot": tot}
+        for chip, some in listed
+        for time, x, y, tot in some
+    ]
+
+
+@pytest.mark.parametrize("name", [TANTALUM, EXAMPLE])
+def test_real_files_give_their_listed_values(samples, name):
+    expected = json.loads((samples / "tpx3/expected.json").read_text())[name]
+    read = chunks(source("time", samples, format="tpx3", url=f"tpx3/{name}"), 100_000)
+    key, data = (np.concatenate([getattr(c.rows, part) for c in read]) for part in ("key", "data"))
+    assert len(key) == expected["all_chips"]["hits"] and not damage(read)
+    for chip, values in expected["chips"].items():
+        own = key[data["chip"] == int(chip)]
+        assert (own.min(), own.max()) == (values["t_min"], values["t_max"])
+        assert (own < np.maximum.accumulate(own)).sum() == values["late_hits"]
+        assert data["tot"][data["chip"] == int(chip)].sum() == values["tot_sum"]
+
+
+def test_each_chip_of_a_real_quad_repeats_the_edges(samples):
+    keys = {"format": "tpx3", "url": f"tpx3/{EXAMPLE}", "signal": "TDC"}
+    assert len(rows_of(chunks(source("time", samples, **keys)))) == 21_632
+    rows = rows_of(chunks(source("time", samples, chips=[2], **keys)))
+    rising = [row["key"] for row in rows if row["rising"]]
+    assert len(rows) == 5_408 and np.allclose(np.diff(rising), 10**9, rtol=1e-4)
+
+
+@pytest.mark.parametrize("timeslice", ["20 us", "10 ms", "10 s"])
+def test_tantalum_gives_the_published_clusters_at_any_timeslice_length(
+    samples, tmp_path, timeslice
+):
+    url = str(samples / "tpx3" / TANTALUM)
+    run = daqmill.run(
+        {
+            "output": tmp_path,
+            "build": {"by": "time", "timeslice": timeslice},
+            "sources": {"camera": {"format": "tpx3", "url": url, "signal": "pixels"}},
+            "unfolders": {"events": {"use": "gap", "gap": "200 ns"}},
+            "factories": {"clusters": {"use": "pixel_clusters", "window": "200 ns"}},
+            "outputs": {"events": {"format": "arrow"}},
+        }
+    )
+    events, sizes = run.events, ak.flatten(run.events.clusters["size"])
+    assert run.summary["status"] == "complete"
+    assert (len(events), ak.count(events.hits.time)) == (81_390, 505_721)
+    assert (len(sizes), ak.sum(sizes == 1)) == (108_990, 8_377)
+
+
+def test_one_file_serves_as_a_source_of_pixels_and_one_of_edges(tmp_path):
+    seconds = [1, 41, 42, 200, 1000]
+    words = [[*global_time(s * SECOND), edge(s * SECOND), pixel(s * SECOND + 2)] for s in seconds]
+    (tmp_path / "a.tpx3").write_bytes(b"".join(chunk(*some) for some in words))
+    keys = {"format": "tpx3", "url": str(tmp_path / "a.tpx3")}
+    run = daqmill.run(
+        {
+            "output": tmp_path,
+            "build": {"by": "time"},
+            "sources": {signal: keys | {"signal": signal} for signal in ("pixels", "tdc")},
+            "unfolders": {"events": {"use": "gap", "gap": "200 ns"}},
+            "outputs": {"events": {"format": "arrow"}},
+        }
+    )
+    assert run.events.edges.time.to_list() == [[s * 10**12] for s in seconds]
+    assert run.events.hits.time.to_list() == [[s * 10**12 + 3125] for s in seconds]
+
+
+def test_edges_that_nobody_chose_to_leave_out_are_mentioned_once(caplog):
+    data = chunk(edge(0), pixel(1)) * 3
+    decoded(data)
+    assert not caplog.messages
+    decode_all(source("time", format="tpx3", url="unasked.tpx3"), data, 24)
+    assert len(caplog.messages) == 1 and 'signal = "tdc"' in caplog.messages[0]
+
+
+def test_edges_have_their_input_direction_and_fine_time():
+    words = [edge(2, 0x6F, 1, 7), edge(4, 0x6A, 12), edge(6, 0x6E, 4), edge(8, 0x6B, 0)]
+    rows, _ = decoded(chunk(*words, chip=3), signal="tdc")
+    assert [tuple(row.values()) for row in rows] == [
+        (3125, 3, 1, 1, 7, 0),
+        (6250 + 2864, 3, 1, 0, 0, 0),
+        (9375 + 781, 3, 2, 1, 0, 0),
+        (12500, 3, 2, 0, 0, 1),
+    ]
+
+
+def test_time_goes_on_where_the_counters_wrap():
+    ticks = [10 * SECOND * i + j for i in range(30) for j in (5000, 0)]
+    assert times(b"".join(chunk(pixel(time)) for time in ticks)) == ticks
+    ticks = [50 * SECOND * i for i in range(9)]
+    data = b"".join(chunk(edge(time)) for time in ticks)
+    assert times(data, signal="tdc") == [time * 3125 // 2 for time in ticks]
+
+
+@pytest.mark.parametrize("mark", [global_time, lambda time: [edge(time)]])
+def test_hits_of_a_sparse_run_follow_global_times_and_edges(mark):
+    ticks = [3 * SECOND, 20 * SECOND, 65 * SECOND, 110 * SECOND]
+    data = chunk(pixel(0)) + b"".join(chunk(*mark(time - 999), pixel(time)) for time in ticks)
+    assert times(data) == [0, *ticks]
+
+
+def test_a_file_that_begins_late_in_a_run_does_not_jump_at_its_first_global_time():
+    start = 1000 * SECOND
+    words = [pixel(start), edge(start + 16), *global_time(start + 32), pixel(start + 48)]
+    first = start % 2**34
+    assert times(chunk(*words)) == [first, first + 48]
+    assert times(chunk(*words), signal="tdc") == [(first + 16) * 3125 // 2]
+
+
+def test_a_garbled_chunk_does_not_turn_the_clock():
+    garbled = chunk(pixel(12 * SECOND), 0xF << 60, pixel(23 * SECOND))
+    rows, flaws = decoded(chunk(pixel(16)) + garbled + chunk(pixel(32)))
+    assert rows[-1]["key"] == 32 and [flaw.reason for flaw in flaws] == ["not a Timepix3 word"]
+
+
+@pytest.mark.parametrize(
+    ("middle", "kept", "complaint"),
+    [
+        (b"rubbish", [], "byte 16: not part of a TPX3 chunk"),
+        (chunk(pixel(2), pixel(3))[:-3], [2], "byte 32: a chunk is cut off"),
+        (chunk(pixel(2), *[0] * 8000)[:16], [2], "byte 31: a chunk is cut off"),
+        (chunk(pixel(2), 0xA << 60), [2], "byte 32: pixels in counting mode"),
+    ],
+)
+@pytest.mark.parametrize("after", [[], [4]])
+def test_damage_costs_only_the_words_that_it_touches(tmp_path, middle, kept, complaint, after):
+    rest = b"".join(chunk(pixel(time)) for time in after)
+    (tmp_path / "a.tpx3").write_bytes(chunk(pixel(1)) + middle + rest)
+    read = chunks(source("time", tmp_path, format="tpx3", url="a.tpx3"))
+    assert [row["key"] for row in rows_of(read)] == [1, *kept, *after]
+    assert [complaint in found.detail for found in damage(read)] == [True]
+
+
+def test_other_files_and_building_by_number_are_refused(tmp_path):
+    (tmp_path / "a.t3pa").write_text("Index\tMatrix Index\tToA\n")
+    with pytest.raises(ConfigError, match="not a Timepix3 raw file"):
+        source("time", tmp_path, format="tpx3", url="a.t3pa").template()
+    with pytest.raises(ConfigError, match="no trigger numbers"):
+        source("number", format="tpx3", url="a")
+
+
+words = st.builds(lambda top, rest: top << 56 | rest, byte, st.integers(0, 2**56 - 1))
+any_chunks = st.lists(st.lists(words, max_size=6).map(lambda some: chunk(*some)), max_size=6)
+
+
+@given(
+    mangled(chunked.map(file_of) | any_chunks.map(b"".join)),
+    st.integers(1, 200),
+    st.sampled_from(["pixels", "tdc"]),
+)
+def test_fuzz_what_follows_damage_is_still_read(data, size, signal):
+    last = chunk(pixel(5, tot=777), edge(6, counter=777), chip=9)
+    rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal)
+    assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
+    assert len(decoded(data, size, signal)[0]) <= len(data) // 8
