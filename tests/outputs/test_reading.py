@@ -122,19 +122,24 @@ def test_histograms_come_as_hist_objects(tmp_path):
     assert daqmill.open(tmp_path).histograms["energy"].values().tolist() == [2, 1]
 
 
-def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path):
+@pytest.mark.parametrize("format", ["lmd", "hld", "prdf"])
+def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path, format):
     def fragments(start):
         rows = np.zeros(50, FRAGMENT)
         rows["start"], rows["size"] = np.arange(50), 1
         words = np.arange(start, start + 50, dtype=np.uint32)
         return events(start, 50, collections={"f": Fragments(np.arange(51), rows, (words,))})
 
-    tap = Tap(tmp_path, ["f"], events={"format": "lmd"}).write(fragments(0)).commit()
+    def words(run):
+        events = run.arrays()
+        return ak.ravel(events[events.kind == "physics"].fragments.words).to_list()
+
+    tap = Tap(tmp_path, ["f"], events={"format": format}).write(fragments(0)).commit()
     run = daqmill.open(tap.write(fragments(50)).folder)
-    assert ak.ravel(run.arrays().fragments.words).to_list() == list(range(50))
+    assert words(run) == list(range(50))
     tap.finish()
-    assert len(run.table()) == 50
-    assert len(daqmill.open(tmp_path).table()) == 100
+    assert words(run) == list(range(50))
+    assert words(daqmill.open(tmp_path)) == list(range(100))
 
 
 @pytest.mark.parametrize("format", ["parquet", "arrow", "root"])

@@ -42,6 +42,18 @@ def test_a_refusal_comes_from_the_format_that_the_name_suggests(tmp_path, name, 
         recognise(tmp_path / name)
 
 
+def test_a_file_without_good_rows_is_refused_with_the_cause(tmp_path):
+    path = csv(tmp_path / "a.csv", 1)
+    path.write_text(path.read_text().replace("000000;", "e6x;"))
+    with pytest.raises(ConfigError, match="TIMETAG is '1e6x'"):
+        recognise(path)
+    path.write_text("BOARD;CHANNEL;TIMETAG;ENERGY\n")
+    assert recognise(path).source.format == "compass"
+    path.write_text("")
+    with pytest.raises(ConfigError, match="is empty"):
+        recognise(path)
+
+
 class Ticks(EncodedSource):
     def recognise(self, head, state):
         if head.data[:4].tobytes() != b"TICK":

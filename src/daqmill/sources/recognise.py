@@ -21,7 +21,8 @@ from daqmill.sources import files
 from daqmill.sources.source import Damage, Source
 
 _HEAD_BYTES = 1 << 20
-_TABLES = (".parquet", ".arrow", ".root")
+# A suffix says only which format to ask first, and whose complaint to show. Most are its name.
+_SUFFIXES = {"csv": "compass", "evt": "prdf", "parquet": "run", "arrow": "run", "root": "run"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ def source_of(section: type[Source], format: str, path: Path, by: str) -> Source
     return section.model_validate(table, context={"folder": Path(), "by": by})
 
 
-def _as_format(format: str, path: Path) -> tuple[Found, int] | None:
-    """Also returns how many bytes at the start are damaged. Raises ConfigError or RunError."""
+def _as_format(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
+    """Also returns the damage at the start. Raises ConfigError or RunError."""
     for by in "number", "time":
         try:
             source = source_of(plugins.load("sources", format), format, path, by)
@@ -52,32 +53,43 @@ def _as_format(format: str, path: Path) -> tuple[Found, int] | None:
                     head, damage = chunk.rows, [*damage, *chunk.damage]
                     if len(head) or chunk.last:
                         break
-            if damage and not len(head):
-                raise ConfigError(damage[0].detail)
-            return Found(source, by, head), sum(len(flaw.raw) for flaw in damage)
+            return Found(source, by, head), damage
     return None
 
 
 def recognise(path: Path) -> Found:
-    """Of several formats that accept a file, the one that finds the least damage wins."""
+    """The first format that reads the file's start, or else the one that finds least damage."""
     if not (path.is_file() or path.is_dir()):
         raise ConfigError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    ours = path.is_dir() or path.suffix.lower() in _TABLES
-    found = []
-    complaint = (
+    if path.is_file() and not path.stat().st_size:
+        raise ConfigError(f"{path}: is empty")
+    suffixes = ["run"] if path.is_dir() else [suffix[1:].lower() for suffix in path.suffixes]
+    hints = {_SUFFIXES.get(suffix, suffix) for suffix in suffixes}
+    found, complaints = [], list[str]()
+    for format in sorted(plugins.installed("sources").names, key=lambda n: (n not in hints, n)):
+        named = format in hints
+        try:
+            tried = _as_format(format, path)
+        except (ConfigError, RunError) as error:
+            complaints[:0] = [str(error)] * named
+            continue
+        if tried is None:
+            continue
+        candidate, damage = tried
+        if len(candidate.head) and not damage:
+            return candidate  # and so the other formats need not be loaded
+        if damage and not len(candidate.head):
+            complaints.append(f"{damage[0].detail} (read as {format})")
+        else:
+            rank = (not len(candidate.head), sum(len(flaw.raw) for flaw in damage), not named)
+            found.append((rank, candidate))
+    if found:
+        return min(found, key=lambda ranked: ranked[0])[1]
+    complaints.append(
         f"{path}: of no format that can be recognised; if it has rows of one size, "
         'describe them in a source with format = "records"'
     )
-    for format in sorted(plugins.installed("sources").names):
-        named = ours if format == "run" else f".{format}" in map(str.lower, path.suffixes)
-        try:
-            if (tried := _as_format(format, path)) and (len(tried[0].head) or named):
-                found.append(((not len(tried[0].head), tried[1], not named), tried[0]))
-        except (ConfigError, RunError) as error:
-            complaint = str(error) if named else complaint
-    if not found:
-        raise ConfigError(complaint)
-    return min(found, key=lambda candidate: candidate[0])[1]
+    raise ConfigError(complaints[0])
 
 
 @dataclass(frozen=True)
