@@ -236,7 +236,7 @@ def test_hldprint_reads_what_we_write(samples, tmp_path, format, name):
     events = run.arrays("table")
     assert text.count("*** Event #") == len(events)
     words = bytes.fromhex("".join(re.findall(r"\] ([0-9a-f]{8})", text)))
-    assert np.array_equal(np.frombuffer(words, ">u4"), ak.ravel(events.fragments.words))
+    assert words == ak.ravel(events.fragments.words).to_numpy().astype(">u4").tobytes()
 
 
 @given(mangled(described.map(events_of).map(file_of)), st.integers(1, 400))
