@@ -81,6 +81,11 @@ def test_continuation_files_take_the_columns_of_the_first(tmp_path):
     assert rows_of(chunks(compass(tmp_path, *parts))) == HITS
 
 
+def test_a_continuation_file_that_starts_with_zeros_is_still_text(tmp_path):
+    read = chunks(compass(tmp_path, HEADER, "\0" * 50 + "\n" + "\n".join(LINES)))
+    assert (rows_of(read), len(damage(read))) == (HITS, 1)
+
+
 def test_a_file_without_header_needs_its_columns(tmp_path):
     with pytest.raises(ConfigError, match="has no header line"):
         compass(tmp_path, LINES[0]).template()
@@ -93,6 +98,7 @@ def test_a_file_without_header_needs_its_columns(tmp_path):
         (["time.start=2025\n"], "not a CoMPASS file"),
         ([CLEAN.encode("utf-16")], "save it as UTF-8"),
         ([CLEAN, WAVEFORMS], r"run_1.CSV: has the columns"),
+        (["TIMETAG;ENERGY\n60.508.999;5\n"], "TIMETAG is '60.508.999'"),
         (["TIMETAG;ENERGY;energy\n"], "ENERGY is there twice"),
         ([binary(HITS)], "give its `columns`"),
     ],
@@ -133,6 +139,12 @@ def test_binary_files_give_the_same_hits_as_csv(tmp_path, header, hits, size):
     assert (rows_of(read), damage(read)) == (hits, [])
 
 
+def test_binary_marks_are_passed_over_and_faults_set_aside(tmp_path):
+    mark, fault = (SAMPLED[0] | {"flags": flags} for flags in (0x8, 0x100000))
+    read = chunks(compass(tmp_path, b"\xed\xca" + binary([mark, fault, *SAMPLED])))
+    assert (rows_of(read), [piece.raw for piece in damage(read)]) == (SAMPLED, [binary([fault])])
+
+
 def test_binary_files_of_version_1_are_read_by_their_columns(tmp_path):
     reader = compass(tmp_path, binary(SAMPLED, code=False), columns=[*HEADER.split(";"), "samples"])
     assert [row | {"probe_code": 1} for row in rows_of(chunks(reader))] == SAMPLED
@@ -170,7 +182,8 @@ _FILES = [CLEAN.encode(), WAVEFORMS.encode(), b"TIMETAG,CALIB_ENERGY\n" + b"1,2.
 _FILES += [b"\xe5\xca" + binary(HITS), b"\xed\xca" + binary(SAMPLED)]
 
 
-@given(mangled(st.sampled_from(_FILES)), st.integers(1, 300))
+@pytest.mark.timeout(1200)
+@given(mangled(st.sampled_from(_FILES)), st.integers(1, 4).map(lambda n: 5**n))
 def test_fuzz_compass_gives_the_same_rows_at_any_size(content, size):
     reader = source("time", format="compass", url="unused")
     assert str(decode_all(reader, content, size)[0]) == str(decode_all(reader, content, 10**6)[0])

@@ -98,7 +98,7 @@ def test_only_fragments_can_be_written():
 
 @needs_mbsprint
 def test_mbsprint_reads_our_file(tmp_path):
-    command = ["mbsprint", written(tmp_path, simple(30)), "-all"]
+    command = ["mbsprint", written(tmp_path, simple(30)), "-num", "30"]
     printed = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     assert re.findall(r"Event +(\d+)", printed) == [str(n) for n in range(30)]
 

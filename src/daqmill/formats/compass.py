@@ -1,9 +1,9 @@
 """CAEN CoMPASS list-mode files, as CSV or binary."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from daqmill.errors import suggest
 from daqmill.formats import compass_binary, compass_csv
@@ -34,6 +34,12 @@ class CompassSource(EncodedSource):
     columns: Annotated[tuple[str, ...], AfterValidator(_known)] | None = None
     """The columns of data without a header, and those that a live source will have."""
 
+    @model_validator(mode="after")
+    def _has_no_numbers(self) -> Self:
+        if self._by == "number":
+            raise ValueError('CoMPASS hits have no trigger number; set build.by = "time"')
+        return self
+
     @property
     def counts_from(self) -> str:
         return "the start of its CoMPASS run"
@@ -42,6 +48,11 @@ class CompassSource(EncodedSource):
         opening = self._opening(head, state)
         if opening is None:
             raise ValueError("not a CoMPASS file: no line names the column TIMETAG")
+        if opening.state["separator"]:
+            rest = Window(head.data[opening.used :], opening.used, False)
+            decoded = compass_csv.decode(rest, opening.state)
+            if decoded.flaws and not len(decoded.rows):
+                raise ValueError(f"no line can be read as a hit: {decoded.flaws[0].reason}")
         return opening.state
 
     def empty(self, state: Any) -> Rows:
@@ -50,7 +61,7 @@ class CompassSource(EncodedSource):
     def decode(self, window: Window, state: Any) -> Decoded:
         if window.offset == 0:
             if state is None and self.live:
-                state = {"columns": list(self.columns or _USUAL), "separator": ";"}
+                state = {"columns": list(self.columns or _USUAL)}
             try:
                 opening = self._opening(window, state)
             except ValueError as error:
@@ -74,13 +85,14 @@ class CompassSource(EncodedSource):
         known = before["columns"] if before else self.columns
         if columns := compass_binary.announced(window.data):
             opening = Decoded(no_hits(columns), 2, {"columns": columns, "separator": None})
-        elif np.all(window.data[:8]):
+        elif np.all(window.data[:8]) or (before and before.get("separator")):
             found = compass_csv.opening(window, known)
             if found is None:
                 return None
             opening = found
         elif known:
-            opening = Decoded(no_hits(known), 0, {"columns": list(known), "separator": None})
+            columns = [name for name in COLUMNS if name in (*known, *compass_binary.ALWAYS)]
+            opening = Decoded(no_hits(columns), 0, {"columns": columns, "separator": None})
         else:
             raise ValueError(
                 "neither UTF-8 text nor binary data with a CoMPASS header; if it is text, save "

@@ -20,6 +20,8 @@ from daqmill.sources.decoder import Decoded, Flaw, Window, runs
 _SEPARATORS = ";,\t| "
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
 _MAX_TITLE_BYTES = 60_000
+# With more samples than this, a column for each is slower than splitting the lines.
+_MAX_SAMPLE_COLUMNS = 2000
 _HEX = r"0[xX][0-9a-fA-F]{1,15}"
 _WHOLE = rf"(?:\+?0*[0-9]{{1,19}}(?:[.,]00?)?|{_HEX})"
 _REAL = r"[-+]?(?:(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]{1,3})?|(?i:nan|inf))"
@@ -83,7 +85,7 @@ def opening(window: Window, known: Sequence[str] | None) -> Decoded | None:
 def decode(window: Window, state: Any) -> Decoded:
     data = window.data if window.final else window.data[: _after_last_line(window.data)]
     names, separator = state["columns"], state["separator"]
-    if len(data) and "samples" not in names and all(names):
+    if len(data) and all(names):
         with suppress(pa.ArrowInvalid):
             if (rows := _clean(data, names, separator)) is not None:
                 return Decoded(rows, len(data), state)
@@ -100,17 +102,29 @@ def _after_last_line(data: U8) -> int:
 
 
 def _clean(data: U8, names: list[str], separator: str) -> Rows | None:
-    types = {name: pa.from_numpy_dtype(np.dtype(COLUMNS[name])) for name in names}
+    """The hits, if all lines are as CoMPASS writes them and their waveforms are of one length."""
+    plain = [name for name in names if name != "samples"]
+    types = {name: pa.from_numpy_dtype(np.dtype(COLUMNS[name])) for name in plain}
+    length = 0
+    if "samples" in names:
+        first = data[: 8 * _MAX_SAMPLE_COLUMNS].tobytes().lstrip().splitlines()[:1]
+        length = b"".join(first).count(separator.encode()) + 1 - len(plain)
+        if not 0 < length <= _MAX_SAMPLE_COLUMNS:
+            return None
+        types |= dict.fromkeys(map(str, range(length)), pa.uint16())
     table = csv.read_csv(
         pa.py_buffer(data),
-        csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=list(types)),
         csv.ParseOptions(delimiter=separator, quote_char=False),
         csv.ConvertOptions(column_types=types, null_values=[]),
     )
-    columns = {name: table[name].to_numpy() for name in names}
+    columns, samples = {name: table[name].to_numpy() for name in plain}, _NO_SAMPLES
     if np.any(columns["timetag"] > _LIMITS["timetag"]) or np.any(columns.get("flags", 0) & FAULTS):
         return None
-    return hits(columns, _NO_SAMPLES)
+    if length:
+        columns["samples"] = np.full(len(table), length)
+        samples = np.array([column.to_numpy() for column in table.columns[len(plain) :]]).T.ravel()
+    return hits(columns, samples)
 
 
 def _cell(name: str, separator: str) -> str:
@@ -139,7 +153,7 @@ def _complaint(line: str, names: Sequence[str], separator: str) -> str:
         return f"a line has {len(cells)} of {len(names)} columns"
     for name, cell in zip(names, cells, strict=False):
         if not re.fullmatch(_cell(name, separator), cell):
-            what = "a number" if name == "calib_energy" else "a whole number with all its digits"
+            what = "a number" if name == "calib_energy" else "a whole number in plain digits"
             return f"{name.upper()} is {cell[:40]!r}, which is not {what}"
     return ""
 

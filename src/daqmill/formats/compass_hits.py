@@ -1,7 +1,7 @@
 """The hits of CoMPASS, whether they were stored as text or binary."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import awkward as ak
@@ -27,7 +27,7 @@ COLUMNS = {
 _BY_LETTERS = {name.replace("_", ""): name for name in COLUMNS}
 
 # Flags of records that are no hits: the board's own marks, and its reports of faults.
-_MARK = 0x8
+MARK = 0x8
 FAULTS = 0x80000 | 0x100000 | 0x200000
 FAULT = "the board reports a lost clock lock, overheating or an ADC shutdown"
 
@@ -37,20 +37,27 @@ def column_name(text: str) -> str:
     return _BY_LETTERS.get(re.sub(r"[\W_]", "", text.lower()), "")
 
 
+def hit_type(names: Container[str]) -> np.dtype[np.void]:
+    """A binary record without its time and its waveform."""
+    plain = (name for name in COLUMNS if name in names and name not in ("timetag", "samples"))
+    return np.dtype([(name, COLUMNS[name]) for name in plain])
+
+
+def waveforms(counts: I64, samples: U16) -> ak.Array:
+    offsets = ak.index.Index64(offsets_of(counts))
+    lists = ak.contents.ListOffsetArray(offsets, ak.contents.NumpyArray(samples))
+    return ak.Array(ak.contents.RecordArray([lists], ["samples"]))
+
+
 def hits(columns: Mapping[str, NDArray[Any]], samples: U16) -> Rows:
     """`columns["samples"]`, if there is one, says how many of `samples` each hit has."""
-    names = [name for name in COLUMNS if name in columns and name not in ("timetag", "samples")]
     key: I64 = columns["timetag"].astype(np.int64)
-    data = np.empty(len(key), [(name, COLUMNS[name]) for name in names])
-    for name in names:
+    data = np.empty(len(key), hit_type(columns))
+    for name in data.dtype.names or ():
         data[name] = columns[name]
-    nested = None
-    if "samples" in columns:
-        offsets = ak.index.Index64(offsets_of(columns["samples"]))
-        lists = ak.contents.ListOffsetArray(offsets, ak.contents.NumpyArray(samples))
-        nested = ak.Array(ak.contents.RecordArray([lists], ["samples"]))
+    nested = waveforms(columns["samples"], samples) if "samples" in columns else None
     rows = Rows(key, data, nested=nested)
-    if "flags" in columns and (fake := data["flags"] & (_MARK | FAULTS)).any():
+    if "flags" in columns and (fake := columns["flags"] & (MARK | FAULTS)).any():
         return rows[np.flatnonzero(fake == 0)]
     return rows
 
