@@ -178,8 +178,6 @@ class Controller:
         elif now > self._noticed_at + _ABSENT_NOTICE:
             self._noticed_at = now
             log.info("waiting for %s (%.0f s)", ", ".join(absent), now - self._complete_at)
-        if reason := self._sources.mismatch():
-            raise RunError(reason)
         idle = not absent and not len(self._dispatch) and not self._cutter.finished
         jam = self._sources.jam(self._flushed) if idle else None
         if not jam:
@@ -205,6 +203,8 @@ class Controller:
         elif self._dispatch.has_room:
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
+                if reason := self._sources.mismatch():
+                    raise RunError(reason)
                 add = partial(self._ledger.add_cut, self._post.run.number, cut, self._committed)
                 self._write(add, partial(self._dispatch.add, cut))
 
@@ -235,6 +235,9 @@ class Controller:
         def close() -> None:
             try:
                 self._ledger.update(self._post.run.number, status=status, failure=failure)
+            except RunError as error:
+                # The summary has the status too, and a run left open in the ledger can be resumed.
+                log.debug("%s", error)
             finally:
                 self._release()
 

@@ -162,6 +162,7 @@ class Sorter:
             self._set_aside(rows[:late], "late", detail, asides)
             rows = rows[late:]
         if len(rows):
+            rows.key.flags.writeable = False  # in one process, user code gets these very keys
             runs.append(rows)
             if not self._by_time:
                 self._recent.append(rows.key)

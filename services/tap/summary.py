@@ -11,6 +11,7 @@ from daqmill.config.units import SECOND
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
 from daqmill.outputs.sink import RunInfo
+from daqmill.sources.clocks import utc_origin
 from daqmill.wire.messages_pb2 import Slice
 from daqmill.wire.payloads import Parcel
 
@@ -34,6 +35,8 @@ class Totals:
     def __init__(self, run: RunInfo, saved: dict[str, Any] | None) -> None:
         saved = saved or {"tally": {}, "reports": {}, "streaks": {}}
         self._run, self._configuration = run, run.config.model_dump(mode="json")
+        origin = utc_origin(run.config)
+        self._origin = origin and origin.isoformat()
         self.tally: dict[str, float] = saved["tally"]
         self._reports: dict[str, dict[str, Any]] = saved["reports"]
         # By component: its failures since it last worked, and the latest traceback.
@@ -98,6 +101,7 @@ class Totals:
             "retries": 0,
             "seconds": self.seconds(now),
             "started": self._run.started,
+            "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
             "warnings": self._warnings(tree),
         }

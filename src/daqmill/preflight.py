@@ -6,11 +6,13 @@ from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.rows import Rows
+from daqmill.sources.clocks import check_clocks
 
 
 def check(config: Config) -> Plan:
     """Look at the sources, the components and the output folder. Raises ConfigError."""
     _check_sources(config)
+    check_clocks(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigError(f"output: {existing} is not a folder that can be written to")

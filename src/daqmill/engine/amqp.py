@@ -6,6 +6,7 @@ are acknowledged on receipt, and dropped while the broker is away: only the cont
 
 import contextlib
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,8 @@ def connect(url: str) -> pika.Connection:
     """Raises ConfigError, also where trying again may help."""
     checked = parameters(url)
     try:
+        # pika leaks sockets each time that it cannot connect, so it is not asked in vain.
+        socket.create_connection((checked.host, checked.port), timeout=5).close()
         return pika.Connection(checked, timeout=5)
     except Exception as error:  # pika passes on whatever its connection workflow raised
         raise ConfigError(f"no connection to {without_password(url)}: {_why(error)}") from None

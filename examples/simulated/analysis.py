@@ -1,0 +1,13 @@
+import awkward as ak
+
+import daqmill
+
+
+@daqmill.factory
+def strong(hits: ak.Array, *, threshold: int = 20) -> ak.Array:
+    return hits[hits.energy > threshold]
+
+
+@daqmill.trigger
+def pair(left: ak.Array, right: ak.Array) -> ak.Array:
+    return (ak.num(left) > 0) & (ak.num(right) > 0)

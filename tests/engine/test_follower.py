@@ -1,0 +1,56 @@
+from daqmill.engine.follower import Duty, Follower
+from daqmill.engine.loop import perform
+from daqmill.engine.service import Exit, Message, Signal, Work
+from daqmill.errors import RunError
+from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State
+
+FIRST, SECOND = Run(number=1, started=10), Run(number=2, started=20)
+
+
+class Listener(Duty):
+    def __init__(self, post, heard, call):
+        self.run, self.heard = post.run.number, heard
+        post.work("lane", call, heard.append)
+
+    def receive(self, envelope, payload):
+        if envelope.HasField("flush"):
+            self.heard.append((self.run, envelope.flush.key))
+
+
+def follower(heard, call=lambda: "done"):
+    service = Follower("it", lambda post: Listener(post, heard, call))
+
+    def tell(run, **body):
+        return service.handle(Message("it", Envelope(run=run, **body)), 0)
+
+    return service, tell
+
+
+def work_in(instructions):
+    [work] = [instruction for instruction in instructions if isinstance(instruction, Work)]
+    return work
+
+
+def test_messages_and_work_of_the_last_run_are_ignored_in_the_next():
+    service, tell = follower(heard := [])
+    old = work_in(tell(FIRST, state=State()))
+    tell(FIRST, flush=Flush(key=1))
+    new = work_in(tell(SECOND, state=State()))
+    tell(FIRST, state=State())
+    tell(FIRST, flush=Flush(key=2))
+    assert Exit() not in tell(FIRST, state=State(phase=State.ENDED))
+    tell(SECOND, flush=Flush(key=3))
+    service.handle(perform(old), 0)
+    service.handle(perform(new), 0)
+    assert heard == [(1, 1), (2, 3), "done"]
+    assert Exit() in tell(SECOND, state=State(phase=State.ENDED))
+
+
+def test_an_error_in_its_work_goes_with_every_heartbeat():
+    def fail():
+        raise RunError("no luck")
+
+    service, tell = follower([], fail)
+    first = service.handle(perform(work_in(tell(FIRST, state=State()))), 0)
+    again = service.handle(Signal.TICK, 1)
+    assert [message.envelope.heartbeat.failure for message in first + again] == ["no luck"] * 2

@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daqmill.errors import RunError
+from daqmill.guard import Guard
+
+
+def failing_on(bad):
+    def call(start, stop):
+        if bad & set(range(start, stop)):
+            raise ValueError("bad row")
+        return list(range(start, stop))
+
+    return call
+
+
+@given(st.integers(0, 500), st.sets(st.integers(0, 500), max_size=20))
+def test_each_row_either_gives_its_result_or_its_traceback(rows, bad):
+    outcome = Guard().run("it", rows, failing_on(bad), 10)
+    assert [row for part in outcome.results for row in part] == sorted(set(range(rows)) - bad)
+    assert set(outcome.failures) == bad & set(range(rows))
+    assert all("ValueError: bad row" in text for text in outcome.failures.values())
+
+
+def test_many_failures_in_a_row_fail_the_run():
+    with pytest.raises(RunError, match="it failed on 100 events in a row"):
+        Guard().run("it", 10**6, failing_on(set(range(50, 200))), 10)

@@ -1,0 +1,154 @@
+"""The bus between processes, on a real broker."""
+
+import hmac
+import os
+import subprocess
+from contextlib import ExitStack
+from queue import Empty, SimpleQueue
+
+import numpy as np
+import psutil
+import pytest
+import zmq
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daqmill
+from daqmill.config.load import load
+from daqmill.engine.dataport import DataPort
+from daqmill.engine.rabbit import Network, RabbitBus
+from daqmill.engine.service import Message
+from daqmill.launch.broker import LocalBroker, free_ports
+from daqmill.wire.messages_pb2 import Envelope, Flush
+from tests.system.stack import Stack, command, experiment, wait_for, write_config
+
+
+class Peer:
+    def __init__(self, stack, config, network, address):
+        self.inbox, self.address = SimpleQueue(), address
+        self.bus = RabbitBus(config, network, [address])
+        self.bus.start(self.inbox.put, self.inbox.put)
+        stack.callback(self.bus.close)
+
+    def send(self, other, key, payload=None):
+        envelope = Envelope(sender=self.address, flush=Flush(key=key))
+        self.bus.send(Message(other.address, envelope, payload))
+
+    def reach(self, other, key, payload=None):
+        """Send until it arrives. Returns all that arrived until then."""
+        arrived = []
+        while not arrived or arrived[-1].envelope.flush.key != key:
+            self.send(other, key, payload)
+            try:
+                arrived.append(other.inbox.get(timeout=0.3))
+            except Empty:
+                continue
+        return arrived
+
+
+@pytest.fixture
+def peers(broker):
+    config = load(experiment("number"))
+    with ExitStack() as stack:
+        yield lambda address, secret="ours", host="127.0.0.1": Peer(
+            stack, config, Network(broker, secret, host), address
+        )
+
+
+def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, monkeypatch):
+    sender, receiver = peers("a"), peers("b")
+    sender.reach(receiver, 1)
+    payload, offer = np.zeros(100_000), DataPort.offer
+
+    def damaging(port, name, frames):
+        payload[-1] = 1
+        offer(port, name, frames)
+
+    monkeypatch.setattr(DataPort, "offer", damaging)
+    sender.send(receiver, 2, payload)
+    wait_for(lambda: "does not match its checksum" in caplog.text)
+    arrived = sender.reach(receiver, 3, payload)
+    assert 2 not in [message.envelope.flush.key for message in arrived]
+    assert np.array_equal(arrived[-1].payload, payload)
+
+
+def test_a_process_with_another_secret_is_not_heard(peers, caplog):
+    stranger, friend, receiver = peers("a", "theirs"), peers("b"), peers("c")
+    wait_for(lambda: stranger.send(receiver, 1) or "another config or secret" in caplog.text)
+    assert {message.envelope.sender for message in friend.reach(receiver, 2)} == {"b"}
+
+
+def test_the_data_port_serves_only_those_with_the_secret():
+    port = DataPort("127.0.0.1", 0, b"ours")
+    port.offer(b"first", [b"private"])
+    port.offer(b"second", [b"also private"])
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.connect(port.endpoint)
+        client.send_multipart([b"first"])
+        client.send_multipart([b"first", hmac.digest(b"theirs", b"first", "sha256")])
+        client.send_multipart([b"second", hmac.digest(b"ours", b"second", "sha256")])
+        assert client.recv_multipart() == [b"second", b"also private"]
+
+
+def test_a_data_port_beyond_loopback_needs_a_secret(tmp_path):
+    config = write_config(tmp_path, experiment("number"))
+    environment = {name: value for name, value in os.environ.items() if name != "DAQMILL_SECRET"}
+    options = ["--broker", "amqp://127.0.0.1:1", "--host", "eth0"]
+    result = command("serve", "atp", config, *options, env=environment)
+    assert (result.returncode, "needs DAQMILL_SECRET" in result.stderr) == (2, True)
+
+
+def test_fuzz_a_changed_message_is_never_delivered(peers):
+    sender, receiver = peers("a", host=None), peers("b", host=None)
+    bodies = []
+    sender.bus._bulk.publish = lambda _, pieces: bodies.extend(pieces)
+    sender.send(receiver, 5, np.arange(4))
+    [body] = wait_for(lambda: bodies)
+    receiver.bus._receive("b", body)
+    assert receiver.inbox.get_nowait().payload.tolist() == [0, 1, 2, 3]
+
+    @given(st.integers(0, len(body) - 1), st.integers(1, 255), st.binary())
+    def check(at, flip, noise):
+        for changed in (body[:at], body[:at] + bytes([body[at] ^ flip]) + body[at + 1 :], noise):
+            receiver.bus._receive("b", changed)
+        while not receiver.inbox.empty():  # a change of padding
+            assert receiver.inbox.get().payload.tolist() == [0, 1, 2, 3]
+
+    check()
+
+
+def test_no_password_is_shown_anywhere(tmp_path, broker):
+    password = broker.split(":")[2].partition("@")[0]
+    config = write_config(tmp_path, experiment("number", events="endless", rate=100))
+    with Stack(config, "--broker", broker) as stack:
+        stack.wait_for_commits()
+        titles = [
+            " ".join(psutil.Process(p.pid).cmdline()) for p in (stack.process, *stack.services())
+        ]
+        assert stack.stop() == 0
+    files = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
+    wrong = command("run", config, "--broker", broker.replace(password, f"{password}x"))
+    assert (wrong.returncode, "wrong user or password" in wrong.stderr) == (2, True)
+    malformed = command("run", config, "--broker", broker.replace("amqp://", "amqp:/"))
+    assert malformed.returncode == 2
+    assert not [
+        text for text in (*titles, *files, wrong.stderr, malformed.stderr) if password in text
+    ]
+
+
+def test_amqps_works_and_checks_the_certificate(tmp_path, monkeypatch):
+    key, certificate, [port] = tmp_path / "key.pem", tmp_path / "cert.pem", free_ports(1)
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
+    options = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request, *options], check=True, capture_output=True)
+    settings = (
+        f"listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.verify = verify_none\n"
+        f"ssl_options.certfile = {certificate}\nssl_options.keyfile = {key}\n"
+    )
+    config = write_config(tmp_path, experiment("number", events=1000) | {"transport": "broker"})
+    with LocalBroker(settings) as local:
+        url = f"{local.url.replace('amqp:', 'amqps:').rpartition(':')[0]}:{port}/"
+        with pytest.raises(daqmill.ConfigError, match="certificate is not trusted"):
+            daqmill.run(config, broker=url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert daqmill.run(config, broker=url).summary["events"] == 1000

@@ -1,0 +1,118 @@
+"""Runs the real command, and finds its processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from daqmill.outputs.journal import last_record
+
+COMMAND = str(Path(sys.executable).with_name("daqmill"))
+USER_CODE = Path(__file__).with_name("user_code.py")
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
+
+
+def write_config(folder, tables):
+    folder.mkdir(exist_ok=True)
+    path = folder / "run.toml"
+    path.write_text("".join(f"{key} = {toml(value)}\n" for key, value in tables.items()))
+    return path
+
+
+def experiment(by, names=("a", "b"), **keys):
+    """Simulated sources, and components that use every service of the build mode."""
+    sources = {name: {"format": "simulator", "id": i} | keys for i, name in enumerate(names)}
+    tables = {
+        "partition": f"test-{os.urandom(4).hex()}",
+        "build": {"by": by},
+        "sources": sources,
+        "outputs": {"events": {"format": "arrow", "select": "accepted"}},
+    }
+    if by == "number":
+        tables["triggers"] = {"odd": {"use": f"{USER_CODE}:odd_word", "prescale": 2}}
+        tables["factories"] = {"size": {"use": f"{USER_CODE}:size"}}
+        return tables
+    tables["outputs"]["timeslices"] = {"format": "parquet", "level": "timeslice", "select": "all"}
+    return tables | {
+        "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
+        "factories": {"clusters": {"use": "clusters"}},
+        "triggers": {"several": {"use": f"{USER_CODE}:several"}},
+        "folders": {"totals": {"use": "sum", "inputs": ["clusters"]}},
+    }
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.02)
+    return result
+
+
+class Stack:
+    """A `daqmill run` in the background."""
+
+    def __init__(self, config, *options, output=None):
+        self.folder = (output or config.parent / "out") / "run-000001"
+        self._log = config.with_suffix(".log")
+        with self._log.open("a") as log:
+            arguments = [COMMAND, "run", config, *options]
+            self.process = psutil.Popen(arguments, stdout=log, stderr=log, start_new_session=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        print(self.log)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def services(self, role=""):
+        found = []
+        for child in self.process.children():
+            with suppress(psutil.Error):
+                if " ".join(child.cmdline()).startswith(f"daqmill serve {role}"):
+                    found.append(child)
+        return found
+
+    def events(self):
+        record = last_record(self.folder)
+        return record["summary"]["events"] if record else 0
+
+    def wait_for_commits(self, count=1):
+        for _ in range(count):
+            before = self.events()
+            wait_for(
+                lambda before=before: self.events() > before or self.process.poll() is not None
+            )
+            assert self.process.poll() is None, "the run has ended"
+
+    def stop(self):
+        """Ctrl-C. Returns the exit status."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(90)
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()

@@ -1,0 +1,112 @@
+"""Faults at random moments, on real processes and a real broker. FAULTS sets how many in all."""
+
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import daqmill
+from daqmill.launch.broker import LocalBroker
+from tests.system.stack import Stack, experiment, wait_for, write_config
+
+FAULTS = int(os.environ.get("FAULTS", 24))
+RATE = 2000
+
+
+def control(broker, *arguments):
+    command = ["rabbitmqctl", "--quiet", *arguments]
+    return subprocess.run(command, env=broker.environment, check=True, capture_output=True).stdout
+
+
+def stall(send, seconds):
+    """The next faults come while it is still stopped."""
+
+    def go_on():
+        with suppress(psutil.Error):
+            send(signal.SIGCONT)
+
+    send(signal.SIGSTOP)
+    threading.Timer(seconds, go_on).start()
+
+
+def strike_broker(broker, how, rng):
+    if how == "kill":
+        broker.start()
+    elif how == "stall":
+        broker.signal(signal.SIGSTOP)
+        time.sleep(rng.uniform(0.5, 3))
+        broker.signal(signal.SIGCONT)
+    elif how == "memory alarm":
+        control(broker, "set_vm_memory_high_watermark", "0")
+        control(broker, "set_vm_memory_high_watermark", "0.6")
+    else:
+        control(broker, "set_disk_free_limit", "1000000GB")
+        control(broker, "set_disk_free_limit", "50MB")
+
+
+def strike(process, how, rng):
+    with suppress(psutil.NoSuchProcess):
+        if how == "stall":
+            # The longest stall outlasts the broker's heartbeats, so the process loses its queues.
+            stall(process.send_signal, rng.choice([0.3, 1, 1, 2, 3, 3, 35 if FAULTS > 99 else 4]))
+        else:
+            process.send_signal(signal.SIGKILL if how == "kill" else signal.SIGTERM)
+
+
+def faults(roles, rng):
+    """Every fault on every target comes up before any comes again."""
+    while True:
+        deck = [(role, how) for role in roles for how in ("kill", "kill", "stall", "term")]
+        deck += [("broker", how) for how in ("kill", "stall", "memory alarm", "disk alarm")]
+        rng.shuffle(deck)
+        yield from sorted(deck, key=lambda fault: FAULTS < 99 and fault != ("broker", "kill"))
+
+
+@pytest.mark.parametrize(("by", "transport"), [("number", "broker"), ("time", "tcp")])
+def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport):
+    rng, done = random.Random(f"{by} {os.environ.get('SEED', 0)}"), Counter()
+    period = {"period": f"{10**6 // RATE} us"} if by == "time" else {"max_size": "200 B"}
+    tables = experiment(by, ("a", "b", "c"), events="endless", missing=0.01, **period)
+    tables |= {"transport": transport, "replicas": {"atp": 2}}
+    calm = write_config(tmp_path / "calm", tables)
+    # Two sources are live, and set the pace. The third is read like a file.
+    tables["sources"]["c"]["buffer"] = "4 MB"
+    for name in "ab":
+        tables["sources"][name] |= {"rate": RATE, "timeout": "1 h"}
+    roles = ["controller", "seb", "atp", "mapper", "tap"] + ["unfolder", "folder"] * (by == "time")
+    memory = set(Path("/dev/shm").glob("*daqmill*"))
+    config = write_config(tmp_path, tables)
+    with LocalBroker() as broker, Stack(config, "--broker", broker.url) as stack:
+        stack.wait_for_commits()
+        for _, (target, how) in zip(range(FAULTS // 2), faults(roles, rng), strict=False):
+            time.sleep(rng.uniform(0, 0.5))
+            if target == "broker":
+                strike_broker(broker, how, rng)
+            else:
+                strike(rng.choice(wait_for(lambda role=target: stack.services(role))), how, rng)
+            done[target, how] += 1
+            if rng.random() < 0.5:
+                stack.wait_for_commits()
+        stack.wait_for_commits(2)
+        assert stack.stop() == (3 if by == "number" else 0)
+        wait_for(lambda: not control(broker, "list_queues", "--no-table-headers").strip())
+    assert set(Path("/dev/shm").glob("*daqmill*")) <= memory
+
+    run = daqmill.open(stack.folder)
+    summary, count = run.summary, run.summary["events"] * 101 // 100 + 100
+    undisturbed = daqmill.run(calm, settings=[f"sources.{name}.events={count}" for name in "abc"])
+    print(
+        f"{done.total()} faults, {summary['events']} events, {summary['retries']} retries: {done}"
+    )
+    assert (summary["set_aside"], len(run.table())) == (0, summary["accepted"])
+    for name in run.outputs:
+        table = run.table(name)
+        assert len(table) and table.equals(undisturbed.table(name)[: len(table)])

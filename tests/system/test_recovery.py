@@ -1,0 +1,110 @@
+"""Real deaths: of the whole run, of user code and of the disk."""
+
+import os
+import subprocess
+
+import pytest
+
+import daqmill
+from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
+
+
+@pytest.mark.parametrize("over_broker", [False, True])
+def test_resume_finishes_a_run_of_which_every_process_was_killed(tmp_path, broker, over_broker):
+    tables = experiment("time", events=100_000, buffer="1 MB", rate=50_000, disorder="1 ms")
+    config, options = write_config(tmp_path, tables), ["--broker", broker] * over_broker
+    with Stack(config, *options) as stack:
+        stack.wait_for_commits(2)
+    crashed = daqmill.open(stack.folder)
+    committed = crashed.table().combine_chunks()
+    assert crashed.summary["status"] == "running"
+    assert len(committed) == crashed.summary["accepted"] > 0
+
+    changed = command("run", config, "--resume", "--set", "unfolders.events.gap=1us")
+    assert (changed.returncode, "unfolders: not as run 1 began" in changed.stderr) == (2, True)
+    assert command("run", config, "--resume", *options).returncode == 0
+    resumed, undisturbed = daqmill.open(stack.folder), daqmill.run(config)
+    for name in resumed.outputs:
+        assert resumed.table(name).equals(undisturbed.table(name))
+    assert resumed.table()[: len(committed)].equals(committed)
+    assert "no unfinished run" in command("run", config, "--resume").stderr
+
+
+def test_the_services_end_when_only_their_supervisor_is_killed(tmp_path):
+    with Stack(write_config(tmp_path, experiment("number", events="endless", rate=100))) as stack:
+        stack.wait_for_commits()
+        [service] = stack.services()
+        stack.process.kill()
+        wait_for(lambda: not service.is_running() or service.status() == "zombie")
+
+
+def faulty(how, **parameters):
+    tables = experiment("number", events=5000) | {"triggers": {}}
+    use = {"use": f"{USER_CODE}:faulty", "how": how, "timeout": "1 s" if how == "hang" else "10 s"}
+    return tables | {"factories": {"next": use | parameters}}
+
+
+@pytest.mark.parametrize(
+    ("how", "detail", "over_broker"),
+    [
+        ("raise", "ValueError: no good", False),
+        ("crash", "SIGSEGV", False),
+        ("exit", "exit status 7", True),
+        ("hang", "timeout of 1 s", True),
+    ],
+)
+def test_user_code_that_fails_costs_only_its_event(tmp_path, broker, how, detail, over_broker):
+    config = write_config(tmp_path, faulty(how, at=3456))
+    result = command("run", config, *["--broker", broker] * over_broker)
+    assert result.returncode == 3, result.stderr
+    run = daqmill.open(tmp_path / "out")
+    assert run.events.next.tolist() == [key + 1 for key in range(1, 5001) if key != 3456]
+    [aside] = run.set_aside
+    assert (aside["origin"], aside["data"]["key"]) == ("next", 3456)
+    assert [len(fragment["words"]) for fragment in aside["data"]["fragments"]] == [16, 16]
+    assert detail in aside["detail"]
+    assert how == "exit" or "user_code.py" in aside["detail"]
+
+
+@pytest.mark.parametrize(("how", "events"), [("raise", 5000), ("raise", 7), ("crash", 5000)])
+def test_user_code_that_fails_on_everything_fails_the_run(tmp_path, how, events):
+    settings = [f"sources.{name}.events={events}" for name in "ab"]
+    with pytest.raises(daqmill.RunError, match=r"next failed on \d+ events in a row"):
+        daqmill.run(write_config(tmp_path, faulty(how)), settings=settings)
+    assert daqmill.open(tmp_path / "out").summary["status"] == "failed"
+
+
+def test_a_component_that_is_slow_to_start_is_waited_for_aloud(tmp_path):
+    gated = {"use": f"{USER_CODE}:Gated", "gate": str(tmp_path / "gate"), "timeout": "1 s"}
+    with Stack(write_config(tmp_path, faulty("") | {"factories": {"gated": gated}})) as stack:
+        wait_for(lambda: "waiting for mapper" in stack.log)
+        (tmp_path / "gate").touch()
+        assert stack.process.wait() == 0
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
+    if os.geteuid() or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_fails_the_run_and_resume_finishes_it(tmp_path, small_disk):
+    tables = experiment("number", events=100_000) | {"triggers": {}, "factories": {}}
+    tables["build"]["slice_size"] = "500 kB"
+    config = write_config(tmp_path, tables | {"output": str(small_disk)})
+    result = command("run", config)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert str(small_disk) in result.stderr
+    assert "No space left" in result.stderr or "disk is full" in result.stderr
+    failed = daqmill.open(small_disk)
+    assert 0 < len(failed.events) == failed.summary["events"] < 100_000
+
+    subprocess.run(["mount", "-o", "remount,size=200m", small_disk], check=True)
+    resumed = daqmill.run(config, resume=True)
+    assert resumed.summary["status"] == "complete"
+    assert resumed.table().equals(daqmill.run(config, settings=[f"output={tmp_path}"]).table())
