@@ -9,7 +9,7 @@ from daqmill.components import arrays
 from daqmill.components.declare import factory
 
 
-@factory(native=True)
+@factory(native=True, fields=("field",))
 def linear(
     hits: ak.Array,
     *,

@@ -9,7 +9,7 @@ from daqmill.components.declare import trigger
 from daqmill.kernel import Bool
 
 
-@trigger(native=True)
+@trigger(native=True, fields=("distinct",))
 def multiplicity(
     hits: ak.Array,
     *,

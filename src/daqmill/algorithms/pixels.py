@@ -13,7 +13,7 @@ from daqmill.kernel import I64, inline
 _MAX_PIXELS = 1 << 28
 
 
-@factory(native=True)
+@factory(native=True, fields=("weight",))
 def pixel_clusters(hits: ak.Array, *, window: Length, weight: str = "tot") -> ak.Array:
     """A hit joins, and merges, the clusters that it touches if they began within `window`."""
     offsets, items = arrays.lists(hits.layout)

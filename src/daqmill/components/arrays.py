@@ -115,8 +115,8 @@ def joined(pieces: Sequence[Layout]) -> Layout:
 
 def of_values(values: Sequence[Any]) -> Layout:
     """One row for each of what Python code gave: numbers, lists, dicts or arrays."""
-    if values and all(isinstance(value, ak.Array) for value in values):
-        items = joined([value.layout for value in values])
+    if values and all(isinstance(value, ak.Array | np.ndarray) for value in values):
+        items = joined([ak.to_layout(value) for value in values])
         return listed(offsets_of([len(value) for value in values]), items)
     return ak.from_iter(values, highlevel=False)
 

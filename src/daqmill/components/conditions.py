@@ -53,6 +53,7 @@ class Intervals:
     def __init__(self, node: Node, config: Config, reach: int) -> None:
         self._node, self._config, self._reach = node, config, reach
         self._log: Log | None = None
+        self._size, self._unreadable = -1, False
 
     def _keys(self, name: str) -> int:
         return keys(getattr(self._node.section, name, None) or 0, self._config, name)
@@ -78,7 +79,9 @@ class Intervals:
             table = Table.of(log.key[rows], sources, collections=columns)
         until = np.append(table.key[1:], END)[: len(table)]
         if section and section.url:
-            until = np.append(log.key[1:], END)[rows]
+            # With newer readings unknown, the last known one must not stand in for them.
+            until = np.append(log.key[1:], log.key[-1:] + 1 if self._unreadable else END)[rows]
+            work.count(f"conditions/{name}/unreadable", self._unreadable)
         # An event that is exactly `max_age` old is still within the interval.
         for length in (self._keys("every"), (age := self._keys("max_age")) and age + 1):
             until = np.minimum(until, shifted(table.key, length)) if length else until
@@ -90,12 +93,16 @@ class Intervals:
             work.count(f"levels/{name}/built", through - before)
 
     def _current_log(self) -> Log:
-        """A log may grow during the run. Nothing waits for it."""
-        section = self._node.section
+        """A log may grow during the run. Nothing waits for it, and its faults stop nothing."""
+        section, known = self._node.section, self._log is not None
         try:
-            if self._log is None or self._log.size != section.url.stat().st_size:
-                self._log = read_log(section, self._config.build.by, self._node.where)
+            if (size := section.url.stat().st_size) != self._size:
+                self._size = size
+                self._log = read_log(section, self._config.build.by, self._node.where, known)
+                self._unreadable = False
         except (ConfigError, OSError) as error:
-            if self._log is None:
+            if not known:
                 raise RunError(str(error)) from None
+            self._size, self._unreadable = self._size if section.url.exists() else -1, True
+        assert self._log
         return self._log

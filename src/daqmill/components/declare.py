@@ -24,6 +24,7 @@ class Declaration:
     inputs: Sequence[str] | None = None  # of `unfold(parent, child, index)`
     outputs: Sequence[str] | None = None
     reach: str | int | Callable[..., int] | None = None  # a function gets the parameters
+    fields: Sequence[str] = ()  # the parameters that name a field of its first input
     native: bool = False  # takes unsigned and strided fields as they are
     fallible: bool = True  # may fail on an event, whose raw data must then be at hand
 
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     inputs: Sequence[str]
     outputs: Sequence[str]
     reach: str | int | Callable[..., int]
+    fields: Sequence[str]
     native: bool
     fallible: bool
 

@@ -85,6 +85,12 @@ class Graph:
     written: dict[str, list[str]]  # by output: its collections
     idle: list[Node]  # those of levels that this input does not have
 
+    def split(self, quantity: str) -> tuple[str, list[str]]:
+        """A histogram's "timeslice.totals.events" as an input, and the fields within it."""
+        path = quantity.split(".")
+        at = 2 if path[0] in self.levels else 1
+        return ".".join(path[:at]), path[at:]
+
     def maker(self, wanted: Input) -> Node | None:
         level = self.levels.get(wanted.level)
         return level.makers.get(wanted.name, level.maker) if level else None

@@ -32,15 +32,6 @@ _VERSION = 1
 _LEAST_LOG_BYTES = 1 << 20
 
 
-def _axes(section: Histogram) -> list[Any]:
-    import hist
-
-    return [
-        hist.axis.Regular(bins, low, high, name=name, label=quantity)
-        for name, (quantity, bins, low, high) in zip("xy", section.axes, strict=False)
-    ]
-
-
 def _shape(section: Histogram) -> tuple[int, ...]:
     return tuple(bins + 2 for _, bins, _, _ in section.axes)
 
@@ -60,8 +51,9 @@ def fill(node: Node, work: Work) -> None:
     quantities = []
     for wanted, (quantity, *_) in zip(node.inputs.values(), section.axes, strict=True):
         values = ak.Array(inputs.gather(work, node, wanted, inputs.picked(chosen)))
-        path = quantity.split(".")
-        for field in path[2 if path[0] in work.graph.levels and path[1:] else 1 :]:
+        if not values.fields and str(values.type).endswith("unknown"):
+            return  # Python code that gave only empty lists
+        for field in work.graph.split(quantity)[1]:
             if field not in values.fields:
                 raise RunError(f"{quantity!r}: no field {field!r}; {suggest(field, values.fields)}")
             values = values[field]
@@ -71,8 +63,10 @@ def fill(node: Node, work: Work) -> None:
             )
         quantities.append(values)
     bins = 0
-    for axis, values in zip(_axes(section), _entries(quantities), strict=True):
-        bins = bins * (axis.size + 2) + np.asarray(axis.index(values), np.int64) + 1
+    for (_, size, low, high), values in zip(section.axes, _entries(quantities), strict=True):
+        # Multiplying first is exact for integers on a bin's edge, which `hist` can put below it.
+        place = np.floor((values - low) * size / (high - low))
+        bins = bins * (size + 2) + np.fmin(np.maximum(place, -1), size).astype(np.int64) + 1
     if prod(_shape(section)) > 16 * np.size(bins):
         pairs = np.stack(np.unique(bins, return_counts=True), axis=1)
     else:
@@ -118,10 +112,14 @@ def _counts(sections: Mapping[str, Histogram], folder: Path, state: Any) -> I64:
 def _histograms(sections: Mapping[str, Histogram], counts: I64) -> dict[str, "hist.Hist[Any]"]:
     import hist
 
-    found = {}
+    found: dict[str, Any] = {}
     for (name, section), first in zip(sections.items(), _firsts(sections), strict=False):
         shape = _shape(section)
-        found[name] = hist.Hist(*_axes(section), name=name, label=name)
+        axes = [
+            hist.axis.Regular(bins, low, high, name=axis, label=quantity)
+            for axis, (quantity, bins, low, high) in zip("xy", section.axes, strict=False)
+        ]
+        found[name] = hist.Hist(*axes, name=name, label=name)
         found[name].view(flow=True)[...] = counts[first : first + prod(shape)].reshape(shape)
     return found
 

@@ -18,8 +18,8 @@ from daqmill.rows import END
 
 MAX_LOG_BYTES = 64 << 20
 _TITLE_ROWS = 100
-_NO_READING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
+_NO_READING = re.compile(r"|-|n/?a|nan|null|none|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?|[-+]?inf", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _DAYS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"]
 _DAYS += [
@@ -38,7 +38,6 @@ Cells = Sequence[tuple[int, str]]  # a column: each cell's line number and text
 class Log:
     key: I64  # rising
     columns: Mapping[str, Any]  # float64, NaN where there is no reading; or text
-    size: int  # of the file, when it was read
 
 
 def _name(title: str) -> str:
@@ -46,21 +45,22 @@ def _name(title: str) -> str:
     return re.sub(r"\W+", "_", re.sub(r"[(\[].*[)\]]", "", title).strip().lower()).strip("_")
 
 
-def read_log(section: Condition, by: str, where: str) -> Log:
-    """Raises ConfigError."""
+def read_log(section: Condition, by: str, where: str, growing: bool = False) -> Log:
+    """The last line of a `growing` log counts only once it has ended. Raises ConfigError."""
     assert section.url
     try:
-        size = section.url.stat().st_size
-        if size > MAX_LOG_BYTES:
+        if section.url.stat().st_size > MAX_LOG_BYTES:
             raise ValueError("is over the limit of 64 MiB; keep only the rows around the run")
-        lines = section.url.read_text(encoding="utf-8-sig").splitlines()
+        lines = section.url.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        if growing and lines and not lines[-1].endswith("\n"):
+            lines.pop()
         wanted = _name(section.column or by)
         columns = _columns(lines, wanted)
         mark = section.decimal or _decimal_mark(columns)
         key = np.array(_keys(columns.pop(wanted), section, by, mark), np.int64)
         order = np.argsort(key, kind="stable")
         values = {name: _values(cells, mark)[order] for name, cells in columns.items()}
-        return Log(key[order], values, size)
+        return Log(key[order], values)
     except OSError as error:
         problem = str(error.strerror)
     except UnicodeDecodeError:
@@ -74,7 +74,9 @@ def _header(lines: list[str], wanted: str) -> tuple[int, str, list[str]]:
     seen: set[str] = set()
     for number, line in enumerate(lines[:_TITLE_ROWS]):
         for separator in "\t;,| ":
-            titles = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            titles = next(
+                csv.reader([line.lstrip("# ")], delimiter=separator, skipinitialspace=True), []
+            )
             names = [_name(title) for title in titles]
             below = next((other for other in lines[number + 1 :] if other.strip()), line)
             if separator == " " and (len(below.split()) != len(names) or set(line) & set("\t;,|")):
@@ -98,8 +100,11 @@ def _columns(lines: list[str], wanted: str) -> dict[str, Cells]:
     width = max(place for place, name in enumerate(names) if name) + 1
     reader = csv.reader(lines[header + 1 :], delimiter=separator, skipinitialspace=True)
     for row in reader:
-        line, cells = header + 1 + reader.line_num, [cell.strip() for cell in row]
-        if not any(cells) or cells[0].startswith("#") or _name(cells[0]) == names[0] != "":
+        line, cells = header + 1 + reader.line_num, [" ".join(cell.split()) for cell in row]
+        first = cells[0] if any(cells) else "#"
+        comment = first.startswith("#") and not _NO_READING.fullmatch(first)
+        units = not columns[wanted] and not any(re.match(r"[-+.]?\d", cell) for cell in cells)
+        if comment or units or _name(first) == names[0] != "":
             continue
         if any(cells[width:]):
             raise ValueError(
@@ -137,7 +142,7 @@ def _decimal_mark(columns: Mapping[str, Cells]) -> str:
 
 
 def _values(cells: Cells, mark: str) -> Any:
-    numbers = ["nan" if text.lower() in _NO_READING else _number(text, mark) for _, text in cells]
+    numbers = ["nan" if _NO_READING.fullmatch(text) else _number(text, mark) for _, text in cells]
     if None not in numbers:
         return np.array(numbers, np.float64)
     if set(numbers) <= {None, "nan"}:
@@ -151,9 +156,9 @@ def _keys(cells: Cells, section: Condition, by: str, mark: str) -> list[int]:
     if by == "time" and cells and (section.date_format or not numbers[0]):
         keys = _moments(cells, section)
     else:
-        if None in numbers:
-            line, text = cells[numbers.index(None)]
-            raise ValueError(f"line {line}: {text!r} is not a {by}")
+        for (line, text), number in zip(cells, numbers, strict=True):
+            if not (number and Decimal(number).is_finite()):
+                raise ValueError(f"line {line}: {text!r} is not a {by}")
         over, under = section.tick.as_integer_ratio() if by == "time" else (1, 1)
         zero = round(section.origin.timestamp() * 10**6) * 10**6 if section.origin else 0
         keys = [round(Decimal(str(number)) * over / under) - zero for number in numbers]

@@ -18,6 +18,7 @@ from daqmill.components.randomness import Random, event_random
 from daqmill.errors import ConfigError, RunError
 from daqmill.fragments import offsets_of
 
+RESULT_TYPES = "`-> float`, int, bool, a NamedTuple of those, `-> Iterator[...]` of any of these"
 _MANY = (list, collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
 
 
@@ -57,10 +58,17 @@ def result_type(code: Code, where: str) -> ResultType:
         if not code.declared.compiled:
             return ResultType(False, ())
         raise ConfigError(
-            f"{where}.use: to be compiled, it must say what it returns: `-> float`, int, bool, "
-            "a NamedTuple of those, or `-> Iterator[...]` of any of these"
+            f"{where}.use: to be compiled, it must say what it returns: {RESULT_TYPES}"
         )
     return ResultType(many, tuple(map(np.dtype, types)), tuple(fields))
+
+
+def is_vague(code: Code) -> bool:
+    """Whether its result would have no fields in a slice in which all of its lists are empty."""
+    if not code.declared.per_event or code.stepwise or result_type(code, "").dtypes:
+        return False
+    hint = inspect.signature(code.function, eval_str=True).return_annotation
+    return hint is inspect.Signature.empty or (get_origin(hint) or hint) in _MANY
 
 
 def adapt(

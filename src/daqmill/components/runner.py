@@ -179,7 +179,14 @@ class Runner:
                 return unfolding.placed(node, made, key[part], end[part])
             return calls.collections(result, names, count)
 
-        return call
+        def tolerant(first: int, stop: int) -> dict[str, Layout]:
+            try:
+                return call(first, stop)
+            except RunError as error:
+                # Without events, an input may have no type yet, which proves nothing wrong.
+                raise error if stop > first else ValueError(error) from None
+
+        return tolerant
 
 
 def _parts(gathered: Mapping[str, Any], part: slice) -> dict[str, Any]:

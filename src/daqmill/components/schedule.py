@@ -175,5 +175,7 @@ def _mark_margins(graph: Graph, order: list[Node]) -> int:
         if node.level == TIMESLICE and node.code:
             margin = -(-margin // grid) * grid
         node.margin = margin
-        margin += node.reach
+        # A folder sees whole timeslices, whose children may have had a reach of their own.
+        whole = node.kind == "folder" and node.level == TIMESLICE
+        margin += -(-node.reach // grid) * grid if whole else node.reach
     return margin

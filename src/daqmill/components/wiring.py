@@ -17,7 +17,7 @@ from daqmill.components.graph import (
     link,
     ready_made,
 )
-from daqmill.components.per_event import result_type
+from daqmill.components.per_event import RESULT_TYPES, is_vague, result_type
 from daqmill.config.components import Component, Select
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
@@ -56,9 +56,9 @@ def wire(config: Config) -> Graph:
         node = Node("histogram", name, f"histograms.{name}", histogram.level, histogram)
         _sink_level(graph, node.level, node.where, histogram.select)
         for axis, (quantity, *_) in zip("xy", histogram.axes, strict=False):
-            first, *rest = quantity.split(".")
-            text = f"{first}.{rest[0]}" if rest and first in graph.levels else first
-            node.inputs[axis] = _resolve(graph, node, text, f"{node.where}.{axis}")
+            node.inputs[axis] = _resolve(
+                graph, node, graph.split(quantity)[0], f"{node.where}.{axis}"
+            )
         graph.nodes.append(node)
     for node in graph.nodes:
         if node.code:
@@ -77,16 +77,15 @@ def _components(config: Config) -> list[Node]:
                 raise ConfigError(f"{where}: {nodes[name].where} has the same name; rename one")
             level = getattr(section, "level", None) or section.parent
             node = Node(kind, name, where, level, section, child=getattr(section, "child", ""))
-            node.code, node.reach = _load(config, section, kind, where)
+            node.code = _load(config, section, kind, where)
             nodes[name] = node
     return list(nodes.values())
 
 
-def _load(config: Config, section: Component, kind: str, where: str) -> tuple[Code, int]:
+def _load(config: Config, section: Component, kind: str, where: str) -> Code:
     target = find(section.use, config.folder, where)
     given, reach = dict(section.model_extra or {}), section.reach
-    taken = inspect.signature(target).parameters
-    if reach is not None and "reach" in taken:
+    if reach is not None and "reach" in inspect.signature(target).parameters:
         given["reach"] = reach
     code = bind(target, kind, given, config.folder, where)
     for name in code.parameters.keys() & type(section).model_fields.keys() - {"reach"}:
@@ -96,13 +95,19 @@ def _load(config: Config, section: Component, kind: str, where: str) -> tuple[Co
         result_type(code, where)
     elif declared.compiled:
         raise ConfigError(f"{where}.use: to be compiled, an unfolder yields (start, stop)")
-    if callable(declared.reach) and (reach is None or "reach" in taken):
-        return code, declared.reach(**code.values)
-    if kind == "unfolder" and getattr(section, "parent", "") == TIMESLICE != config.build.level:
-        return code, 0  # it stays idle, and its reach is a time
-    if reach is None and not callable(declared.reach):
-        reach = declared.reach
-    return code, conditions.keys(reach or 0, config, f"{where}.reach")
+    return code
+
+
+def _reach(node: Node, code: Code, config: Config) -> int:
+    if node.kind == "unfolder" and node.level != TIMESLICE:
+        return 0  # only timeslices have edges that a child can lie across
+    reach, declared = node.section.reach, code.declared.reach
+    if callable(declared):
+        if reach is None or "reach" in code.parameters:
+            return declared(**code.values)
+    elif reach is None:
+        reach = declared
+    return conditions.keys(reach or 0, config, f"{node.where}.reach")
 
 
 def _add_built_levels(graph: Graph) -> None:
@@ -149,7 +154,7 @@ def _add_unfolded_levels(graph: Graph, unfolders: list[Node]) -> set[str]:
             other = child.maker.where if child.maker else "the sources"
             raise ConfigError(f"{node.where}.child: level {child.name!r} is made by {other} too")
         else:
-            node.outputs = {name: name for name in _unfolded(node, node.code, parent)}
+            node.outputs = {name: name for name in _unfolded(graph, node, node.code)}
             graph.levels[node.child] = Level(
                 node.child, node, (parent.name, *parent.ancestors), list(node.outputs)
             )
@@ -158,20 +163,24 @@ def _add_unfolded_levels(graph: Graph, unfolders: list[Node]) -> set[str]:
     return absent
 
 
-def _unfolded(node: Node, code: Code, parent: Level) -> Iterable[str]:
+def _unfolded(graph: Graph, node: Node, code: Code) -> Iterable[str]:
     """Unless an unfolder says otherwise, children get parts of its inputs, by the same names."""
     if code.declared.outputs is not None:
         return code.declared.outputs
-    wanted = _wanted(node, code, parent.raw)
+    wanted = _wanted(graph, node, code)
     if code.variadic:
         return [name for name in wanted if name not in code.arguments]
     return list(wanted)[:1]
 
 
-def _wanted(node: Node, code: Code, raw: list[str]) -> dict[str, str]:
+def _wanted(graph: Graph, node: Node, code: Code) -> dict[str, str]:
     """By argument, the name of what it gets."""
     given, names = node.section.inputs, list(code.arguments)
     wanted = {name: name for name in names}
+    # An unfolder splits the sources' collections, or else all that its parents started with.
+    raw = graph.levels[node.level].raw
+    read = {source.collection_name for source in graph.config.sources.values()}
+    raw = [name for name in raw if name in read] or raw
     if code.stepwise:
         texts = code.declared.inputs or (raw if node.kind == "unfolder" else ())
         wanted = {text.rpartition(".")[2]: text for text in texts}
@@ -193,8 +202,7 @@ def _add_component(graph: Graph, node: Node) -> None:
     key = "level" if hasattr(node.section, "level") else "parent"
     level = _level(graph, node.level, f"{node.where}.{key}")
     assert node.code
-    if node.kind == "unfolder" and node.level != TIMESLICE:
-        node.reach = 0  # only timeslices have edges that a child can lie across
+    node.reach = _reach(node, node.code, graph.config)
     if node.reach and (level.intervals or level.ancestors not in ((), (TIMESLICE,))):
         raise ConfigError(f"{node.where}.reach: the events of {level.name!r} have no siblings")
     if node.kind == "folder":
@@ -271,7 +279,7 @@ def _check_select(graph: Graph, level: str, where: str, select: Select | None) -
 
 
 def _add_inputs(graph: Graph, node: Node, code: Code, absent: set[str]) -> None:
-    for argument, text in _wanted(node, code, graph.levels[node.level].raw).items():
+    for argument, text in _wanted(graph, node, code).items():
         optional = (
             code.arguments.get(argument, inspect.Parameter.empty) is not inspect.Parameter.empty
         )
@@ -335,6 +343,12 @@ def _add_needs(graph: Graph, node: Node) -> None:
     if node.kind != "join":
         parents = {wanted.level for wanted in node.inputs.values() if wanted.relation == "parent"}
         needs += [level.makers.get(link(parent)) for parent in sorted(parents)]
+    for maker in map(graph.maker, node.inputs.values() if node.code else ()):
+        if maker and maker.code and is_vague(maker.code):
+            raise ConfigError(
+                f"{maker.where}.use: {node.where} reads its result, so it must say what it "
+                f"returns: {RESULT_TYPES}, or `-> ak.Array`"
+            )
     node.needs += [need for need in dict.fromkeys(needs) if need]
 
 

@@ -1,0 +1,13 @@
+import awkward as ak
+
+import daqmill
+
+
+@daqmill.factory
+def deposit(hits: ak.Array) -> ak.Array:
+    return ak.sum(hits.energy, axis=1)
+
+
+@daqmill.factory
+def mean(hits: ak.Array, totals: ak.Array) -> ak.Array:
+    return totals.deposit / ak.num(hits)

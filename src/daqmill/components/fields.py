@@ -1,0 +1,44 @@
+"""Before a run: whether the sources have the fields that histograms and parameters name."""
+
+from daqmill.components.graph import Graph, Input, ready_made
+from daqmill.errors import ConfigError, suggest
+from daqmill.sources.source import Source
+
+
+def check_fields(graph: Graph) -> None:
+    """Looks at the sources' files. What user code makes is known only once it runs."""
+    for node in graph.nodes:
+        named: list[tuple[str, Input, str]] = []
+        if node.kind == "histogram":
+            for axis, wanted in node.inputs.items():
+                path = graph.split(getattr(node.section, axis))[1]
+                named += [(axis, wanted, field) for field in path[:1] or [""]]
+        elif node.code:
+            for key in node.code.declared.fields:
+                named.append((key, next(iter(node.inputs.values())), node.code.values[key]))
+        for key, wanted, field in named:
+            known = _fields(graph, wanted)
+            if known and field is not None and field not in known:
+                problem = f"has no field {field!r}" if field else "needs a field, after a dot"
+                raise ConfigError(
+                    f"{node.where}.{key}: {wanted.name!r} {problem}; {suggest(field, known)}"
+                )
+
+
+def _fields(graph: Graph, wanted: Input) -> list[str] | None:
+    while (maker := graph.maker(wanted)) and maker.kind == "unfolder" and maker.code:
+        if not (maker.code.variadic and maker.code.declared.native and wanted.name in maker.inputs):
+            return None
+        wanted = maker.inputs[wanted.name]
+    sources = [s for s in graph.config.sources.values() if s.collection_name == wanted.name]
+    if maker or not sources or wanted.relation == "resource" or ready_made(sources[0]):
+        return None
+    return _own(sources[0], timed=graph.config.build.by == "time")
+
+
+def _own(source: Source, timed: bool) -> list[str]:
+    rows = source.template()
+    if rows.triggered:
+        return ["source", "id", "status", "words"]
+    names = [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]
+    return ["time"] * timed + ["source", *names]

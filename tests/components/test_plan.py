@@ -1,0 +1,154 @@
+import re
+
+import pytest
+
+from daqmill.components.plan import compile_plan
+from daqmill.errors import ConfigError
+from tests.components.chain import GAP, chain, configure, hits, output
+
+CODE = """
+def a(hits, *, threshold: int = 20): return hits
+def b(a): return a
+def c(b): return b
+def t(a): return ak.num(a) > 1
+@daqmill.trigger
+def marked(hits): ...
+"""
+A, B = {"a": {"use": "a"}}, {"b": {"use": "b"}}
+
+
+def stages(folder, **tables):
+    plan = compile_plan(configure(folder, CODE, **tables))
+    return [(stage.role, stage.pool, stage.description) for stage in plan.stages]
+
+
+def test_only_needed_stages_exist_and_neighbours_of_one_pool_are_merged(tmp_path):
+    assert stages(tmp_path, by="number") == [("atp", "atp", "build events")]
+    factories = A | B | {"c": {"use": "c", "pool": "gpu"}, "d": {"use": "a"}}
+    assert stages(tmp_path, unfolders=GAP, factories=factories, replicas={"gpu": 2}) == [
+        ("atp", "atp", "build timeslices"),
+        ("unfolder", "unfolder", "events"),
+        ("mapper", "mapper", "a, b, d"),
+        ("mapper", "gpu", "c"),
+    ]
+
+
+def test_a_trigger_that_needs_a_pool_leaves_the_atp(tmp_path):
+    tables = {"factories": {"a": {"use": "a", "pool": "gpu"}}, "triggers": {"t": {"use": "t"}}}
+    assert [
+        stage[1:]
+        for stage in stages(tmp_path, by="number", sources={"s": {"collection": "hits"}}, **tables)
+    ] == [
+        ("atp", "build events"),
+        ("gpu", "a"),
+        ("mapper", "t"),
+    ]
+
+
+def test_an_explicit_stage_list_overrides(tmp_path):
+    stops = [{"pool": "atp", "run": ["events", "a", "t"]}, {"pool": "far", "run": ["b"]}]
+    run = chain(
+        tmp_path, CODE, unfolders=GAP, factories=A | B, triggers={"t": {"use": "t"}}, stages=stops
+    )
+    assert [stage.pool for stage in run.plan.stages] == ["atp", "far"]
+    assert run(hits([0, 50, 99]), hits([101]), cuts=[100]).times("b") == [[99, 101]]
+
+
+def test_the_same_analysis_is_wired_for_timeslices_or_for_events(tmp_path):
+    tables = {
+        "unfolders": GAP,
+        "factories": A | {"whole": {"use": "a", "level": "timeslice", "reach": "1 ns"}},
+        "folders": {"totals": {"use": "sum"}},
+        "sources": {"left": {"collection": "hits"}},
+    }
+    assert [role for role, *_ in stages(tmp_path, **tables)] == ["atp", "unfolder", "mapper"]
+    assert [role for role, *_ in stages(tmp_path, by="number", **tables)] == ["atp", "mapper"]
+
+
+def factory(**keys):
+    return {"factories": {"a": {"use": "a"} | keys}}
+
+
+def histogram(**keys):
+    return {"histograms": {"h": {"x": "hits.energy", "range": [0, 1]} | keys}}
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        (factory(treshold=1), "factories.a: unknown key 'treshold'; did you mean 'threshold'?"),
+        (factory(threshold="abc"), "factories.a.threshold: input should be a valid integer"),
+        (factory(levl="event"), "did you mean 'level'?"),
+        (
+            factory(level="evnt"),
+            "factories.a.level: there is no level 'evnt'; did you mean 'event'?",
+        ),
+        (factory(hits="left"), "factories.a.hits: is an input, so it belongs in `inputs`"),
+        (factory(inputs=["hist"]), "factories.a.inputs.hits: level 'event' has no 'hist'; did you"),
+        (factory(inputs={"hit": "left"}), "no argument 'hit'; did you mean 'hits'?"),
+        (factory(inputs=["a"]), "a cycle: factories.a needs factories.a"),
+        (factory(inputs=["event.hits"], level="timeslice"), "'event' is no parent of 'timeslice'"),
+        (factory(outputs=["hits"]), "unfolders.events makes 'hits' at level 'event' too"),
+        (factory(outputs=["key"]), "'key' cannot name a collection"),
+        (factory(reach=5), "factories.a.reach: 5 is not a time"),
+        (factory(pool="tap"), "'tap' is a service that runs no components"),
+        (factory(use="clustres"), "did you mean 'clusters'?"),
+        (factory(use="user.py:mark"), "user.py has no 'mark'; did you mean 'marked'?"),
+        (factory(use="none.py:a"), "factories.a.use: none.py: FileNotFoundError"),
+        (factory(use="marked"), "that is a trigger, not a factory"),
+        ({"factories": {"a": {"use": "c"}} | B}, "factories.a needs factories.b needs factories.a"),
+        (
+            {"factories": {"a": {"use": "a", "level": "timeslice"}} | B},
+            'ask for "timeslice.a"',
+        ),
+        (
+            {"factories": {"left": {"use": "a"}, "b": {"use": "b", "inputs": ["left"]}}},
+            "'left' is ambiguous",
+        ),
+        ({"factories": A, "triggers": {"a": {"use": "t"}}}, "factories.a has the same name"),
+        ({"unfolders": {}}, "make events in an [unfolders.*] table"),
+        ({"unfolders": {"events": {"use": "gap"}}}, "unfolders.events.gap: is missing"),
+        ({"unfolders": {"e": {"use": "gap", "gap": 100}}}, "unfolders.e.gap: 100 is not a time"),
+        ({"unfolders": GAP | {"more": GAP["events"]}}, "is made by unfolders.events too"),
+        ({"folders": {"f": {"use": "sum", "parent": "run"}}}, "use a processor or a histogram"),
+        ({"replicas": {"maper": 2}}, "replicas: unknown key 'maper'; did you mean 'mapper'?"),
+        (
+            {"triggers": {"m": {"use": "marked"}}, "outputs": {"o": {"format": "arrow"}}},
+            "outputs.o.select: is missing",
+        ),
+        ({"outputs": output("event", "acepted")}, "did you mean 'accepted'?"),
+        ({"outputs": {"o": {"format": "arrow", "collections": ["hit"]}}}, "did you mean 'hits'?"),
+        ({"outputs": output("run")}, "'run' has no events of its own"),
+        (histogram(x="hit.energy"), "histograms.h.x: level 'event' has no 'hit'"),
+        (histogram(range=[1, 1]), "with low below high"),
+        (histogram(y="hits.time", bins=10**5), "more than the limit"),
+        ({"stages": []}, "stages: unfolders.events is needed, but in no stage"),
+        (
+            {"factories": A, "stages": [{"pool": "mapper", "run": ["a", "events"]}]},
+            "list 'events' before 'a'",
+        ),
+    ],
+)
+def test_a_wrong_configuration_is_refused_in_one_line(tmp_path, tables, message):
+    with pytest.raises(ConfigError, match=re.escape(message)) as refusal:
+        stages(tmp_path, **{"unfolders": GAP} | tables)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_file_that_fails_to_import_is_named_with_the_line(tmp_path):
+    with pytest.raises(ConfigError, match=r"user.py, line 8: NameError: name 'oops'"):
+        chain(tmp_path, "def a(hits): ...\noops", unfolders=GAP, factories=A)
+
+
+def test_another_package_adds_a_component_through_an_entry_point(tmp_path, monkeypatch):
+    from daqmill import plugins
+
+    (tmp_path / "ours.py").write_text("def doubled(hits): return hits.energy * 2")
+    (info := tmp_path / "ours-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: ours\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[daqmill.components]\ndoubled = ours:doubled\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "installed", plugins.installed.__wrapped__)
+    factories = {"a": {"use": "doubled"}, "b": {"use": "ours:doubled"}}
+    result = chain(tmp_path, unfolders=GAP, factories=factories)(hits([4]), hits([]))
+    assert result.column("a") == result.column("b") == [[10]]

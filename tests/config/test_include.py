@@ -1,0 +1,36 @@
+import pytest
+
+from daqmill.config.load import load
+from daqmill.errors import ConfigError
+
+SHARED = """
+build = { by = "time", timeslice = "1 ms" }
+sources.left = { format = "records", url = "hits.bin", fields = { time = "<u8" } }
+factories.strong = { use = "analysis.py:strong", threshold = 1, width = 2 }
+"""
+
+
+def test_a_file_overrides_what_it_includes_whose_paths_stay_its_own(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/base.toml").write_text(SHARED)
+    (tmp_path / "shared/all.toml").write_text('include = "base.toml"')
+    (tmp_path / "a.toml").write_text(
+        'include = ["shared/all.toml"]\nfactories.strong.threshold = 5'
+    )
+    config = load(tmp_path / "a.toml", ["factories.strong.width=3"])
+    assert config.factories["strong"].model_extra == {"threshold": 5, "width": 3}
+    assert config.factories["strong"].use == "shared/analysis.py:strong"
+    assert (config.given["sources"]["left"]["url"], config.build.timeslice) == (
+        "shared/hits.bin",
+        10**9,
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [('"a.toml"', "includes itself"), ('"b.toml"', "b.toml: No such file"), ("5", "a file name")],
+)
+def test_a_wrong_include_is_refused(tmp_path, value, message):
+    (tmp_path / "a.toml").write_text(f"include = {value}")
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path / "a.toml")
