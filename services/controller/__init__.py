@@ -2,8 +2,8 @@
 
 from daqmill.engine.service import Context, Service
 
-from .machine import Controller
+from .shift import Shift
 
 
 def create(context: Context) -> Service:
-    return Controller(context)
+    return Shift(context)

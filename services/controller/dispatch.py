@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from daqmill.engine.service import TAP
+from daqmill.engine.service import DEAD, TAP
 from daqmill.errors import RunError
 from daqmill.ledger import Cut
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
-# Seconds without a heartbeat after which a service gets no more slices,
-_DEAD = 0.8
-# and without anybody holding a slice after which it is assigned again; longer with each attempt.
+# A slice that nobody has held for this many seconds is assigned again; later with each attempt.
 _LOST = 1.0
 MAX_ATTEMPTS = 50
 
@@ -23,6 +21,7 @@ class _Flight:
     route: Sequence[str] = ()  # empty while it waits to be assigned
     passed: int = 0  # the stages known to be done
     seen: float = 0.0
+    born: float = 0.0
 
 
 class Dispatch:
@@ -31,6 +30,8 @@ class Dispatch:
         self._pools = pools
         self._beats: dict[str, tuple[float, str]] = {}
         self._flights: dict[int, _Flight] = {}
+        names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
+        self.totals = dict.fromkeys(names, 0.0)
 
     def __len__(self) -> int:
         return len(self._flights)
@@ -41,8 +42,8 @@ class Dispatch:
         sizes = Counter(pool for _, pool in self._beats.values() if pool)
         return len(self) < len(self._pools) + 2 + 2 * max(sizes.values(), default=1)
 
-    def add(self, cut: Cut) -> None:
-        self._flights[cut.start] = _Flight(cut, cut.attempt)
+    def add(self, cut: Cut, now: float) -> None:
+        self._flights[cut.start] = _Flight(cut, cut.attempt, born=now)
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
         self._beats[sender] = (now, beat.pool)
@@ -57,12 +58,15 @@ class Dispatch:
         if flight := self._flights.get(piece.start):
             flight.passed, flight.seen = max(flight.passed, 1), now
 
-    def commit(self, key: int) -> list[Cut]:
+    def commit(self, key: int, now: float) -> list[Cut]:
         """Forget the slices below `key`, and return them."""
-        cuts = [flight.cut for flight in self._flights.values() if flight.cut.end <= key]
-        for cut in cuts:
-            del self._flights[cut.start]
-        return cuts
+        flights = [flight for flight in self._flights.values() if flight.cut.end <= key]
+        for flight in flights:
+            del self._flights[flight.cut.start]
+            self.totals["slices_total"] += 1
+            self.totals["slice_seconds_total"] += now - flight.born
+            self.totals["bytes_total"] += flight.cut.size
+        return [flight.cut for flight in flights]
 
     def absent(self, addresses: Sequence[str]) -> list[str]:
         """Those of `addresses`, and the pools, that nobody serves."""
@@ -71,10 +75,11 @@ class Dispatch:
 
     def expire(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
-        self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < _DEAD}
+        self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < DEAD}
         for flight in self._flights.values():
             if flight.route and now - flight.seen > _LOST * (1 + min(flight.attempt, 8) / 4):
                 flight.route, flight.attempt = (), flight.attempt + 1
+                self.totals["retries_total"] += 1
                 if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
                     raise RunError(
                         f"the keys from {flight.cut.start} to {flight.cut.end} were lost "

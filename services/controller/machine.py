@@ -1,9 +1,14 @@
-"""The controller's state machine: it takes one run from its ledger entry to its end."""
+"""The controller's state machine for one run, from its ledger entry to its end."""
 
 import logging
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
 
 from daqmill.engine.service import (
     ALL,
@@ -20,7 +25,6 @@ from daqmill.engine.service import (
     seb_of,
 )
 from daqmill.errors import RunError, explain
-from daqmill.folders import lock, run_folder, state_folder
 from daqmill.ledger import RUNNING, Cut, Entry, Ledger
 from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
@@ -37,78 +41,88 @@ _ABSENT_LIMIT, _ABSENT_NOTICE = 600, 5
 _JAM_LIMIT, _CLOSING_LIMIT = 2, 3
 
 
-class Controller:
-    address = CONTROLLER
+@dataclass(frozen=True)
+class Opened:
+    """A run that this controller owns."""
 
-    def __init__(self, context: Context) -> None:
-        config, self._context, self._reach = context.config, context, context.plan.reach
-        self._post = Post(CONTROLLER)
+    context: Context
+    ledger: Ledger
+    entry: Entry
+    cuts: list[Cut]
+    at: float = field(default_factory=time.time)
+
+
+class Machine:
+    def __init__(self, opened: Opened, now: float) -> None:
+        context, entry, config = opened.context, opened.entry, opened.context.config
+        self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
+        self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
         self._dispatch = Dispatch([stage.pool for stage in context.plan.stages])
         self._sebs = {seb_of(name): name for name in config.sources}
-        self._state = pb.State()
+        self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
+        self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
+        if entry.anchor_source is not None:
+            self._state.anchor.CopyFrom(pb.Anchor(key=entry.anchor_key, source=entry.anchor_source))
         self._committed: int | None = None  # unknown until the tap has said
-        self._held: list[Ledger | IO[bytes]] = []
+        self._events, self._view = 0, dict[str, Any]()
         self._recording = self._stop_wanted = self._ending = False
-        self._next_beat = self._complete_at = self._noticed_at = self._moved_at = 0.0
-        self._failed_at = 0.0
-        self._post.work("ledger", self._take_up, self._taken_up)
+        self._pause_wanted = bool(entry.pauses % 2)
+        self._began = now - (opened.at - entry.started / 1e6)
+        self._next_beat = self._complete_at = self._noticed_at = self._moved_at = now
+        self._failed_at = self._committed_at = now
+        for cut in opened.cuts:
+            self._cutter.skip_to(cut.end, cut.last)
+            self._dispatch.add(cut, now)
+        if entry.status != RUNNING:
+            self._state.failure, self._events = entry.failure, entry.events or 0
+            self._end(entry.status)
+
+    def stop(self) -> None:
+        self._stop_wanted = True
+
+    def pause(self, wanted: bool) -> None:
+        self._pause_wanted = wanted
+
+    @property
+    def phase(self) -> str:
+        if self._stop_wanted or self._ending or self._state.phase != pb.State.RUNNING:
+            return "draining"
+        return "paused" if self._pause_wanted else "running"
+
+    @property
+    def absent(self) -> list[str]:
+        return self._dispatch.absent([TAP, *self._sebs])
+
+    def status(self) -> dict[str, Any]:
+        now = self._post.now
+        gauges = {
+            "slices_in_flight": len(self._dispatch),
+            "commit_age_seconds": now - self._committed_at,
+        }
+        return self._view | {
+            "run": self.number,
+            "terms": MessageToDict(self._state.terms),
+            "seconds": now - self._began,
+            "gauges": self._dispatch.totals | gauges,
+        }
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
         self._post.now = now
         try:
-            self._handle(event)
-            if self._post.run.started and not self._ending:
+            if isinstance(event, Done) and self._post.owns(event):
+                if event.error is not None:
+                    raise RunError(explain(event.error))
+                event.work.then(event.result)
+            elif isinstance(event, Message) and not self._ending:
+                self._receive(event.envelope, event.payload)
+            if not self._ending:
                 self._advance(ticked=event is Signal.TICK)
         except RunError as error:
             self._fail(str(error))
         return self._post.collect()
 
-    def _handle(self, event: Event) -> None:
-        if isinstance(event, Done):
-            if event.error is None:
-                event.work.then(event.result)
-            elif self._ending or not self._post.run.started:
-                self._post.exit("failed", self._state.failure or explain(event.error))
-            else:
-                self._fail(explain(event.error))
-        elif isinstance(event, Message):
-            if self._post.run.started and not self._ending:
-                self._receive(event.envelope)
-        elif event is Signal.STOP:
-            self._stop_wanted = True
-        elif event is Signal.LEAVE:
-            self._ending = True
-            self._post.work("ledger", self._release, lambda _: self._post.exit())
-
-    def _take_up(self) -> tuple[Entry, list[Cut]]:
-        config, number = self._context.config, self._context.run
-        self._ledger = Ledger(config.output)
-        self._held.append(self._ledger)
-        if number is None:
-            running = any(run.status == RUNNING for run in self._ledger.runs(config.partition)[-1:])
-            number = (self._ledger.reopen if running else self._ledger.begin)(config).number
-        folder = state_folder(run_folder(config.output, number))
-        folder.mkdir(exist_ok=True)
-        self._held.append(lock(folder / "controller.lock", "another controller has this run"))
-        return self._ledger.entry(number), self._ledger.take_cuts(number)
-
-    def _taken_up(self, found: tuple[Entry, list[Cut]]) -> None:
-        entry, cuts = found
-        self._post.run = pb.Run(number=entry.number, started=entry.started)
-        self._complete_at = self._noticed_at = self._moved_at = self._post.now
-        self._state = pb.State(end=entry.end)
-        self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
-        if entry.anchor_source is not None:
-            self._state.anchor.CopyFrom(pb.Anchor(key=entry.anchor_key, source=entry.anchor_source))
-        for cut in cuts:
-            self._cutter.skip_to(cut.end, cut.last)
-            self._dispatch.add(cut)
-        if entry.status != RUNNING:
-            self._state.failure = entry.failure
-            self._end(entry.status)
-
-    def _receive(self, envelope: pb.Envelope) -> None:
+    def _receive(self, envelope: pb.Envelope, payload: Any) -> None:
         sender, now = envelope.sender, self._post.now
         if envelope.run != self._post.run:
             if envelope.HasField("heartbeat"):
@@ -126,13 +140,16 @@ class Controller:
             case "reply":
                 self._dispatch.replied(envelope.reply.slice, now)
             case "committed":
+                if payload and envelope.committed.events >= self._events:
+                    self._view = payload
                 self._commit(envelope.committed)
 
     def _commit(self, committed: pb.Committed) -> None:
         if self._committed is None or committed.key > self._committed:
-            self._committed, self._moved_at = committed.key, self._post.now
+            self._committed, self._events = committed.key, committed.events
+            self._committed_at = self._moved_at = self._post.now
             self._cutter.skip_to(committed.key, committed.key == END)
-            if cuts := self._dispatch.commit(committed.key):
+            if cuts := self._dispatch.commit(committed.key, self._post.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
             self._flush()
         if committed.status:
@@ -159,7 +176,7 @@ class Controller:
             return
         if ticked:
             self._dispatch.expire(now)
-        absent = self._dispatch.absent([TAP, *self._sebs])
+        absent = self.absent
         if ticked:
             self._watch(absent)
         if not self._recording:
@@ -189,8 +206,12 @@ class Controller:
         """Whatever is decided here is in the ledger before anybody hears of it."""
         state, now = self._state, self._post.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
+        if 0 < state.terms.events <= self._events or 0 < state.terms.seconds <= now - self._began:
+            self.stop()
         if self._stop_wanted and not draining:
             self._record(pb.State(phase=pb.State.DRAINING), draining=True)
+        elif self._pause_wanted != state.pauses % 2:
+            self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
         elif not state.HasField("anchor"):
             if anchor := self._sources.anchor(now, draining):
                 news = pb.State(anchor=anchor)
@@ -205,8 +226,8 @@ class Controller:
             if cut is not None:
                 if reason := self._sources.mismatch():
                     raise RunError(reason)
-                add = partial(self._ledger.add_cut, self._post.run.number, cut, self._committed)
-                self._write(add, partial(self._dispatch.add, cut))
+                add = partial(self._ledger.add_cut, self.number, cut, self._committed)
+                self._write(add, partial(self._dispatch.add, cut, now))
 
     def _record(self, news: pb.State, **columns: Any) -> None:
         def publish() -> None:
@@ -214,7 +235,7 @@ class Controller:
                 self._state.MergeFrom(news)
                 self._next_beat = 0.0
 
-        self._write(partial(self._ledger.update, self._post.run.number, **columns), publish)
+        self._write(partial(self._ledger.update, self.number, **columns), publish)
 
     def _write(self, call: Callable[[], None], then: Callable[[], None]) -> None:
         def written(_: None) -> None:
@@ -233,13 +254,12 @@ class Controller:
         failure = self._state.failure if status == "failed" else ""
 
         def close() -> None:
-            try:
-                self._ledger.update(self._post.run.number, status=status, failure=failure)
-            except RunError as error:
-                # The summary has the status too, and a run left open in the ledger can be resumed.
-                log.debug("%s", error)
-            finally:
-                self._release()
+            ended = time.time_ns() // 1000
+            # The summary has the status too, and a run that stays open here can be resumed.
+            with suppress(RunError):
+                self._ledger.update(
+                    self.number, status=status, failure=failure, events=self._events, ended=ended
+                )
 
         def closed(_: None) -> None:
             self._flush()
@@ -248,7 +268,3 @@ class Controller:
 
         self._ending = True
         self._post.work("ledger", close, closed)
-
-    def _release(self) -> None:
-        while self._held:
-            self._held.pop().close()

@@ -1,12 +1,15 @@
 """The sub-event buffer: reads one source, sorts it by key, and holds it until it is flushed."""
 
-from functools import partial
-
-from daqmill.engine.follower import Follower
-from daqmill.engine.service import Context, Service, seb_of
+from daqmill.engine.follower import Duty, Follower
+from daqmill.engine.service import Context, Post, Service, seb_of
 
 from .duty import Seb
 
 
 def create(context: Context) -> Service:
-    return Follower(seb_of(context.name), partial(Seb, context))
+    return Follower(seb_of(context.name), context, _begin)
+
+
+def _begin(context: Context, post: Post) -> Duty:
+    """A run may leave this source out."""
+    return Seb(context, post) if context.name in context.config.sources else Duty()

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from daqmill.engine.follower import Duty
-from daqmill.engine.service import CONTROLLER, Context, Post, ignore
+from daqmill.engine.service import BEAT, CONTROLLER, Context, Post, ignore
 from daqmill.rows import END, START, Rows
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Part
@@ -35,6 +35,7 @@ class Seb(Duty):
         self._heard, self._watermark = START, START
         self._stop_at: int | None = None
         self._busy, self._closed = False, False
+        self._heard_at, self._full_seconds = post.now, 0.0
         self._saved: tuple[float, object] = (post.now, None)
         post.work("read", self._open, self._opened)
 
@@ -62,7 +63,22 @@ class Seb(Duty):
         self._read()
 
     def beat(self) -> None:
+        self._full_seconds += BEAT * self._full
         self._announce()
+
+    def measure(self) -> dict[str, float]:
+        report = self._step.report if self._step else {}
+        return {
+            "rows_total": report.get("read", 0),
+            "bytes_total": self._step.bytes_read if self._step else 0,
+            "lost_total": report.get("lost", 0),
+            "busy_seconds_total": self._full_seconds,
+            "buffer_bytes": self._buffer.size,
+            "buffer_capacity_bytes": self._capacity,
+            "data_age_seconds": self._post.now - self._heard_at,
+            "silent": self._silence.absent,
+            "ended": bool(self._reading and self._reading.ended),
+        }
 
     def leave(self) -> bool:
         """What is read is in the spool or the file, so a successor can take over at once."""
@@ -79,9 +95,10 @@ class Seb(Duty):
 
     def _obey(self, state: pb.State) -> None:
         """A State may be stale, so nothing that one has said is taken back."""
-        phase = self._state.phase
+        phase, pauses = self._state.phase, self._state.pauses
         self._state.MergeFrom(state)
-        self._state.phase = max(phase, state.phase)
+        self._state.ClearField("terms")
+        self._state.phase, self._state.pauses = max(phase, state.phase), max(pauses, state.pauses)
         if state.phase > phase:
             self._answer_stop()
             self._announce()
@@ -96,7 +113,7 @@ class Seb(Duty):
         enough = min(state.end + self._reach, END) if state.HasField("end") else END
         if self._intake is None or self._busy or self._closed or state.phase == pb.State.FAILED:
             return
-        if self._watermark >= enough:
+        if self._watermark >= enough or (state.pauses % 2 and state.phase == pb.State.RUNNING):
             return
         anchor = state.anchor if state.HasField("anchor") else None
         # Until the anchor is known nothing is sorted, and only a live source is read on.
@@ -117,6 +134,7 @@ class Seb(Duty):
     def _got(self, began: float, reading: Reading) -> None:
         before = self._news()
         self._busy, self._reading = False, reading
+        self._heard_at = self._post.now if reading.heard else self._heard_at
         for self._step, progress in reading.steps:
             self._buffer.add(self._step, progress)
             self._watermark = self._step.watermark

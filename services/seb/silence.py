@@ -43,9 +43,13 @@ class Silence:
             # A pause of all sources is no silence, so only this time counts.
             self._left_behind += seconds
 
+    @property
+    def absent(self) -> bool:
+        return self._left_behind > self._timeout
+
     def floor(self) -> tuple[int, bool]:
         """The key that the watermark may be raised to, and whether that is for absence."""
-        if self._left_behind > self._timeout:
+        if self.absent:
             return self._lead, True
         floor = START
         while self._tops and self._tops[0][0] + _DISORDER_SECONDS <= self._now:

@@ -38,6 +38,7 @@ class Step:
     top: int | None
     bottom: int | None
     undecided: int  # rows that are neither in a run nor aside yet
+    bytes_read: int
     report: dict[str, Any]
     checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
 
@@ -116,6 +117,7 @@ class Sorter:
             self.counter.top if known else None,
             self.counter.bottom if known else None,
             sum(len(suspects.rows) for suspects in self._suspects),
+            self._bytes,
             self.report,
             self._suspects[0].before if self._suspects else self._checkpoint(),
         )

@@ -1,7 +1,5 @@
 """The tap: numbers events, writes them in order, and commits."""
 
-from functools import partial
-
 from daqmill.engine.follower import Follower
 from daqmill.engine.service import TAP, Context, Service
 
@@ -9,4 +7,4 @@ from .duty import Tap
 
 
 def create(context: Context) -> Service:
-    return Follower(TAP, partial(Tap, context))
+    return Follower(TAP, context, Tap)

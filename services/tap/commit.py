@@ -38,6 +38,7 @@ class Committer:
         self._journal: Journal | None = None
         self._sinks: dict[str, Sink] = {}
         self._key, self._status = START, ""
+        self._summary: dict[str, Any] = {}
 
     def open(self) -> tuple[pb.Committed, dict[str, int]]:
         """Go back to the last commit. Also returns the events so far, by level."""
@@ -50,7 +51,7 @@ class Committer:
             self._sinks[aside.SINK] = aside.AsideFile(self._run, last["sinks"].get(aside.SINK))
             self._sinks |= self._plan.sinks(self._run, last["sinks"])
             self._record()
-        return pb.Committed(key=self._key, status=self._status), built_by_level(self._totals.tally)
+        return self._committed(), built_by_level(self._totals.tally)
 
     def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
         batch = parcel.batch.renumbered(built)
@@ -64,7 +65,11 @@ class Committer:
                     sink.write(prepared.by_sink[name])
             self._key = END if slices[-1].piece.last else slices[-1].piece.end
             self._record()
-        return pb.Committed(key=self._key, seconds=slices[-1].parcel.seconds, status=self._status)
+        return self._committed(slices[-1].parcel.seconds)
+
+    def view(self) -> dict[str, Any]:
+        """The run as of the last commit, for status. It may be called beside the other methods."""
+        return {"summary": {k: v for k, v in self._summary.items() if k != "configuration"}}
 
     def fail(self, reason: str) -> pb.Committed:
         """Leave the files as they were committed, so that the run can be resumed."""
@@ -82,6 +87,10 @@ class Committer:
             self._journal.close()
         self._sinks, self._journal = {}, None
 
+    def _committed(self, seconds: float = 0) -> pb.Committed:
+        events = self._summary["events"]
+        return pb.Committed(key=self._key, seconds=seconds, status=self._status, events=events)
+
     def _record(self) -> None:
         self._append("running")
         if self._key == END:
@@ -97,6 +106,7 @@ class Committer:
         summary = self._totals.summary(status, time.time())
         record = {"key": self._key, "sinks": states, "totals": self._totals.save()}
         self._journal.append(record | {"summary": summary})
+        self._summary = summary
         for sink in self._sinks.values():
             sink.settle()
         return summary
@@ -106,6 +116,7 @@ class Committer:
         return self._run.folder / "summary.json"
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
+        self._summary = summary
         fresh = self._summary_file.with_suffix(".tmp")
         try:
             fresh.write_text(json.dumps(summary, indent=2) + "\n")

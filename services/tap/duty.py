@@ -24,6 +24,7 @@ class Tap(Duty):
         self._early: dict[int, tuple[pb.Slice, Parcel]] = {}
         self._unwritten: list[Prepared] = []
         self._starts: set[int] = set()
+        self._viewing = False
         self._writing, self._over, self._failing = True, False, False
         post.work("write", self._committer.open, self._opened)
 
@@ -67,12 +68,20 @@ class Tap(Duty):
     def _written(self, committed: pb.Committed) -> None:
         self._writing, self._committed = False, committed
         self._starts = {start for start in self._starts if start >= committed.key}
-        self.beat()
+        if committed.status:
+            self._post.work("view", self._committer.view, self._viewed)
+        else:
+            self._post.send(CONTROLLER, committed=committed)
         self._write()
 
     def beat(self) -> None:
-        if self._committed is not None:
-            self._post.send(CONTROLLER, committed=self._committed)
+        if self._committed is not None and not self._viewing:
+            self._viewing = True
+            self._post.work("view", self._committer.view, self._viewed)
+
+    def _viewed(self, view: dict[str, Any]) -> None:
+        self._viewing = False
+        self._post.send(CONTROLLER, view, committed=self._committed)
 
     def holds(self) -> Iterable[int]:
         return [*self._starts, *self._early]

@@ -21,7 +21,8 @@ _SCHEMA = (
     """CREATE TABLE runs (
         number INTEGER PRIMARY KEY, partition TEXT NOT NULL, started INTEGER NOT NULL,
         configuration TEXT NOT NULL, status TEXT NOT NULL, failure TEXT NOT NULL DEFAULT '',
-        anchor_key INTEGER, anchor_source TEXT, draining INTEGER NOT NULL DEFAULT 0, end INTEGER
+        anchor_key INTEGER, anchor_source TEXT, draining INTEGER NOT NULL DEFAULT 0, end INTEGER,
+        terms TEXT, pauses INTEGER NOT NULL DEFAULT 0, events INTEGER, ended INTEGER
     )""",
     """CREATE TABLE cuts (
         run INTEGER, start INTEGER, end INTEGER, last INTEGER, size INTEGER, attempt INTEGER,
@@ -45,6 +46,10 @@ class Entry:
     anchor_source: str | None
     draining: bool
     end: int | None
+    terms: str | None  # as JSON, if run control started it
+    pauses: int
+    events: int | None  # known once it has ended
+    ended: int | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Ledger:
             for statement in () if version else _SCHEMA:
                 self._db.execute(statement)
 
-    def begin(self, config: Config) -> Entry:
+    def begin(self, config: Config, terms: str | None = None) -> Entry:
         """A new run, with a folder that no run has had."""
         with self._transaction():
             number, started = self._db.execute(
@@ -87,14 +92,15 @@ class Ledger:
             number = 1 + max([number, *(int(text) for text in digits if text.isdecimal())])
             run_folder(self._output, number).mkdir()
             self._db.execute(
-                "INSERT INTO runs (number, partition, started, configuration, status)"
-                " VALUES (?, ?, ?, ?, ?)",
+                "INSERT INTO runs (number, partition, started, configuration, status, terms)"
+                " VALUES (?, ?, ?, ?, ?, ?)",
                 (
                     number,
                     config.partition,
                     max(started + 1, time.time_ns() // 1000),
                     json.dumps(config.identity),
                     RUNNING,
+                    terms,
                 ),
             )
         return self.entry(number)
@@ -113,7 +119,12 @@ class Ledger:
         self.update(runs[-1].number, status=RUNNING, failure="")
         return self.entry(runs[-1].number)
 
-    def runs(self, partition: str) -> list[Entry]:
+    def latest(self, config: Config) -> Entry | None:
+        """The partition's latest run, if it has this configuration."""
+        runs = self.runs(config.partition)
+        return runs[-1] if runs and json.loads(runs[-1].configuration) == config.identity else None
+
+    def runs(self, partition: str | None = None) -> list[Entry]:
         return self._entries("partition", partition)
 
     def entry(self, number: int) -> Entry:
@@ -145,7 +156,9 @@ class Ledger:
     def _entries(self, column: str, value: object) -> list[Entry]:
         names = ", ".join(field.name for field in fields(Entry))
         with self._errors():
-            query = f"SELECT {names} FROM runs WHERE {column} = ? ORDER BY number"
+            query = (
+                f"SELECT {names} FROM runs WHERE {column} = coalesce(?, {column}) ORDER BY number"
+            )
             return [Entry(*row) for row in self._db.execute(query, (value,))]
 
     @contextmanager

@@ -1,6 +1,6 @@
 from daqmill.engine.follower import Duty, Follower
 from daqmill.engine.loop import perform
-from daqmill.engine.service import Exit, Message, Signal, Work
+from daqmill.engine.service import Context, Exit, Message, Signal, Work
 from daqmill.errors import RunError
 from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State
 
@@ -18,7 +18,7 @@ class Listener(Duty):
 
 
 def follower(heard, call=lambda: "done"):
-    service = Follower("it", lambda post: Listener(post, heard, call))
+    service = Follower("it", Context(None, None), lambda _, post: Listener(post, heard, call))
 
     def tell(run, **body):
         return service.handle(Message("it", Envelope(run=run, **body)), 0)

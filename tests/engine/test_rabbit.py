@@ -138,8 +138,8 @@ def test_no_password_is_shown_anywhere(tmp_path, broker):
 
 def test_amqps_works_and_checks_the_certificate(tmp_path, monkeypatch):
     key, certificate, [port] = tmp_path / "key.pem", tmp_path / "cert.pem", free_ports(1)
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
-    options = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run([*request, *options], check=True, capture_output=True)
     settings = (
         f"listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.verify = verify_none\n"

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from daqmill.services.controller.machine import Controller
+from daqmill.services.controller.machine import Machine
 
 from daqmill.outputs.durable import GrowingFile
 from daqmill.rows import END
@@ -71,12 +71,12 @@ def test_the_laws_hold_and_the_run_ends(start):
 
 
 def flush_before_commit(monkeypatch):
-    monkeypatch.setattr(Controller, "_flushed", property(lambda self: self._cutter.key))
+    monkeypatch.setattr(Machine, "_flushed", property(lambda self: self._cutter.key))
 
 
 def flush_without_lag(monkeypatch):
     flushed = property(lambda self: -END if self._committed is None else self._committed)
-    monkeypatch.setattr(Controller, "_flushed", flushed)
+    monkeypatch.setattr(Machine, "_flushed", flushed)
 
 
 def keep_what_was_not_committed(monkeypatch):

@@ -11,7 +11,7 @@ from unittest import mock
 import daqmill
 from daqmill import preflight
 from daqmill.engine.loop import perform
-from daqmill.engine.service import ALL, CONTROLLER, Exit, Message, Signal, Work, ignore
+from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Message, Signal, Work, ignore
 from daqmill.folders import run_folder
 from daqmill.launch import roles
 from daqmill.ledger import Ledger
@@ -133,7 +133,9 @@ class World:
         self.outage_until = self.clock.now + self.random.uniform(0.1, 2)
 
     def start(self, role):
-        process = Process(role, roles.create(role, self.config, self.plan, self.number))
+        process = Process(
+            role, roles.create(role, Context(self.config, self.plan, run=self.number))
+        )
         self.processes[process.service.address] = process
         self.after(self.random.uniform(0, 0.01), self.tick, process)
 
@@ -146,7 +148,7 @@ class World:
         process.alive, service = False, process.service
         del self.processes[service.address]
         if service.address == CONTROLLER:
-            service._release()
+            service.release()
             return
         service._post.collect()
         service._duty.close(ignore)

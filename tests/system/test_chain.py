@@ -31,7 +31,7 @@ def outputs(run):
 
 @pytest.mark.parametrize("by", ["number", "time"])
 def test_the_events_are_the_same_on_every_bus_transport_and_replica_count(tmp_path, broker, by):
-    tables = experiment(by, events=30_000, missing=0.01, shuffle=5, max_size=400)
+    tables = experiment(by, events=30_000, missing=0.01, shuffle=5, max_size="400 B")
     config = write_config(tmp_path, tables)
     reference = daqmill.run(config)
     assert reference.summary["events"] > 29_000 > reference.summary["accepted"] > 0

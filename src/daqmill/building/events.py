@@ -65,9 +65,9 @@ def _match(
             row = rows[order[stop]]
             if key[order[stop]] != number or row["kind"] != kind:
                 break
-            source, mark = np.int64(row["source"]), row["mark"]
+            source, mark = int(row["source"]), row["mark"]
             if not mark & _HIT:
-                tag = np.int64(row["tag"]) if tag < 0 else tag
+                tag = int(row["tag"]) if tag < 0 else tag
                 flag |= _REPEATED * (source == previous and not mark & FOLLOWS)
                 flag |= _MISMATCH * (row["tag"] != tag)
             if not mark & EMPTY:

@@ -25,7 +25,7 @@ def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str
         tables, folder = _read(Path(config)), Path(config).absolute().parent
     tables = _with_includes(tables, folder, folder, [])
     for setting in settings:
-        _apply(setting, tables)
+        apply_setting(setting, tables)
     return validate(tables, folder)
 
 
@@ -106,7 +106,7 @@ def _rebased(value: Any, base: Path, key: str = "") -> Any:
     return str(base / value) if is_path or (key == "use" and ".py:" in value) else value
 
 
-def _apply(setting: str, tables: dict[str, Any]) -> None:
+def apply_setting(setting: str, tables: dict[str, Any]) -> None:
     key, equals, text = setting.partition("=")
     if not equals:
         raise ConfigError(f"--set {setting}: write KEY=VALUE, such as build.timeslice=1ms")

@@ -83,7 +83,8 @@ class Link:
         """`queues` has each queue's routing keys."""
         self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
         self._outbox: Queue[tuple[str, Iterable[bytes]] | None] = Queue(_BACKLOG)
-        self._closing = threading.Event()
+        self._closing, self.connected = threading.Event(), threading.Event()
+        self.locked = False  # another process has one of the queues
         self._thread = threading.Thread(target=self._keep_up, name="broker", daemon=True)
         self._thread.start()
 
@@ -105,16 +106,18 @@ class Link:
                 with self._connected() as (publisher, consumer):
                     if complained:
                         log.info("the broker is back")
-                    complained, locked_since = False, None
+                    complained, locked_since, self.locked = False, None, False
+                    self.connected.set()
                     self._pump(publisher, consumer)
             except (AMQPError, ConfigError, OSError) as error:
+                self.connected.clear()
                 reason = str(error) if isinstance(error, ConfigError) else _why(error)
                 if (
                     isinstance(error, ChannelClosedByBroker)
                     and error.reply_code == _RESOURCE_LOCKED
                 ):
                     reason = f"another process serves {', '.join(self._queues)}"
-                    locked_since = locked_since or time.monotonic()
+                    locked_since, self.locked = locked_since or time.monotonic(), True
                     if time.monotonic() - locked_since > _LOCKED_SECONDS:
                         self._fail(RunError(f"{reason}; give each builder its own `partition`"))
                 if not complained:

@@ -1,22 +1,27 @@
 """What every service but the controller does: follow the current run, and send heartbeats."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
+from daqmill.components.plan import Plan
+from daqmill.config.schema import Config
 from daqmill.engine.service import (
     BEAT,
     CONTROLLER,
+    Context,
     Done,
     Event,
     Instruction,
     Message,
     Post,
     Signal,
-    Work,
+    ignore,
 )
 from daqmill.errors import explain
-from daqmill.wire.messages_pb2 import Envelope, Heartbeat, State
+from daqmill.terms import agreed
+from daqmill.wire.messages_pb2 import Envelope, Heartbeat, Run, State
 
 
 class Duty:
@@ -34,6 +39,10 @@ class Duty:
         """The starts of the slices that need no new attempt, because they are here."""
         return ()
 
+    def measure(self) -> dict[str, float]:
+        """Names that end in `_total` count from the start of the run, or of the process."""
+        return {}
+
     def leave(self) -> bool:
         """Take on no more. Called until it answers that nothing is left in hand."""
         return True
@@ -44,61 +53,68 @@ class Duty:
 
 
 class Follower:
-    def __init__(self, address: str, begin: Callable[[Post], Duty]) -> None:
-        self.address = address
-        self._begin = begin
-        self._post = Post(address)
-        self._duty = Duty()
-        self._ours: WeakValueDictionary[int, Work] = WeakValueDictionary()
-        self._failure = ""
+    def __init__(
+        self, address: str, context: Context, begin: Callable[[Context, Post], Duty]
+    ) -> None:
+        self.address, self._context, self._begin = address, context, begin
+        self._post, self._duty, self._idle = Post(address), Duty(), True
+        self._failure = self._beat_pool = ""
         self._next_beat = 0.0
-        self._beat_pool = ""
         self._leaving = self._closed = False
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
         self._post.now = now
-        earlier: list[Instruction] = []
-        if isinstance(event, Message):
-            earlier = self._follow(event.envelope)
-            self._receive(event)
-        elif isinstance(event, Done):
+        if isinstance(event, Message) and not self._closed:
+            self._receive(event.envelope, event.payload)
+        elif isinstance(event, Done) and self._post.owns(event):
             self._done(event)
-        elif event is not Signal.TICK:
+        elif event is Signal.LEAVE:
             self._leaving = True
         if not self._closed:
             if self._leaving and (self._failure or self._duty.leave()):
                 self._close()
             if now >= self._next_beat or self._duty.pool != self._beat_pool:
                 self._beat()
-        instructions = self._post.collect()
-        self._ours.update({id(work): work for work in instructions if isinstance(work, Work)})
-        return earlier + instructions
+        return self._post.collect()
 
-    def _follow(self, envelope: Envelope) -> list[Instruction]:
-        """Take up a later run. Returns the instructions that close the earlier one."""
+    def status(self) -> dict[str, Any]:
+        return {"run": self._post.run.number, "idle": self._idle, "gauges": self._duty.measure()}
+
+    def _receive(self, envelope: Envelope, payload: Any) -> None:
+        state = envelope.state
         later = envelope.HasField("state") and envelope.run.started > self._post.run.started
-        if not later or self._closed or envelope.state.phase == State.ENDED:
-            return []
-        self._duty.close(lambda _: None)
-        closing = self._post.collect()
-        self._post = Post(self.address, envelope.run, self._post.now)
-        self._ours.clear()
-        self._failure, self._next_beat = "", 0.0
-        self._duty = self._begin(self._post)
-        return closing
-
-    def _receive(self, message: Message) -> None:
-        envelope = message.envelope
-        if self._closed or not envelope.run.started or envelope.run != self._post.run:
+        if later and state.phase != State.ENDED:
+            self._turn(envelope.run, idle=False)
+            if state.HasField("terms"):
+                call = partial(agreed, self._context.config, state.terms)
+                self._post.work("terms", call, partial(self._agreed, envelope))
+                return
+            self._duty = self._begin(self._context, self._post)
+        if self._idle or envelope.run != self._post.run:
             return
-        if envelope.state.phase == State.ENDED:
+        if state.phase == State.ENDED and self._context.waits:
+            self._turn(envelope.run, idle=True)
+        elif state.phase == State.ENDED:
             self._close()
         elif envelope.HasField("state") or not self._failure:
-            self._duty.receive(envelope, message.payload)
+            self._duty.receive(envelope, payload)
+
+    def _turn(self, run: Run, idle: bool) -> None:
+        """Close the duty. With a new Post, the results of its work are ignored."""
+        self._duty.close(ignore)
+        closing, self._post = self._post.collect(), Post(self.address, run, self._post.now)
+        self._post.extend(closing)
+        self._duty, self._idle, self._failure, self._next_beat = Duty(), idle, "", 0.0
+
+    def _agreed(self, first: Envelope, found: tuple[Config, Plan]) -> None:
+        if not self._closed:
+            context = replace(
+                self._context, config=found[0], plan=found[1], terms=first.state.terms
+            )
+            self._duty = self._begin(context, self._post)
+            self._duty.receive(first, None)
 
     def _done(self, done: Done) -> None:
-        if self._ours.pop(id(done.work), None) is None:
-            return
         if done.error is None:
             done.work.then(done.result)
         elif self._closed:
@@ -111,7 +127,14 @@ class Follower:
         self._duty.close(lambda _: self._post.exit())
 
     def _beat(self) -> None:
-        self._next_beat, self._beat_pool = self._post.now + BEAT, self._duty.pool
-        self._duty.beat()
-        beat = Heartbeat(pool=self._duty.pool, holds=self._duty.holds(), failure=self._failure)
+        duty = self._duty
+        self._next_beat, self._beat_pool = self._post.now + BEAT, duty.pool
+        duty.beat()
+        beat = Heartbeat(
+            pool=duty.pool,
+            holds=duty.holds(),
+            failure=self._failure,
+            idle=self._idle,
+            gauges=duty.measure(),
+        )
         self._post.send(CONTROLLER, heartbeat=beat)

@@ -7,9 +7,11 @@ while the work that they ask for runs on other threads.
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias
 
-from daqmill.engine.service import ALL, Done, Event, Exit, Message, Service, Signal, Work
+from daqmill.engine.service import ALL, Command, Done, Event, Exit, Message, Service, Signal, Work
 
 _TICK = 0.05
 # A longer gap between two events means that this process was stalled, not that others were.
@@ -33,17 +35,26 @@ class Bus:
         pass
 
 
+_Question: TypeAlias = Future[dict[str, dict[str, Any]]]
+
+
 class Engine:
     def __init__(self, services: Sequence[Service], bus: Bus, on_tick: Callable[[], None]) -> None:
         self._services = {service.address: service for service in services}
         self._bus, self._on_tick = bus, on_tick
-        self._inbox: SimpleQueue[tuple[str, Event] | Exception] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[str, Event] | _Question | Exception] = SimpleQueue()
         self._lanes: dict[tuple[str, str], SimpleQueue[Work]] = {}
         self._exit = Exit()
 
-    def signal(self, to: str, signal: Signal) -> None:
-        """Safe in a signal handler."""
+    def signal(self, to: str, signal: Signal | Command) -> None:
+        """Safe on any thread, and in a signal handler."""
         self._inbox.put((to, signal))
+
+    def status(self, timeout: float) -> dict[str, dict[str, Any]]:
+        """That of each service, by address. For other threads; raises TimeoutError."""
+        question: _Question = Future()
+        self._inbox.put(question)
+        return question.result(timeout)
 
     def run(self) -> Exit:
         """Until every service has exited. Returns the controller's exit, if it is hosted here."""
@@ -63,7 +74,9 @@ class Engine:
                 now += min(clock - before, _STALL)
                 if isinstance(item, Exception):
                     raise item
-                if item is not None:
+                if isinstance(item, Future):
+                    item.set_result({name: s.status() for name, s in self._services.items()})
+                elif item is not None:
                     self._dispatch(*item, now)
         finally:
             self._bus.close()

@@ -3,15 +3,15 @@
 It has no I/O and no clock of its own, so the engine and the simulation can both drive it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
 from daqmill.guard import Watch, unwatched
-from daqmill.wire.messages_pb2 import Envelope, Run
+from daqmill.wire.messages_pb2 import Envelope, Run, Terms
 
 T = TypeVar("T")
 
@@ -21,6 +21,8 @@ ALL = "all"
 
 # Seconds between repeats of whatever is cumulative.
 BEAT = 0.2
+# Seconds without a heartbeat after which a service counts as gone.
+DEAD = 0.8
 
 
 def seb_of(source: str) -> str:
@@ -43,6 +45,7 @@ class Work:
     lane: str
     call: Callable[[], Any]
     then: Callable[[Any], None]
+    owner: object = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,15 @@ class Done:
     work: Work
     result: Any = None
     error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Command:
+    """Run control, for the controller."""
+
+    verb: Literal["start", "stop", "pause", "resume"]
+    answer: Callable[[int | None, str], None]  # gets the run's number and, if it is refused, why
+    terms: Terms = field(default_factory=Terms)
 
 
 class Signal(Enum):
@@ -66,7 +78,7 @@ class Exit:
     failure: str = ""
 
 
-Event: TypeAlias = Message | Done | Signal
+Event: TypeAlias = Message | Done | Command | Signal
 Instruction: TypeAlias = Message | Work | Exit
 
 
@@ -76,6 +88,13 @@ class Service(Protocol):
     def handle(self, event: Event, now: float) -> list[Instruction]:
         """`now` counts seconds, but not those in which the process was stalled."""
 
+    def status(self) -> dict[str, Any]:
+        """What it knows now, as JSON. Only the thread that calls `handle` may ask."""
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Context:
@@ -83,13 +102,16 @@ class Context:
 
     config: Config
     plan: Plan
-    name: str  # the source of an SEB, or the pool of a worker
+    name: str = ""  # the source of an SEB, or the pool of a worker
     replica: str = ""  # tells a worker from all others, past and present
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched
+    waits: bool = False  # for run control, before and after each run
+    claim: Callable[[Sequence[str]], Closable] | None = None  # takes sources for this partition
+    terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
 
 
-@dataclass
+@dataclass(eq=False)
 class Post:
     """Collects the instructions of one service for one run."""
 
@@ -103,10 +125,16 @@ class Post:
         self._instructions.append(Message(to, envelope, payload))
 
     def work(self, lane: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
-        self._instructions.append(Work(lane, call, then))
+        self._instructions.append(Work(lane, call, then, self))
 
     def exit(self, status: str = "", failure: str = "") -> None:
         self._instructions.append(Exit(status, failure))
+
+    def owns(self, done: Done) -> bool:
+        return done.work.owner is self
+
+    def extend(self, instructions: Iterable[Instruction]) -> None:
+        self._instructions += instructions
 
     def collect(self) -> list[Instruction]:
         instructions, self._instructions = self._instructions, []

@@ -27,6 +27,7 @@ class Worker(Duty):
         self._guard = Guard(context.watch)
         self._sandbox = Sandbox(context.config, context.name)
         self._left: float | None = None
+        self._done = {"slices_total": 0.0, "events_total": 0.0, "busy_seconds_total": 0.0}
         post.work("stage", self._start, self._started)
 
     def _start(self) -> None:
@@ -53,15 +54,21 @@ class Worker(Duty):
         if earlier is None or earlier.attempt < piece.attempt:
             self._working[piece.start, stage] = piece
 
-    def _step(self, stage: int, get: Callable[[], Parcel], sandboxed: bool) -> Parcel:
+    def _step(self, stage: int, get: Callable[[], Parcel], sandboxed: bool) -> tuple[Parcel, float]:
         began = time.perf_counter()
         parcel = get()
         if sandboxed:
-            return replace(parcel, batch=self._sandbox.run(stage, parcel.batch))
+            batch = self._sandbox.run(stage, parcel.batch)
+            return replace(parcel, batch=batch), time.perf_counter() - began
         batch = self._run(stage, parcel.batch, self._guard)
-        return Parcel(batch, parcel.reports, max(parcel.seconds, time.perf_counter() - began))
+        seconds = time.perf_counter() - began
+        return Parcel(batch, parcel.reports, max(parcel.seconds, seconds)), seconds
 
-    def _processed(self, start: int, stage: int, parcel: Parcel) -> None:
+    def _processed(self, start: int, stage: int, result: tuple[Parcel, float]) -> None:
+        parcel, seconds = result
+        self._done["slices_total"] += 1
+        self._done["events_total"] += parcel.batch.tally.get("levels/event/built", 0)
+        self._done["busy_seconds_total"] += seconds
         piece = self._working.pop((start, stage))
         to = piece.route[stage + 1] if stage + 1 < len(piece.route) else TAP
         self.post.send(to, parcel, batch=pb.Batch(slice=piece, stage=stage + 1))
@@ -72,6 +79,9 @@ class Worker(Duty):
 
     def holds(self) -> Iterable[int]:
         return [start for start, _ in self._working]
+
+    def measure(self) -> dict[str, float]:
+        return self._done | {"slices_waiting": len(self._working)}
 
     def leave(self) -> bool:
         self.pool = ""
@@ -85,4 +95,4 @@ class Worker(Duty):
 
 
 def create(context: Context, duty: type[Worker] = Worker) -> Service:
-    return Follower(f"{context.name}.{context.replica}", partial(duty, context))
+    return Follower(f"{context.name}.{context.replica}", context, duty)

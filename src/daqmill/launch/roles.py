@@ -2,13 +2,13 @@
 
 import os
 import secrets
+from dataclasses import replace
 
 from daqmill import plugins
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
 from daqmill.engine.service import Context, Service
 from daqmill.errors import ConfigError, suggest
-from daqmill.guard import Watch, unwatched
 
 _MOST_MAPPERS_BY_DEFAULT = 4
 
@@ -35,10 +35,8 @@ def expand(names: list[str], config: Config, plan: Plan) -> list[str]:
     return roles
 
 
-def create(
-    role: str, config: Config, plan: Plan, run: int | None, watch: Watch = unwatched
-) -> Service:
+def create(role: str, shared: Context) -> Service:
     kind, _, name = role.partition(":")
-    context = Context(config, plan, name or kind, secrets.token_hex(4), run, watch)
+    context = replace(shared, name=name or kind, replica=secrets.token_hex(4))
     service: Service = plugins.load("services", kind)(context)
     return service

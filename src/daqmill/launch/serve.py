@@ -4,13 +4,15 @@ import faulthandler
 import ipaddress
 import logging
 import signal
+from functools import partial
 from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
 from daqmill.config.schema import Config
+from daqmill.engine.claim import Claim
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.rabbit import Network, RabbitBus
-from daqmill.engine.service import ALL, CONTROLLER, Exit, Signal
+from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Signal
 from daqmill.engine.watchdog import Watchdog
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
@@ -24,15 +26,18 @@ def serve(
     network: Network | None,
     run: int | None = None,
     supervised: bool = False,
+    waits: bool = False,
 ) -> Exit:
-    """Until the run ends. SIGTERM makes the services leave, and SIGINT stops a controller's run.
+    """Until the run ends, unless it `waits`. SIGTERM makes the services leave; SIGINT stops a run.
 
     The supervisor's Ctrl-C reaches all of its processes, so there only the controller heeds it.
     """
     faulthandler.enable(2)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan)
-    services = [roles.create(name, config, plan, run, watchdog.watch) for name in names]
+    claim = partial(Claim, network.broker, config.partition) if network else None
+    shared = Context(config, plan, run=run, watch=watchdog.watch, waits=waits, claim=claim)
+    services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]
     bus = Bus() if network is None else RabbitBus(config, network, addresses)
     engine = Engine(services, bus, watchdog.adjust)

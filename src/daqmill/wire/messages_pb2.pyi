@@ -156,17 +156,19 @@ class Batch(_message.Message):
     def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., stage: _Optional[int] = ...) -> None: ...
 
 class Committed(_message.Message):
-    __slots__ = ("key", "seconds", "status")
+    __slots__ = ("key", "seconds", "status", "events")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     key: int
     seconds: float
     status: str
-    def __init__(self, key: _Optional[int] = ..., seconds: _Optional[float] = ..., status: _Optional[str] = ...) -> None: ...
+    events: int
+    def __init__(self, key: _Optional[int] = ..., seconds: _Optional[float] = ..., status: _Optional[str] = ..., events: _Optional[int] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("phase", "anchor", "end", "failure")
+    __slots__ = ("phase", "anchor", "end", "failure", "terms", "pauses")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RUNNING: _ClassVar[State.Phase]
@@ -181,11 +183,31 @@ class State(_message.Message):
     ANCHOR_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    PAUSES_FIELD_NUMBER: _ClassVar[int]
     phase: State.Phase
     anchor: Anchor
     end: int
     failure: str
-    def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+    terms: Terms
+    pauses: int
+    def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., pauses: _Optional[int] = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ("type", "comment", "events", "seconds", "settings", "without")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    COMMENT_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    comment: str
+    events: int
+    seconds: float
+    settings: _containers.RepeatedScalarFieldContainer[str]
+    without: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, type: _Optional[str] = ..., comment: _Optional[str] = ..., events: _Optional[int] = ..., seconds: _Optional[float] = ..., settings: _Optional[_Iterable[str]] = ..., without: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Anchor(_message.Message):
     __slots__ = ("key", "source")
@@ -196,14 +218,25 @@ class Anchor(_message.Message):
     def __init__(self, key: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("pool", "holds", "failure")
+    __slots__ = ("pool", "holds", "failure", "idle", "gauges")
+    class GaugesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     POOL_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    IDLE_FIELD_NUMBER: _ClassVar[int]
+    GAUGES_FIELD_NUMBER: _ClassVar[int]
     pool: str
     holds: _containers.RepeatedScalarFieldContainer[int]
     failure: str
-    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+    idle: bool
+    gauges: _containers.ScalarMap[str, float]
+    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Payload(_message.Message):
     __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces")

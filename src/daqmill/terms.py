@@ -1,0 +1,66 @@
+"""What sets one run apart from the others of a configuration. It comes over the network."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+from daqmill.components.plan import Plan, compile_plan
+from daqmill.config.load import apply_setting, validate
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError, suggest
+from daqmill.wire.messages_pb2 import Terms
+
+MAX_TEXT = 2000
+_COMPONENTS = "factories|triggers|unfolders|folders|processors|resources"
+_WIRING = "use|inputs|outputs|level|parent|child|pool"
+_SETTABLE = re.compile(
+    rf"({_COMPONENTS})\.[\w-]+\.(?!({_WIRING})$)\w+"
+    r"|sources\.[\w-]+\.(offset|disorder|timeout|role|events|rate|seed)"
+    r"|histograms\.[\w-]+\.(bins|range|select)"
+    r"|outputs\.[\w-]+\.(select|max_size|max_time)"
+    r"|build\.(timeslice|slice_size)",
+    re.IGNORECASE,
+)
+# Numbers, quantities and words, alone or in lists. None of these can name a folder.
+_PLAIN = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
+
+
+def agreed(config: Config, terms: Terms) -> tuple[Config, Plan]:
+    """The configuration and plan of a run on these terms. Raises ConfigError."""
+    if len(terms.SerializeToString()) > 4 * MAX_TEXT or len(terms.comment) > MAX_TEXT:
+        raise ConfigError(f"the comment and settings of a run are limited to {MAX_TEXT} characters")
+    tables: dict[str, Any] = copy.deepcopy(config.given)
+    keys = [setting.partition("=")[0].strip() for setting in terms.settings]
+    for key, setting in zip(keys, terms.settings, strict=True):
+        if not _SETTABLE.fullmatch(key) or not _PLAIN.fullmatch(setting.partition("=")[2]):
+            raise ConfigError(_not_settable(key))
+        apply_setting(setting, tables)
+    sources = next(table for key, table in tables.items() if key.lower() == "sources")
+    for name in set(terms.without):
+        if name not in config.sources:
+            raise ConfigError(f"there is no source {name!r}; {suggest(name, config.sources)}")
+        del sources[name]
+    config = validate(tables, config.folder)
+    plan = compile_plan(config)
+    for key in keys:
+        if _is_path(key, plan):
+            raise ConfigError(_not_settable(key))
+    return config, plan
+
+
+def _is_path(key: str, plan: Plan) -> bool:
+    *_, name, parameter = key.split(".")
+    codes = [node.code for node in plan.graph.nodes if node.name == name and node.code]
+    codes += [code for resource, code in plan.graph.resources.items() if resource == name]
+    values = (
+        p.value for c in codes for n, p in c.parameters.items() if n.lower() == parameter.lower()
+    )
+    return any(isinstance(value, Path) for value in values)
+
+
+def _not_settable(key: str) -> str:
+    return (
+        f"{key}: run control sets parameters to numbers, quantities and words, never code, paths "
+        "or wiring; change the configuration file and restart the services"
+    )
