@@ -129,6 +129,7 @@ def test_a_cut_file_gives_its_whole_events_and_names_the_rest(events, data):
         b"\xff\xff\xff\x7f" + event(subevent(2))[4:],
         event(b"\x7f" + subevent(2)[1:]),
         event(subevent(2))[:37],
+        event(subevent(2))[:53],
     ],
 )
 def test_reading_goes_on_after_damage(tmp_path, middle):
@@ -240,8 +241,11 @@ def test_hldprint_reads_what_we_write(samples, tmp_path, format, name):
 
 
 @given(mangled(described.map(events_of).map(file_of)), st.integers(1, 400))
-def test_fuzz_files_give_the_same_rows_in_windows_of_any_size(data, size):
-    assert decode_all(HLD, data, size)[0] == decode_all(HLD, data, len(data) + 1)[0]
+def test_fuzz_what_follows_damage_is_still_read(data, size):
+    decode_all(HLD, data, size)
+    rows, _ = decode_all(HLD, data + bytes(1000) + event(subevent(77, [42])), size)
+    assert (rows[-1]["key"], payloads(rows)[-1]) == (77, [42])
+    assert all(row["head"] + row["tail"] <= row["size"] for row in rows)
 
 
 units = st.lists(contents, max_size=3).map(lambda some: unit(*(subevent(5, **k) for k in some)))

@@ -189,12 +189,14 @@ def test_damage_costs_only_the_words_that_it_touches(tmp_path, middle, kept, com
     assert [complaint in found.detail for found in damage(read)] == [True]
 
 
-def test_other_files_and_building_by_number_are_refused(tmp_path):
+def test_other_files_and_keys_that_cannot_apply_are_refused(tmp_path):
     (tmp_path / "a.t3pa").write_text("Index\tMatrix Index\tToA\n")
     with pytest.raises(ConfigError, match="not a Timepix3 raw file"):
         source("time", tmp_path, format="tpx3", url="a.t3pa").template()
     with pytest.raises(ConfigError, match="no trigger numbers"):
         source("number", format="tpx3", url="a")
+    with pytest.raises(ConfigError, match="in picoseconds"):
+        source("time", format="tpx3", url="a", signal="tdc", tick="1.5625 ns")
 
 
 words = st.builds(lambda top, rest: top << 56 | rest, byte, st.integers(0, 2**56 - 1))

@@ -94,6 +94,17 @@ def _subevents(data: U8, at: int, end: int) -> int:
 
 
 @kernel
+def _event(data: U8, at: int) -> tuple[int, int]:
+    """The padded size of the event at `at`, and what `_subevents` says of it."""
+    if at + _EVENT_BYTES > len(data):
+        return 0, _SHORT
+    size = _padded_size(data, at, _EVENT_BYTES)
+    if not size or word_at(data, at + 4, data[at + 7] != 0) != EVENT_DECODING:
+        return 0, _BROKEN
+    return size, _subevents(data, at + _EVENT_BYTES, at + size)
+
+
+@kernel
 def _find_events(
     data: U8, final: bool, starts: Out[I64], stops: Out[I64], bad: Out[U8]
 ) -> tuple[int, int, int]:
@@ -103,11 +114,14 @@ def _find_events(
     """
     at = events = subevents = 0
     while at < len(data):
-        count, size = _SHORT, 0
-        if at + _EVENT_BYTES <= len(data):
-            count, size = _BROKEN, _padded_size(data, at, _EVENT_BYTES)
-            if size and word_at(data, at + 4, data[at + 7] != 0) == EVENT_DECODING:
-                count = _subevents(data, at + _EVENT_BYTES, at + size)
+        size, count = _event(data, at)
+        if count > 0 and at + size < len(data):
+            # An event that lost its end reaches into the next one, and no header follows it.
+            following, state = _event(data, at + size)
+            if state == _SHORT and not (following or final):
+                break
+            for inner in range(at + _EVENT_BYTES, 0 if following else at + size):
+                count = _BROKEN if _event(data, inner)[0] else count
         if count == _SHORT and not final:
             break
         if count < 0:

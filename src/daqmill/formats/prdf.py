@@ -80,7 +80,7 @@ class _Events:
     def _salvage(self, data: U8, big: bool | None) -> list[list[int]]:
         events, count, bad = salvage(data, big)
         self._add(events, count)
-        return runs(bad.view(np.bool_))
+        return runs(bad.view(np.bool_)) if len(events) < len(data) else []
 
 
 def _next_buffer(window: Window, start: int) -> int | None:

@@ -172,6 +172,19 @@ def _mend_subevents(words: Out[U32], at: int, end: int) -> None:
 
 
 @kernel
+def _overlaps(data: U8, at: int, end: int, big: bool) -> bool:
+    """Whether the next event of the run begins inside this one, which has then lost its end."""
+    number, run = word_at(data, at + 8, big), word_at(data, at + 12, big)
+    if end == len(data) or (end + 16 <= len(data) and word_at(data, end + 12, big) == run):
+        return False
+    for inner in range(at + 4 * EVENT_HEADER_WORDS, min(end, len(data) - 15)):
+        follows = word_at(data, inner + 8, big) == number + 1
+        if follows and word_at(data, inner + 12, big) == run:
+            return True
+    return False
+
+
+@kernel
 def _salvage(
     data: U8, big: bool, either: bool, out: Out[U32], bad: Out[U8], none: Out[FragmentRows]
 ) -> tuple[int, int]:
@@ -192,7 +205,7 @@ def _salvage(
             plain = not (word_at(data, at + 24, big) or word_at(data, at + 28, big))
             if 0 < number - this < _STALE or (other and not (framed or (stamped and plain))):
                 length = 0
-        if not length:
+        if not length or _overlaps(data, at, at + 4 * length, big):
             bad[at] = 1
             at, astray = at + 1, True
             continue

@@ -170,6 +170,8 @@ class Tpx3Source(EncodedSource):
     def _has_times(self) -> Self:
         if self._by != "time":
             raise ValueError('format tpx3 has no trigger numbers; set build.by = "time"')
+        if self.signal == "tdc" and self.model_fields_set & {"tick", "bits"}:
+            raise ValueError("TDC edges are read in picoseconds; remove `tick` and `bits`")
         return self
 
     @property
@@ -197,5 +199,6 @@ class Tpx3Source(EncodedSource):
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
-        flaws = tuple(Flaw(a, b, _REASONS[bad[a]]) for a, b in runs(bad[:used] > 0))
+        marked = runs(bad > 0) if bad.view(np.bool_).any() else []
+        flaws = tuple(Flaw(start, stop, _REASONS[bad[start]]) for start, stop in marked)
         return Decoded(rows, used, clock.tolist(), flaws)
