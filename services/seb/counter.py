@@ -13,7 +13,7 @@ from daqmill.kernel import I64, U8
 from daqmill.rows import END, FOLLOWS, FRAGMENT, PHYSICS, START, Rows
 from daqmill.sources.source import in_keys
 
-from .unwrap import COUNTER, unwrap
+from .unwrap import COUNTER, steady, unwrap
 
 _NO_FRAGMENTS = np.empty(0, FRAGMENT)
 _JUMP_IN_NUMBERS = 64
@@ -107,9 +107,11 @@ class Counter:
 
     def keys(self, rows: Rows, lowest: int) -> tuple[I64, U8 | None, bool]:
         """The keys, the verdicts unless all are good, and whether the keys are in order."""
-        key, verdict = np.empty(len(rows), np.int64), np.zeros(len(rows), np.uint8)
         fragments = np.ascontiguousarray(rows.data) if rows.triggered else _NO_FRAGMENTS
-        raw = np.ascontiguousarray(rows.key)
+        raw, key = np.ascontiguousarray(rows.key), np.empty(len(rows), np.int64)
+        if steady(raw, fragments, self._state, key):
+            return key, None, True
+        verdict = np.zeros(len(rows), np.uint8)
         doubtful, ordered = unwrap(raw, fragments, self._state, lowest, key, verdict)
         return key, verdict if doubtful else None, ordered
 

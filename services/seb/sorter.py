@@ -10,6 +10,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.batch import Aside
+from daqmill.building.order import stable_order
 from daqmill.building.records import as_records
 from daqmill.config.schema import Config
 from daqmill.config.units import SECOND
@@ -156,7 +157,7 @@ class Sorter:
                 last = verdict[doubted] == UNCONFIRMED
                 self._suspects.append(_Suspects(_where(rows, doubted), last, before, self._bytes))
             rows = _where(rows, verdict == GOOD)
-        return rows if ordered else rows[np.argsort(rows.key, kind="stable")]
+        return rows if ordered else rows[stable_order(rows.key)]
 
     def _admit(self, rows: Rows, runs: list[Rows], asides: list[Aside]) -> None:
         if late := int(np.searchsorted(rows.key, self.watermark)):
@@ -188,7 +189,7 @@ class Sorter:
             detail = "the rows around it do not bear out its key"
             self._set_aside(_where(suspects.rows, wild), "wild", detail, asides)
             believed = lean(_where(suspects.rows, reached & ~wild))
-            self._admit(believed[np.argsort(believed.key, kind="stable")], runs, asides)
+            self._admit(believed[stable_order(believed.key)], runs, asides)
             open_ = ~(reached | wild)
             suspects.rows, suspects.last = _where(suspects.rows, open_), suspects.last[open_]
         self._suspects = [suspects for suspects in self._suspects if len(suspects.rows)]

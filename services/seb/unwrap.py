@@ -65,6 +65,37 @@ def _vote(raw: I64, rows: FragmentRows, at: int, step: int, jump: int, shift: in
 
 
 @kernel
+def steady(raw: I64, rows: FragmentRows, counter: Out[Counter], key: Out[I64]) -> bool:
+    """What `unwrap` does, several times faster, if all is physics that rises in short steps.
+
+    Otherwise it returns False, and leaves the counter as it was.
+    """
+    c = counter[0]
+    if len(raw) < 2 or c["denominator"] != 1:
+        return False
+    step, jump = _distance(raw[0], c["last"], c["shift"]), np.uint64(c["jump"])
+    first, span = c["last"] + step, raw[-1] - raw[0]
+    half = (2**63 - 1) >> c["shift"]
+    if np.uint64(step) > jump or span < 0 or first < c["least"] or first > c["most"] - span:
+        return False
+    start, numerator, longest = raw[0], c["numerator"], np.uint64(0)
+    origin = first * numerator + c["offset"]
+    for i in range(np.uint64(1), np.uint64(len(raw))):
+        longest = max(longest, np.uint64(raw[i] - raw[i - np.uint64(1)]))
+    if longest > min(jump, np.uint64(half)) or float(longest) * len(raw) > 2.0**62:
+        return False
+    for row in rows:
+        if row["kind"] != PHYSICS:
+            return False
+    for i in range(np.uint64(len(raw))):
+        key[i] = (raw[i] - start) * numerator + origin
+    c["worst"], c["bottom"] = max(c["worst"], c["top"] - first), min(c["bottom"], first)
+    c["last"], c["top"] = first + span, max(c["top"], first + span)
+    c["step"], c["is_pending"] = raw[-1] - raw[-2], False
+    return True
+
+
+@kernel
 def unwrap(
     raw: I64, rows: FragmentRows, counter: Out[Counter], floor: int, key: Out[I64], verdict: Out[U8]
 ) -> tuple[int, bool]:
@@ -78,6 +109,7 @@ def unwrap(
     numerator, denominator, offset = c["numerator"], c["denominator"], c["offset"]
     last, top, bottom, worst, size = c["last"], c["top"], c["bottom"], c["worst"], c["step"]
     is_pending, adaptive = c["is_pending"] != 0, c["adaptive"] != 0
+    halvings = int(np.log2(denominator))  # most ticks are such fractions, and need no division
     doubtful, ordered, previous, found = 0, True, np.int64(-(2**63)), GOOD
     for i in range(len(raw)):
         if len(rows) and i and rows[i]["mark"] & FOLLOWS:
@@ -99,8 +131,9 @@ def unwrap(
         value = last + step
         if value < least or value > most:
             value, found = last, OUT_OF_RANGE
-        if denominator == 1:
-            scaled = value * numerator + offset
+        if denominator == 1 << halvings:
+            part = value & denominator - 1
+            scaled = (value >> halvings) * numerator + (part * numerator >> halvings) + offset
         else:
             whole, part = divmod(value, denominator)
             scaled = whole * numerator + part * numerator // denominator + offset

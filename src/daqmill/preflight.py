@@ -2,6 +2,7 @@
 
 import os
 
+from daqmill.components.fields import check_fields
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
@@ -16,7 +17,9 @@ def check(config: Config) -> Plan:
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigError(f"output: {existing} is not a folder that can be written to")
-    return compile_plan(config)
+    plan = compile_plan(config)
+    check_fields(plan.graph)
+    return plan
 
 
 def _check_sources(config: Config) -> None:

@@ -19,6 +19,8 @@ from daqmill.engine.dataport import DataPort
 from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import Message
 from daqmill.launch.broker import LocalBroker, free_ports
+from daqmill.mapped import mapped, place_of
+from daqmill.wire.codec import checksum
 from daqmill.wire.messages_pb2 import Envelope, Flush
 from tests.system.stack import Stack, command, experiment, wait_for, write_config
 
@@ -58,18 +60,33 @@ def peers(broker):
 def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, monkeypatch):
     sender, receiver = peers("a"), peers("b")
     sender.reach(receiver, 1)
-    payload, offer = np.zeros(100_000), DataPort.offer
+    payload = np.zeros(100_000)
 
-    def damaging(port, name, frames):
+    def damaging(frames):
+        seal = checksum(frames)
         payload[-1] = 1
-        offer(port, name, frames)
+        return seal
 
-    monkeypatch.setattr(DataPort, "offer", damaging)
+    monkeypatch.setattr("daqmill.engine.dataport.checksum", damaging)
     sender.send(receiver, 2, payload)
     wait_for(lambda: "does not match its checksum" in caplog.text)
     arrived = sender.reach(receiver, 3, payload)
     assert 2 not in [message.envelope.flush.key for message in arrived]
     assert np.array_equal(arrived[-1].payload, payload)
+
+
+@pytest.mark.parametrize("name", ["input.bin", "other.bin"])
+def test_only_input_files_are_mapped_instead_of_sent(tmp_path, broker, name):
+    source = {"format": "records", "url": str(tmp_path / "input.bin"), "fields": {"number": "<u4"}}
+    config = load(experiment("number") | {"sources": {"a": source}})
+    np.arange(100_000, dtype="u4").tofile(tmp_path / name)
+    with ExitStack() as stack, (tmp_path / name).open() as file:
+        sender, receiver = (Peer(stack, config, Network(broker, host="127.0.0.1"), n) for n in "ab")
+        numbers = mapped(file.fileno(), 400, 300_000).view("u4")[7:]
+        arrived = sender.reach(receiver, 1, [numbers, np.ones(50_000)])[-1].payload
+    assert np.array_equal(arrived[0], np.arange(107, 75_100))
+    assert np.array_equal(arrived[1], np.ones(50_000))
+    assert place_of(arrived[0].data) == (place_of(numbers.data) if name == "input.bin" else None)
 
 
 def test_a_process_with_another_secret_is_not_heard(peers, caplog):
@@ -85,9 +102,9 @@ def test_the_data_port_serves_only_those_with_the_secret():
     with zmq.Context() as context, context.socket(zmq.DEALER) as client:
         client.connect(port.endpoint)
         client.send_multipart([b"first"])
-        client.send_multipart([b"first", hmac.digest(b"theirs", b"first", "sha256")])
-        client.send_multipart([b"second", hmac.digest(b"ours", b"second", "sha256")])
-        assert client.recv_multipart() == [b"second", b"also private"]
+        client.send_multipart([b"first", hmac.digest(b"theirs", b"first", "sha256"), b""])
+        client.send_multipart([b"second", hmac.digest(b"ours", b"second", "sha256"), b""])
+        assert client.recv_multipart()[1:] == [b"also private"]
 
 
 def test_a_data_port_beyond_loopback_needs_a_secret(tmp_path):

@@ -1,11 +1,14 @@
 """The kernels of sorting and building, against plain Python."""
 
+from math import floor
+
 import numpy as np
+from daqmill.services.seb.counter import Counter
 from daqmill.services.seb.sorter import Sorter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daqmill.building.order import cells, merge
+from daqmill.building.order import cells, merge, stable_order
 from daqmill.rows import END, Kind
 from daqmill.sources.source import Chunk
 from tests.simulation.scripted import Readout, configure
@@ -20,6 +23,31 @@ def test_merging_is_a_stable_sort(runs):
     assert key.tolist() == flat
     found = list(range(len(flat))) if order is None else order.tolist()
     assert found == sorted(range(len(flat)), key=flat.__getitem__)
+
+
+@given(st.lists(keys))
+def test_the_order_of_any_keys_is_stable(values):
+    order = stable_order(np.array(values, np.int64))
+    assert order.tolist() == sorted(range(len(values)), key=values.__getitem__)
+
+
+@given(
+    st.integers(0, 2**40),
+    st.lists(st.lists(st.integers(0, 100), max_size=9), max_size=9),
+    st.sampled_from([8, 16, 64]),
+    st.sampled_from(["3 ps", "125/64 ps", "25/96 ps"]),
+)
+def test_rising_counters_are_unwrapped_and_scaled_exactly(
+    tmp_path_factory, first, steps, bits, tick
+):
+    config = configure(tmp_path_factory.getbasetemp(), "time", {"a": {"bits": bits, "tick": tick}})
+    source, counter, value = config.sources["a"], Counter(config, "a"), first
+    counter.start(first, floor(first * source.tick), 2**99)
+    for chunk in steps:
+        values = [value := value + step for step in chunk]
+        key, verdict, ordered = counter.keys(source.rows([Readout(v % 2**bits) for v in values]), 0)
+        assert key.tolist() == [floor(v * source.tick) for v in values]
+        assert (verdict, ordered, counter.top) == (None, True, floor(value * source.tick))
 
 
 @given(st.lists(keys).map(sorted), st.sampled_from([1, 7, 10**17]))

@@ -69,7 +69,8 @@ def wait_for(condition, seconds=90):
 class Stack:
     """A `daqmill run` in the background."""
 
-    def __init__(self, config, *options, output=None):
+    def __init__(self, config, *options, output=None, quiet=False):
+        self._quiet = quiet
         self.folder = (output or config.parent / "out") / "run-000001"
         self._log = config.with_suffix(".log")
         with self._log.open("a") as log:
@@ -81,7 +82,8 @@ class Stack:
 
     def __exit__(self, *_):
         self.kill()
-        print(self.log)
+        if not self._quiet:
+            print(self.log)
 
     @property
     def log(self):

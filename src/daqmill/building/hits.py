@@ -22,9 +22,9 @@ def merged_hits(runs: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple
         return column if order is None else column.take(order, axis=0)
 
     key = arranged(key)
-    sources = np.array([source for source, _ in runs], np.int16)
+    sources = [np.broadcast_to(np.int16(source), len(rows)) for source, rows in runs]
     columns = {key_name: key} if key_name else {}
-    columns["source"] = arranged(np.repeat(sources, [len(rows) for _, rows in runs]))
+    columns["source"] = arranged(np.concatenate(sources))
     for name in types[0].names or ():
         common = np.result_type(*{dtype[name].base for dtype in types})
         columns[name] = arranged(np.concatenate([r.data[name] for _, r in runs], dtype=common))

@@ -22,6 +22,20 @@ def _count_order(key: I64, lowest: int, span: int) -> I64:
     return order
 
 
+def stable_order(key: I64) -> I64:
+    """What a stable argsort gives."""
+    bits = len(key).bit_length()
+    if not len(key) or (int(key.max()) - (lowest := int(key.min()))) >> 63 - bits:
+        return np.argsort(key, kind="stable")
+    # NumPy sorts plain numbers several times faster, so each key carries its place.
+    order = key - lowest
+    order <<= bits
+    order |= np.arange(len(key))
+    order.sort()
+    order &= (1 << bits) - 1
+    return order
+
+
 def merge(runs: Sequence[I64]) -> tuple[I64, I64 | None]:
     """The keys of sorted runs end to end, and their stable order; None if they are in order."""
     key = runs[0] if len(runs) == 1 else np.concatenate(runs)
@@ -33,7 +47,8 @@ def merge(runs: Sequence[I64]) -> tuple[I64, I64 | None]:
     # Trigger numbers are dense, so counting them costs the same for any number of sources.
     if span <= 2 * len(key):
         return key, _count_order(key, lowest, span)
-    return key, np.argsort(key, kind="stable")
+    # A stable sort merges the runs that it finds, which is quicker while they are few.
+    return key, np.argsort(key, kind="stable") if len(filled) <= 4 else stable_order(key)
 
 
 @kernel

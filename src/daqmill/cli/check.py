@@ -28,11 +28,9 @@ def check(
     """Validate a configuration, and print its stages and parameters."""
     from daqmill import preflight
     from daqmill.components import drawing
-    from daqmill.components.fields import check_fields
     from daqmill.config.load import load
 
     plan = preflight.check(load(config, settings or ()))
-    check_fields(plan.graph)
     print(getattr(drawing, draw.value)(plan))
     if draw is Drawing.TEXT and (rows := list(drawing.parameters(plan))):
         rows.insert(0, ("parameter", "value", "default"))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import xxhash
 from google.protobuf.message import DecodeError
@@ -19,6 +20,7 @@ from daqmill.engine.amqp import Link
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
 from daqmill.engine.service import ALL, Message
+from daqmill.engine.sharing import Sharing
 from daqmill.errors import RunError
 from daqmill.wire import codec
 from daqmill.wire.messages_pb2 import Envelope
@@ -51,7 +53,7 @@ class RabbitBus(Bus):
         # Only processes with the same configuration and secret understand each other.
         identity = json.dumps(config.identity, sort_keys=True).encode()
         self._seed = int.from_bytes(hmac.digest(network.secret.encode(), identity, "sha256")[:8])
-        self._port = None
+        self._port, self._sharing = None, Sharing(config)
         if network.host is not None:
             self._port = DataPort(network.host, network.port, network.secret.encode())
         # Pieces come in order, so each sender has at most one unfinished payload.
@@ -91,16 +93,18 @@ class RabbitBus(Bus):
 
     def _send_payload(self, message: Message) -> None:
         envelope, frames = message.envelope, codec.encode(message.payload)
-        envelope.payload.CopyFrom(codec.described(frames))
+        envelope.payload.sizes.extend(map(len, frames))
         envelope.payload.id = os.urandom(16)
         size = sum(envelope.payload.sizes)
         if size > MAX_PAYLOAD_BYTES:
             raise RunError(f"a slice has grown to {size} bytes, over 2 GiB; lower build.slice_size")
         if self._port is not None and size > _INLINE_BYTES:
             envelope.payload.endpoint = self._port.endpoint
+            self._sharing.offer(frames, envelope.payload)
             self._port.offer(envelope.payload.id, frames)
             self._control.publish(self._prefix + message.to, [self._body(envelope)])
         else:
+            envelope.payload.checksum = codec.checksum(frames)
             key = self._prefix + message.to + self._bulk_suffix
             self._bulk.publish(key, self._in_pieces(envelope, frames))
 
@@ -136,7 +140,8 @@ class RabbitBus(Bus):
         elif not payload.endpoint:
             self._collect(to, envelope, memoryview(body)[_HEAD.size + size :])
         elif self._port is not None:
-            self._port.fetch(payload.endpoint, payload.id, partial(self._unpack, to, envelope))
+            then = partial(self._unpack, to, envelope, codec.decode)
+            self._port.fetch(payload.endpoint, payload.id, self._sharing.take(payload), then)
         else:
             self._complain(f"{envelope.sender} uses a data port, and this process has none")
 
@@ -145,13 +150,20 @@ class RabbitBus(Bus):
         name, pieces = self._pieces.pop(envelope.sender, (b"", []))
         pieces = [*pieces, piece] if name == payload.id else [piece]
         if len(pieces) == payload.pieces:
-            self._unpack(to, envelope, codec.split(b"".join(pieces), payload.sizes))
+            frames = codec.split(b"".join(pieces), payload.sizes)
+            self._unpack(to, envelope, partial(codec.verified, payload), frames)
         elif len(pieces) == payload.piece + 1:
             self._pieces[envelope.sender] = (payload.id, pieces)
 
-    def _unpack(self, to: str, envelope: Envelope, frames: list[codec.Frame]) -> None:
+    def _unpack(
+        self,
+        to: str,
+        envelope: Envelope,
+        decode: Callable[[list[codec.Frame]], Any],
+        frames: list[codec.Frame],
+    ) -> None:
         try:
-            self._deliver(Message(to, envelope, codec.verified(envelope.payload, frames)))
+            self._deliver(Message(to, envelope, decode(frames)))
         except codec.Corrupt as error:
             log.warning("from %s: %s; its slice will be tried again", envelope.sender, error)
 

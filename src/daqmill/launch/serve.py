@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
 from daqmill.config.schema import Config
+from daqmill.engine.allocator import keep_memory
 from daqmill.engine.claim import Claim
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.rabbit import Network, RabbitBus
@@ -33,6 +34,7 @@ def serve(
     The supervisor's Ctrl-C reaches all of its processes, so there only the controller heeds it.
     """
     faulthandler.enable(2)
+    keep_memory()
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan)
     claim = partial(Claim, network.broker, config.partition) if network else None

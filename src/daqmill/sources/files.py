@@ -1,11 +1,8 @@
 """Files as a transport: a path or a glob, plain or gzipped, read the same way every time."""
 
-import ctypes
 import gzip
-import mmap
 import os
 import re
-import weakref
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,19 +10,13 @@ from typing import Any
 import numpy as np
 
 from daqmill.errors import ConfigError, RunError
-from daqmill.kernel import U8
+from daqmill.mapped import mapped
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Decoded, Decoder, Window, damage_of, step
 from daqmill.sources.source import Chunk, Damage
 
 # Smaller windows are copied: that is as quick, and a process may have only so many mappings.
 _MAP_FROM_BYTES = 256 << 10
 _GZIP_PIECE_BYTES = 64 << 10
-
-# Python's own mmap keeps a file descriptor open for each mapping.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def find(folder: Path, url: str) -> list[Path]:
@@ -56,24 +47,6 @@ def _numeric(path: Path) -> tuple[list[str | int], Path]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
 
 
-class _Mapping:
-    """Part of a file in memory, for as long as an array refers to it."""
-
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address + lead, True),
-        }
-
-
 class _Plain:
     fault = ""
 
@@ -85,7 +58,7 @@ class _Plain:
         if left < 0:
             raise OSError("it has become shorter since it was read")
         if min(size, left) >= _MAP_FROM_BYTES:
-            data: U8 = np.asarray(_Mapping(self.file.fileno(), offset, min(size, left)))
+            data = mapped(self.file.fileno(), offset, min(size, left))
         else:
             data = np.frombuffer(os.pread(self.file.fileno(), min(size, left), offset), np.uint8)
         return Window(data, offset, size >= left)

@@ -55,7 +55,7 @@ def decode(frames: Sequence[Frame]) -> Any:
 
 
 def described(frames: Sequence[Frame]) -> Payload:
-    return Payload(sizes=[len(frame) for frame in frames], checksum=_checksum(frames))
+    return Payload(sizes=[len(frame) for frame in frames], checksum=checksum(frames))
 
 
 def verified(description: Payload, frames: Sequence[Frame]) -> Any:
@@ -66,7 +66,7 @@ def verified(description: Payload, frames: Sequence[Frame]) -> Any:
     return decode(frames)
 
 
-def _checksum(frames: Sequence[Frame]) -> int:
+def checksum(frames: Sequence[Frame]) -> int:
     digest = xxhash.xxh3_64()
     for frame in frames:
         digest.update(frame)

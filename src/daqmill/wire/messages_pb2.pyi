@@ -239,17 +239,33 @@ class Heartbeat(_message.Message):
     def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Payload(_message.Message):
-    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces")
+    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "host", "places")
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     checksum: int
     id: bytes
     endpoint: str
     piece: int
     pieces: int
-    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ...) -> None: ...
+    host: str
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ..., host: _Optional[str] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("frame", "device", "inode", "offset")
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    INODE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    frame: int
+    device: int
+    inode: int
+    offset: int
+    def __init__(self, frame: _Optional[int] = ..., device: _Optional[int] = ..., inode: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...

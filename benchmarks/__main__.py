@@ -1,0 +1,94 @@
+"""daqmill beside DABC, JANA2 and a plain copy. `make bench ARGS="--help"` lists the options."""
+
+import argparse
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import peers, runs
+from benchmarks.inputs import Crates, write_hits
+from daqmill.launch.broker import LocalBroker
+
+# Each input is 1 to 2.4 GB.
+PAYLOADS = {"64 B": (64, 3_000_000), "1 kB": (1024, 500_000), "50 kB": (50_000, 12_000)}
+HITS = {8: 6_000_000, 200: 400_000}
+
+
+class Report:
+    def __init__(self, options, broker):
+        self.options, self.broker = options, broker
+        print("| workload | peer | one process | x peer | x copy | services | x peer | x copy |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+
+    def median(self, rate):
+        return statistics.median(rate() for _ in range(self.options.repeats))
+
+    def row(self, name, ours, peer, copy, one_process=True):
+        """Rates are events a second. `ours` takes the broker's URL, or None."""
+        cells = [name, f"{peer:,.0f}" if peer else ""]
+        for broker in (None, self.broker):
+            rate = self.median(partial(ours, broker)) if broker or one_process else 0
+            ratio = f"{rate / peer:.1f}" if peer else ""
+            cells += [f"{rate:,.0f}", ratio, f"{rate / copy:.2f}"] if rate else [""] * 3
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    def building(self, folder, size):
+        payload, events = PAYLOADS[size]
+        crates = Crates(folder, int(events * self.options.scale), payload).write()
+        copy = self.median(partial(runs.copy_rate, crates.files, crates.events))
+        peer = peers.DABC and self.median(partial(peers.dabc_rate, crates))
+        name, rate = f"4 x {size}", partial(runs.build_rate, crates)
+        self.row(name, rate, peer, copy)
+        if size == "50 kB":
+            self.row(f"{name}, 10% kept", partial(rate, every=10), peer, copy)
+        if peers.DABC and not self.options.files_only:
+            peer = self.median(partial(served, crates, partial(peers.dabc_rate, crates)))
+
+            def live(broker):
+                return served(crates, partial(runs.live_rate, crates, broker))
+
+            self.row(f"{name}, from TCP servers", live, peer, copy)
+        if size == "50 kB" and not self.options.files_only:
+            small = Crates(folder, crates.events // 6, payload).write()
+            rate = partial(runs.build_rate, small, transport="broker")
+            self.row(f"{name}, through the broker", rate, None, copy, one_process=False)
+            kept = partial(rate, every=10)
+            self.row(f"{name}, through the broker, 10% kept", kept, None, copy, one_process=False)
+
+    def clustering(self, folder, hits):
+        path = folder / "hits.bin"
+        totals = write_hits(path, HITS[hits] * self.options.scale, hits)
+        copy = self.median(partial(runs.copy_rate, [path], totals["events"]))
+        peer = None
+        if peers.JANA2:
+            first, best = max(
+                ((r(), r) for r in peers.jana2_rates(path, totals)), key=lambda p: p[0]
+            )
+            peer = statistics.median([first, *(best() for _ in range(self.options.repeats - 1))])
+        self.row(f"{hits} hits an event", partial(runs.cluster_rate, path, totals), peer, copy)
+
+
+def served(crates, rate):
+    with peers.servers(crates) as urls:
+        return rate(urls)
+
+
+def main():
+    workloads = {size.replace(" ", ""): (Report.building, size) for size in PAYLOADS}
+    workloads |= {f"{hits}hits": (Report.clustering, hits) for hits in HITS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--files-only", action="store_true", help="without the slower transports")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="of the inputs")
+    parser.add_argument("--folder", default="/dev/shm", help="for 7 GB of inputs and outputs")
+    options = parser.parse_args()
+    with LocalBroker() as broker:
+        report = Report(options, broker.url)
+        for name in options.only:
+            with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+                workloads[name][0](report, Path(folder), workloads[name][1])
+
+
+main()

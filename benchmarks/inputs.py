@@ -1,0 +1,99 @@
+"""The inputs of the benchmarks, each with what a right result must be."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+SOURCES = 4
+HIT = np.dtype([("time", "<u8"), ("channel", "<u4"), ("energy", "<u4")])
+TIMESLICE_NS, GAP_NS, SPREAD_NS = 10_000_000, 100, 50
+_TYPE_10_1 = 0x0001000A
+_LMD_HEADER = np.array([0x7FFFFFF4, 0x00010065, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], "<u4")
+
+
+def mbs_events(numbers, sources, payload):
+    """A row of words for each event, with a subevent of `payload` bytes from each source."""
+    width = 3 + payload // 4
+    events = np.empty((len(numbers), 4 + len(sources) * width), "<u4")
+    events[:, :3], events[:, 3] = (2 * events.shape[1] - 4, _TYPE_10_1, 1 << 16), numbers
+    for place, source in enumerate(sources):
+        subevents = events[:, 4 + place * width :][:, :width]
+        subevents[:, :3] = (2 * width - 4, _TYPE_10_1, source + 1)
+        np.add(numbers[:, None] * 7919 + source, np.arange(width - 3, dtype="u4"), subevents[:, 3:])
+    return events
+
+
+@dataclass(frozen=True)
+class Crates:
+    """An LMD file for each of several sources."""
+
+    folder: Path
+    events: int
+    payload: int
+    sources: int = SOURCES
+
+    @property
+    def files(self):
+        return [self.folder / f"src{source}.lmd" for source in range(self.sources)]
+
+    @property
+    def event_bytes(self):
+        return 16 + self.sources * (12 + self.payload)
+
+    def write(self):
+        for source, path in enumerate(self.files):
+            with path.open("wb") as file:
+                file.write(_LMD_HEADER)
+                for numbers in self._pieces(np.arange(1, self.events + 1, dtype="u4")):
+                    file.write(mbs_events(numbers, [source], self.payload))
+        return self
+
+    def verify(self, paths, count=None, every=1):
+        """The files hold, byte for byte, every `every`th event; or the first `count` of those."""
+        wanted = np.arange(every, self.events + 1, every, dtype="u4")[:count]
+        for path in paths:
+            words = np.memmap(path, "<u4", "r", _LMD_HEADER.nbytes, (path.stat().st_size - 48) // 4)
+            held = len(words) * 4 // self.event_bytes
+            assert count or len(words) * 4 % self.event_bytes == 0, f"{path} ends inside an event"
+            assert count or held <= len(wanted), f"{path} has too many events"
+            for numbers in self._pieces(wanted[:held]):
+                events = mbs_events(numbers, range(self.sources), self.payload).ravel()
+                assert np.array_equal(words[: len(events)], events), f"{path} has wrong events"
+                words = words[len(events) :]
+            wanted = wanted[held:]
+        assert not len(wanted), f"{len(wanted)} events are missing"
+
+    def _pieces(self, numbers):
+        step = max(1, 2**20 // self.event_bytes)
+        return (numbers[at : at + step] for at in range(0, len(numbers), step))
+
+
+def write_hits(path, events, mean_hits):
+    """Events about 2 us apart, of clumps on adjacent channels. Returns the right totals.
+
+    A stretch of about two million hits is repeated. No event crosses a timeslice edge, since the
+    peer's program does not follow one there.
+    """
+    rng = np.random.default_rng(mean_hits)
+    timeslices = max(1, round(2e6 / mean_hits / (TIMESLICE_NS / 2000)))
+    starts = np.cumsum(1000 + rng.exponential(1000, timeslices * TIMESLICE_NS // 1500).astype(int))
+    inside = starts % TIMESLICE_NS < TIMESLICE_NS - 2 * (SPREAD_NS + GAP_NS)
+    starts = starts[inside & (starts < timeslices * TIMESLICE_NS)]
+    event = np.repeat(np.arange(len(starts)), 1 + rng.poisson(mean_hits - 1, len(starts)))
+    clump = np.repeat(np.arange(len(event)), rng.integers(1, 5, len(event)))[: len(event)]
+    clump = clump + event  # a clump ends with its event
+    place = np.arange(len(event)) - np.searchsorted(clump, clump)
+    hits = np.empty(len(event), HIT)
+    hits["time"] = starts[event] + rng.integers(0, SPREAD_NS + 1, len(event))
+    hits["channel"] = rng.integers(0, 2**16 - 3, clump[-1] + 1)[clump] + place
+    hits["energy"] = rng.integers(1, 4096, len(event))
+    clusters = 1 + np.count_nonzero(np.diff(np.sort(event * 2**17 + hits["channel"])) > 1)
+    hits = hits[np.argsort(hits["time"], kind="stable")]
+    repeats = max(1, round(events / len(starts)))
+    with path.open("wb") as file:
+        for _ in range(repeats):
+            file.write(hits)
+            hits["time"] += timeslices * TIMESLICE_NS
+    totals = {"events": len(starts), "clusters": clusters, "energy": hits["energy"].sum()}
+    return {name: int(value) * repeats for name, value in totals.items()}

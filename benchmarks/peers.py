@@ -1,0 +1,103 @@
+"""Runs DABC and JANA2 on the same inputs, where they are installed. See docs/performance.md."""
+
+import json
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from daqmill.launch.broker import free_ports
+
+DABC, JANA2 = shutil.which("dabc_exe"), shutil.which("timeslices")
+# The best settings found for one and for two threads.
+_JANA2_SETTINGS = (
+    ["nthreads=1", "jana:max_inflight_events=8"],
+    ["nthreads=2", "jana:max_inflight_events=64"],
+)
+
+
+@contextmanager
+def _dabc(folder, name, layout, modules):
+    (folder / f"{name}.xml").write_text(
+        f"""<?xml version="1.0"?>
+<dabc version="2"><Context name="{name}" host="localhost">
+<Run><lib value="libDabcMbs.so"/><control value="false"/><debuglevel value="0"/>
+<threads_layout value="{layout}"/><runtime value="300"/></Run>
+<MemoryPool name="Pool"><BufferSize value="1048576"/><NumBuffers value="200"/></MemoryPool>
+{modules}</Context></dabc>"""
+    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = psutil.Popen([DABC, f"{name}.xml"], cwd=folder, **quiet)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def servers(crates):
+    """DABC's transport servers, one for each file. Yields their URLs."""
+    urls = [f"mbst://127.0.0.1:{port}" for port in free_ports(crates.sources)]
+    modules = "".join(
+        f"""<Module name="Server{index}" class="dabc::RepeaterModule"><autostop value="false"/>
+<InputPort name="Input0" url="lmd://{file.name}" queue="4"/>
+<OutputPort name="Output0" url="{url}" queue="4"/></Module>"""
+        for index, (file, url) in enumerate(zip(crates.files, urls, strict=True))
+    )
+    with _dabc(crates.folder, "Servers", "permodule", modules) as process:
+        while sum(c.status == "LISTEN" for c in process.net_connections()) < len(urls):
+            time.sleep(0.05)
+        yield urls
+
+
+def growth_rate(crates, outputs):
+    """Events a second while the files that `outputs()` lists grow from 10% to 90%."""
+    marks, deadline = [], time.monotonic() + 120
+    for share in (0.1, 0.9):
+        size = 0
+        while size < share * crates.events * crates.event_bytes:
+            assert time.monotonic() < deadline, "the output has stopped growing"
+            time.sleep(0.005)
+            with suppress(FileNotFoundError):
+                size = sum(path.stat().st_size for path in outputs())
+        marks.append((size / crates.event_bytes, time.perf_counter()))
+    return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
+
+
+def dabc_rate(crates, urls=None):
+    """DABC does not exit by itself, so its rate is that at which its output grows."""
+    ports = "".join(
+        f'<InputPort name="Input{index}" url="{url}"/>'
+        for index, url in enumerate(urls or [f"lmd://{file.name}" for file in crates.files])
+    )
+    combiner = f"""<Module name="Combiner" class="mbs::CombinerModule">
+<NumInputs value="{crates.sources}"/><NumOutputs value="1"/><BuildCompleteEvents value="true"/>
+<CheckSubIds value="false"/><FlushTimeout value="0.2"/><ExcludeTime value="1000"/>{ports}
+<InputPort name="Input*" queue="4" whiterabbit="false" optional="false" onerror="none" loop="1000"/>
+<OutputPort name="Output0" url="lmd://dabc.lmd" queue="4"/></Module>"""
+
+    def outputs():
+        return sorted(crates.folder.glob("dabc*.lmd"))
+
+    with _dabc(crates.folder, "Builder", "balanced", combiner):
+        rate = growth_rate(crates, outputs)
+    crates.verify(outputs(), count=int(0.89 * crates.events))
+    for path in outputs():
+        path.unlink()
+    return rate
+
+
+def jana2_rates(path, totals):
+    """For each of its settings, a function that gives the rate."""
+
+    def rate(settings):
+        command = [JANA2, path.name, *settings, "jana:max_inflight_timeslices=2"]
+        result = subprocess.run(command, cwd=path.parent, capture_output=True, check=True)
+        found = json.loads(result.stdout.splitlines()[-1])
+        assert {name: found[name] for name in totals} == totals
+        return found["events_per_s"]
+
+    return [lambda settings=settings: rate(settings) for settings in _JANA2_SETTINGS]

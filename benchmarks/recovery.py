@@ -1,0 +1,81 @@
+"""How soon commits resume after a fault, and what a longer run costs: -m benchmarks.recovery."""
+
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks import runs
+from benchmarks.inputs import Crates, write_hits
+from daqmill.launch.broker import LocalBroker
+from tests.system.stack import Stack, experiment, write_config
+
+# No commit of what was past the fault when it struck can take this long.
+SETTLE = 0.4
+
+
+def resumed_after(stack):
+    began = time.monotonic()
+    time.sleep(SETTLE)
+    stack.wait_for_commits()
+    seconds = time.monotonic() - began
+    time.sleep(1.5)
+    return seconds
+
+
+def recovery(folder):
+    config = write_config(folder, experiment("time", events="endless", rate=20_000))
+    with LocalBroker() as broker, Stack(config, "--broker", broker.url, quiet=True) as stack:
+        stack.wait_for_commits(10)
+        for role in ("atp", "unfolder", "mapper", "folder", "seb", "tap", "controller", "broker"):
+            seconds = []
+            for _ in range(3):
+                broker.start() if role == "broker" else stack.services(role)[0].kill()
+                seconds.append(resumed_after(stack))
+            print(f"| {role} | {statistics.median(seconds):.2f} s | {max(seconds):.2f} s |")
+
+
+def peak(config):
+    """The most memory that the one process held, mapped input included, and its seconds."""
+    most = 0
+    with Stack(config, quiet=True) as stack:
+        while stack.process.poll() is None:
+            with suppress(psutil.Error, OSError, StopIteration):
+                for service in stack.services():
+                    lines = Path(f"/proc/{service.pid}/status").read_text().splitlines()
+                    most = int(next(x for x in lines if x.startswith("VmHWM")).split()[1]) * 1024
+            time.sleep(0.01)
+        assert stack.process.returncode == 0, stack.log
+    seconds = json.loads((stack.folder / "summary.json").read_text())["seconds"]
+    shutil.rmtree(stack.folder.parent)
+    return most, seconds
+
+
+def memory(folder):
+    """The shorter inputs just fill the default buffers; the longer take 12 GB and 8 GB."""
+
+    def crates(times):
+        return runs.building(Crates(folder, times * 280_000, 1024).write(), every=10)
+
+    def hits(times):
+        write_hits(folder / "hits.bin", times * 6e6, 8)
+        return runs.clustering(folder / "hits.bin")
+
+    for name, make in {"4 x 1 kB, 10% kept": crates, "8 hits an event": hits}.items():
+        (short, quick), (long, slow) = peak(make(1)), peak(make(10))
+        print(
+            f"| {name} | {short / 1e6:.0f} MB | {long / 1e6:.0f} MB | {slow / quick:.1f} x time |"
+        )
+        for path in folder.iterdir():
+            path.unlink()
+
+
+if __name__ == "__main__":
+    for measure in (recovery, memory):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+            measure(Path(scratch))

@@ -1,0 +1,96 @@
+"""Timed, verified runs of daqmill on the benchmarks' inputs, with default settings."""
+
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import daqmill
+from benchmarks import peers
+from tests.system.stack import Stack, write_config
+
+
+@daqmill.trigger
+def tenth(keys):
+    return keys.key % 10 == 0
+
+
+def building(crates, urls=None, every=1, transport="auto"):
+    urls = urls or [file.name for file in crates.files]
+    tables = {
+        "transport": transport,
+        "build": {"by": "number"},
+        "sources": {f"crate{i}": {"format": "lmd", "url": url} for i, url in enumerate(urls)},
+        "outputs": {"events": {"format": "lmd", "select": "accepted"}},
+    }
+    if every > 1:
+        tables["triggers"] = {"tenth": {"use": f"{Path(__file__)}:tenth"}}
+    return write_config(crates.folder, tables)
+
+
+def clustering(path):
+    fields = {"time": "<u8", "channel": "<u4", "energy": "<u4"}
+    source = {"format": "records", "url": path.name, "fields": fields, "tick": "1 ns"}
+    return write_config(
+        path.parent,
+        {
+            "build": {"by": "time"},
+            "sources": {"detector": source},
+            "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
+            "factories": {"clusters": {"use": "clusters"}},
+            "folders": {"totals": {"use": "sum", "inputs": ["clusters"]}},
+            "outputs": {
+                "sums": {"format": "parquet", "level": "timeslice", "collections": ["totals"]}
+            },
+        },
+    )
+
+
+def run(config, broker, verify):
+    """Events a second, from the first read to the last commit."""
+    with Stack(config, *["--broker", broker] * bool(broker), quiet=True) as stack:
+        if stack.process.wait():
+            sys.exit(stack.log)
+    summary = json.loads((stack.folder / "summary.json").read_text())
+    verify(stack.folder)
+    shutil.rmtree(stack.folder.parent)
+    return summary["events"] / summary["seconds"]
+
+
+def build_rate(crates, broker, every=1, transport="auto"):
+    config = building(crates, every=every, transport=transport)
+    return run(config, broker, lambda out: crates.verify(sorted(out.glob("*.lmd")), every=every))
+
+
+def live_rate(crates, broker, urls):
+    """A live run does not end by itself, so it is timed as DABC is."""
+    with Stack(building(crates, urls), *["--broker", broker] * bool(broker), quiet=True) as stack:
+        rate = peers.growth_rate(crates, lambda: stack.folder.glob("events-*"))
+        stack.stop()
+    crates.verify(sorted(stack.folder.glob("*.lmd")), count=int(0.89 * crates.events))
+    shutil.rmtree(stack.folder.parent)
+    return rate
+
+
+def cluster_rate(path, totals, broker):
+    def verify(folder):
+        sums = daqmill.open(folder).arrays().totals
+        found = [int(np.sum(sums[name])) for name in ("events", "clusters", "clusters_energy")]
+        assert found == list(totals.values())
+
+    return run(clustering(path), broker, verify)
+
+
+def copy_rate(files, events):
+    """Events a second, if it took no more than copying the input to one new file."""
+    target, began = files[0].with_name("copy"), time.perf_counter()
+    with target.open("wb") as copy:
+        for path in files:
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, copy, 1 << 20)
+    seconds = time.perf_counter() - began
+    target.unlink()
+    return events / seconds

@@ -1,0 +1,20 @@
+"""Keeps the allocator and the garbage collector out of the way of slices."""
+
+import ctypes
+import gc
+import platform
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def keep_memory() -> None:
+    # Imports have made objects that would be searched for garbage again and again.
+    gc.freeze()
+    # By default glibc hands large arrays back at once, and every new one costs page faults.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        # Arrays are made on one thread and freed on another, so one heap serves them best.
+        mallopt(_M_ARENA_MAX, 1)

@@ -1,0 +1,58 @@
+"""Parts of files in memory, and the way back from such memory to its place in the file."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daqmill.kernel import U8
+
+# Python's own mmap keeps a file descriptor open for each mapping.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Place(NamedTuple):
+    device: int
+    inode: int
+    offset: int
+
+
+class _Mapping:
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        lead, status = offset % mmap.ALLOCATIONGRANULARITY, os.fstat(descriptor)
+        if offset + size > status.st_size:
+            raise OSError("it has become shorter since it was read")
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
+        self.address, self.place = address + lead, Place(status.st_dev, status.st_ino, offset)
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, True),
+        }
+
+
+def mapped(descriptor: int, offset: int, size: int) -> U8:
+    """Read-only, and mapped for as long as an array refers to it."""
+    return np.asarray(_Mapping(descriptor, offset, size))
+
+
+def place_of(memory: bytes | memoryview) -> Place | None:
+    """Where contiguous memory lies, if it is part of what `mapped` gave."""
+    owner: Any = memory
+    while isinstance(owner, memoryview | np.ndarray):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if not isinstance(owner, _Mapping):
+        return None
+    into = np.frombuffer(memory, np.uint8).ctypes.data - owner.address
+    return owner.place._replace(offset=owner.place.offset + into)
