@@ -23,10 +23,17 @@ def needed(config: Config, plan: Plan) -> list[str]:
     return [*roles, "tap"]
 
 
-def expand(names: list[str], config: Config, plan: Plan) -> list[str]:
-    """Check `names`. `seb` stands for the SEBs of all sources, and `all` for every service."""
+def expand(names: list[str], config: Config, plan: Plan, spares: bool = False) -> list[str]:
+    """Check `names`. `seb` stands for the SEBs of all sources, and `all` for every service.
+
+    With `spares`, workers that no stage needs are allowed: a chart cannot tell which those are.
+    """
     known, roles = needed(config, plan), []
     groups = {"all": known, "seb": [role for role in known if role.startswith("seb:")]}
+    if spares:
+        pools = [factory.pool for factory in config.factories.values()]
+        pools += [stop.pool for stop in config.stages or ()]
+        known = [*known, "unfolder", "mapper", "folder", *(f"mapper:{p}" for p in pools if p)]
     for name in names:
         if name not in known and name not in groups:
             choices = suggest(name, {*known, *groups})
