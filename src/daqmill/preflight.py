@@ -6,12 +6,14 @@ from daqmill.components.fields import check_fields
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
+from daqmill.modules.check import check_modules
 from daqmill.rows import Rows
 from daqmill.sources.clocks import check_clocks
 
 
 def check(config: Config) -> Plan:
     """Look at the sources, the components and the output folder. Raises ConfigError."""
+    check_modules(config)
     _check_sources(config)
     check_clocks(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())

@@ -15,6 +15,7 @@ from pydantic import (
 
 from daqmill import plugins
 from daqmill.config.components import Components
+from daqmill.config.modules import Module
 from daqmill.config.section import AnyCase, ConfigPath, Name, Section
 from daqmill.config.units import SECOND, Duration, Size
 from daqmill.outputs.sink import Output
@@ -71,6 +72,7 @@ class Config(Components):
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
         min_length=1, max_length=MAX_SOURCES
     )
+    modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
     """How many workers of a role or pool to start; 1 by default."""

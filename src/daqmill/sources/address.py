@@ -38,6 +38,12 @@ class Address(NamedTuple):
         return bound
 
 
+def module_of(url: str) -> str | None:
+    """What follows module://, if that is the scheme."""
+    scheme, found, reference = url.partition("://")
+    return reference if found and scheme.lower() == "module" else None
+
+
 def parse(url: str, ports: Mapping[str, int | None]) -> Address:
     """`ports` has the schemes allowed, with their default ports. The default host is loopback."""
     parts = urlsplit(url)

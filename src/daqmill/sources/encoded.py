@@ -13,7 +13,7 @@ from daqmill.config.units import SECOND
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
 from daqmill.sources import files, links
-from daqmill.sources.address import Address, parse
+from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.decoder import Datagrams, Decoded, Window
 from daqmill.sources.source import Chunk, Reader, Source
@@ -30,7 +30,8 @@ class EncodedSource(Source):
     """
 
     url: str
-    """A file, a glob, a pipe or a device; or tcp://, udp:// or mbs:// with a host and port."""
+    """A file, a glob, a pipe or a device; or tcp://, udp:// or mbs:// with a host and port;
+    or module:// with the name of a module."""
     listen: bool = False
     """With tcp://: wait there for the front end to connect."""
     reconnect: bool | None = None
@@ -79,7 +80,8 @@ class EncodedSource(Source):
 
     @property
     def address(self) -> Address | None:
-        return parse(self.url, self.schemes()) if "://" in self.url else None
+        remote = "://" in self.url and module_of(self.url) is None
+        return parse(self.url, self.schemes()) if remote else None
 
     @cached_property
     def _pipe(self) -> Path | None:
@@ -115,6 +117,10 @@ class EncodedSource(Source):
         return _Rebased(reader, self.ticks_removed) if self.ticks_removed else reader
 
     def _transport(self, position: Any) -> Reader:
+        if (reference := module_of(self.url)) is not None:
+            from daqmill.modules.readers import graph_of, read_bytes  # they build on this file
+
+            return read_bytes(graph_of(reference, self._tables, self._folder), self, position)
         if (address := self.address) and address.scheme == "udp":
             from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
 

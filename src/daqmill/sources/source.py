@@ -41,6 +41,7 @@ class Chunk:
     damage: tuple[Damage, ...] = ()
     lost: int = 0  # datagrams or buffers known to be lost before they arrived
     gaps: tuple[str, ...] = ()  # losses of unknown size, such as a broken connection
+    notes: tuple[str, ...] = ()  # warnings for the summary, which has each once; they are no harm
 
 
 class Reader(Protocol):
@@ -80,12 +81,13 @@ class Source(Section):
 
     _folder: Path = PrivateAttr()
     _by: str = PrivateAttr()
+    _tables: dict[str, Any] = PrivateAttr()
     _run_origin: datetime | None = PrivateAttr()
     _given_offset: int | str = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._folder, self._by = context["folder"], context["by"]
-        self._given_offset = self.offset
+        self._given_offset, self._tables = self.offset, context.get("given", {})
         self.set_defaults()
         self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
 

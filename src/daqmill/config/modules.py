@@ -1,0 +1,24 @@
+"""The tables that wire modules."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from daqmill.config.components import Resource
+from daqmill.config.section import Name
+
+
+class Module(Resource):
+    inputs: dict[str, str] = {}
+    """What each input port reads: "module", or "module.port" if that has several outputs."""
+    queue: Annotated[int, Field(ge=1, le=100_000)] = 16
+    """How many items may wait at each of its outputs."""
+    thread: Name | None = None
+    """The asynchronous module whose thread it shares; by default it has its own."""
+
+
+def modules_in(given: Mapping[str, Any]) -> dict[str, Module]:
+    """The `[modules.*]` of a configuration that has been validated."""
+    tables: Any = next((value for key, value in given.items() if key.lower() == "modules"), {})
+    return {name: Module.model_validate(table) for name, table in tables.items()}

@@ -1,0 +1,107 @@
+"""Rows that a module makes itself, as NumPy records or dicts of arrays."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from daqmill.config.modules import Module
+from daqmill.config.section import Name
+from daqmill.modules.readers import graph_of, read_rows
+from daqmill.modules.wiring import Graph, lone
+from daqmill.rows import Rows
+from daqmill.sources.address import module_of
+from daqmill.sources.source import Reader, Source
+
+_Type = Annotated[
+    Literal["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"],
+    BeforeValidator(lambda text: str(text).strip().lower().lstrip("<>")),
+]
+_Field = Annotated[Name, BeforeValidator(str.lower)]
+
+
+class ModuleSource(Source):
+    """Keys that are not named here are the parameters of what `use` names."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use: str | None = None
+    """The source's one module: "file.py:name", "package.module:name" or an installed name."""
+    url: str | None = None
+    """Or: "module://name", the last of several in `[modules.*]`."""
+    fields: Annotated[dict[_Field, _Type], Field(max_length=1024)]
+    """The fields of a row. The key is `time`, or `number` when building by number."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.use is None) == (self.url is None) or module_of(self.url or "module://") is None:
+            raise ValueError('give either use = "file.py:name" or url = "module://name"')
+        if self.url and self.model_extra:
+            raise ValueError(f"unknown key {min(self.model_extra)!r}; parameters go in [modules]")
+        kind, size = self.fields.get(self._by, "f8")
+        if kind == "f":
+            raise ValueError(f"fields: building by {self._by} needs an integer called {self._by!r}")
+        if "source" in self.fields:
+            raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
+        if kind == "u":
+            self.default(bits=8 * int(size))
+        return self
+
+    @property
+    def live(self) -> bool:
+        return True
+
+    @property
+    def counts_from(self) -> None:
+        return None
+
+    def graph(self, where: str) -> Graph:
+        if self.use is None:
+            return graph_of(module_of(self.url or "") or "", self._tables, self._folder)
+        table = Module.model_construct(None, use=self.use, **(self.model_extra or {}))
+        return lone(table, self._folder, where, type(self).model_fields)
+
+    def template(self) -> Rows:
+        return Rows(np.empty(0, np.int64), np.empty(0, self._dtype))
+
+    def open(self, position: Any = None) -> Reader:
+        return read_rows(self.graph("source"), self.template(), self._rows, position)
+
+    @cached_property
+    def _dtype(self) -> np.dtype[np.void]:
+        fields = [field for field in self.fields.items() if field[0] != self._by]
+        return np.dtype(fields, align=True)
+
+    def _rows(self, item: Any) -> Rows:
+        names = item if isinstance(item, Mapping) else getattr(item, "dtype", np.dtype(int)).names
+        if names is None:
+            raise TypeError(
+                f"rows are NumPy records or a dict of arrays, not {type(item).__name__}"
+            )
+        columns = {name.lower(): np.asarray(item[name]) for name in names}
+        if columns.keys() != self.fields.keys():
+            raise ValueError(
+                f"it sent {list(columns)}, but the source's fields are {list(self.fields)}"
+            )
+        key = np.atleast_1d(self._typed(self._by, columns.pop(self._by))).astype(np.int64)
+        data = np.empty(len(key), self._dtype)
+        for name, column in columns.items():
+            if column.shape not in ((), key.shape):
+                raise ValueError(f"{name} has shape {column.shape}, but {self._by} {key.shape}")
+            data[name] = self._typed(name, column)
+        return Rows(key, data)
+
+    def _typed(self, name: str, column: NDArray[Any]) -> NDArray[Any]:
+        """An integer field takes only values that it can hold."""
+        dtype = np.dtype(self.fields[name])
+        if column.ndim > 1:
+            raise ValueError(f"{name} must have one number for each row")
+        with np.errstate(invalid="ignore"):
+            typed = column.astype(dtype, copy=False)
+        exact = dtype.kind == "f" or np.can_cast(column.dtype, dtype)
+        if not exact and (wrong := typed != column).any():
+            raise ValueError(f'{name} = {column[wrong][0]} does not fit in "{self.fields[name]}"')
+        return typed

@@ -1,0 +1,28 @@
+"""What can be checked of modules before a run."""
+
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError
+from daqmill.formats.module import ModuleSource
+from daqmill.modules.wiring import wire
+from daqmill.sources.address import module_of
+
+
+def check_modules(config: Config) -> None:
+    """Every module must be wired rightly, and serve just one source. Raises ConfigError."""
+    served: dict[str, str] = {}
+    for name, source in config.sources.items():
+        if isinstance(source, ModuleSource) and source.use:
+            source.graph(f"sources.{name}")
+        elif (reference := module_of(str(getattr(source, "url", "")))) is not None:
+            key = f"sources.{name}.url"
+            for module in wire(config.modules, config.folder, reference, key).nodes:
+                if served.setdefault(module, name) != name:
+                    raise ConfigError(
+                        f"{key}: module {module} already serves {served[module]}, "
+                        "and each source has an SEB of its own"
+                    )
+    for module in config.modules:
+        if module not in served:
+            raise ConfigError(
+                f'modules.{module}: no source reads it; use url = "module://{module}"'
+            )
