@@ -1,6 +1,7 @@
 """The controller between runs: it obeys run control, and takes up one run after another."""
 
 import logging
+import shutil
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -23,7 +24,7 @@ from daqmill.engine.service import (
     ignore,
     seb_of,
 )
-from daqmill.errors import ConfigError, explain
+from daqmill.errors import ConfigError, RunError, explain
 from daqmill.folders import lock, run_folder, state_folder
 from daqmill.ledger import RUNNING, Ledger
 from daqmill.terms import agreed
@@ -45,7 +46,7 @@ class Shift:
         self._machine: Machine | None = None
         self._last: Machine | None = None
         self._failure = ""
-        self._stop_wanted = self._leaving = False
+        self._stop_wanted = self._leaving = self._closing = False
         self._opening = True
         self._held = ExitStack()  # what the current run owns; used only on the ledger's lane
         self._post.work("ledger", partial(self._open, None), partial(self._opened, None))
@@ -74,16 +75,20 @@ class Shift:
         self._held.close()
 
     def status(self) -> dict[str, Any]:
-        """As JSON. `summary` and `view` are those of the current run, or else of the last."""
+        """As JSON. The tap's view is that of the current run, or else of the last."""
         config, latest = self._context.config, self._machine or self._last
+        absent = self._absent()
         if self._machine:
-            state, absent = self._machine.phase, self._machine.absent
+            state = self._machine.phase
+            absent = [name for name in absent if name in self._machine.absent]
+        elif self._closing:
+            state = "draining"
         else:
-            absent = self._absent()
             state = "failed" if self._failure else "idle" if absent or self._opening else "ready"
         status = {
             "partition": config.partition,
             "state": state,
+            "busy": self._machine is not None or self._opening,
             "failure": self._failure,
             "absent": absent,
             "services": self._roster.services(self._post.now),
@@ -114,14 +119,21 @@ class Shift:
         for ending in [i for i in instructions if isinstance(i, Exit)]:
             instructions.remove(ending)
             if self._context.waits:
-                log.info("run %d is %s. %s", machine.number, ending.status, ending.failure)
+                log.info("run %d has ended: %s", machine.number, ending.status)
             self._last, self._machine, self._failure = machine, None, ending.failure
-            self._stop_wanted, self._opening = False, True
-            self._post.work("ledger", self.release, partial(self._released, ending))
+            self._stop_wanted, self._opening, self._closing = False, True, True
+            close = partial(self._close, machine.number, ending)
+            self._post.work("ledger", close, partial(self._closed, ending))
         return instructions
 
-    def _released(self, ending: Exit, _: None) -> None:
-        self._opening = False
+    def _close(self, run: int, ending: Exit) -> None:
+        self.release()
+        if self._context.waits and not ending.failure:
+            folder = run_folder(self._context.config.output, run)
+            shutil.rmtree(state_folder(folder), ignore_errors=True)
+
+    def _closed(self, ending: Exit, _: None) -> None:
+        self._opening = self._closing = False
         if not self._context.waits or self._leaving:
             self._post.exit(ending.status, ending.failure)
 
@@ -134,7 +146,11 @@ class Shift:
             "resume": ("running", "paused"),
         }
         if state not in allowed[command.verb] or self._leaving:
-            self._answer(command, f"cannot {command.verb}: the state is {state}")
+            why = "a run is starting" if self._opening and not self._closing else ""
+            why = "the services are ending" if self._leaving else why or f"the state is {state}"
+            self._answer(command, RunError(f"cannot {command.verb}: {why}"))
+        elif self._closing:
+            self._answer(command)
         elif machine is None:
             self._opening = True
             opening = partial(self._open, command.terms, self._absent())
@@ -142,19 +158,22 @@ class Shift:
         else:
             self._stop_wanted |= command.verb == "stop"
             machine.pause(command.verb == "pause")
-            self._answer(command, "")
+            self._answer(command)
 
-    def _answer(self, command: Command, refusal: str) -> None:
-        run = self._machine.number if self._machine else None
+    def _answer(self, command: Command, refusal: Exception | None = None) -> None:
+        latest = self._machine or self._last
+        run = latest.number if latest else None
         self._post.work("answer", partial(command.answer, run, refusal), ignore)
 
-    def _open(self, terms: pb.Terms | None, absent: list[str] | None = None) -> Opened | str | None:
+    def _open(
+        self, terms: pb.Terms | None, absent: list[str] | None = None
+    ) -> Opened | Exception | None:
         """A new run on `terms` or, without any, the run that is to be taken up. Or why not."""
         try:
             opened = self._take(terms, absent or [])
         except Exception as error:
             self.release()
-            return explain(error)
+            return error if isinstance(error, ConfigError) else RunError(explain(error))
         if opened is None:
             self.release()
         return opened
@@ -174,7 +193,7 @@ class Shift:
             config, plan = agreed(context.config, terms)
             context = replace(context, config=config, plan=plan, terms=terms)
             if missing := set(absent) - set(map(seb_of, terms.without)):
-                raise ConfigError(f"cannot start: no word from {', '.join(sorted(missing))}")
+                raise RunError(f"cannot start: no word from {', '.join(sorted(missing))}")
         # A file may be read by any number of runs, but a shift's sources are its detectors.
         sources = [
             n for n, source in context.config.sources.items() if source.live or context.waits
@@ -192,16 +211,18 @@ class Shift:
         )
         return Opened(context, ledger, ledger.entry(entry.number), ledger.take_cuts(entry.number))
 
-    def _opened(self, command: Command | None, opened: Opened | str | None) -> None:
+    def _opened(self, command: Command | None, opened: Opened | Exception | None) -> None:
         self._opening = False
         if isinstance(opened, Opened):
             self._failure = ""
+            if self._context.waits:
+                log.info("run %d has %s", opened.entry.number, "started" if command else "resumed")
             if not self._leaving or self._stop_wanted:
                 self._machine = Machine(opened, self._post.now)
                 self._post.extend(self._drive(Signal.TICK, self._post.now))
         elif opened and not self._context.waits:
-            self._post.exit("failed", opened)
+            self._post.exit("failed", str(opened))
         elif opened and command is None:
-            self._failure = opened
+            self._failure = str(opened)
         if command is not None:
-            self._answer(command, opened if isinstance(opened, str) else "")
+            self._answer(command, opened if isinstance(opened, Exception) else None)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from daqmill.errors import ConfigError as ConfigError
     from daqmill.errors import RunError as RunError
     from daqmill.launch.run import run as run
+    from daqmill.monitor.client import Control as Control
     from daqmill.outputs.reading import Run as Run
     from daqmill.outputs.reading import open as open
 
@@ -28,6 +29,7 @@ _HOMES = {
     "trigger": "daqmill.components.declare",
     "unfolder": "daqmill.components.declare",
     "call": "daqmill.components.testing",
+    "Control": "daqmill.monitor.client",
     "Duration": "daqmill.config.units",
     "Random": "daqmill.components.randomness",
     "Run": "daqmill.outputs.reading",

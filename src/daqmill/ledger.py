@@ -51,6 +51,21 @@ class Entry:
     events: int | None  # known once it has ended
     ended: int | None
 
+    def listed(self) -> dict[str, Any]:
+        """As `daqmill runs --json` gives it."""
+        terms = json.loads(self.terms or "{}")
+        return {
+            "run": self.number,
+            "partition": self.partition,
+            "status": self.status,
+            "failure": self.failure,
+            "type": terms.get("type", ""),
+            "comment": terms.get("comment", ""),
+            "started": self.started / 1e6,
+            "seconds": self.ended and (self.ended - self.started) / 1e6,
+            "events": self.events,
+        }
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -121,11 +136,12 @@ class Ledger:
 
     def latest(self, config: Config) -> Entry | None:
         """The partition's latest run, if it has this configuration."""
-        runs = self.runs(config.partition)
+        runs = self.runs(config.partition, 1)
         return runs[-1] if runs and json.loads(runs[-1].configuration) == config.identity else None
 
-    def runs(self, partition: str | None = None) -> list[Entry]:
-        return self._entries("partition", partition)
+    def runs(self, partition: str | None = None, latest: int = -1) -> list[Entry]:
+        """Oldest first."""
+        return self._entries("partition", partition, latest)
 
     def entry(self, number: int) -> Entry:
         return self._entries("number", number)[0]
@@ -153,13 +169,14 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
-    def _entries(self, column: str, value: object) -> list[Entry]:
+    def _entries(self, column: str, value: object, latest: int = -1) -> list[Entry]:
         names = ", ".join(field.name for field in fields(Entry))
         with self._errors():
             query = (
-                f"SELECT {names} FROM runs WHERE {column} = coalesce(?, {column}) ORDER BY number"
+                f"SELECT {names} FROM runs WHERE {column} = coalesce(?, {column})"
+                " ORDER BY number DESC LIMIT ?"
             )
-            return [Entry(*row) for row in self._db.execute(query, (value,))]
+            return [Entry(*row) for row in self._db.execute(query, (value, latest))][::-1]
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ app = typer.Typer(
 
 
 def main() -> None:
-    from daqmill.cli import check, convert, dump, init, run  # noqa: F401
+    from daqmill.cli import check, control, convert, dump, init, run  # noqa: F401
 
     try:
         app()

@@ -1,42 +1,36 @@
-"""`daqmill run` and `daqmill serve`."""
+"""`daqmill run`, `up`, `down` and `serve`: the commands that start and end services."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from daqmill.cli import app
-from daqmill.cli.options import ConfigFile, Settings
+from daqmill.cli.options import DEGRADED, Broker, ConfigFile, Log, LogStyle, Settings, Url
 from daqmill.errors import ConfigError, RunError
-
-_DEGRADED = 3
+from daqmill.monitor import access
 
 
 @app.command()
 def run(
     config: ConfigFile,
-    broker: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL|local",
-            envvar="DAQMILL_BROKER",
-            help="Run each service as a process, over this RabbitMQ.",
-        ),
-    ] = None,
+    broker: Broker = None,
     settings: Settings = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Finish the latest run that crashed or failed.")
     ] = False,
+    log: Log = LogStyle.TEXT,
 ) -> None:
     """Take one run, to the end of its input or to Ctrl-C."""
     _hide_password(f"run {config}", broker)
     from daqmill.cli.display import progress_bar, show_summary
     from daqmill.config.load import load
-    from daqmill.launch.serve import log_to_stderr
+    from daqmill.launch.logs import log_to_stderr
     from daqmill.launch.supervisor import take_run
     from daqmill.outputs.reading import Run
 
-    log_to_stderr("daqmill")
+    log_to_stderr("daqmill", log is LogStyle.JSON)
     loaded = load(config, settings or ())
     with progress_bar() as progress:
         folder, failure = take_run(loaded, broker, resume, progress)
@@ -44,7 +38,60 @@ def run(
         raise RunError(f"{folder.name} failed: {failure}")
     summary = Run(folder).summary
     show_summary(summary, folder)
-    raise typer.Exit(_DEGRADED if summary["status"] == "degraded" else 0)
+    raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
+
+
+@app.command()
+def up(
+    config: ConfigFile,
+    broker: Broker = None,
+    settings: Settings = None,
+    http: Annotated[
+        str,
+        typer.Option(metavar="HOST:PORT", envvar="DAQMILL_HTTP", help="For the page and the API."),
+    ] = access.ADDRESS,
+    prometheus: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PORT", min=1, max=65535, help="Also start Prometheus, on this loopback port."
+        ),
+    ] = None,
+    rules: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Alert rules for that Prometheus.")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Go on in the background, until `daqmill down`.")
+    ] = False,
+    log: Log = LogStyle.TEXT,
+) -> None:
+    """Start services that wait for run control, and serve the shift's page."""
+    _hide_password(f"up {config}", broker)
+    from daqmill.config.load import load
+    from daqmill.launch import background, stack
+    from daqmill.launch.logs import log_to_stderr
+    from daqmill.launch.prometheus import LocalPrometheus
+    from daqmill.monitor.server import listen
+
+    log_to_stderr("daqmill", log is LogStyle.JSON)
+    loaded = load(config, settings or ())
+    if rules and not prometheus:
+        raise ConfigError("--rules: they are for --prometheus PORT, which is not given")
+    scraper = LocalPrometheus(loaded, prometheus, rules) if prometheus else None
+    server = listen(http, controls=True)
+    with background.announcer(loaded.output / f"{loaded.partition}.log", detach) as announce:
+        stack.keep_up(loaded, broker, server, scraper, announce)
+
+
+@app.command()
+def down(url: Url = None) -> None:
+    """End what `daqmill up` started on this host. A run is stopped and drained first."""
+    from daqmill.launch import background
+    from daqmill.monitor.client import Control
+
+    control = Control(url)
+    if not access.is_loopback(control.host):
+        raise ConfigError("--url: `down` ends services on this host; give 127.0.0.1:PORT")
+    print("all services have ended" if background.end(control.port) else "nothing was running")
 
 
 @app.command()
@@ -68,23 +115,47 @@ def serve(
         int, typer.Option(envvar="DAQMILL_PORT", help="The data port; any free one by default.")
     ] = 0,
     settings: Settings = None,
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", envvar="DAQMILL_WAIT", help="Take runs as run control starts them."),
+    ] = False,
+    http: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="DAQMILL_HTTP",
+            help="For metrics and probes; on the controller also for the page and the API.",
+        ),
+    ] = None,
+    log: Log = LogStyle.TEXT,
 ) -> None:
-    """Run some of the services of one run. All get the same CONFIG and DAQMILL_SECRET."""
+    """Run some of the services. All get the same CONFIG and DAQMILL_SECRET."""
     _hide_password(f"serve {' '.join(roles)} {config}", broker)
     from daqmill.config.load import load
     from daqmill.engine.amqp import parameters
     from daqmill.launch import serve as launch
+    from daqmill.launch.logs import log_to_stderr
 
-    launch.log_to_stderr(" ".join(roles))
+    log_to_stderr(" ".join(roles), log is LogStyle.JSON)
     loaded = load(config, settings or ())
     if broker == "local":
         raise ConfigError("--broker: services need the URL of a broker that they all share")
     parameters(broker)
     secret = os.environ.get("DAQMILL_SECRET", "")
-    ending = launch.serve(roles, loaded, launch.network_for(loaded, broker, secret, host, port))
+    network, server = launch.network_for(loaded, broker, secret, host, port), None
+    controls = bool({"controller", "all"} & set(roles))
+    if address := http or (access.ADDRESS if wait and controls else None):
+        from daqmill.monitor.server import listen
+
+        server = listen(address, controls)
+        if server.issued:
+            print(f"page: {server.page}", flush=True)
+    ending = launch.serve(roles, loaded, network, waits=wait, http=server)
+    if wait:
+        return
     if ending.failure:
         raise RunError(ending.failure)
-    raise typer.Exit(_DEGRADED if ending.status == "degraded" else 0)
+    raise typer.Exit(DEGRADED if ending.status == "degraded" else 0)
 
 
 def _hide_password(command: str, broker: str | None) -> None:

@@ -11,7 +11,18 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
-from daqmill.engine.service import ALL, Command, Done, Event, Exit, Message, Service, Signal, Work
+from daqmill.engine.service import (
+    ALL,
+    CONTROLLER,
+    Command,
+    Done,
+    Event,
+    Exit,
+    Message,
+    Service,
+    Signal,
+    Work,
+)
 
 _TICK = 0.05
 # A longer gap between two events means that this process was stalled, not that others were.
@@ -24,6 +35,10 @@ class Bus:
     This base is the bus in memory, for a process that hosts every service: the engine hands
     messages to those by reference, and there is nobody else to reach.
     """
+
+    @property
+    def connected(self) -> bool:
+        return True
 
     def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
         pass
@@ -94,6 +109,8 @@ class Engine:
                 else:
                     self._services.pop(address, None)
                     self._exit = instruction if instruction.status else self._exit
+                    if address == CONTROLLER:
+                        self.signal(ALL, Signal.LEAVE)
 
     def _send(self, message: Message) -> None:
         if message.to == ALL or message.to in self._services:

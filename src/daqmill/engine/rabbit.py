@@ -59,6 +59,11 @@ class RabbitBus(Bus):
         # Pieces come in order, so each sender has at most one unfinished payload.
         self._pieces: dict[str, tuple[bytes, list[memoryview]]] = {}
         self._complaints: set[str] = set()
+        self._links: set[Link] = set()
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._links) and all(link.connected.is_set() for link in self._links)
 
     def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
         self._deliver, self._fail = deliver, fail
@@ -71,6 +76,7 @@ class RabbitBus(Bus):
             # Control messages must not queue behind megabytes of data.
             self._bulk_suffix = "/bulk"
             self._bulk = link({f"{queue}/bulk": [f"{queue}/bulk"] for queue in queues})
+        self._links = {self._control, self._bulk}
         self._unpacked: SimpleQueue[Message] = SimpleQueue()
         threading.Thread(target=self._pack, name="pack", daemon=True).start()
 
@@ -81,7 +87,7 @@ class RabbitBus(Bus):
             self._unpacked.put(message)
 
     def close(self) -> None:
-        for link in {self._control, self._bulk}:
+        for link in self._links:
             link.close()
 
     def _pack(self) -> None:

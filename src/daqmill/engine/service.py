@@ -60,7 +60,7 @@ class Command:
     """Run control, for the controller."""
 
     verb: Literal["start", "stop", "pause", "resume"]
-    answer: Callable[[int | None, str], None]  # gets the run's number and, if it is refused, why
+    answer: Callable[[int | None, Exception | None], None]  # gets the run's number, or a refusal
     terms: Terms = field(default_factory=Terms)
 
 

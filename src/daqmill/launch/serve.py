@@ -1,10 +1,10 @@
 """Runs services in this process."""
 
 import faulthandler
-import ipaddress
-import logging
 import signal
+from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
@@ -17,8 +17,11 @@ from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Signal
 from daqmill.engine.watchdog import Watchdog
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
+from daqmill.monitor.access import LOOPBACK, is_loopback
 
-LOOPBACK = "127.0.0.1"
+if TYPE_CHECKING:
+    from daqmill.monitor.api import Scaler
+    from daqmill.monitor.server import Http
 
 
 def serve(
@@ -28,6 +31,8 @@ def serve(
     run: int | None = None,
     supervised: bool = False,
     waits: bool = False,
+    http: "Http | None" = None,
+    scaler: "Scaler | None" = None,
 ) -> Exit:
     """Until the run ends, unless it `waits`. SIGTERM makes the services leave; SIGINT stops a run.
 
@@ -49,30 +54,20 @@ def serve(
     signal.signal(signal.SIGINT, lambda *_: engine.signal(*stop))
     signal.signal(signal.SIGTERM, lambda *_: engine.signal(ALL, Signal.LEAVE))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
-    return engine.run()
+    with ExitStack() as stack:
+        if http is not None:
+            from daqmill.monitor.server import serving
+
+            stack.enter_context(serving(http, engine, bus, shared, scaler))
+        return engine.run()
 
 
 def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:
     """Payloads go over TCP if the processes can be known to reach each other."""
-    if host is not None and not _is_loopback(host) and not secret:
+    if host is not None and not is_loopback(host) and not secret:
         raise ConfigError(f"a data port on {host} needs DAQMILL_SECRET, the same for all services")
     if host in ("0.0.0.0", "::"):
         raise ConfigError(f"--host {host}: give the address at which the others reach this host")
-    if host is None and (config.transport == "tcp" or _is_loopback(urlsplit(broker).hostname)):
+    if host is None and (config.transport == "tcp" or is_loopback(urlsplit(broker).hostname)):
         host = LOOPBACK
     return Network(broker, secret, None if config.transport == "broker" else host, port)
-
-
-def log_to_stderr(label: str) -> None:
-    logger = logging.getLogger("daqmill")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {label}: %(message)s", "%H:%M:%S"))
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False

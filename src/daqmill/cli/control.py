@@ -1,0 +1,158 @@
+"""Run control: `daqmill start`, `stop`, `pause`, `resume`, `scale`, `status` and `runs`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import typer
+
+from daqmill.cli import app
+from daqmill.cli.options import DEGRADED, Settings, Url
+from daqmill.errors import RunError
+
+if TYPE_CHECKING:
+    from daqmill.monitor.client import Control
+
+Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait: TypeAlias = Annotated[
+    bool, typer.Option("--wait", help="Return when the run has ended, with its exit status.")
+]
+
+
+@app.command()
+def start(
+    type: Annotated[str, typer.Option(help="A label, such as physics or pedestal.")] = "",
+    comment: Annotated[str, typer.Option(help="Kept with the run.")] = "",
+    events: Annotated[int | None, typer.Option(help="Stop once this many are written.")] = None,
+    duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help='Stop after this time, such as "10 min".')
+    ] = None,
+    settings: Settings = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="SOURCE", help="Leave a source out of this run.")
+    ] = None,
+    wait: Wait = False,
+    url: Url = None,
+) -> None:
+    """Start a run on services that wait."""
+    control = _control(url)
+    run = control.start(
+        type=type,
+        comment=comment,
+        events=events,
+        duration=duration,
+        settings=settings or (),
+        without=without or (),
+    )
+    print(f"run {run} has started", flush=True)
+    if wait:
+        _wait(control, run)
+
+
+@app.command()
+def stop(wait: Wait = False, url: Url = None) -> None:
+    """End the run. All that was read is still written."""
+    control = _control(url)
+    run = control.stop()
+    print(f"run {run} is draining", flush=True)
+    if wait:
+        _wait(control, run)
+
+
+@app.command()
+def pause(url: Url = None) -> None:
+    """Stop reading the sources, and keep the run open."""
+    print(f"run {_control(url).pause()} is paused")
+
+
+@app.command()
+def resume(url: Url = None) -> None:
+    """Go on with a paused run."""
+    print(f"run {_control(url).resume()} is running")
+
+
+@app.command()
+def scale(
+    pool: Annotated[str, typer.Argument(help="atp, unfolder, mapper, folder, or your own pool.")],
+    replicas: Annotated[int, typer.Argument(metavar="N", help="How many workers.")],
+    url: Url = None,
+) -> None:
+    """Change the number of workers in a pool, also during a run."""
+    _control(url).scale(pool, replicas)
+    print(f"pool {pool} is being scaled to {replicas}")
+
+
+@app.command()
+def status(
+    as_json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat every second.")] = False,
+    url: Url = None,
+) -> None:
+    """Show the state, each source's health, and what is wrong."""
+    from daqmill.cli.status import status_text
+    from daqmill.monitor.client import Unreachable
+
+    control, terminal = _control(url), sys.stdout.isatty()
+    while True:
+        try:
+            found = control.status()
+            text = json.dumps(found) if as_json else status_text(found, colour=terminal)
+        except Unreachable as error:
+            if not watch:
+                raise
+            text = json.dumps({"error": str(error)}) if as_json else str(error)
+        if watch and terminal and not as_json:
+            text = f"\x1b[H\x1b[2J{text}"
+        print(text, flush=True)
+        if not watch:
+            return
+        time.sleep(1)
+
+
+@app.command()
+def runs(
+    config: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CONFIG]", help="Read its ledger, instead of asking a controller."),
+    ] = None,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """List the runs that were taken."""
+    from daqmill.cli.status import runs_text
+
+    entries = _control(url).runs() if config is None else _ledger(config)
+    print(json.dumps(entries) if as_json else runs_text(entries))
+
+
+def _ledger(config: Path) -> list[dict[str, Any]]:
+    from contextlib import closing
+
+    from daqmill import ledger
+    from daqmill.config.load import load
+
+    output = load(config).output
+    if not (output / ledger.NAME).exists():
+        return []
+    with closing(ledger.Ledger(output)) as opened:
+        return [entry.listed() for entry in opened.runs()]
+
+
+def _control(url: str | None) -> "Control":
+    from daqmill.monitor.client import Control
+
+    return Control(url)
+
+
+def _wait(control: "Control", run: int) -> None:
+    try:
+        entry = control.wait(run)
+    except KeyboardInterrupt:
+        print(f"run {run} goes on; `daqmill stop` ends it", file=sys.stderr)
+        raise
+    if entry["status"] == "failed":
+        raise RunError(f"run {run} failed: {entry['failure']}")
+    print(f"run {run} is {entry['status']}: {entry['events']:,} events")
+    raise typer.Exit(DEGRADED if entry["status"] == "degraded" else 0)

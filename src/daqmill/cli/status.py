@@ -1,0 +1,66 @@
+"""The controller's status and its runs, as text. Without Rich, whose import a script would feel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from daqmill.monitor.words import HEALTH, moment, printable, run_title, si, span
+
+
+def status_text(status: dict[str, Any], colour: bool) -> str:
+    lines = [f"partition {status['partition']}: {status['state']}"]
+    if summary := status["summary"]:
+        title = run_title(status["run"], status["terms"])
+        counts = [f"{summary[key]:,} {key.replace('_', ' ')}" for key in status["rates"]]
+        if summary["status"] == "running":
+            lines.append(
+                f"{title}: {span(status['seconds'])}, {si(status['rates']['events'], 'Hz')}"
+            )
+        else:
+            lines.append(f"last {title}: {summary['status']}")
+        lines.append(", ".join(counts))
+    lines = [printable(line) for line in lines]
+    sources = [
+        (
+            name,
+            HEALTH[s["health"]][0],
+            si(s["rate"], "Hz"),
+            si(s["byte_rate"], "B/s"),
+            f"{s['fill']:.0%}",
+        )
+        for name, s in status["sources"].items()
+    ]
+    pools = [
+        (name, str(p["workers"]), f"{p['occupancy']:.0%}") for name, p in status["pools"].items()
+    ]
+    lines += ["", _table(("source", "health", "rows", "data", "buffer"), sources)]
+    lines += ["", _table(("pool", "workers", "busy"), pools), ""]
+    lasting = [problem for problem in status["problems"] if problem["until"] is None]
+    for problem in lasting:
+        line = f"problem since {moment(problem['since'], date=False)}: {printable(problem['text'])}"
+        lines.append(typer.style(line, fg="red", bold=True) if colour else line)
+    return "\n".join(lines if lasting else [*lines, "no problems"])
+
+
+def runs_text(entries: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            str(entry["run"]),
+            entry["partition"],
+            moment(entry["started"]),
+            span(entry["seconds"]) if entry["seconds"] else "",
+            "" if entry["events"] is None else f"{entry['events']:,}",
+            entry["status"],
+            printable(entry["type"]),
+            printable(entry["comment"]),
+        )
+        for entry in entries
+    ]
+    head = ("run", "partition", "started", "length", "events", "status", "type", "comment")
+    return _table(head, rows) if rows else "no runs yet"
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (head, *rows))

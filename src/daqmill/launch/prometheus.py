@@ -1,0 +1,63 @@
+"""A Prometheus on loopback for one partition, which ends with the process that started it."""
+
+import json
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from typing import Self
+
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError, RunError
+from daqmill.monitor.access import LOOPBACK
+
+# Prometheus is ended when the shell's input closes, as it does on its parent's kill -9.
+_SCRIPT = 'exec 3<&0; (read -r _ <&3; kill -s TERM $$) & exec "$0" "$@"'
+_START_SECONDS = 60
+
+
+def targets_file(config: Config) -> Path:
+    """Where `daqmill up` lists the addresses to scrape, for `file_sd_configs`."""
+    return config.output / f"{config.partition}.targets.json"
+
+
+class LocalPrometheus:
+    def __init__(self, config: Config, port: int, rules: Path | None) -> None:
+        program = shutil.which("prometheus")
+        if program is None:
+            raise ConfigError("--prometheus needs the program `prometheus` on the PATH")
+        if rules and not rules.is_file():
+            raise ConfigError(f"--rules: {rules} is not a file")
+        self._program, self.address = program, f"{LOOPBACK}:{port}"
+        self._folder = config.output / f"{config.partition}.prometheus"
+        job = {"job_name": "daqmill", "file_sd_configs": [{"files": [str(targets_file(config))]}]}
+        self._settings = {
+            "global": {"scrape_interval": "5s", "evaluation_interval": "5s"},
+            "rule_files": [str(rules.absolute())] if rules else [],
+            "scrape_configs": [job],
+        }
+
+    def __enter__(self) -> Self:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / "prometheus.yml").write_text(json.dumps(self._settings))
+        with (self._folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                ["sh", "-c", _SCRIPT, self._program, f"--web.listen-address={self.address}"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            if "ready to receive" in (self._folder / "log").read_text(errors="replace"):
+                return self
+            time.sleep(0.1)
+        self.__exit__()
+        lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        raise RunError("\n".join(["Prometheus does not start:", *lines[-3:]]))
+
+    def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        self._process.communicate()

@@ -1,0 +1,99 @@
+"""The controller's routes. The server guards all that are under /api."""
+
+from concurrent.futures import Future
+from typing import Annotated, Any, Literal, Protocol
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+
+from daqmill.config.schema import MAX_REPLICAS
+from daqmill.config.units import SECOND, Duration
+from daqmill.engine.loop import Engine
+from daqmill.engine.service import CONTROLLER, Command
+from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.monitor.observer import Observer
+from daqmill.wire.messages_pb2 import Terms
+
+# Starting a run imports its components, which may be slow.
+_ANSWER_SECONDS = 80
+
+
+class Scaler(Protocol):
+    def scale(self, pool: str, replicas: int) -> None:
+        """Ask for that many workers in one of the plan's pools. Raises RunError if it cannot."""
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Start(_Body):
+    type: Annotated[str, Field(max_length=40)] = ""
+    comment: str = ""
+    events: Annotated[int, Field(gt=0, lt=2**63)] | None = None
+    duration: Duration | None = None
+    settings: list[str] = []
+    without: list[str] = []
+
+
+class Scale(_Body):
+    pool: str
+    replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+
+
+def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRouter:
+    router = APIRouter()
+
+    def command(verb: Literal["start", "stop", "pause", "resume"], terms: Terms) -> Any:
+        answer = Future[int | None]()
+
+        def answered(run: int | None, refusal: Exception | None) -> None:
+            return answer.set_exception(refusal) if refusal else answer.set_result(run)
+
+        engine.signal(CONTROLLER, Command(verb, answered, terms))
+        return {"run": answer.result(_ANSWER_SECONDS)}
+
+    @router.get("/api/status")
+    def status() -> Any:
+        return observer.look().status
+
+    @router.get("/api/runs")
+    def runs() -> Any:
+        return observer.runs()
+
+    @router.post("/api/start")
+    def start(body: Start | None = None) -> Any:
+        body = body or Start()
+        try:
+            terms = Terms(**body.model_dump(exclude={"duration"}))
+        except ValueError:
+            raise ConfigError("the comment or a setting is not valid Unicode") from None
+        terms.seconds = (body.duration or 0) / SECOND
+        return command("start", terms)
+
+    @router.post("/api/stop")
+    def stop() -> Any:
+        return command("stop", Terms())
+
+    @router.post("/api/pause")
+    def pause() -> Any:
+        return command("pause", Terms())
+
+    @router.post("/api/resume")
+    def resume() -> Any:
+        return command("resume", Terms())
+
+    @router.post("/api/scale")
+    def scale(body: Scale) -> Any:
+        pools = {stage.pool for stage in observer.context.plan.stages}
+        if body.pool not in pools:
+            raise ConfigError(f"there is no pool {body.pool!r}; {suggest(body.pool, pools)}")
+        if scaler is None:
+            raise RunError(
+                "this controller starts no workers; use `daqmill up` with --broker, or start "
+                "more with `daqmill serve`"
+            )
+        scaler.scale(body.pool, body.replicas)
+        return body
+
+    return router

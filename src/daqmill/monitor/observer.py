@@ -1,0 +1,157 @@
+"""Watches the controller, to know rates and what went wrong while nobody was looking."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from daqmill.config.units import SECOND
+from daqmill.engine.loop import Bus, Engine
+from daqmill.engine.service import CONTROLLER, TAP, Context, seb_of
+from daqmill.ledger import Ledger
+from daqmill.monitor import problems
+
+# Seconds for which the engine may be too busy to answer.
+PATIENCE = 5
+MOST_RUNS = 1000
+# Rates are taken over this many looks, one every `_PERIOD` seconds.
+_PERIOD, _WINDOW = 0.5, 8
+_ACTIVE = ("running", "paused", "draining")
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True)
+class Look:
+    status: dict[str, Any]  # as /api/status gives it
+    histograms: Mapping[str, Any]
+    history: list[list[float]]
+
+
+class Observer:
+    def __init__(self, engine: Engine, bus: Bus, context: Context) -> None:
+        self._engine, self._bus, self.context = engine, bus, context
+        self._past: deque[tuple[float, dict[tuple[str, str], float]]] = deque(maxlen=_WINDOW)
+        self._log = problems.Log()
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._run: int | None = None
+        self._began = self._listening_since = self._connected_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._keep_looking, name="observer", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+
+    def runs(self, most: int = MOST_RUNS) -> list[dict[str, Any]]:
+        config = self.context.config
+        with closing(Ledger(config.output)) as ledger:
+            return [entry.listed() for entry in ledger.runs(config.partition, most)]
+
+    def look(self) -> Look:
+        """Raises TimeoutError."""
+        raw = self._engine.status(PATIENCE).get(CONTROLLER)
+        if raw is None:
+            raise TimeoutError
+        with self._lock:
+            status = self._status(raw, time.monotonic())
+        return Look(status, raw.get("histograms", {}), raw.get("history", []))
+
+    def _keep_looking(self) -> None:
+        while not self._closing.wait(_PERIOD):
+            with suppress(TimeoutError):
+                self.look()
+
+    def _status(self, raw: dict[str, Any], now: float) -> dict[str, Any]:
+        if raw["run"] != self._run:
+            self._past.clear()
+        if raw["run"] != self._run or raw["state"] != "running":
+            self._run, self._listening_since = raw["run"], now
+        rates, summary = self._rates(raw, now), raw.get("summary") or None
+        status = {key: raw[key] for key in ("partition", "state", "busy", "run", "failure")}
+        status |= {key: raw.get(key) for key in ("terms", "seconds", "disk")}
+        status |= {
+            "absent": raw["absent"],
+            "broker_connected": self._bus.connected,
+            "rates": {key: rates.get((TAP, key), 0.0) for key in problems.COUNTS},
+            "commit_age": min(
+                raw.get("gauges", {}).get("commit_age_seconds", 0), now - self._listening_since
+            ),
+            "sources": {
+                name: self._source(name, raw, rates, now) for name in self.context.config.sources
+            },
+            "pools": self._pools(raw["services"], rates),
+            "summary": summary,
+        }
+        # Services that start together are not all heard of at once.
+        if raw["run"] is not None or now > self._began + PATIENCE:
+            self._log.update(problems.find(status), time.time())
+        return status | {"problems": self._log.entries()}
+
+    def _rates(self, raw: dict[str, Any], now: float) -> dict[tuple[str, str], float]:
+        totals = {
+            (address, name): value
+            for address, gauges in raw["services"].items()
+            for name, value in gauges.items()
+            if name.endswith("_total")
+        }
+        totals |= {(TAP, key): (raw.get("summary") or {}).get(key, 0) for key in problems.COUNTS}
+        if not self._past or now >= self._past[-1][0] + 0.9 * _PERIOD:
+            self._past.append((now, totals))
+        rates = {}
+        for key, value in totals.items() if raw["state"] in _ACTIVE else ():
+            # A counter starts again when its service does.
+            then, before = next(
+                ((at, past[key]) for at, past in self._past if past.get(key, value + 1) <= value),
+                (now, value),
+            )
+            rates[key] = (value - before) / max(now - then, _PERIOD)
+        return rates
+
+    def _source(
+        self, name: str, raw: dict[str, Any], rates: dict[tuple[str, str], float], now: float
+    ) -> dict[str, Any]:
+        source, address = self.context.config.sources[name], seb_of(name)
+        gauges, active = raw["services"].get(address, {}), raw["state"] in _ACTIVE
+        fill = min(gauges.get("buffer_bytes", 0) / gauges.get("buffer_capacity_bytes", 1), 1)
+        age = gauges.get("data_age_seconds", 0)
+        # Nothing is read during a pause, so that time does not count against a source.
+        overdue = min(age, now - self._listening_since) > source.timeout / SECOND
+        conditions = {
+            "left out": active and name in raw["terms"].get("without", ()),
+            "down": address not in raw["services"],
+            "ready": not active,
+            "paused": raw["state"] == "paused",
+            "silent": gauges.get("silent") and source.role != "optional",
+            "ended": gauges.get("ended"),
+            "full": source.live and fill >= _NEARLY_FULL,
+            "quiet": source.live and overdue,
+            "waiting": not gauges.get("rows_total"),
+        }
+        return {
+            "health": next((health for health, holds in conditions.items() if holds), "ok"),
+            "live": source.live,
+            "optional": source.role == "optional",
+            "rate": rates.get((address, "rows_total"), 0.0),
+            "byte_rate": rates.get((address, "bytes_total"), 0.0),
+            "lost_rate": rates.get((address, "lost_total"), 0.0),
+            "fill": fill,
+            "data_age": age if gauges else None,
+        }
+
+    def _pools(
+        self, services: dict[str, Any], rates: dict[tuple[str, str], float]
+    ) -> dict[str, Any]:
+        pools = {}
+        for pool in dict.fromkeys(stage.pool for stage in self.context.plan.stages):
+            workers = [address for address in services if address.partition(".")[0] == pool]
+            busy, size = (
+                sum(rates.get((worker, name), 0.0) for worker in workers)
+                for name in ("busy_seconds_total", "bytes_total")
+            )
+            occupancy = min(busy / max(len(workers), 1), 1)
+            pools[pool] = {"workers": len(workers), "occupancy": occupancy, "byte_rate": size}
+        return pools

@@ -1,0 +1,84 @@
+"""What is wrong, in plain words, and what was."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from daqmill.monitor.words import si, span
+
+log = logging.getLogger(__name__)
+
+# The counts of a summary whose rates are followed.
+COUNTS = ("events", "accepted", "incomplete", "set_aside")
+_STALLED_SECONDS = 10
+_LITTLE_DISK = 0.05
+_REMEMBERED = 30
+
+
+def find(status: Mapping[str, Any]) -> dict[str, str]:
+    """By a key that stays the same while the problem lasts."""
+    return dict([*_of_services(status), *_of_sources(status), *_of_run(status)])
+
+
+def _of_services(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if status["failure"]:
+        yield "failure", f"The run failed: {status['failure']}"
+    if not status["broker_connected"]:
+        yield "broker", "There is no connection to the broker. Building waits for it."
+        return
+    for name in status["absent"]:
+        role, _, source = name.partition(".")
+        who = f"SEB of source {source}" if source else f"{role} service"
+        yield f"absent {name}", f"The {who} does not answer. Building waits for it."
+
+
+def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    sources = status["sources"]
+    others_send = any(source["health"] == "ok" for source in sources.values())
+    for name, source in sources.items():
+        key, health, age = f"source {name}", source["health"], span(source["data_age"] or 0)
+        if health == "silent":
+            yield key, f"Source {name} has been silent for {age}. Events are built without it."
+        elif health == "quiet" and not source["optional"]:
+            hint = "Check its front end." if others_send else "Is there beam, and a trigger?"
+            yield key, f"Source {name} has sent nothing for {age}. {hint}"
+        elif health == "full":
+            yield key, f"The buffer of source {name} is nearly full. The builder is not keeping up."
+        elif health == "ended" and source["live"] and others_send and status["state"] == "running":
+            yield key, f"Source {name} has ended, while others still send."
+        if source["lost_rate"]:
+            yield f"lost {name}", f"Source {name} is losing data before they reach its buffer."
+
+
+def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    rates, summary, disk = status["rates"], status["summary"], status["disk"]
+    if status["commit_age"] > _STALLED_SECONDS:
+        yield "stalled", f"Nothing has been written for {span(status['commit_age'])}."
+    if rates["incomplete"]:
+        yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
+    if rates["set_aside"]:
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in summary["causes"].items())
+        failing = [name for name, c in summary.get("components", {}).items() if c.get("failed")]
+        blame = f" The failures are in {', '.join(failing)}." if failing else ""
+        yield "set aside", f"Records are being set aside: {causes}.{blame}"
+    if disk and disk["free"] < _LITTLE_DISK * disk["size"]:
+        yield "disk", f"The output's disk is nearly full: {si(disk['free'], 'B')} are free."
+
+
+class Log:
+    def __init__(self) -> None:
+        self._open: dict[str, dict[str, Any]] = {}
+        self._closed: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
+
+    def update(self, found: Mapping[str, str], now: float) -> None:
+        for key in [key for key in self._open if key not in found]:
+            self._closed.appendleft(self._open.pop(key) | {"until": now})
+        for key, text in found.items():
+            if key not in self._open:
+                log.warning("%s", text)
+            self._open[key] = self._open.get(key, {"since": now, "until": None}) | {"text": text}
+
+    def entries(self) -> list[dict[str, Any]]:
+        """Those that last, which have no `until`, and then the others from the latest."""
+        return [*self._open.values(), *self._closed]

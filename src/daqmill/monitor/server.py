@@ -1,0 +1,153 @@
+"""The HTTP server of a process: metrics and probes, and on the controller the API and the page."""
+
+import hmac
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from daqmill.engine.loop import Bus, Engine
+from daqmill.engine.service import Context
+from daqmill.errors import ConfigError, RunError
+from daqmill.monitor import access, api, metrics
+from daqmill.monitor.api import Scaler
+from daqmill.monitor.observer import PATIENCE, Observer
+
+MAX_BODY_BYTES = 64_000
+
+
+@dataclass(frozen=True)
+class Http:
+    listener: socket.socket
+    token: str = field(default="", repr=False)  # only the controller has one
+    issued: bool = False  # the token was made here, not given
+
+    @property
+    def address(self) -> str:
+        host, port = self.listener.getsockname()[:2]
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def page(self) -> str:
+        return f"http://{self.address}/" + (f"#token={self.token}" if self.issued else "")
+
+
+def listen(address: str, controls: bool) -> Http:
+    """Bind HOST:PORT. A server that `controls` runs gets a token."""
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname or access.LOOPBACK, parts.port
+        if port is None:
+            raise ValueError
+    except ValueError:
+        raise ConfigError(f"--http {address}: write HOST:PORT, such as {access.ADDRESS}") from None
+    token = os.environ.get("DAQMILL_TOKEN", "").strip() if controls else ""
+    if controls and not token and not access.is_loopback(host):
+        raise ConfigError(f"--http {address}: beyond loopback, run control needs DAQMILL_TOKEN")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0]
+        raise ConfigError(
+            f"--http {address}: {reason}; choose another address, or stop what listens there"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if controls and not token:
+        return Http(listener, access.issue_token(listener.getsockname()[1]), issued=True)
+    return Http(listener, token)
+
+
+@contextmanager
+def serving(
+    http: Http, engine: Engine, bus: Bus, context: Context, scaler: Scaler | None
+) -> Iterator[None]:
+    """On a thread of its own. It only ever asks the engine, so a slow client delays no data."""
+    app = FastAPI(openapi_url=None)
+    registry = metrics.registry(context.config.partition, lambda: engine.status(PATIENCE))
+
+    @app.get("/metrics")
+    def scrape() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/healthz")
+    def alive() -> Response:
+        engine.status(PATIENCE)
+        return PlainTextResponse("alive\n")
+
+    @app.get("/readyz")
+    def ready() -> Response:
+        if bus.connected:
+            return PlainTextResponse("ready\n")
+        return PlainTextResponse("no connection to the broker\n", 503)
+
+    for kind in (RequestValidationError, ConfigError, RunError, TimeoutError):
+        app.add_exception_handler(kind, _refusal)
+    with ExitStack() as stack:
+        if http.token:
+            observer = stack.enter_context(Observer(engine, bus, context))
+            app.include_router(api.routes(observer, engine, scaler))
+        server = uvicorn.Server(
+            uvicorn.Config(
+                _Gate(app, http), log_config=None, log_level="error", lifespan="off", ws="none"
+            )
+        )
+        threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
+        stack.callback(setattr, server, "should_exit", True)
+        yield
+
+
+def _refusal(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"][1:] or ["body"]))
+        return _detail(400, f"{key}: {fault['msg'].removeprefix('Value error, ')}")
+    if isinstance(error, TimeoutError):
+        return _detail(503, "the service does not answer")
+    return _detail(400 if isinstance(error, ConfigError) else 409, str(error))
+
+
+def _detail(status: int, text: str) -> Response:
+    headers: dict[str, Any] = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return JSONResponse({"detail": text}, status, headers)
+
+
+class _Gate:
+    """Stands before every route. No cookie is used, so another site cannot send the token."""
+
+    def __init__(self, app: ASGIApp, http: Http) -> None:
+        self._app, self._expected = app, http.token and f"Bearer {http.token}".encode()
+        self._local = access.is_loopback(http.listener.getsockname()[0])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._refuse(scope) or self._app)(scope, receive, send)
+
+    def _refuse(self, scope: Scope) -> Response | None:
+        headers, reads = Headers(scope=scope), scope["method"] == "GET"
+        if reads and not scope["path"].startswith("/api/"):
+            return None
+        given = headers.get("authorization", "").encode("latin-1")
+        # Another site can make its own name point at loopback; then its name is in the request.
+        host = headers.get("host", "").removesuffix(f":{scope['server'][1]}")
+        local = self._local and access.is_loopback(host.partition("]")[0].lstrip("["))
+        if not (reads and local) and not hmac.compare_digest(given, self._expected or b"\n"):
+            return _detail(
+                401,
+                "this needs the controller's token: set DAQMILL_TOKEN, or open the page at the "
+                "address that `daqmill up` printed",
+            )
+        if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return _detail(413, f"a request must state its length, at most {MAX_BODY_BYTES} bytes")
+        return None

@@ -1,0 +1,48 @@
+"""Figures as a person reads them."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+# By a source's health: what is shown, and how good that is.
+HEALTH = {
+    "ok": ("sending", "good"),
+    "ready": ("ready", "plain"),
+    "waiting": ("no data yet", "warn"),
+    "paused": ("paused", "plain"),
+    "left out": ("left out", "plain"),
+    "ended": ("ended", "plain"),
+    "quiet": ("no data", "warn"),
+    "full": ("buffer full", "warn"),
+    "silent": ("SILENT", "bad"),
+    "down": ("SEB DOWN", "bad"),
+}
+
+
+def run_title(number: int, terms: Mapping[str, Any]) -> str:
+    return f"run {number} ({terms['type']})" if terms.get("type") else f"run {number}"
+
+
+def si(value: float, unit: str) -> str:
+    """Three digits and a prefix: 1.23 MB."""
+    for prefix in ("", "k", "M", "G", "T"):  # noqa: B007
+        if abs(value) < 999.5:
+            break
+        value /= 1000
+    return f"{round(value, 2):.3g} {prefix}{unit}".rstrip()
+
+
+def span(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def moment(unix: float, date: bool = True) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z" if date else "%H:%M:%S %Z", time.localtime(unix))
+
+
+def printable(text: str) -> str:
+    """One line, with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
