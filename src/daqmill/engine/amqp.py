@@ -68,6 +68,8 @@ def _why(error: BaseException) -> str:
         "ConnectionRefused": "nothing listens there",
         "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted",
         "gaierror": "unknown host",
+        "StreamLost": "the connection was lost",
+        "ConnectionReset": "the connection was lost",
     }
     return next((words for mark, words in known.items() if mark in text), text[:200])
 
@@ -166,7 +168,7 @@ class Link:
                 return
             for body in item[1]:
                 channel.basic_publish(_EXCHANGE, item[0], body)
-        raise ConnectionError("the connection was closed")
+        raise ConnectionResetError
 
     def _drop_backlog(self) -> None:
         with contextlib.suppress(Empty):
