@@ -1,6 +1,7 @@
 """Runs services in this process."""
 
 import faulthandler
+import os
 import signal
 from contextlib import ExitStack
 from functools import partial
@@ -41,7 +42,7 @@ def serve(
     faulthandler.enable(2)
     keep_memory()
     plan, watchdog = compile_plan(config), Watchdog()
-    names = roles.expand(names, config, plan)
+    names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None
     shared = Context(config, plan, run=run, watch=watchdog.watch, waits=waits, claim=claim)
     services = [roles.create(name, shared) for name in names]
@@ -55,6 +56,10 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: engine.signal(ALL, Signal.LEAVE))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
     with ExitStack() as stack:
+        if CONTROLLER in addresses and (cluster := os.environ.get("DAQMILL_KUBERNETES")):
+            from daqmill.scaling.autoscaler import for_controller
+
+            scaler = stack.enter_context(for_controller(cluster, config.output, engine))
         if http is not None:
             from daqmill.monitor.server import serving
 

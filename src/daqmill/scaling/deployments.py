@@ -1,0 +1,48 @@
+"""The workers' Deployments, through the Kubernetes API as the controller's pod may use it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from daqmill.errors import ConfigError, RunError
+from daqmill.scaling.governor import Policy
+
+_ANNOTATION = "daqmill/scaling"
+_TIMEOUT = 5
+
+
+class Deployments:
+    def __init__(self, description: str) -> None:
+        """`description` is the JSON that the chart puts in DAQMILL_KUBERNETES."""
+        try:
+            from kubernetes import client, config
+        except ImportError:
+            raise ConfigError(
+                "scaling needs an image with `pip install daqmill[kubernetes]`; "
+                "or set the chart's scaling.enabled to false"
+            ) from None
+        config.load_incluster_config()
+        given = json.loads(description)
+        self._api, self._namespace = client.AppsV1Api(), given["namespace"]
+        self.names: dict[str, str] = given["deployments"]  # by pool
+
+    def read(self, pool: str) -> tuple[int, Policy]:
+        """The replicas that are asked for now, and what the chart's values say."""
+        found = self._call(self._api.read_namespaced_deployment, pool)
+        try:
+            policy = Policy(**json.loads(found.metadata.annotations[_ANNOTATION]))
+        except (KeyError, TypeError, ValueError):
+            raise RunError(f"{self.names[pool]}: its annotation {_ANNOTATION} is damaged") from None
+        return found.spec.replicas, policy
+
+    def resize(self, pool: str, replicas: int) -> None:
+        patch = [{"op": "add", "path": "/spec/replicas", "value": replicas}]
+        self._call(self._api.patch_namespaced_deployment_scale, pool, patch)
+
+    def _call(self, method: Callable[..., Any], pool: str, *body: Any) -> Any:
+        name = self.names[pool]
+        try:
+            return method(name, self._namespace, *body, _request_timeout=_TIMEOUT)
+        except Exception as error:  # the client passes on those of urllib3
+            reason = getattr(error, "reason", None) or error
+            raise RunError(f"Kubernetes does not let {name} be scaled: {reason}") from None

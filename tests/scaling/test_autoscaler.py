@@ -1,0 +1,43 @@
+import pytest
+
+from daqmill.errors import ConfigError
+from daqmill.scaling.autoscaler import Autoscaler
+from daqmill.scaling.governor import Policy
+
+
+class Deployment:
+    """tests/cluster has the same against Kubernetes."""
+
+    names = {"mapper": "daq-mapper"}
+
+    def __init__(self, least, most):
+        self.replicas, self.policy = 1, Policy(least, most, 10, 60)
+
+    def read(self, pool):
+        return self.replicas, self.policy
+
+    def resize(self, pool, replicas):
+        self.replicas = replicas
+
+
+def test_scaling_by_hand_lasts_until_the_chart_gives_another_number(tmp_path):
+    mappers = Deployment(2, 2)
+    scaler = Autoscaler(mappers, tmp_path, dict)
+    scaler.adjust("mapper", 1)
+    assert mappers.replicas == 2
+    scaler.scale("mapper", 5)
+    restarted = Autoscaler(mappers, tmp_path, dict)
+    restarted.adjust("mapper", 1)
+    assert mappers.replicas == 5
+    mappers.policy = Policy(3, 3, 10, 60)
+    restarted.adjust("mapper", 2)
+    assert mappers.replicas == 3
+
+
+def test_a_pool_that_scales_by_itself_refuses_a_size_beyond_its_bounds(tmp_path):
+    mappers = Deployment(1, 4)
+    scaler = Autoscaler(mappers, tmp_path, dict)
+    scaler.scale("mapper", 3)
+    with pytest.raises(ConfigError, match=r"from 1 to 4; change workers\.mapper\.autoscale"):
+        scaler.scale("mapper", 5)
+    assert mappers.replicas == 3
