@@ -2,18 +2,18 @@
 
 import json
 import shutil
+import signal
 import statistics
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing
 from pathlib import Path
-
-import psutil
 
 from benchmarks import runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.launch.broker import LocalBroker
-from tests.system.stack import Stack, experiment, write_config
+from daqmill.ledger import Ledger
+from tests.system.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
 # No commit of what was past the fault when it struck can take this long.
 SETTLE = 0.4
@@ -40,17 +40,25 @@ def recovery(folder):
             print(f"| {role} | {statistics.median(seconds):.2f} s | {max(seconds):.2f} s |")
 
 
+def stopping(folder):
+    """A slow trigger keeps every buffer full."""
+    tables = experiment("number", events="endless")
+    tables["factories"] = {"slow": {"use": f"{USER_CODE}:slow", "seconds": 1e-4}}
+    with Stack(write_config(folder, tables), quiet=True) as stack:
+        stack.wait_for_commits(10)
+        with closing(Ledger(stack.folder.parent)) as ledger:
+            began = time.monotonic()
+            stack.process.send_signal(signal.SIGINT)
+            wait_for(lambda: ledger.entry(1).end)
+        obeyed = time.monotonic() - began
+        assert stack.process.wait() == 0
+    print(f"a stop is obeyed in {obeyed:.2f} s, and drained in {time.monotonic() - began:.2f} s")
+
+
 def peak(config):
     """The most memory that the one process held, mapped input included, and its seconds."""
-    most = 0
     with Stack(config, quiet=True) as stack:
-        while stack.process.poll() is None:
-            with suppress(psutil.Error, OSError, StopIteration):
-                for service in stack.services():
-                    lines = Path(f"/proc/{service.pid}/status").read_text().splitlines()
-                    most = int(next(x for x in lines if x.startswith("VmHWM")).split()[1]) * 1024
-            time.sleep(0.01)
-        assert stack.process.returncode == 0, stack.log
+        most = stack.peak_memory()
     seconds = json.loads((stack.folder / "summary.json").read_text())["seconds"]
     shutil.rmtree(stack.folder.parent)
     return most, seconds
@@ -76,6 +84,6 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    for measure in (recovery, memory):
+    for measure in (recovery, stopping, memory):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
             measure(Path(scratch))

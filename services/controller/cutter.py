@@ -14,7 +14,7 @@ _GROWTH = 8
 
 class Cutter:
     def __init__(self, config: Config, reach: int) -> None:
-        self._grid, self._reach, self._most = config.build.grid, reach, config.build.slice_size
+        self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
         self._target = min(self._most, _FIRST_BYTES)
         self._marks: list[tuple[int, int]] = []
         self._gathered, self._last_time = 0, 0.0

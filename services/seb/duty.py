@@ -28,7 +28,7 @@ class Seb(Duty):
         self._silence = Silence(config, self._name)
         self._intake: Intake | None = None
         self._opening: Intake | None = None  # the same, as the read lane knows it
-        self._buffer = Buffer(config.build.slice_size, False, [], START)
+        self._buffer = Buffer(config.slice_size, False, [], START)
         self._state = pb.State()
         self._step: Step | None = None
         self._reading: Reading | None = None
@@ -44,7 +44,7 @@ class Seb(Duty):
         return self._opening
 
     def _opened(self, intake: Intake) -> None:
-        self._intake, slice_size = intake, self._context.config.build.slice_size
+        self._intake, slice_size = intake, self._context.config.slice_size
         flushed = max(intake.flushed, self._buffer.flushed)
         self._buffer = Buffer(slice_size, self._context.plan.recall, intake.recalled, flushed)
         self._read()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -96,6 +97,18 @@ class Stack:
                 if " ".join(child.cmdline()).startswith(f"daqmill serve {role}"):
                     found.append(child)
         return found
+
+    def peak_memory(self):
+        """Wait for a run in one process to end. Mapped input counts too."""
+        most = 0
+        while self.process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                for service in self.services():
+                    status = Path(f"/proc/{service.pid}/status").read_text()
+                    most = max([most, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.02)
+        assert self.process.returncode == 0, self.log
+        return most * 1024
 
     def events(self):
         record = last_record(self.folder)

@@ -82,6 +82,17 @@ def test_a_component_that_is_slow_to_start_is_waited_for_aloud(tmp_path):
         assert stack.process.wait() == 0
 
 
+@pytest.mark.parametrize("by", ["number", "time"])
+def test_memory_is_flat_under_a_flood_of_tiny_rows(tmp_path, by):
+    def peak(events):
+        tables = experiment(by, events=events, size="4 B", buffer="4 MB")
+        with Stack(write_config(tmp_path / str(events), tables)) as stack:
+            return stack.peak_memory()
+
+    peak(1000)  # this one may have kernels to compile
+    assert peak(3_000_000) < 1.1 * peak(300_000)
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     disk = tmp_path / "disk"

@@ -27,6 +27,7 @@ class Stage:
     role: str  # "atp", "unfolder", "mapper" or "folder"
     pool: str  # the workers that run it: the role's own name, unless a factory names a pool
     description: str
+    foreign: bool  # whether it runs code that is not daqmill's own
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,9 @@ def compile_plan(config: Config) -> Plan:
     for leg in legs:
         steps = [f"build {config.build.level}s"] if leg.pool == "atp" else []
         steps += [node.name for node in leg.nodes if node.kind != "decision"]
-        stages.append(
-            Stage(leg.pool if leg.pool in _ROLES else "mapper", leg.pool, ", ".join(steps))
-        )
+        homes = (node.code.target.__module__ for node in leg.nodes if node.code)
+        foreign = any(not home.startswith("daqmill.") for home in homes)
+        role = leg.pool if leg.pool in _ROLES else "mapper"
+        stages.append(Stage(role, leg.pool, ", ".join(steps), foreign))
     recall = any(node.kind == "condition" and node.inputs for node in legs[0].nodes)
     return Plan(tuple(stages), reach, recall, graph.written, graph, legs)

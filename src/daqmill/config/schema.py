@@ -47,7 +47,7 @@ class Build(Section):
     """Merge hits into timeslices, or group fragments by trigger number."""
     timeslice: Duration = SECOND // 100
     """The length of a timeslice."""
-    slice_size: Size = 16_000_000
+    slice_size: Size | None = None
     """The most data in one unit of work. For tuning only: the events do not depend on it."""
 
     @property
@@ -105,6 +105,11 @@ class Config(Components):
         """What must stay the same for all processes of a run, and when it is resumed."""
         tables = json.loads(json.dumps(self._given, default=str))
         return {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
+
+    @property
+    def slice_size(self) -> int:
+        """Each source costs two messages a slice, so many sources get larger slices."""
+        return self.build.slice_size or min(max(len(self.sources), 16), 64) * 10**6
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""

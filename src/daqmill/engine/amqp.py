@@ -9,6 +9,7 @@ import logging
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from queue import Empty, Full, Queue
 from urllib.parse import urlsplit
@@ -53,7 +54,7 @@ def connect(url: str) -> pika.Connection:
     """Raises ConfigError, also where trying again may help."""
     checked = parameters(url)
     try:
-        # pika leaks sockets each time that it cannot connect, so it is not asked in vain.
+        # pika would take a thread and several sockets to find that nothing listens.
         socket.create_connection((checked.host, checked.port), timeout=5).close()
         return pika.Connection(checked, timeout=5)
     except Exception as error:  # pika passes on whatever its connection workflow raised
@@ -84,6 +85,8 @@ class Link:
     ) -> None:
         """`queues` has each queue's routing keys."""
         self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
+        # pika leaves the sockets of a lost connection's loop to the garbage collector.
+        warnings.filterwarnings("ignore", "unclosed <socket.*family=1,", ResourceWarning)
         self._outbox: Queue[tuple[str, Iterable[bytes]] | None] = Queue(_BACKLOG)
         self._closing, self.connected = threading.Event(), threading.Event()
         self.locked = False  # another process has one of the queues

@@ -29,12 +29,14 @@ from daqmill.guard import Call, Guard
 from daqmill.wire import records
 
 DEATHS_IN_A_ROW = 5
+_UNUSED_SECONDS = 60
 
 
 class Sandbox:
     def __init__(self, config: Config, pool: str) -> None:
         self._setup = {"given": config.identity, "folder": str(config.folder), "pool": pool}
         self._keeper: subprocess.Popen[bytes] | None = None
+        self._used = 0.0
 
     def run(self, stage: int, batch: Batch) -> Batch:
         if self._keeper is None:
@@ -54,9 +56,14 @@ class Sandbox:
                 raise RunError("the sandbox for user code does not start") from None
             self.close()
             return self.run(stage, batch)
+        self._used = time.monotonic()
         if isinstance(result, str):
             raise RunError(result)
         return result
+
+    def close_if_unused(self) -> None:
+        if time.monotonic() > self._used + _UNUSED_SECONDS:
+            self.close()
 
     def close(self) -> None:
         if self._keeper is not None:

@@ -27,7 +27,7 @@ class Worker(Duty):
         self._guard = Guard(context.watch)
         self._sandbox = Sandbox(context.config, context.name)
         self._left: float | None = None
-        self._done = {"slices_total": 0.0, "events_total": 0.0, "busy_seconds_total": 0.0}
+        self._done = {f"{name}_total": 0.0 for name in ("slices", "events", "bytes", "busy_seconds")}
         post.work("stage", self._start, self._started)
 
     def _start(self) -> None:
@@ -57,9 +57,10 @@ class Worker(Duty):
     def _step(self, stage: int, get: Callable[[], Parcel], sandboxed: bool) -> tuple[Parcel, float]:
         began = time.perf_counter()
         parcel = get()
-        if sandboxed:
+        if sandboxed and self.context.plan.stages[stage].foreign:
             batch = self._sandbox.run(stage, parcel.batch)
             return replace(parcel, batch=batch), time.perf_counter() - began
+        self._sandbox.close_if_unused()
         batch = self._run(stage, parcel.batch, self._guard)
         seconds = time.perf_counter() - began
         return Parcel(batch, parcel.reports, max(parcel.seconds, seconds)), seconds
@@ -70,6 +71,7 @@ class Worker(Duty):
         self._done["events_total"] += parcel.batch.tally.get("levels/event/built", 0)
         self._done["busy_seconds_total"] += seconds
         piece = self._working.pop((start, stage))
+        self._done["bytes_total"] += piece.size
         to = piece.route[stage + 1] if stage + 1 < len(piece.route) else TAP
         self.post.send(to, parcel, batch=pb.Batch(slice=piece, stage=stage + 1))
         self.passed_on(piece, parcel.batch)
