@@ -100,6 +100,7 @@ class Dispatch:
                     last=cut.last,
                     attempt=flight.attempt,
                     route=flight.route,
+                    size=cut.size,
                 )
 
     def _most_available(self, pool: str) -> str:

@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from daqmill.components import histograms
 from daqmill.engine.service import Context
 from daqmill.errors import RunError
 from daqmill.folders import run_folder
+from daqmill.kernel import I64
+from daqmill.monitor import charts, report
 from daqmill.outputs import aside
 from daqmill.outputs.durable import rename
 from daqmill.outputs.journal import Journal
@@ -20,7 +25,12 @@ from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
 
+from .code import keep_code
+from .history import History
 from .summary import Totals, built_by_level
+
+# Live histograms are renewed so seldom that it takes at most this share of a core.
+_VIEW_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,10 @@ class Committer:
     def __init__(self, context: Context, run: pb.Run) -> None:
         folder = run_folder(context.config.output, run.number)
         self._run = RunInfo(run.number, folder, run.started / 1e6, context.config)
-        self._plan = context.plan
+        self._plan, self._terms = context.plan, context.terms
+        self._live = any(source.live for source in context.config.sources.values())
+        self._history = History(None, self._live)
+        self._pictures, self._pictures_due = dict[str, Any](), 0.0
         self._journal: Journal | None = None
         self._sinks: dict[str, Sink] = {}
         self._key, self._status = START, ""
@@ -45,8 +58,15 @@ class Committer:
         with self._disk():
             self._run.folder.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.folder)
-            last = self._journal.last or {"key": START, "sinks": {}, "totals": None}
-            self._key, self._totals = last["key"], Totals(self._run, last["totals"])
+            last = self._journal.last or {
+                "key": START,
+                "sinks": {},
+                "totals": None,
+                "history": None,
+            }
+            self._key, self._totals = last["key"], Totals(self._run, self._terms, last["totals"])
+            self._history = History(last["history"], self._live)
+            keep_code(self._run.config, self._run.folder)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[aside.SINK] = aside.AsideFile(self._run, last["sinks"].get(aside.SINK))
             self._sinks |= self._plan.sinks(self._run, last["sinks"])
@@ -69,15 +89,30 @@ class Committer:
 
     def view(self) -> dict[str, Any]:
         """The run as of the last commit, for status. It may be called beside the other methods."""
-        return {"summary": {k: v for k, v in self._summary.items() if k != "configuration"}}
+        sink = self._sinks.get("histograms")
+        due = self._status or time.monotonic() >= self._pictures_due
+        if isinstance(sink, histograms.HistogramSink) and due:
+            began = time.thread_time()
+            self._pictures = self._drawable(sink.counts)
+            self._pictures_due = time.monotonic() + (time.thread_time() - began) / _VIEW_SHARE
+        view = {
+            "summary": {k: v for k, v in self._summary.items() if k != "configuration"},
+            "history": np.array(self._history.points(), float).ravel(),
+            "histograms": self._pictures,
+        }
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(self._run.folder)
+            view["disk"] = {"free": disk.free, "size": disk.used + disk.free}
+        return view
 
     def fail(self, reason: str) -> pb.Committed:
         """Leave the files as they were committed, so that the run can be resumed."""
         last = self._journal.last if self._journal else None
         self.close()
         if last is not None and not self._status:
-            with contextlib.suppress(OSError):  # the reason may be that nothing can be written
+            with contextlib.suppress(OSError, RunError):  # it may be the disk that has failed
                 self._write_summary(last["summary"] | {"status": "failed", "failure": reason})
+                self._write_report(self._summary, self._committed_pictures(last))
         return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")
 
     def close(self) -> None:
@@ -94,10 +129,14 @@ class Committer:
     def _record(self) -> None:
         self._append("running")
         if self._key == END:
+            assert self._journal is not None and self._journal.last is not None
+            pictures = self._committed_pictures(self._journal.last)
             for sink in self._sinks.values():
                 sink.finish()
             summary = self._append(self._totals.verdict())
             self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
+            with contextlib.suppress(OSError):  # the data are whole, and must not fail for it
+                self._write_report(self._summary, pictures)
             self._status = summary["status"]
 
     def _append(self, status: str) -> dict[str, Any]:
@@ -105,7 +144,9 @@ class Committer:
         states = {name: sink.sync() for name, sink in self._sinks.items()}
         summary = self._totals.summary(status, time.time())
         record = {"key": self._key, "sinks": states, "totals": self._totals.save()}
-        self._journal.append(record | {"summary": summary})
+        if status == "running":
+            self._history.add(summary["seconds"], summary["events"], summary["accepted"])
+        self._journal.append(record | {"history": self._history.save(), "summary": summary})
         self._summary = summary
         for sink in self._sinks.values():
             sink.settle()
@@ -117,12 +158,22 @@ class Committer:
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         self._summary = summary
-        fresh = self._summary_file.with_suffix(".tmp")
-        try:
-            fresh.write_text(json.dumps(summary, indent=2) + "\n")
-            rename(fresh, self._summary_file)
-        finally:
-            fresh.unlink(missing_ok=True)
+        _write_whole(self._summary_file, json.dumps(summary, indent=2) + "\n")
+
+    def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
+        text = report.render(summary, self._history.points(), pictures)
+        _write_whole(self._run.folder / report.NAME, text)
+
+    def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
+        if "histograms" not in record["sinks"]:
+            return {}
+        sections, state = self._plan.graph.config.histograms, record["sinks"]["histograms"]
+        found = histograms.committed(sections, self._run.folder, state)
+        return self._drawable({n: h.values(flow=True).astype(np.int64) for n, h in found.items()})
+
+    def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
+        sections = self._plan.graph.config.histograms
+        return {name: charts.picture(sections[name], values) for name, values in counts.items()}
 
     @contextlib.contextmanager
     def _disk(self) -> Iterator[None]:
@@ -136,3 +187,12 @@ class Committer:
                 f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
                 "safe; `daqmill run --resume` goes on from there"
             ) from None
+
+
+def _write_whole(path: Path, text: str) -> None:
+    fresh = path.with_suffix(".tmp")
+    try:
+        fresh.write_text(text, encoding="utf-8", errors="replace")
+        rename(fresh, path)
+    finally:
+        fresh.unlink(missing_ok=True)

@@ -69,22 +69,30 @@ class Tap(Duty):
         self._writing, self._committed = False, committed
         self._starts = {start for start in self._starts if start >= committed.key}
         if committed.status:
-            self._post.work("view", self._committer.view, self._viewed)
+            self._view(committed)
         else:
             self._post.send(CONTROLLER, committed=committed)
         self._write()
 
     def beat(self) -> None:
         if self._committed is not None and not self._viewing:
-            self._viewing = True
-            self._post.work("view", self._committer.view, self._viewed)
+            self._view(self._committed)
 
-    def _viewed(self, view: dict[str, Any]) -> None:
-        self._viewing = False
-        self._post.send(CONTROLLER, view, committed=self._committed)
+    def _view(self, committed: pb.Committed) -> None:
+        """The view is no older than the commit that it travels with, which may be the last."""
+
+        def viewed(view: dict[str, Any]) -> None:
+            self._viewing = False
+            self._post.send(CONTROLLER, view, committed=committed)
+
+        self._viewing = True
+        self._post.work("view", self._committer.view, viewed)
 
     def holds(self) -> Iterable[int]:
         return [*self._starts, *self._early]
+
+    def measure(self) -> dict[str, float]:
+        return {"slices_waiting": len(self._starts) + len(self._early)}
 
     def leave(self) -> bool:
         self._over = True

@@ -7,12 +7,14 @@ from importlib.metadata import version
 from platform import python_version
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
 from daqmill.outputs.sink import RunInfo
 from daqmill.sources.clocks import utc_origin
-from daqmill.wire.messages_pb2 import Slice
+from daqmill.wire.messages_pb2 import Slice, Terms
 from daqmill.wire.payloads import Parcel
 
 VERSION = 1
@@ -32,9 +34,10 @@ def _versions() -> dict[str, str]:
 
 
 class Totals:
-    def __init__(self, run: RunInfo, saved: dict[str, Any] | None) -> None:
+    def __init__(self, run: RunInfo, terms: Terms | None, saved: dict[str, Any] | None) -> None:
         saved = saved or {"tally": {}, "reports": {}, "streaks": {}}
         self._run, self._configuration = run, run.config.model_dump(mode="json")
+        self._terms = MessageToDict(terms or Terms())
         origin = utc_origin(run.config)
         self._origin = origin and origin.isoformat()
         self.tally: dict[str, float] = saved["tally"]
@@ -101,6 +104,7 @@ class Totals:
             "retries": 0,
             "seconds": self.seconds(now),
             "started": self._run.started,
+            "terms": self._terms,
             "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
             "warnings": self._warnings(tree),
@@ -131,7 +135,8 @@ class Totals:
         start = min((s["first"] for s in sources.values() if "first" in s), default=0)
         end = max((s["last"] for s in sources.values() if "last" in s), default=0)
         for name, source in sources.items():
-            warnings += [f"{name}: {text}" for text in (*source["damage"], *source["gaps"])]
+            texts = (*source["damage"], *source["gaps"], *source.get("notes", ()))
+            warnings += [f"{name}: {text}" for text in texts]
             if source["lost"]:
                 warnings.append(f"{name} lost {source['lost']} buffers before they arrived")
             if source["unclaimed"]:

@@ -11,6 +11,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from daqmill.monitor import report
+from daqmill.monitor.words import count_tables
+
 _COLOURS = {"complete": "green", "degraded": "yellow"}
 
 
@@ -43,19 +46,13 @@ def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
 
 def show_summary(summary: dict[str, Any], folder: Path) -> None:
     console = Console(highlight=False, markup=False)
-    for title, key, columns in (
-        ("source", "sources", ("read", "built", "missing", "set_aside", "lost")),
-        ("level", "levels", ("built", "accepted", "rejected", "incomplete", "failed")),
-        ("trigger", "triggers", ("fired", "prescaled")),
-        ("component", "components", ("events", "failed", "seconds")),
-    ):
-        table = Table(title, box=box.SIMPLE_HEAD, show_edge=False)
-        for column in columns:
-            table.add_column(column.replace("_", " "), justify="right")
-        for name, counts in summary.get(key, {}).items():
-            table.add_row(name, *(f"{round(counts.get(column, 0), 3):,}" for column in columns))
-        if table.row_count:
-            console.print(table, "")
+    for head, rows in count_tables(summary):
+        table = Table(head[0], box=box.SIMPLE_HEAD, show_edge=False)
+        for column in head[1:]:
+            table.add_column(column, justify="right")
+        for row in rows:
+            table.add_row(*row)
+        console.print(table, "")
     for warning in summary["warnings"]:
         console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
     status = Text(summary["status"], style=f"bold {_COLOURS[summary['status']]}")
@@ -63,6 +60,7 @@ def show_summary(summary: dict[str, Any], folder: Path) -> None:
         f"run {summary['run']} is", status.append(":"), _headline(summary), soft_wrap=True
     )
     console.print(str(folder), soft_wrap=True)
+    console.print(f"report: {folder / report.NAME}", soft_wrap=True)
 
 
 def _headline(summary: dict[str, Any]) -> str:

@@ -109,18 +109,23 @@ def _counts(sections: Mapping[str, Histogram], folder: Path, state: Any) -> I64:
     return counts
 
 
+def _by_name(sections: Mapping[str, Histogram], counts: I64) -> dict[str, I64]:
+    parts = zip(sections.items(), np.split(counts, _firsts(sections)[1:]), strict=False)
+    return {name: part.reshape(_shape(section)) for (name, section), part in parts}
+
+
 def _histograms(sections: Mapping[str, Histogram], counts: I64) -> dict[str, "hist.Hist[Any]"]:
     import hist
 
     found: dict[str, Any] = {}
-    for (name, section), first in zip(sections.items(), _firsts(sections), strict=False):
-        shape = _shape(section)
+    for name, values in _by_name(sections, counts).items():
+        section = sections[name]
         axes = [
             hist.axis.Regular(bins, low, high, name=axis, label=quantity)
             for axis, (quantity, bins, low, high) in zip("xy", section.axes, strict=False)
         ]
         found[name] = hist.Hist(*axes, name=name, label=name)
-        found[name].view(flow=True)[...] = counts[first : first + prod(shape)].reshape(shape)
+        found[name].view(flow=True)[...] = values
     return found
 
 
@@ -152,6 +157,11 @@ class HistogramSink:
         self._pending: list[I64] = []
         self._limit = _LEAST_LOG_BYTES
         self._stale = True
+
+    @property
+    def counts(self) -> dict[str, I64]:
+        """With flow bins. These are the arrays that `write` adds to."""
+        return _by_name(self._sections, self._totals)
 
     def prepare(self, batch: Batch) -> list[I64]:
         sums = batch.sums

@@ -8,6 +8,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from daqmill.config.units import SECOND
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP, Context, seb_of
@@ -58,7 +60,11 @@ class Observer:
             raise TimeoutError
         with self._lock:
             status = self._status(raw, time.monotonic())
-        return Look(status, raw.get("histograms", {}), raw.get("history", []))
+        history = np.reshape(raw.get("history", []), (-1, 3)).tolist()
+        # The tap adds points only when it commits; a pause must show as no rate.
+        if history and raw["busy"] and (idle := raw["gauges"]["commit_age_seconds"]) > 2:
+            history = [*history, [history[-1][0] + idle, *history[-1][1:]]]
+        return Look(status, raw.get("histograms", {}), history)
 
     def _keep_looking(self) -> None:
         while not self._closing.wait(_PERIOD):

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access, api, metrics
 from daqmill.monitor.api import Scaler
 from daqmill.monitor.observer import PATIENCE, Observer
+from daqmill.monitor.page import Page
 
 MAX_BODY_BYTES = 64_000
 
@@ -38,6 +40,10 @@ class Http:
     def address(self) -> str:
         host, port = self.listener.getsockname()[:2]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def local(self) -> bool:
+        return access.is_loopback(self.listener.getsockname()[0])
 
     @property
     def page(self) -> str:
@@ -99,6 +105,7 @@ def serving(
         if http.token:
             observer = stack.enter_context(Observer(engine, bus, context))
             app.include_router(api.routes(observer, engine, scaler))
+            app.include_router(Page(observer, http.local).routes())
         server = uvicorn.Server(
             uvicorn.Config(
                 _Gate(app, http), log_config=None, log_level="error", lifespan="off", ws="none"
@@ -129,7 +136,7 @@ class _Gate:
 
     def __init__(self, app: ASGIApp, http: Http) -> None:
         self._app, self._expected = app, http.token and f"Bearer {http.token}".encode()
-        self._local = access.is_loopback(http.listener.getsockname()[0])
+        self._local = http.local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refuse(scope) or self._app)(scope, receive, send)
@@ -140,8 +147,8 @@ class _Gate:
             return None
         given = headers.get("authorization", "").encode("latin-1")
         # Another site can make its own name point at loopback; then its name is in the request.
-        host = headers.get("host", "").removesuffix(f":{scope['server'][1]}")
-        local = self._local and access.is_loopback(host.partition("]")[0].lstrip("["))
+        host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
+        local = self._local and access.is_loopback(host)
         if not (reads and local) and not hmac.compare_digest(given, self._expected or b"\n"):
             return _detail(
                 401,

@@ -1,7 +1,7 @@
 """Figures as a person reads them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 # By a source's health: what is shown, and how good that is.
@@ -17,6 +17,27 @@ HEALTH = {
     "silent": ("SILENT", "bad"),
     "down": ("SEB DOWN", "bad"),
 }
+# By the state of run control, or the status of a run.
+TONES = {"running": "good", "complete": "good", "idle": "plain", "ready": "plain", "failed": "bad"}
+TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
+_TABLES = {
+    "source": ("read", "built", "missing", "set_aside", "lost"),
+    "level": ("built", "accepted", "rejected", "incomplete", "failed"),
+    "trigger": ("fired", "prescaled"),
+    "component": ("events", "failed", "seconds"),
+}
+_TITLES = {"set_aside": "set aside", "prescaled": "after prescale"}
+
+
+def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[list[str]]]]:
+    """The heading and the rows of each table that has any."""
+    for title, columns in _TABLES.items():
+        rows = [
+            [name, *(f"{round(counts.get(column, 0), 3):,}" for column in columns)]
+            for name, counts in summary.get(f"{title}s", {}).items()
+        ]
+        if rows:
+            yield [title, *(_TITLES.get(column, column) for column in columns)], rows
 
 
 def run_title(number: int, terms: Mapping[str, Any]) -> str:

@@ -50,18 +50,20 @@ class Run(_message.Message):
     def __init__(self, number: _Optional[int] = ..., started: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("start", "end", "attempt", "last", "route")
+    __slots__ = ("start", "end", "attempt", "last", "route", "size")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
     attempt: int
     last: bool
     route: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ...) -> None: ...
+    size: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Announce(_message.Message):
     __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless")

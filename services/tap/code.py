@@ -1,0 +1,42 @@
+"""Keeps a copy of the user's code with the run that it ran on."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from daqmill.config.schema import Config
+
+NAME = "code"
+
+
+def keep_code(config: Config, folder: Path) -> None:
+    """The files and modules that `use` names, and what those files import from beside them."""
+    homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {""}
+    files = {(config.folder / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")}
+    beside = {path.parent for path in files}
+    roots = {entry for entry in sys.path if Path(entry).resolve() in beside}
+    for name, module in list(sys.modules.items()) if files else ():
+        origin = str(getattr(module, "__dict__", {}).get("__file__"))
+        ending = f"/{name.replace('.', '/')}{'/__init__' * origin.endswith('/__init__.py')}.py"
+        if origin.endswith(ending) and origin.removesuffix(ending) in roots:
+            files.add(Path(origin).resolve())
+    top = os.path.commonpath(beside) if beside else ""
+    copies = {Path(os.path.relpath(path, top)): path for path in files if path.is_relative_to(top)}
+    for home in homes:
+        if not home.endswith(".py") and (spec := find_spec(home)) and spec.has_location:
+            copies[Path(f"{home}{Path(str(spec.origin)).suffix}")] = Path(str(spec.origin))
+    for target, path in copies.items():
+        if path.is_file() and not (copy := folder / NAME / target).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy.with_suffix(".tmp")).replace(copy)
+
+
+def _uses(tables: Any) -> Iterator[str]:
+    for key, value in tables.items() if isinstance(tables, dict) else ():
+        if key.lower() == "use" and isinstance(value, str):
+            yield value
+        yield from _uses(value)

@@ -1,0 +1,153 @@
+"""Histograms and rates as SVG, for both the page and the report."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil, floor, log10
+from typing import Any
+
+import numpy as np
+
+from daqmill.config.components import Histogram
+from daqmill.kernel import I64
+from daqmill.monitor.markup import Html, tag
+from daqmill.monitor.words import si
+
+# The bins that an axis is drawn with at most, by the number of axes.
+_MOST_BINS = {1: 512, 2: 64}
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 250, 58, 496, 22, 210
+_SHADES = ("#3b2f80", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725")
+
+
+def picture(section: Histogram, counts: I64) -> dict[str, Any]:
+    """`counts`, which has flow bins, with neighbouring bins merged until a page can draw them."""
+    inner, axes = counts[(slice(1, -1),) * counts.ndim], []
+    for axis, (label, bins, low, high) in enumerate(section.axes):
+        least = ceil(bins / _MOST_BINS[counts.ndim])
+        merged = next((n for n in range(least, 2 * least) if bins % n == 0), least)
+        inner = np.add.reduceat(inner, np.arange(0, bins, merged), axis)
+        axes.append([label, low, low + (high - low) * merged * inner.shape[axis] / bins])
+    entries = int(counts.sum())
+    return {"axes": axes, "shape": list(inner.shape), "counts": inner.ravel(), "entries": entries}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    label: str
+    low: float
+    high: float
+    log: bool = False
+
+    def share(self, values: Any) -> Any:
+        if self.log:
+            return np.log(np.maximum(values, self.low) / self.low) / np.log(self.high / self.low)
+        return (values - self.low) / (self.high - self.low)
+
+    def x(self, values: Any) -> Any:
+        return np.round(_LEFT + (_RIGHT - _LEFT) * self.share(values), 1)
+
+    def y(self, values: Any) -> Any:
+        return np.round(_BOTTOM - (_BOTTOM - _TOP) * self.share(values), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        if self.log:
+            powers = range(0, floor(log10(self.high)) + 1, 1 + int(log10(self.high) // 8))
+            return [(10.0**power, si(10**power, "")) for power in powers]
+        rough = (self.high - self.low) / 6
+        unit = 10.0 ** floor(log10(rough))
+        step = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)
+        places = [
+            n * step for n in range(ceil(self.low / step), floor(self.high / step + 1e-9) + 1)
+        ]
+        short = step >= 1000 and max(-self.low, self.high) < min(100 * step, 1e15)
+        return [(at, si(at, "") if short else f"{at:.10g}") for at in places]
+
+
+def _plot(x: _Axis, y: _Axis, *marks: Html) -> Html:
+    rules = "".join(f"M{_LEFT} {y.y(at)}H{_RIGHT}" for at, _ in y.ticks())
+    notches = "".join(f"M{x.x(at)} {_BOTTOM}v4" for at, _ in x.ticks())
+    return tag(
+        "svg",
+        tag("path", d=rules, class_="rule"),
+        *marks,
+        tag("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}{notches}", class_="axis"),
+        *(_text(text, x.x(at), _BOTTOM + 17, "middle") for at, text in x.ticks()),
+        *(_text(text, _LEFT - 6, y.y(at) + 4, "end") for at, text in y.ticks()),
+        _text(x.label, (_LEFT + _RIGHT) / 2, _HEIGHT - 5, "middle"),
+        _text(y.label, 4, 12, "start"),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="img",
+        aria_label=f"{y.label} against {x.label}",
+    )
+
+
+def _text(text: str, x: float, y: float, anchor: str, kind: str = "") -> Html:
+    return tag("text", text, x=x, y=y, text_anchor=anchor, class_=kind)
+
+
+def _steps(xs: Any, ys: Any) -> str:
+    """A path's moves along bins with the edges `xs`, from the first edge."""
+    return "".join(f"V{y}H{x}" for y, x in zip(ys.tolist(), xs[1:].tolist(), strict=True))
+
+
+def _heights(label: str, top: float, log: bool) -> _Axis:
+    if log:
+        return _Axis(f"{label}, log scale", 0.5, max(2 * top, 10), log=True)
+    return _Axis(label, 0, max(1.08 * top, 5))
+
+
+def _bars(x: _Axis, counts: I64, log: bool) -> Html:
+    width = (x.high - x.low) / len(counts)
+    y = _heights(f"entries per bin of {width:.4g}", int(counts.max()), log)
+    steps = _steps(x.x(np.linspace(x.low, x.high, len(counts) + 1)), y.y(counts))
+    return _plot(x, y, tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}z", class_="bars"))
+
+
+def _cells(x: _Axis, y: _Axis, counts: I64, log: bool) -> Html:
+    """One path for each shade. Empty bins are left blank."""
+    top = max(int(counts.max()), 2)
+    shades = np.minimum(_Axis("", 1, top, log).share(counts) * len(_SHADES), len(_SHADES) - 1)
+    width, height = (_RIGHT - _LEFT) / counts.shape[0], (_BOTTOM - _TOP) / counts.shape[1]
+    lefts = [f"M{_LEFT + i * width:.2f} " for i in range(counts.shape[0])]
+    cell = f"h{width:.2f}v-{height:.2f}h-{width:.2f}z"
+    rests = [f"{_BOTTOM - j * height:.2f}{cell}" for j in range(counts.shape[1])]
+    marks, key = [], _RIGHT - 50 - 12 * len(_SHADES)
+    for shade, colour in enumerate(_SHADES):
+        bins = np.argwhere((counts > 0) & (shades.astype(int) == shade)).tolist()
+        moves = "".join([lefts[i] + rests[j] for i, j in bins])
+        marks.append(
+            tag("path", d=f"{moves}M{key + 12 * shade} 3h12v10h-12z", fill=colour, class_="cells")
+        )
+    low = f"entries{', log scale' * log}: 1"
+    ends = _text(low, key - 4, 12, "end"), _text(si(top, ""), _RIGHT - 46, 12, "start")
+    return _plot(x, y, *marks, *ends)
+
+
+def histograms(pictures: Mapping[str, Any], log: bool) -> Iterable[Html]:
+    for name, found in pictures.items():
+        axes = [_Axis(*axis) for axis in found["axes"]]
+        counts = found["counts"].reshape(found["shape"])
+        x, y = axes[0], axes[-1]
+        plot = _bars(x, counts, log) if counts.ndim == 1 else _cells(x, y, counts, log)
+        outside = found["entries"] - int(counts.sum())
+        note = f"{found['entries']:,} entries" + f", {outside:,} out of range" * bool(outside)
+        caption = tag("figcaption", tag("b", name), " ", tag("span", note))
+        yield tag("figure", caption, plot, data_histogram=name)
+
+
+def rates(history: Sequence[Sequence[float]]) -> Html:
+    """`history` has rows of seconds, and the events built and accepted until then."""
+    points = np.array([(0, 0, 0), *history], float)
+    points = points[np.diff(points[:, 0], prepend=-1) > 0]
+    end = max(points[-1, 0], 0.001)
+    unit, seconds = next(
+        (u, s) for u, s in (("h", 3600), ("min", 60), ("s", 1)) if end > 3 * s or s == 1
+    )
+    found = np.diff(points[:, 1:], axis=0) / np.diff(points[:, :1], axis=0)
+    x = _Axis(f"time in the run ({unit})", 0, end / seconds)
+    y, edges = _heights("events a second", found.max(initial=0), False), x.x(points[:, 0] / seconds)
+    marks = []
+    for column, (kind, at) in enumerate((("built", _RIGHT - 90), ("accepted", _RIGHT))):
+        steps = _steps(edges, y.y(found[:, column]))
+        marks.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}", class_=f"line {kind}"))
+        marks.append(_text(f"\N{EM DASH} {kind}", at, 12, "end", kind))
+    return tag("figure", tag("figcaption", tag("b", "event rate")), _plot(x, y, *marks))

@@ -1,0 +1,205 @@
+"""The shift's page. Its parts are drawn here; the browser only puts them in place."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import FileResponse, JSONResponse
+
+from daqmill.folders import run_folder
+from daqmill.monitor import charts, report
+from daqmill.monitor.markup import Html, join, static, table, tag
+from daqmill.monitor.observer import Look, Observer
+from daqmill.monitor.words import HEALTH, TONES, moment, run_title, si, span
+
+_FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+_POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_RUNS_SHOWN = 15
+
+
+class Page:
+    def __init__(self, observer: Observer, local: bool) -> None:
+        """A link cannot carry the token, so reports are served only if the server is `local`."""
+        self._observer, self._local, self._config = observer, local, observer.context.config
+        self._reset: tuple[Look, float] | None = None
+        self._runs: tuple[object, Html] = (None, Html())
+
+    def routes(self) -> APIRouter:
+        router = APIRouter()
+        for name, kind in _FILES.items():
+            self._add_file(router, name, kind)
+        router.add_api_route("/api/page", self._parts)
+        router.add_api_route("/api/histograms/reset", self._reset_histograms, methods=["POST"])
+        router.add_api_route("/api/histograms/restore", self._restore_histograms, methods=["POST"])
+        router.add_api_route("/api/runs/{run}/report", self._report)
+        return router
+
+    def _add_file(self, router: APIRouter, name: str, kind: str) -> None:
+        text = static(name or "page.html")
+        headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
+        router.add_api_route(f"/{name}", lambda: Response(text, 200, headers, kind))
+
+    def _report(self, run: int) -> Response:
+        path = run_folder(self._config.output, min(run, 10**9)) / report.NAME
+        if path.is_file():
+            return FileResponse(path)
+        return JSONResponse({"detail": "the controller does not see this run's report"}, 404)
+
+    def _reset_histograms(self) -> None:
+        self._reset = self._observer.look(), time.time()
+
+    def _restore_histograms(self) -> None:
+        self._reset = None
+
+    def _parts(self, log: bool = False) -> Response:
+        look = self._observer.look()
+        status, reset = look.status, self._reset
+        pictures, note = look.histograms, ""
+        if reset and reset[0].status["run"] == status["run"]:
+            pictures = {
+                name: _since(reset[0].histograms.get(name), p) for name, p in pictures.items()
+            }
+            note = f"since {moment(reset[1], date=False)}; the run's files keep everything"
+        figures = list(charts.histograms(pictures, log))
+        if status["summary"]:
+            figures.insert(0, charts.rates(look.history))
+        if self._runs[0] != (turn := (status["run"], status["busy"])):
+            self._runs = turn, self._past_runs()
+        parts = {
+            "heading": _heading(status),
+            "banner": _banner(status),
+            "tiles": _tiles(status),
+            "chain": self._chain(status),
+            "since": join([note]),
+            "figures": join(figures or [tag("p", "These appear with the first run.")]),
+            "problems": _problems(status),
+            "runs": self._runs[1],
+        }
+        alarm = "\N{WARNING SIGN} " * bool(_lasting(status))
+        title = f"{alarm}{status['state']} \N{MIDDLE DOT} {status['partition']}"
+        about = {key: status[key] for key in ("state", "busy", "run")}
+        return JSONResponse(
+            about | {"title": title, "sources": [*status["sources"]], "parts": parts}
+        )
+
+    def _chain(self, status: Mapping[str, Any]) -> Html:
+        head = ("source", "health", "rows", "data", "buffer")
+        sources = table(head, (_source(*item) for item in status["sources"].items()), "sources")
+        boxes = []
+        for stage in self._observer.context.plan.stages:
+            pool = status["pools"][stage.pool]
+            workers = f"{pool['workers']} worker{'s' * (pool['workers'] != 1)}"
+            lines = [
+                f"{workers}, {pool['occupancy']:.0%} busy",
+                si(pool["byte_rate"], "B/s"),
+            ]
+            boxes.append(_box(stage.pool, stage.description, lines, status["absent"]))
+        lines = [f"{si(status['rates']['accepted'], 'Hz')} accepted"]
+        lines += [f"{si(status['disk']['free'], 'B')} free on disk"] if status["disk"] else []
+        boxes.append(_box("tap", ", ".join(self._config.outputs), lines, status["absent"]))
+        return join([sources, *boxes])
+
+    def _past_runs(self) -> Html:
+        rows = []
+        for entry in reversed(self._observer.runs(_RUNS_SHOWN)):
+            number, status = entry["run"], entry["status"]
+            seen = (run_folder(self._config.output, number) / report.NAME).exists()
+            link = tag("a", "report", href=f"api/runs/{number}/report", target="_blank")
+            rows.append(
+                (
+                    number,
+                    moment(entry["started"]),
+                    span(entry["seconds"]) if entry["seconds"] else "",
+                    "" if entry["events"] is None else f"{entry['events']:,}",
+                    _badge("open", "plain")
+                    if status == "running"
+                    else _badge(status, TONES[status]),
+                    entry["type"],
+                    join([entry["comment"], tag("div", entry["failure"].partition("\n")[0])]),
+                    link if seen and self._local else "",
+                )
+            )
+        head = ("run", "started", "length", "events", "result", "type", "comment", "")
+        return table(head, rows) if rows else tag("p", "None yet.")
+
+
+def _since(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> Mapping[str, Any]:
+    if before is None or before["entries"] > now["entries"]:
+        return now
+    return {**now, **{key: now[key] - before[key] for key in ("counts", "entries")}}
+
+
+def _badge(text: str, tone: str) -> Html:
+    return tag("span", text, class_=f"badge {tone}")
+
+
+def _lasting(status: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [problem for problem in status["problems"] if problem["until"] is None]
+
+
+def _heading(status: Mapping[str, Any]) -> Html:
+    state, title, facts = status["state"], "no run", [f"partition {status['partition']}"]
+    tone = "warn" if state == "running" and _lasting(status) else TONES[state]
+    if state in ("running", "paused", "draining"):
+        terms = status["terms"]
+        title = run_title(status["run"], terms)
+        facts.append(span(status["seconds"]))
+        facts += [f"stops after {span(terms['seconds'])}"] if "seconds" in terms else []
+        facts += [f"stops at {int(terms['events']):,} events"] if "events" in terms else []
+        facts += [*terms.get("settings", ()), terms.get("comment")]
+    text = " \N{MIDDLE DOT} ".join(filter(None, facts))
+    return join([tag("b", state, class_=f"state {tone}"), tag("h1", title), tag("span", text)])
+
+
+def _banner(status: Mapping[str, Any]) -> Html:
+    if lasting := _lasting(status):
+        return tag("div", *(tag("p", problem["text"]) for problem in lasting), class_="banner bad")
+    text = {
+        "idle": "The services are starting a run." if status["busy"] else "Waiting for services.",
+        "ready": "No data are being taken. All services are ready for a run.",
+        "running": "Taking data. No problems.",
+        "paused": "No data are being taken: the sources are not read until you resume.",
+        "draining": "The run is ending: what was read is being written.",
+    }.get(status["state"], "")
+    tone = TONES[status["state"]]
+    if status["state"] == "running" and not any(s["rate"] for s in status["sources"].values()):
+        text, tone = "The run is open, and waits for data.", "warn"
+    return tag("div", tag("p", text), class_=f"banner {tone}")
+
+
+def _tiles(status: Mapping[str, Any]) -> Html:
+    if not (summary := status["summary"]):
+        return Html()
+    if summary["status"] == "running" and status["busy"]:
+        return report.tiles(summary, status["rates"])
+    title = f"Last {run_title(summary['run'], status['terms'])} "
+    result = "failed" if summary["status"] == "running" else summary["status"]
+    return join([tag("h2", title, _badge(result, TONES[result])), report.tiles(summary, {})])
+
+
+def _source(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
+    meter = tag("meter", value=round(source["fill"], 2), low=0.6, high=0.9, optimum=0)
+    return (
+        name,
+        _badge(*HEALTH[source["health"]]),
+        si(source["rate"], "Hz"),
+        si(source["byte_rate"], "B/s"),
+        join([meter, f" {source['fill']:.0%}"]),
+    )
+
+
+def _box(name: str, job: str, lines: list[str], absent: list[str]) -> Html:
+    down = name in absent
+    figures = [_badge("DOWN", "bad")] if down else [tag("div", line) for line in lines]
+    return tag("div", tag("b", name), tag("small", job), *figures, class_="box")
+
+
+def _problems(status: Mapping[str, Any]) -> Html:
+    def rows() -> Iterator[tuple[object, ...]]:
+        for problem in status["problems"]:
+            since, until = problem["since"], problem["until"]
+            state = _badge("now", "bad") if until is None else f"over after {span(until - since)}"
+            yield moment(since), state, problem["text"].partition("\n")[0]
+
+    return table(("began", "", "what"), rows()) if status["problems"] else tag("p", "None.")

@@ -1,0 +1,69 @@
+"""A run's report.html, which needs nothing else to be shown."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from daqmill.monitor import charts
+from daqmill.monitor.markup import Html, join, static, table, tag
+from daqmill.monitor.words import TONES, count_tables, moment, run_title, si, span
+
+NAME = "report.html"
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+    "style-src 'unsafe-inline'\">"
+)
+_VERDICTS = {
+    "complete": "Everything that was read is accounted for, and nothing is missing.",
+    "degraded": "Something was incomplete, lost or set aside. All else is written.",
+}
+
+
+def tiles(summary: Mapping[str, Any], rates: Mapping[str, float]) -> Html:
+    """The run's four main counts, each with its rate."""
+    titles = {"events": "events built", "set_aside": "set aside"}
+    found = []
+    for key in ("events", "accepted", "incomplete", "set_aside"):
+        tone = "warn" if key in ("incomplete", "set_aside") and summary[key] else ""
+        rate = rates.get(key)
+        parts = tag("span", titles.get(key, key)), tag("b", f"{summary[key]:,}")
+        found.append(
+            tag("div", *parts, "" if rate is None else si(rate, "Hz"), class_=tone, id=key)
+        )
+    return tag("div", *found, class_="tiles")
+
+
+def render(
+    summary: Mapping[str, Any], history: Sequence[Sequence[float]], pictures: Mapping[str, Any]
+) -> str:
+    status, terms, seconds = summary["status"], summary["terms"], summary["seconds"]
+    title, tone = run_title(summary["run"], terms), TONES[status]
+    facts = f"started {moment(summary['started'])}, took {span(seconds)}"
+    notes = [summary.get("failure") or _VERDICTS[status]]
+    notes += [f"{count:,} set aside: {cause}" for cause, count in summary["causes"].items()]
+    body = [
+        tag("header", tag("b", status, class_=f"state {tone}"), tag("h1", title), facts),
+        tag("p", terms.get("comment", ""), class_="comment"),
+        tag("div", *(tag("p", note) for note in notes), class_=f"banner {tone}"),
+    ]
+    if summary["warnings"]:
+        body.append(tag("div", *(tag("p", w) for w in summary["warnings"]), class_="banner warn"))
+    body.append(
+        tiles(summary, {key: summary[key] / (seconds or 1) for key in ("events", "accepted")})
+    )
+    body.append(tag("h2", "Rates and histograms"))
+    if pictures:
+        body += [Html('<input type="checkbox" id="log">'), tag("label", " log scale", for_="log")]
+    for kind, log in ("linear", False), ("logarithmic", True):
+        figures = charts.rates(history), *charts.histograms(pictures, log)
+        body.append(tag("div", *figures, class_=f"figures {kind}"))
+    body.append(tag("h2", "Counts"))
+    body += [table(head, rows, "counts") for head, rows in count_tables(summary)]
+    body.append(tag("h2", "How it was taken"))
+    body.append(tag("p", ", ".join(map(" ".join, summary["versions"].items()))))
+    for name, tables in ("run control", terms), ("configuration", summary["configuration"]):
+        text = json.dumps(tables, indent=2, ensure_ascii=False)
+        body += [tag("details", tag("summary", name), tag("pre", text))] if tables else []
+    head = tag("head", _HEAD, tag("title", f"daqmill {title}"), tag("style", static("page.css")))
+    return join([Html("<!doctype html>"), tag("html", head, tag("body", *body), lang="en")])
