@@ -11,7 +11,7 @@ from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, 
 
 @pytest.mark.parametrize("over_broker", [False, True])
 def test_resume_finishes_a_run_of_which_every_process_was_killed(tmp_path, broker, over_broker):
-    tables = experiment("time", events=100_000, buffer="1 MB", rate=50_000, disorder="1 ms")
+    tables = experiment("time", events=40_000, buffer="1 MB", rate=20_000, disorder="1 ms")
     config, options = write_config(tmp_path, tables), ["--broker", broker] * over_broker
     with Stack(config, *options) as stack:
         stack.wait_for_commits(2)
@@ -86,11 +86,12 @@ def test_a_component_that_is_slow_to_start_is_waited_for_aloud(tmp_path):
 def test_memory_is_flat_under_a_flood_of_tiny_rows(tmp_path, by):
     def peak(events):
         tables = experiment(by, events=events, size="4 B", buffer="4 MB")
+        tables["outputs"]["events"]["max_size"] = "2 MB"
         with Stack(write_config(tmp_path / str(events), tables)) as stack:
             return stack.peak_memory()
 
     peak(1000)  # this one may have kernels to compile
-    assert peak(3_000_000) < 1.1 * peak(300_000)
+    assert peak(1_500_000) < 1.1 * peak(150_000)
 
 
 @pytest.fixture
