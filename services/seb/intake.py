@@ -10,7 +10,7 @@ from typing import Any
 from daqmill.config.schema import Config
 from daqmill.folders import lock, run_folder, state_folder
 from daqmill.rows import END, START, Rows
-from daqmill.sources.source import Chunk, Reader
+from daqmill.sources.source import Chunk, Reader, finish
 from daqmill.wire import records
 from daqmill.wire.messages_pb2 import Anchor
 
@@ -125,7 +125,8 @@ class Intake:
         record = None if self._reader else self._spool.replay()
         if record is None:
             chunk = self._open().read(self._size)
-            chunk = replace(chunk, last=chunk.last or (order.finish and not len(chunk.rows)))
+            if order.finish and not (len(chunk.rows) or finish(self._open())):
+                chunk = replace(chunk, last=True)
             floor = order.floor if order.floor > self._sorter.watermark else START
             if order.absent and len(chunk.rows):
                 floor = START
@@ -161,4 +162,4 @@ class Intake:
 
 def _eventful(chunk: Chunk, floor: int) -> bool:
     news = len(chunk.rows) or chunk.last or chunk.damage or chunk.lost or chunk.gaps
-    return bool(news) or floor > START
+    return bool(news or chunk.notes) or floor > START

@@ -140,6 +140,9 @@ class Sorter:
             "gaps": [*report["gaps"], *chunk.gaps][:_LISTED],
             "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][:_LISTED],
         }
+        if chunk.notes:
+            notes = dict.fromkeys([*report.get("notes", ()), *chunk.notes])
+            self.report["notes"] = list(notes)[:_LISTED]
         return [
             Aside("damaged", self._name, damage.detail, ak.Array([{"hex": damage.raw.hex()}]))
             for damage in chunk.damage

@@ -1,6 +1,6 @@
 """The fragments of built events, as a gather list over the buffers that they arrived in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import awkward as ak
@@ -66,11 +66,16 @@ def offsets_of(sizes: Any) -> I64:
 
 @dataclass(frozen=True)
 class Fragments:
-    """Event `i` has `rows[offsets[i]:offsets[i + 1]]`, whose words lie in `blocks`."""
+    """Event `i` has `rows[offsets[i]:offsets[i + 1]]`, whose words lie in `blocks`.
+
+    `bare` has the framing of readouts without any fragment, if there are such. Only raw outputs
+    look at it.
+    """
 
     offsets: I64
     rows: FragmentRows
     blocks: tuple[U32, ...]
+    bare: "Fragments | None" = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -79,11 +84,12 @@ class Fragments:
         """The fragments of some events. No payload is copied."""
         picked = np.arange(*events.indices(len(self))) if isinstance(events, slice) else events
         offsets, items = spread(self.offsets, picked)
-        return Fragments(offsets, self.rows.take(items), self.blocks)
+        bare = None if self.bare is None else self.bare[picked]
+        return Fragments(offsets, self.rows.take(items), self.blocks, bare)
 
     def where(self, keep: Any) -> "Fragments":
         """The same events, with only the rows for which `keep` is true."""
-        return Fragments(offsets_of(keep)[self.offsets], self.rows.compress(keep), self.blocks)
+        return replace(self, offsets=offsets_of(keep)[self.offsets], rows=self.rows.compress(keep))
 
     def gather(self, out: U32, at: I64, *, framed: bool) -> None:
         """Copy row `i` to `out[at[i]:]`, with or without its framing. A negative `at` skips it."""
@@ -102,7 +108,7 @@ class Fragments:
         self.gather(words, at, framed=True)
         rows = self.rows.copy()
         rows["start"], rows["block"] = at[:-1], 0
-        return Fragments(self.offsets, rows, (words,))
+        return replace(self, rows=rows, blocks=(words,))
 
     def to_awkward(self) -> ak.Array:
         """Events x fragments of `source`, `id`, `status` and `words`.

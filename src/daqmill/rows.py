@@ -46,7 +46,7 @@ FRAGMENT = np.dtype(
         ("size", "u4"),
         ("id", "u4"),
         ("status", "u4"),
-        ("tag", "u4"),  # must agree across sources; bits 0-15 are the format's trigger type
+        ("tag", "u4"),  # must agree within a format; bits 0-15 are the format's trigger type
         ("head", "u2"),  # words of framing before the payload
         ("tail", "u2"),  # and after it
         ("block", "u4"),  # set by the ATP, like `source`

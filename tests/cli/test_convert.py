@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def lmd(tmp_path_factory):
         "outputs": {"events": {"format": "lmd"}},
     }
     return daqmill.run(config).folder / "events-0000.lmd"
+
+
+def test_a_target_that_ends_in_gz_is_gzipped(lmd, tmp_path):
+    assert status([lmd], tmp_path / "a.lmd.gz") == 0
+    assert gzip.decompress((tmp_path / "a.lmd.gz").read_bytes()) == lmd.read_bytes()
+    with pytest.raises(ConfigError, match="its own compression"):
+        convert([str(lmd)], tmp_path / "a.parquet.gz")
 
 
 def test_lmd_comes_back_byte_for_byte_through_root(lmd, tmp_path):

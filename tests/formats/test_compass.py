@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 
 import pytest
@@ -194,3 +195,9 @@ def test_fuzz_a_line_reads_the_same_beside_a_bad_one(values):
     reader = source("time", format="compass", url="unused")
     text = f"TIMETAG;ENERGY;CALIB_ENERGY\n{';'.join(values)}\n".encode()
     assert str(decode_all(reader, text, 999)[0]) == str(decode_all(reader, text + b"?\n", 999)[0])
+
+
+def test_a_pipe_is_not_read_on_from_an_unknown_place(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    chunk = source("time", tmp_path, format="compass", url="pipe").open({"state": None}).read(100)
+    assert chunk.last and "middle of a record" in chunk.gaps[0]

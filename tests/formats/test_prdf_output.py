@@ -1,3 +1,4 @@
+import gzip
 import re
 import shutil
 import subprocess
@@ -78,6 +79,44 @@ def test_events_do_not_depend_on_slices_replicas_or_collections(samples, tmp_pat
     sources["s1"]["collection"] = "others"
     _, parts = build(tmp_path, sources, "prdf", "4 kB", {"replicas": {"atp": 2}}, max_size="50 kB")
     assert len(parts) > 1 and events_in(*parts) == events_in(*whole)
+
+
+@pytest.mark.parametrize("slice_size", ["4 MB", "1 kB"])
+def test_an_event_without_packets_keeps_its_own_header_and_variant(tmp_path, slice_size):
+    events = [event(n, *[subevent(1, range(200))] * (n % 3 == 2), run=n) for n in range(1, 40)]
+    events[0][1], events[-1][1] = 9, 12
+    events[9][4:6] = TIME + 9, 0xFFFFFFFF
+    _, [path] = build(tmp_path, made(tmp_path, buffer(*events)), "prdf", slice_size)
+    written = events_in(path)
+    assert written[9][1:8] == events[9][1:8] and len(frames_in(written[9])) == 1
+    assert written[:9] + written[10:] == events[:9] + events[10:]
+
+
+def test_an_event_of_other_formats_alone_has_the_number_of_our_run(tmp_path):
+    _, [lmd] = build(tmp_path, made(tmp_path, buffer(event(2, subevent(1)))), "lmd")
+    sources = made(tmp_path, buffer(event(1, subevent(1)), event(3, subevent(1))))
+    run, [path] = build(tmp_path, sources | {"b": {"format": "lmd", "url": str(lmd)}}, "prdf")
+    assert [each[3] for each in events_in(path)] == [42, run.summary["run"], 42]
+
+
+def test_tags_are_compared_only_within_a_format(tmp_path):
+    def sources(*types):
+        events = ([event(n, subevent(1), type=t) for n, t in enumerate(ts, 1)] for ts in types)
+        return made(tmp_path, *(buffer(*each) for each in events))
+
+    _, [lmd] = build(tmp_path, sources([1, 1, 1]), "lmd")
+    mixed = {"first": {"format": "lmd", "url": str(lmd)}} | sources([2, 3, 4], [2, 5, 4])
+    events = build(tmp_path, mixed, "lmd")[0].arrays("table")
+    assert (events.flags.to_list(), events.tag.to_list()) == ([[], ["mismatch"], []], [1, 1, 1])
+
+
+@pytest.mark.parametrize("format", ["lmd", "hld"])
+def test_gzipped_parts_hold_the_same_events(samples, tmp_path, format):
+    run, _ = build(tmp_path, real(samples, *PAIR), format, "4 kB", compression="gzip")
+    [path] = run.folder.glob(f"raw-*.{format}.gz")
+    _, [plain] = build(tmp_path, real(samples, *PAIR), format)
+    assert path.stat().st_size < len(gzip.decompress(path.read_bytes())) == plain.stat().st_size
+    assert fragments_of(run.arrays("raw")) == fragments_of(run.arrays("table"))
 
 
 def test_blocks_survive_and_the_history_has_each_stage_and_missing_source(tmp_path):
@@ -188,7 +227,7 @@ def test_fuzz_whatever_was_read_can_be_written_and_read_again(data, variant):
     config = validate(tables | {"outputs": {"b": {"format": "prdf", "variant": variant}}}, Path())
     rows = PRDF.decode(Window(np.frombuffer(data + b"\0", np.uint8), 0, True), None).rows
     rows = rows[np.lexsort((rows.data["kind"], rows.key))]
-    table, _ = build_events({"fragments": [(0, rows)]}, np.zeros(1, np.uint8), 0, 2**32)
+    table, _ = build_events({"fragments": [(0, rows)]}, np.zeros(1, np.uint8), ["prdf"], 0, 2**32)
     encoder = config.outputs["b"].encoder(["fragments"], RunInfo(1, Path(), TIME, config))
     back, flaws = decode_all(PRDF, b"".join(encoder.encode(table)), 10**6)
     assert not flaws

@@ -123,12 +123,14 @@ def test_one_file_serves_as_a_source_of_pixels_and_one_of_edges(tmp_path):
     assert run.events.hits.time.to_list() == [[s * 10**12 + 3125] for s in seconds]
 
 
-def test_edges_that_nobody_chose_to_leave_out_are_mentioned_once(caplog):
-    data = chunk(edge(0), pixel(1)) * 3
-    decoded(data)
-    assert not caplog.messages
-    decode_all(source("time", format="tpx3", url="unasked.tpx3"), data, 24)
-    assert len(caplog.messages) == 1 and 'signal = "tdc"' in caplog.messages[0]
+@pytest.mark.parametrize(("keys", "count"), [({}, 1), ({"signal": "pixels"}, 0)])
+def test_edges_that_nobody_chose_to_leave_out_get_one_warning(tmp_path, keys, count):
+    for part in 1, 2:
+        (tmp_path / f"{part}.tpx3").write_bytes(chunk(edge(100 * part), pixel(100 * part)))
+    sources = {"camera": {"format": "tpx3", "url": f"{tmp_path}/*.tpx3"} | keys}
+    summary = daqmill.run({"output": tmp_path, "build": {"by": "time"}, "sources": sources}).summary
+    assert summary["status"] == "complete"
+    assert ['signal = "tdc"' in warning for warning in summary["warnings"]] == [True] * count
 
 
 def test_edges_have_their_input_direction_and_fine_time():

@@ -122,8 +122,10 @@ def test_histograms_come_as_hist_objects(tmp_path):
     assert daqmill.open(tmp_path).histograms["energy"].values().tolist() == [2, 1]
 
 
-@pytest.mark.parametrize("format", ["lmd", "hld", "prdf"])
-def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "keys"), [("lmd", {}), ("hld", {}), ("prdf", {}), ("hld", {"compression": "gzip"})]
+)
+def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path, format, keys):
     def fragments(start):
         rows = np.zeros(50, FRAGMENT)
         rows["start"], rows["size"] = np.arange(50), 1
@@ -134,9 +136,13 @@ def test_a_raw_part_is_read_as_far_as_it_was_committed(tmp_path, format):
         events = run.arrays()
         return ak.ravel(events[events.kind == "physics"].fragments.words).to_list()
 
-    tap = Tap(tmp_path, ["f"], events={"format": format}).write(fragments(0)).commit()
+    tap = Tap(tmp_path, ["f"], events={"format": format} | keys).write(fragments(0)).commit()
     run = daqmill.open(tap.write(fragments(50)).folder)
-    assert words(run) == list(range(50))
+    [part] = tmp_path.glob("*.part")
+    whole = part.read_bytes()
+    for content in whole[:-20], whole:
+        part.write_bytes(content)
+        assert words(run) == list(range(50))
     tap.finish()
     assert words(run) == list(range(50))
     assert words(daqmill.open(tmp_path)) == list(range(100))

@@ -4,8 +4,12 @@ import struct
 import tty
 
 import pytest
+from daqmill.services.seb.intake import Intake, Order
 
+from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
+from daqmill.rows import END
+from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until
 
@@ -58,6 +62,41 @@ def test_a_pipe_can_be_told_to_wait_for_the_next_writer(tmp_path):
         (tmp_path / "pipe").write_bytes(struct.pack(">Hx", key))
         assert keys(until(reader, damage)) == [key]
     reader.close()
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_records_from_a_pipe_end_at_a_restart_unless_it_is_known_to_begin_afresh(tmp_path, aligned):
+    os.mkfifo(tmp_path / "pipe")
+    front_end, writer = (
+        records(tmp_path / "pipe", aligned=aligned),
+        os.open(tmp_path / "pipe", os.O_RDWR),
+    )
+    reader = front_end.open()
+    os.write(writer, b"\0\1\0")
+    position = until(reader, count(1))[-1].position
+    reader.close()
+    os.write(writer, b"\0\3" if aligned else b"\2\0\3")
+    reader = front_end.open(position)
+    read = until(reader, count(1) if aligned else ended)
+    reader.close()
+    os.close(writer)
+    assert keys(read) == [3] * aligned
+    assert ["aligned = true" in gap for gap in gaps(read)] == [not aligned]
+
+
+def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = os.open(tmp_path / "pipe", os.O_RDWR)
+    os.write(writer, b"\0\1\0\2\7")
+    keys = {"format": "records", "url": "pipe", "fields": {"time": ">u2"}}
+    config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
+    intake, order, steps = Intake(config, "a", 1), Order(Anchor(source="a", key=1), finish=True), []
+    while not (steps and steps[-1].watermark == END):
+        steps += [step for step, _ in intake.read(order).steps]
+    intake.close(True)
+    os.close(writer)
+    assert steps[-1].report["read"] == 2
+    assert [aside.data.hex.to_list() for step in steps for aside in step.asides] == [["07"]]
 
 
 def test_a_character_device_is_read():

@@ -41,7 +41,8 @@ def assemble(
         table = build_timeslices(collections, absent, config.build.timeslice)
     else:
         roles = np.array([ROLES[source.role] for source in config.sources.values()], np.uint8)
-        table, unclaimed = build_events(collections, roles, start, end)
+        formats = [source.format for source in config.sources.values()]
+        table, unclaimed = build_events(collections, roles, formats, start, end)
         for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
             tally[f"sources/{name}/built"] -= count
             tally[f"sources/{name}/unclaimed"] = count

@@ -1,6 +1,7 @@
 """Building by number: rows with equal keys become one event."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,17 @@ ROLES = {"required": REQUIRED, "level1": LEVEL1, "optional": OPTIONAL}
 
 
 @kernel
-def _place(rows: FragmentRows, source: int, block: int, out: Out[FragmentRows]) -> bool:
-    """Copy a run's rows, stamped. Returns whether all are physics."""
-    plain = True
+def _place(
+    rows: FragmentRows, source: int, block: int, out: Out[FragmentRows]
+) -> tuple[bool, bool]:
+    """Copy a run's rows, stamped. Returns whether all are physics, and whether any is bare."""
+    plain, bare = True, False
     for i in range(len(rows)):
         out[i] = rows[i]
         out[i]["source"], out[i]["block"] = source, block
         plain &= rows[i]["kind"] == PHYSICS
-    return plain
+        bare |= rows[i]["mark"] & EMPTY != 0 and rows[i]["size"] > 0
+    return plain, bare
 
 
 @kernel
@@ -36,6 +40,7 @@ def _match(
     rows: FragmentRows,
     order: I64,
     roles: U8,
+    formats: I64,
     own: I64,
     out: Out[FragmentRows],
     unclaimed: Out[I64],
@@ -55,6 +60,8 @@ def _match(
     for source, role in enumerate(roles):
         expected[source >> 3] |= (role != OPTIONAL) << (source & 7)
         gated |= role == LEVEL1
+    # By format: the tag of its first row in an event, and where that event starts.
+    agreed, agreed_at = np.zeros(len(roles), np.uint32), np.full(len(roles), -1, np.int64)
     event = start = filled = 0
     while start < len(order):
         number, kind = key[order[start]], rows[order[start]]["kind"]
@@ -67,10 +74,14 @@ def _match(
                 break
             source, mark = int(row["source"]), row["mark"]
             if not mark & _HIT:
-                tag = int(row["tag"]) if tag < 0 else tag
+                format = np.uint64(formats[source])
+                if agreed_at[format] != start:
+                    agreed[format], agreed_at[format] = row["tag"], start
+                    if tag <= 0xFFFF:  # the type is the first source's, but it may have no more
+                        tag = int(row["tag"]) if tag < 0 else tag | row["tag"] & 0xFFFF0000
                 flag |= _REPEATED * (source == previous and not mark & FOLLOWS)
-                flag |= _MISMATCH * (row["tag"] != tag)
-            if not mark & EMPTY:
+                flag |= _MISMATCH * (row["tag"] != agreed[format])
+            if not mark & EMPTY or row["size"]:
                 out[filled] = row
                 filled += 1
             missing[event * width + (source >> 3)] &= ~(1 << (source & 7))
@@ -96,36 +107,50 @@ def _match(
 
 
 def build_events(
-    collections: Mapping[str, Sequence[tuple[int, Rows]]], roles: U8, start: int, end: int
+    collections: Mapping[str, Sequence[tuple[int, Rows]]],
+    roles: U8,
+    formats: Sequence[str],
+    start: int,
+    end: int,
 ) -> tuple[Table, I64]:
-    """The events, and by source how many rows from `start` to `end` no level-1 trigger claimed."""
+    """The events, and by source how many rows from `start` to `end` no level-1 trigger claimed.
+
+    Each format has its own meaning for a tag, so only sources of one format have to agree on it.
+    """
     runs = sorted((run for runs in collections.values() for run in runs), key=lambda run: run[0])
     key, order = merge([rows.key for _, rows in runs])
-    rows, plain, at = np.empty(len(key), FRAGMENT), True, 0
+    rows, plain, bare, at = np.empty(len(key), FRAGMENT), True, False, 0
     for block, (source, run) in enumerate(runs):
         data = np.ascontiguousarray(run.data) if run.triggered else _stand_ins(len(run))
-        plain &= _place(data, source, block, rows[at : at + len(run)])
-        at += len(run)
+        physics, some_bare = _place(data, source, block, rows[at : at + len(run)])
+        plain, bare, at = plain and physics, bare or some_bare, at + len(run)
     if not plain:
         order = np.lexsort((rows["kind"], key))
     out, unclaimed = np.empty_like(rows), np.zeros(len(roles), np.int64)
     order = np.arange(len(key)) if order is None else order
-    own = np.array([start, end])
-    keys, kind, flags, tag, missing, offsets = _match(key, rows, order, roles, own, out, unclaimed)
+    own, alike = np.array([start, end]), np.array([formats.index(each) for each in formats])
+    matched = _match(key, rows, order, roles, alike, own, out, unclaimed)
+    keys, kind, flags, tag, missing, offsets = matched
     fragments = Fragments(offsets, out[: offsets[-1]], tuple(run.words for _, run in runs))
     triggered = {source for source, run in runs if run.triggered}
     built: dict[str, Collection] = {}
     for name, members in collections.items():
         sources = {source for source, _ in members}
-        if sources == triggered:
-            built[name] = fragments
-        elif sources < triggered:
-            built[name] = fragments.where(np.isin(fragments.rows["source"], list(sources)))
+        if sources <= triggered:
+            found = fragments
+            if sources < triggered:
+                found = found.where(np.isin(found.rows["source"], list(sources)))
+            built[name] = _bare_apart(found) if bare else found
         else:
             built[name] = _hits_by_event(members, keys, kind)
     missing = missing.reshape(len(keys), (len(roles) + 7) // 8)
     columns: dict[str, Any] = {"kind": kind, "flags": flags, "tag": tag, "missing": missing}
     return Table.of(keys, len(roles), collections=built, **columns), unclaimed
+
+
+def _bare_apart(fragments: Fragments) -> Fragments:
+    empty = fragments.rows["mark"] & EMPTY != 0
+    return replace(fragments.where(~empty), bare=fragments.where(empty).compacted())
 
 
 def _stand_ins(count: int) -> FragmentRows:

@@ -39,7 +39,9 @@ def convert(
     for path in target, asides:
         if path.exists():
             raise ConfigError(f"{path}: exists already; the last name must be that of a new file")
-    tables = _configuration(inputs, format or target.suffix[1:], gap)
+    gzipped = target.suffix.lower() == ".gz"
+    suffix = Path(target.stem).suffix if gzipped else target.suffix
+    tables = _configuration(inputs, format or suffix[1:], gzipped, gap)
     try:
         scratch = TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent)
     except OSError as error:
@@ -70,9 +72,12 @@ def convert(
     raise typer.Exit(3 if summary["status"] == "degraded" else 0)
 
 
-def _configuration(inputs: list[str], format: str, gap: str | None) -> dict[str, Any]:
+def _configuration(
+    inputs: list[str], format: str, gzipped: bool, gap: str | None
+) -> dict[str, Any]:
     from daqmill import plugins
     from daqmill.outputs.parts import FileOutput
+    from daqmill.outputs.raw import RawFiles
     from daqmill.outputs.spool import TableOutput
     from daqmill.sources.recognise import survey
 
@@ -80,8 +85,12 @@ def _configuration(inputs: list[str], format: str, gap: str | None) -> dict[str,
     formats = {name: kind for name, kind in formats.items() if issubclass(kind, FileOutput)}
     if format.lower() not in formats:
         raise ConfigError(f"--format: cannot write {format!r}; {suggest(format, formats)}")
+    if gzipped and not issubclass(formats[format.lower()], RawFiles):
+        raise ConfigError(f"format {format} has its own compression; leave out .gz")
     found = survey(inputs)
     output = {"format": format, "level": found.level, "max_size": "1000 TB"}
+    if gzipped:
+        output["compression"] = "gzip"
     tables = {"build": found.build, "sources": found.sources, "outputs": {"events": output}}
     if gap:
         if found.level != "timeslice":

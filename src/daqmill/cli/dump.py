@@ -71,6 +71,8 @@ def _contents(
     def tables() -> Iterator[Any]:
         for chunk in stored.chunks(source, 1 << 20):
             damage.extend(flaw.detail for flaw in chunk.damage)
+            for note in chunk.notes:
+                print(f"warning: {path}: {note}", file=sys.stderr)
             yield stored.rows_to_arrow(source, chunk.rows)
 
     return f"{path}: {source.format}, with raw keys in file order", _records(tables(), skip)

@@ -122,7 +122,7 @@ def of_values(values: Sequence[Any]) -> Layout:
 
 
 def for_users(layout: Layout, widen: bool) -> Layout:
-    """Read-only; with `widen`, also contiguous and with unsigned numbers as int64."""
+    """Read-only; with `widen`, also contiguous and with unsigned numbers but `words` as int64."""
     layout = direct(layout)
     if layout.is_numpy:
         data = layout.data

@@ -1,9 +1,9 @@
 """CAEN CoMPASS list-mode files, as CSV or binary."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator
 
 from daqmill.errors import suggest
 from daqmill.formats import compass_binary, compass_csv
@@ -34,11 +34,8 @@ class CompassSource(EncodedSource):
     columns: Annotated[tuple[str, ...], AfterValidator(_known)] | None = None
     """The columns of data without a header, and those that a live source will have."""
 
-    @model_validator(mode="after")
-    def _has_no_numbers(self) -> Self:
-        if self._by == "number":
-            raise ValueError('CoMPASS hits have no trigger number; set build.by = "time"')
-        return self
+    only_by: ClassVar[str] = "time"
+    marked: ClassVar[bool] = False
 
     @property
     def counts_from(self) -> str:

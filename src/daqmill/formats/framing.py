@@ -6,7 +6,7 @@ import numpy as np
 
 from daqmill.batch import Table
 from daqmill.fragments import Fragments, offsets_of
-from daqmill.kernel import I64, U32, Out, kernel
+from daqmill.kernel import I64, U32, Bool, Out, kernel
 from daqmill.rows import FRAGMENT, FragmentRows
 
 
@@ -20,9 +20,14 @@ class Framed:
     words: U32
 
 
-def framed(table: Table, spare: int = 0) -> Framed:
-    """The fragments of all collections in one array, which ends with `spare` unused words."""
+def framed(table: Table, spare: int = 0, bare: Bool | None = None) -> Framed:
+    """The fragments of all collections in one array, which ends with `spare` unused words.
+
+    `bare` says of which sources the readouts without any fragment are to have a row too.
+    """
     found = [each for each in table.collections.values() if isinstance(each, Fragments)]
+    if bare is not None:
+        found += [f.bare.where(bare[f.bare.rows["source"]]) for f in found if f.bare is not None]
     if len(found) == 1:
         offsets, rows = found[0].offsets, found[0].rows
     else:

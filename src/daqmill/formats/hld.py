@@ -5,10 +5,9 @@ A fragment keeps its header as it was read, and has its payload in native order.
 first fragment of an event also holds the event's header.
 """
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import model_validator
 
 from daqmill.kernel import I64, U8, U32, Out, inline, kernel
 from daqmill.rows import (
@@ -177,16 +176,11 @@ def _fill(
 
 
 class HldSource(EncodedSource):
+    only_by: ClassVar[str] = "number"
     takes_datagrams: ClassVar[bool] = True
 
     def set_defaults(self) -> None:
         self.default(bits=24)
-
-    @model_validator(mode="after")
-    def _has_numbers(self) -> Self:
-        if self._by != "number":
-            raise ValueError('format hld has no time stamps; set build.by = "number"')
-        return self
 
     @property
     def triggered(self) -> bool:

@@ -16,9 +16,9 @@ from daqmill.formats.hld import (
     header_word,
     swap_payload,
 )
-from daqmill.formats.lmd_output import MbsEvents
 from daqmill.kernel import I64, U32, Bool, Out, kernel
-from daqmill.outputs.parts import Encoder, FileOutput, Part
+from daqmill.outputs.parts import Encoder, Part
+from daqmill.outputs.raw import RawFiles
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import PHYSICS, FragmentRows
 
@@ -127,6 +127,6 @@ class HldEncoder(Encoder):
         return np.array([size, EVENT_DECODING, identity, 0, date, clock, run, 0], np.uint32)
 
 
-class HldOutput(MbsEvents, FileOutput):
+class HldOutput(RawFiles):
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
         return HldEncoder(run)

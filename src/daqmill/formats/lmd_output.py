@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from daqmill.batch import Table
-from daqmill.errors import ConfigError
 from daqmill.formats.lmd import KINDS
 from daqmill.formats.lmd_events import (
     EVENT_HEADER_WORDS,
@@ -16,8 +15,9 @@ from daqmill.formats.lmd_events import (
 )
 from daqmill.fragments import Fragments, offsets_of
 from daqmill.kernel import I64, U32, Bool, Out, inline, kernel
-from daqmill.outputs.parts import Encoder, FileOutput, Part
-from daqmill.outputs.sink import Output, RunInfo
+from daqmill.outputs.parts import Encoder, Part
+from daqmill.outputs.raw import RawFiles
+from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
 if TYPE_CHECKING:
@@ -114,22 +114,6 @@ class LmdEncoder(Encoder):
         return triggers
 
 
-class MbsEvents(Output):
-    """An output of MBS events, which hold fragments and nothing else."""
-
-    def wanted(self, available: list[str], config: "Config") -> list[str]:
-        raw = {source.collection_name for source in config.sources.values() if source.triggered}
-        wanted = [name for name in available if name in raw]
-        if self.collections is None and not wanted:
-            raise ConfigError(
-                f"format {self.format} holds only the fragments of triggered sources, and there "
-                f"are none at level {self.level}; choose parquet, arrow or root"
-            )
-        for name in set(self.collections or ()) - set(wanted):
-            raise ConfigError(f"format {self.format} holds only fragments, and so not {name!r}")
-        return super().wanted(wanted, config)
-
-
-class LmdOutput(MbsEvents, FileOutput):
+class LmdOutput(RawFiles):
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
         return LmdEncoder(run.config)

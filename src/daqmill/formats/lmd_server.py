@@ -15,7 +15,8 @@ from pydantic import AfterValidator, Field
 from daqmill.batch import Batch
 from daqmill.config.units import Size
 from daqmill.formats.lmd_events import HEADER_BYTES, VARIABLE_BUFFER
-from daqmill.formats.lmd_output import LmdEncoder, MbsEvents
+from daqmill.formats.lmd_output import LmdEncoder
+from daqmill.outputs.raw import RawOutput
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import RunInfo, Sink
 from daqmill.rows import MAX_FRAGMENT_BYTES
@@ -29,7 +30,7 @@ _QUEUED_BUFFERS = 4
 _KEEPALIVE_SECONDS = 1
 
 
-class MbsOutput(MbsEvents):
+class MbsOutput(RawOutput):
     url: Annotated[str, AfterValidator(lambda url: str(parse(url, _PORTS)))] = "mbs://127.0.0.1"
     """Where to listen. The protocol has no password: all who can reach it see the events."""
     buffer: Annotated[Size, Field(ge=1024, le=MAX_FRAGMENT_BYTES)] = 1 << 20

@@ -5,11 +5,10 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import awkward as ak
 import numpy as np
-from pydantic import model_validator
 
 from daqmill.building.ready import ReadySource, ready_rows
 from daqmill.errors import ConfigError, RunError, suggest
@@ -31,11 +30,7 @@ class PodioSource(ReadySource):
     collections: tuple[str, ...] | None = None
     """The collections to read; all by default."""
 
-    @model_validator(mode="after")
-    def _by_number(self) -> Self:
-        if self._by != "number":
-            raise ValueError('podio files hold whole events; set build.by = "number"')
-        return self
+    only_by: ClassVar[str] = "number"
 
     @cached_property
     def _none(self) -> Rows:

@@ -1,10 +1,9 @@
 """The PHENIX raw data format, and the ONCS variant that rcdaq and sPHENIX write."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import model_validator
 
 from daqmill.formats import prdf_buffers as buffers
 from daqmill.formats.prdf_buffers import BLOCK_BYTES, END_BYTES, HEADER_BYTES, header_at, opened
@@ -97,14 +96,10 @@ def _next_buffer(window: Window, start: int) -> int | None:
 
 
 class PrdfSource(EncodedSource):
+    only_by: ClassVar[str] = "number"
+
     def set_defaults(self) -> None:
         self.default(bits=32)
-
-    @model_validator(mode="after")
-    def _has_numbers(self) -> Self:
-        if self._by != "number":
-            raise ValueError('format prdf has no time stamps; set build.by = "number"')
-        return self
 
     @property
     def triggered(self) -> bool:

@@ -13,7 +13,6 @@ from daqmill.config.section import AnyCase
 from daqmill.errors import RunError
 from daqmill.formats import prdf_buffers as buffers
 from daqmill.formats.framing import Framed, copy_words, framed
-from daqmill.formats.lmd_output import MbsEvents
 from daqmill.formats.prdf_events import (
     EVENT_HEADER_WORDS,
     FRAME_HEADER_WORDS,
@@ -24,6 +23,7 @@ from daqmill.formats.prdf_events import (
 )
 from daqmill.kernel import I64, U8, U32, Bool, Out, inline, kernel
 from daqmill.outputs.parts import Encoder, FileOutput
+from daqmill.outputs.raw import RawOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FOLLOWS, FragmentRows
 
@@ -36,8 +36,15 @@ _MAX_BLOCK_WORDS = 0xFFFC  # what a frame's history or error block holds, in who
 _NORMAL_DATA, _LITTLE_ENDIAN = 1, 1
 _PHENIX_FORMATS, _WORDS_OF_32_BITS = 30000, 6
 _UNIX_TIME, _UNIX_ZERO_TICKS = 0xFFFFFFFF, 35067168000000000
-_STAMP_WORDS = EVENT_HEADER_WORDS + 2  # as far as the word that tells the variant
 _TYPES = np.array([TYPES[kind] for kind in sorted(TYPES)], np.uint32)
+
+
+@inline
+def _is_phenix(words: U32, at: int) -> bool:
+    """A header alone shows its variant by its time, which ONCS has in the second word only."""
+    if words[at] > EVENT_HEADER_WORDS:
+        return bool(words[at + EVENT_HEADER_WORDS + 1] == FRAME_MARK)
+    return bool(words[at + 4] != 0 or words[at + 5] == _UNIX_TIME)
 
 
 @kernel
@@ -62,10 +69,11 @@ def _survey(
             while stop < offsets[event + 1] and rows[stop]["mark"] & FOLLOWS:
                 stop, size = stop + 1, size + rows[stop]["size"]
             opens = own[rows[i]["source"]] and not rows[i]["mark"] & FOLLOWS
-            if opens and rows[i]["head"] + rows[i]["tail"] >= _STAMP_WORDS and words[start] == size:
+            headed = rows[i]["head"] + rows[i]["tail"] >= EVENT_HEADER_WORDS
+            if opens and headed and words[start] == size:
                 spans[i] = stop - i
                 stamps[event] = start if stamps[event] < 0 else stamps[event]
-            phenix[event] |= not spans[i] or words[start + 9] == FRAME_MARK
+            phenix[event] |= not spans[i] or _is_phenix(words, start)
             i = stop
 
 
@@ -117,7 +125,7 @@ def _event_header(words: U32, stamp: int, oncs: bool, out: Out[U32], at: int) ->
     """The run number and time of the event at `stamp`, as the variant written has them."""
     copy_words(words, stamp, stamp + EVENT_HEADER_WORDS, out, at)
     low, high = _word(words, stamp + 4), _word(words, stamp + 5)
-    if _word(words, stamp + 9) != FRAME_MARK:
+    if not _is_phenix(words, stamp):
         if not oncs:
             out[at + 4], out[at + 5] = high, _UNIX_TIME
     elif oncs:
@@ -173,7 +181,7 @@ def _write(
             while i < offsets[event + 1] and rows[i]["source"] == source:
                 span, start = spans[i], starts[i] + EVENT_HEADER_WORDS
                 stop = starts[i] + _word(words, starts[i]) if span else start
-                has_frames = span > 0 and _word(words, start + 1) == FRAME_MARK
+                has_frames = span > 0 and _is_phenix(words, starts[i])
                 if not span or has_frames == oncs[event]:
                     origin = PACKET_HEADER_WORDS if has_frames else SUBEVENT_HEADER_WORDS
                     for j in range(i, i + max(span, 1)):
@@ -231,20 +239,20 @@ class PrdfEncoder(Encoder):
         self._output = output
         self._own = np.array([source.format == "prdf" for source in run.config.sources.values()])
         self._stages = np.array([STAGES[role] << 28 for role in _roles(run)], np.uint32)
-        # Events without PRDF packets have the run number and time of the last one with some.
-        header = [0, 0, 0, run.number, int(run.started), _UNIX_TIME, 0, 0, 0, FRAME_MARK]
-        self._stamp, self._has_seen_one = np.array(header, np.uint32), False
+        # For events in which no PRDF source has a part.
+        self._header = [EVENT_HEADER_WORDS, 0, 0, run.number, int(run.started), _UNIX_TIME, 0, 0]
 
     def encode(self, table: Table) -> Sequence[Any]:
         if not len(table):
             return []
-        found = framed(table, _STAMP_WORDS)
+        found = framed(table, EVENT_HEADER_WORDS, bare=self._own)
         spans, stamps = np.zeros(len(found.rows), np.int64), np.full(len(table), -1)
         phenix = np.zeros(len(table), np.bool_)
         gathered = (found.offsets, found.rows, found.at, found.words)
         _survey(*gathered, self._own, spans, stamps, phenix)
-        stamps = self._fill_in(stamps, found.words)
-        oncs = self._variants(found, ~phenix & (found.words[stamps + 9] != FRAME_MARK))
+        oncs = self._variants(found, ~phenix & (stamps >= 0))
+        found.words[-EVENT_HEADER_WORDS:] = self._header
+        stamps[stamps < 0] = len(found.words) - EVENT_HEADER_WORDS
         added = EVENT_HEADER_WORDS + FRAME_HEADER_WORDS + len(self._own) + len(self._stages) + 1
         added = added * len(table) + (PACKET_HEADER_WORDS + 1) * len(found.rows)
         out = np.empty((len(found.words) + added) * 1001 // 1000, np.uint32)
@@ -264,17 +272,6 @@ class PrdfEncoder(Encoder):
             out,
         )
         return self._buffers(out, ends, oncs)
-
-    def _fill_in(self, stamps: I64, words: U32) -> I64:
-        words[-_STAMP_WORDS:] = self._stamp
-        known = np.flatnonzero(stamps >= 0)
-        if len(known) < len(stamps):
-            early = self._has_seen_one or not len(known)
-            first = len(words) - _STAMP_WORDS if early else stamps[known[0]]
-            stamps = np.append(first, stamps[known])[np.cumsum(stamps >= 0)]
-        self._has_seen_one |= len(known) > 0
-        self._stamp = words[stamps[-1] :][:_STAMP_WORDS].copy()
-        return stamps
 
     def _variants(self, found: Framed, as_read: Bool) -> Bool:
         """Which events are written as ONCS."""
@@ -302,7 +299,7 @@ def _roles(run: RunInfo) -> list[str]:
     return [*(leg.pool if leg.pool in STAGES else "mapper" for leg in legs), "tap"]
 
 
-class PrdfOutput(MbsEvents, FileOutput):
+class PrdfOutput(RawOutput, FileOutput):
     variant: Annotated[Literal["phenix", "oncs"], AnyCase] | None = None
     """By default, events of ONCS subevents alone stay ONCS, and all others get a PHENIX frame."""
     compression: Annotated[Literal["zlib", "lzo", "bzip2"], AnyCase] | None = None

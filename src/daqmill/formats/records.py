@@ -95,6 +95,7 @@ class RecordsSource(EncodedSource):
     header: _Fields = {}
     """The fields at the start of each datagram. One called `sequence` counts datagrams."""
 
+    marked: ClassVar[bool] = False
     takes_datagrams: ClassVar[bool] = True
 
     @model_validator(mode="after")

@@ -1,9 +1,7 @@
 """Timepix3 raw files, as ASI's Serval and the SPIDR board write them: pixel hits or TDC edges."""
 
-import logging
 from fractions import Fraction
-from functools import cache
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +35,10 @@ _REASONS = {
     _UNKNOWN: "not a Timepix3 word",
     _COUNTING: "pixels in counting mode have no time",
 }
+_UNREAD_EDGES = (
+    'its data also has TDC edges; set signal = "pixels", and to have the edges too, read it in '
+    'another source with signal = "tdc"'
+)
 
 
 @inline
@@ -147,29 +149,20 @@ def _decode(
     return at, count
 
 
-@cache
-def _mention_edges(url: str) -> None:
-    logging.getLogger(__name__).warning(
-        '%s also has TDC edges; read them in another source with signal = "tdc", or leave them '
-        'out with signal = "pixels"',
-        url,
-    )
-
-
 class Tpx3Source(EncodedSource):
     signal: Annotated[Literal["pixels", "tdc"], AnyCase] = "pixels"
     """Which words become rows. To have both, name the file in two sources."""
     chips: tuple[Annotated[int, Field(ge=0, le=255)], ...] | None = Field(None, min_length=1)
     """The chips to read; all by default. Each chip of a quad repeats every TDC edge."""
 
+    only_by: ClassVar[str] = "time"
+
     def set_defaults(self) -> None:
         if self.signal == "pixels":
             self.default(tick=_TICK)
 
     @model_validator(mode="after")
-    def _has_times(self) -> Self:
-        if self._by != "time":
-            raise ValueError('format tpx3 has no trigger numbers; set build.by = "time"')
+    def _edges_have_their_unit(self) -> Self:
         if self.signal == "tdc" and self.model_fields_set & {"tick", "bits"}:
             raise ValueError("TDC edges are read in picoseconds; remove `tick` and `bits`")
         return self
@@ -194,11 +187,11 @@ class Tpx3Source(EncodedSource):
         chips = np.zeros(256, np.bool_)
         chips[list(self.chips) if self.chips else slice(None)] = True
         used, count = _decode(data, window.final, chips, clock, key, pixels, edges, bad)
-        if clock[_HAS_EDGES] and "signal" not in self.model_fields_set:
-            _mention_edges(self.url)
+        first_edge = clock[_HAS_EDGES] > (state or _FIRST_STATE)[_HAS_EDGES]
+        notes = (_UNREAD_EDGES,) if first_edge and "signal" not in self.model_fields_set else ()
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
         marked = runs(bad > 0) if bad.view(np.bool_).any() else []
         flaws = tuple(Flaw(start, stop, _REASONS[bad[start]]) for start, stop in marked)
-        return Decoded(rows, used, clock.tolist(), flaws)
+        return Decoded(rows, used, clock.tolist(), flaws, notes=notes)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from daqmill.batch import Collection, Flag, Table
+from daqmill.components.arrays import for_users
 from daqmill.errors import RunError
 from daqmill.fragments import Fragments, offsets_of
 from daqmill.kernel import U8
@@ -240,23 +241,7 @@ def to_awkward(column: pa.ChunkedArray) -> ak.Array:
     return ak.transform(required, ak.from_arrow(column.combine_chunks()), allow_records=True)
 
 
-def widened(array: ak.Array) -> ak.Array:
-    """With unsigned measurements as int64, so that differences cannot wrap. `words` stay."""
-
-    def widen(layout: Any) -> Any:
-        if layout.is_record:
-            pairs = zip(layout.fields, layout.contents, strict=True)
-            return layout.copy(contents=[c if name == "words" else widen(c) for name, c in pairs])
-        if layout.is_numpy and layout.dtype.kind == "u":
-            return layout.copy(data=layout.data.astype(np.int64))
-        if layout.is_leaf or layout.is_union or layout.parameter("__array__"):
-            return layout
-        return layout.copy(content=widen(layout.content))
-
-    return ak.Array(widen(array.layout))
-
-
 def to_events(table: pa.Table) -> ak.Array:
     """One record an event, as user code sees them."""
     columns: Mapping[str, Any] = {name: to_awkward(table[name]) for name in table.column_names}
-    return widened(ak.zip(columns, depth_limit=1))
+    return ak.Array(for_users(ak.zip(columns, depth_limit=1).layout, widen=True))

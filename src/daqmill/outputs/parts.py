@@ -3,6 +3,7 @@
 A format subclasses `FileOutput` for its keys and `Encoder` for its bytes.
 """
 
+import gzip
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ class Part:
 
     number: int = 0
     size: int = 0  # 0 until it is begun
+    content: int = 0  # its size before gzip
     events: int = 0
     before: int = 0  # the events in earlier parts
     first_key: int = 0  # known to `header` too; 0 if the output has no events at all
@@ -61,6 +63,11 @@ class FileOutput(Output):
     max_time: Duration | None = None
     """A file is closed once it has been open for this long."""
 
+    @property
+    def gzipped(self) -> bool:
+        """Whether each piece is appended as a gzip member, so that any commit ends a valid file."""
+        return False
+
     @abstractmethod
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder: ...
 
@@ -77,9 +84,14 @@ def growing(path: Path) -> Path:
     return path.with_name(f"{path.name}.part")
 
 
+def _size(pieces: Sequence[Any]) -> int:
+    return sum(memoryview(piece).nbytes for piece in pieces)
+
+
 @dataclass(frozen=True)
 class _Encoded:
     pieces: Sequence[Any]
+    content: int  # their size before gzip
     events: int = 0
     first_key: int = 0
     last_key: int = 0
@@ -94,6 +106,7 @@ class Parts:
         self._name, self._output, self._collections = name, output, collections
         self._folder, self._triggers = run.folder, list(run.config.triggers)
         self._encoder = output.encoder(collections, run)
+        self._suffix = self._encoder.suffix + ".gz" * output.gzipped
         self._part = self._synced = Part(**state["part"]) if state else Part()
         self._begun = bool(self._part.number or self._part.size)
         self._finished = False
@@ -101,7 +114,7 @@ class Parts:
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
 
-        for path in self._folder.glob(f"{name}-*.{self._encoder.suffix}.part"):
+        for path in self._folder.glob(f"{name}-*.{self._suffix}.part"):
             digits = path.name[len(name) + 1 :].partition(".")[0]
             if digits.isdigit() and int(digits) >= self._part.number + bool(self._part.size):
                 path.unlink()
@@ -115,12 +128,12 @@ class Parts:
         table = table.where(selected(table, self._output.select, self._triggers))
         if len(table):
             first, last = int(table.key[0]), int(table.key[-1])
-            return _Encoded(self._encoder.encode(table), len(table), first, last)
+            return _Encoded(*self._packed(self._encoder.encode(table)), len(table), first, last)
         # A run's first slice is written even if empty, so that a file without events has types.
-        return _Encoded(() if self._begun else self._encoder.encode(table))
+        return _Encoded(*self._packed(() if self._begun else self._encoder.encode(table)))
 
     def write(self, prepared: _Encoded) -> None:
-        size = sum(memoryview(piece).nbytes for piece in prepared.pieces)
+        size = _size(prepared.pieces)
         if prepared.events and self._part.events and self._part.size + size > self._output.max_size:
             self._end_part()
         if prepared.events or (size and not self._begun):
@@ -129,6 +142,7 @@ class Parts:
             self._part = replace(
                 self._part,
                 size=file.size,
+                content=self._part.content + prepared.content,
                 events=self._part.events + prepared.events,
                 first_key=self._part.first_key if self._part.events else prepared.first_key,
                 last_key=prepared.last_key,
@@ -147,7 +161,7 @@ class Parts:
         if self._file:
             self._file.sync()
         self._synced = self._part
-        return {"suffix": self._encoder.suffix, "part": asdict(self._part)}
+        return {"suffix": self._suffix, "part": asdict(self._part)}
 
     def settle(self) -> None:
         """Seal the parts that are committed as whole.
@@ -167,8 +181,14 @@ class Parts:
         if self._file:
             self._file.close()
 
+    def _packed(self, pieces: Sequence[Any]) -> tuple[Sequence[Any], int]:
+        content = _size(pieces)
+        if self._output.gzipped:
+            pieces = [gzip.compress(memoryview(p).cast("B"), 1, mtime=0) for p in pieces if len(p)]
+        return pieces, content
+
     def _path(self, number: int) -> Path:
-        return part_path(self._folder, self._name, number, self._encoder.suffix)
+        return part_path(self._folder, self._name, number, self._suffix)
 
     def _open(self) -> GrowingFile:
         return GrowingFile(growing(self._path(self._part.number)), self._part.size)
@@ -176,13 +196,14 @@ class Parts:
     def _begin_part(self, first_key: int) -> GrowingFile:
         self._part = replace(self._part, first_key=first_key, opened=time.time())
         self._file, self._begun = self._open(), True
-        self._file.append(self._encoder.header(self._part))
-        self._part = replace(self._part, size=self._file.size)
+        header, content = self._packed([self._encoder.header(self._part)])
+        self._file.append(*header)
+        self._part = replace(self._part, size=self._file.size, content=content)
         return self._file
 
     def _end_part(self) -> None:
         if self._file:
-            self._file.append(self._encoder.trailer(self._part))
+            self._file.append(*self._packed([self._encoder.trailer(self._part)])[0])
             self._file.sync()
             self._file.close()
             self._file = None

@@ -215,7 +215,7 @@ def _read_tables(
 
 
 def _read_raw(format: str, path: Path, part: Part | None) -> Iterator[pa.Table]:
-    size = part.size if part else None
+    size = part.content if part else None
     try:
         rest = stored.read_raw(format, growing(path), size)
         yield next(rest)

@@ -80,7 +80,7 @@ def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
 
 
 def read_raw(format: str, path: Path, size: int | None) -> Iterator[pa.Table]:
-    """A file that we wrote, and that must therefore be whole; or its first `size` bytes."""
+    """A file that we wrote, and that must therefore be whole; or `size` bytes of its content."""
     section = plugins.load("sources", format)
 
     class Prefix(section):  # type: ignore[misc,valid-type]
@@ -93,6 +93,9 @@ def read_raw(format: str, path: Path, size: int | None) -> Iterator[pa.Table]:
 
     source = source_of(section if size is None else Prefix, format, path, "number")
     for chunk in chunks(source):
-        if chunk.damage:
-            raise RunError(chunk.damage[0].detail)
+        # Damage without bytes is a fault in the compression, which may lie after the prefix.
+        passed = size is not None and chunk.position["offset"] >= size
+        for damage in chunk.damage:
+            if damage.raw or not passed:
+                raise RunError(damage.detail)
         yield rows_to_arrow(source, chunk.rows)

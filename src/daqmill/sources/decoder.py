@@ -55,6 +55,7 @@ class Decoded:
     state: Any = None  # JSON, and small
     flaws: tuple[Flaw, ...] = ()
     lost: int = 0  # buffers or datagrams that their numbering shows to be missing
+    notes: tuple[str, ...] = ()  # warnings for the summary
 
 
 class Decoder(Protocol):

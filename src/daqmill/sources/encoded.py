@@ -1,5 +1,6 @@
 """Sources that join a format to the transport that their `url` names."""
 
+import logging
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -16,8 +17,10 @@ from daqmill.sources import files, links
 from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.decoder import Datagrams, Decoded, Window
-from daqmill.sources.source import Chunk, Reader, Source
+from daqmill.sources.source import Chunk, Reader, Source, finish
 from daqmill.sources.stream import StreamReader
+
+_log = logging.getLogger(__name__)
 
 HEAD_BYTES = 64 << 10
 
@@ -36,10 +39,14 @@ class EncodedSource(Source):
     """With tcp://: wait there for the front end to connect."""
     reconnect: bool | None = None
     """Whether to wait for more once the other side has closed; by default, only for sockets."""
+    aligned: bool = False
+    """A pipe or device begins like a file whenever it is opened, and never within a record."""
     epoch: Instant | None = None
     """For time stamps that are dates, such as Unix time: what they count from."""
 
     takes_datagrams: ClassVar[bool] = False
+    # Whether the format has marks by which it finds its next record from anywhere.
+    marked: ClassVar[bool] = True
 
     def recognise(self, head: Window, state: Any) -> Any:
         """Check the start of a file before the run, and return the state that `empty` needs.
@@ -128,6 +135,13 @@ class EncodedSource(Source):
         if address:
             link, reconnect = self.link(address), self.reconnect is not False
             return StreamReader(link, str(address), self, reconnect, position)
+        if self._pipe and position and not (self.marked or self.aligned):
+            gap = (
+                f"{self._pipe}: not read any further after its SEB restarted, since it may go on "
+                "in the middle of a record; if it begins afresh when opened, set aligned = true"
+            )
+            _log.error("%s", gap)
+            return _Ended(Chunk(self.empty(position["state"]), position, last=True, gaps=(gap,)))
         if self._pipe:
             link, reconnect = links.Pipe(self._pipe), bool(self.reconnect)
             return StreamReader(link, str(self._pipe), self, reconnect, position)
@@ -173,6 +187,17 @@ class EncodedSource(Source):
 
 
 @dataclass(frozen=True)
+class _Ended:
+    last: Chunk
+
+    def read(self, size: int) -> Chunk:
+        return self.last
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
 class _Rebased:
     """Dates in picoseconds would not fit in keys, so they are counted from the run's origin."""
 
@@ -182,6 +207,9 @@ class _Rebased:
     def read(self, size: int) -> Chunk:
         chunk = self.reader.read(size)
         return replace(chunk, rows=replace(chunk.rows, key=chunk.rows.key - self.ticks))
+
+    def finish(self) -> bool:
+        return finish(self.reader)
 
     def close(self) -> None:
         self.reader.close()

@@ -102,7 +102,7 @@ class _Gzipped:
 
 
 def _open(path: Path) -> _Plain | _Gzipped:
-    return _Gzipped(path) if path.suffix.lower() == ".gz" else _Plain(path)
+    return _Gzipped(path) if path.name.lower().endswith((".gz", ".gz.part")) else _Plain(path)
 
 
 def head(path: Path, size: int) -> Window:
@@ -162,6 +162,7 @@ class FileReader:
             progress=1.0 if last else min(stored / max(sum(self._sizes), 1), 1.0),
             damage=damage,
             lost=decoded.lost,
+            notes=decoded.notes,
         )
 
     def _decode(self, content: _Plain | _Gzipped, size: int) -> tuple[Window, Decoded]:

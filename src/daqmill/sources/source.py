@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import (
     Field,
@@ -56,6 +56,14 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
+def finish(reader: Reader) -> bool:
+    """Tell a live reader that nothing more is waited for. Returns whether it has more chunks.
+
+    One that holds bytes back has a method `finish` for this, and then comes to a `last` chunk.
+    """
+    return bool(getattr(reader, "finish", bool)())
+
+
 class Source(Section):
     """A `[sources.*]` table. Each format subclasses it, with its own keys and defaults."""
 
@@ -78,6 +86,9 @@ class Source(Section):
     """What the SEB may hold; by default a share of 1 GB, between 32 MB and 256 MB."""
     timeout: Duration = 5 * SECOND
     """How long a live source may be silent, while others send, before building goes on."""
+
+    # The one value of `build.by` that the format has keys for, if it has not both.
+    only_by: ClassVar[str | None] = None
 
     _folder: Path = PrivateAttr()
     _by: str = PrivateAttr()
@@ -112,6 +123,13 @@ class Source(Section):
         if tick <= 0 or tick.numerator * tick.denominator >= 2**63:
             raise ValueError("must be above 0, and have fewer digits")
         return tick
+
+    @model_validator(mode="after")
+    def _has_such_keys(self) -> Self:
+        if self.only_by not in (None, self._by):
+            keys = "time stamps" if self.only_by == "number" else "trigger numbers"
+            raise ValueError(f'format {self.format} has no {keys}; set build.by = "{self.only_by}"')
+        return self
 
     @model_validator(mode="after")
     def _count_from_the_origin_of_the_run(self) -> Self:

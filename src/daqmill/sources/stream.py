@@ -32,6 +32,7 @@ class StreamReader:
         self._offset = 0  # of `_start`, in the stream
         self._fresh = False  # the decoder has not yet given up on those bytes
         self._ended = False
+        self._notes: tuple[str, ...] = ()
         self._resumed: tuple[str, ...] = ()  # the gap to report if another stream follows
 
     def read(self, size: int) -> Chunk:
@@ -44,9 +45,14 @@ class StreamReader:
             self._link.drop()
             self._buffer, self._ended, self._fresh = np.empty(0, np.uint8), False, False
             self._start = self._stop = self._offset = 0
-        gaps, self._gaps = self._gaps, ()
+        gaps, notes, self._gaps, self._notes = self._gaps, self._notes, (), ()
         last = over and not self._reconnect
-        return Chunk(rows, {"state": self._state}, last, damage=damage, lost=lost, gaps=gaps)
+        return Chunk(rows, {"state": self._state}, last, None, damage, lost, gaps, notes)
+
+    def finish(self) -> bool:
+        """End the stream here, so that the bytes in hand give their rows or are set aside."""
+        self._ended, self._fresh, self._reconnect = True, True, False
+        return self._start < self._stop
 
     def _decode(self, lost: int) -> tuple[Rows, tuple[Damage, ...], int]:
         """Go on until there are rows or damage, or more bytes are needed."""
@@ -60,7 +66,7 @@ class StreamReader:
                 break
             rows, self._state = decoded.rows if len(decoded.rows) else rows, decoded.state
             damage = damage_of(decoded, window.data, self._where, self._offset)
-            lost += decoded.lost
+            lost, self._notes = lost + decoded.lost, self._notes + decoded.notes
             self._start, self._offset = self._start + decoded.used, self._offset + decoded.used
         return rows, damage, lost
 

@@ -112,6 +112,7 @@ class UdpReader:
             waiting = self._waiting()
         rows = self._none
         damage: Any = ()
+        notes: Any = ()
         if len(waiting):
             bounds = np.append(0, np.cumsum(self._sizes[waiting]))
             waiting = waiting[: max(int(np.searchsorted(bounds, size)), 1)]
@@ -121,7 +122,7 @@ class UdpReader:
             _exchange(self._shared, self._taken)
             datagrams = Datagrams(data, bounds[: len(waiting) + 1])
             decoded = self._decoder.decode_datagrams(datagrams, self._state)
-            rows, self._state = decoded.rows, decoded.state
+            rows, self._state, notes = decoded.rows, decoded.state, decoded.notes
             damage = damage_of(decoded, data, self._where, self._offset)
             self._offset += len(data)
             self._skipped += decoded.lost
@@ -129,7 +130,8 @@ class UdpReader:
         before, self._lost = self._lost, max(self._skipped, self._dropped(), self._lost)
         gaps, self._gaps = self._gaps, ()
         position = {"state": self._state}
-        return Chunk(rows, position, damage=damage, lost=self._lost - before, gaps=gaps)
+        lost = self._lost - before
+        return Chunk(rows, position, damage=damage, lost=lost, gaps=gaps, notes=notes)
 
     def _waiting(self) -> I64:
         return np.arange(self._taken, _exchange(self._shared, self._taken)) % _RING_DATAGRAMS

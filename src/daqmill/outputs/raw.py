@@ -1,0 +1,38 @@
+"""What the outputs share that hold the front ends' data in a front end's format."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from daqmill.config.section import AnyCase
+from daqmill.errors import ConfigError
+from daqmill.outputs.parts import FileOutput
+from daqmill.outputs.sink import Output
+
+if TYPE_CHECKING:
+    from daqmill.config.schema import Config
+
+
+class RawOutput(Output):
+    """An output that holds fragments and nothing else."""
+
+    def wanted(self, available: list[str], config: "Config") -> list[str]:
+        raw = {source.collection_name for source in config.sources.values() if source.triggered}
+        wanted = [name for name in available if name in raw]
+        if self.collections is None and not wanted:
+            raise ConfigError(
+                f"format {self.format} holds only the fragments of triggered sources, and there "
+                f"are none at level {self.level}; choose parquet, arrow or root"
+            )
+        for name in set(self.collections or ()) - set(wanted):
+            raise ConfigError(f"format {self.format} holds only fragments, and so not {name!r}")
+        return super().wanted(wanted, config)
+
+
+class RawFiles(RawOutput, FileOutput):
+    """Files of a raw format that has no compression of its own."""
+
+    compression: Annotated[Literal["none", "gzip"], AnyCase] = "none"
+    """Other programs may need gzipped files unpacked first."""
+
+    @property
+    def gzipped(self) -> bool:
+        return self.compression == "gzip"
