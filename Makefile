@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
 RABBITMQ := .tools/rabbitmq/installed
+PROMETHEUS := .tools/prometheus/installed
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(CURDIR)/.tools/prometheus/bin:$(PATH)
 
-.PHONY: run stack test lint proto simulate chaos fuzz bench
+.PHONY: run stack up down dashboards test lint proto simulate chaos fuzz bench
 
 run: $(VENV)  ## a simulated experiment, in one process
 	$(BIN)/daqmill run examples/simulated/run.toml
@@ -13,7 +14,18 @@ run: $(VENV)  ## a simulated experiment, in one process
 stack: $(RABBITMQ)  ## the same, as separate services over RabbitMQ
 	$(BIN)/daqmill run examples/simulated/run.toml --broker local
 
-test: $(RABBITMQ)
+up: $(VENV) $(RABBITMQ) $(PROMETHEUS)  ## a live simulated experiment, with its page and Prometheus
+	@$(BIN)/daqmill up examples/live/run.toml --broker local --detach --http 127.0.0.1:8750 \
+		--prometheus 8751 --rules helm/daqmill/rules/alerts.yml
+	@$(BIN)/daqmill start --url 127.0.0.1:8750 --comment 'started by make up'
+
+down: $(VENV)
+	@$(BIN)/daqmill down --url 127.0.0.1:8750
+
+dashboards: $(VENV)  ## after a change in tools/dashboards.py
+	$(BIN)/python tools/dashboards.py
+
+test: $(PROMETHEUS) $(RABBITMQ)
 	$(BIN)/pytest -n 2
 
 lint: $(VENV)
@@ -41,6 +53,10 @@ bench: $(RABBITMQ)  ## see docs/performance.md
 $(VENV): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(PROMETHEUS): | $(VENV)
+	$(BIN)/python tools/install.py .tools/prometheus prometheus
 	touch $@
 
 $(RABBITMQ): | $(VENV)

@@ -76,6 +76,7 @@ class Seb(Duty):
             "buffer_bytes": self._buffer.size,
             "buffer_capacity_bytes": self._capacity,
             "data_age_seconds": self._post.now - self._heard_at,
+            "live": self._live,
             "silent": self._silence.absent,
             "ended": bool(self._reading and self._reading.ended),
         }

@@ -146,7 +146,7 @@ def rates(history: Sequence[Sequence[float]]) -> Html:
     x = _Axis(f"time in the run ({unit})", 0, end / seconds)
     y, edges = _heights("events a second", found.max(initial=0), False), x.x(points[:, 0] / seconds)
     marks = []
-    for column, (kind, at) in enumerate((("built", _RIGHT - 90), ("accepted", _RIGHT))):
+    for column, (kind, at) in enumerate((("built", _RIGHT - 120), ("accepted", _RIGHT))):
         steps = _steps(edges, y.y(found[:, column]))
         marks.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}", class_=f"line {kind}"))
         marks.append(_text(f"\N{EM DASH} {kind}", at, 12, "end", kind))

@@ -25,6 +25,7 @@ HELP = {
     "source_buffer_bytes": "What the buffer holds.",
     "source_buffer_capacity_bytes": "What the buffer may hold.",
     "source_data_age_seconds": "Time since data last came.",
+    "source_live": "1 for a source that sends by itself, and 0 for a file.",
     "source_silent": "1 while the source is past its timeout and others send.",
     "source_ended": "1 once the input has ended.",
     "worker_slices_total": "Slices processed.",
@@ -123,7 +124,7 @@ def _of_controller(status: Mapping[str, Any]) -> Iterator[_Sample]:
     yield "committed_bytes_total", {}, gauges["bytes_total"]
     yield "slice_latency_seconds_sum", {}, gauges["slice_seconds_total"]
     yield "slice_latency_seconds_count", {}, gauges["slices_total"]
-    for name, value in status.get("disk", {}).items():
+    for name, value in status.get("disk", {}).items() if status["busy"] else ():
         yield f"disk_{name}_bytes", {}, value
     if summary := status.get("summary"):
         yield "retries_total", {}, summary["retries"]

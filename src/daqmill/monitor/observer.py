@@ -78,9 +78,10 @@ class Observer:
             self._run, self._listening_since = raw["run"], now
         rates, summary = self._rates(raw, now), raw.get("summary") or None
         status = {key: raw[key] for key in ("partition", "state", "busy", "run", "failure")}
-        status |= {key: raw.get(key) for key in ("terms", "seconds", "disk")}
+        status |= {key: raw.get(key) for key in ("terms", "seconds")}
         status |= {
             "absent": raw["absent"],
+            "disk": raw.get("disk") if raw["busy"] else None,
             "broker_connected": self._bus.connected,
             "rates": {key: rates.get((TAP, key), 0.0) for key in problems.COUNTS},
             "commit_age": min(
@@ -154,10 +155,10 @@ class Observer:
         pools = {}
         for pool in dict.fromkeys(stage.pool for stage in self.context.plan.stages):
             workers = [address for address in services if address.partition(".")[0] == pool]
-            busy, size = (
+            busy, events = (
                 sum(rates.get((worker, name), 0.0) for worker in workers)
-                for name in ("busy_seconds_total", "bytes_total")
+                for name in ("busy_seconds_total", "events_total")
             )
             occupancy = min(busy / max(len(workers), 1), 1)
-            pools[pool] = {"workers": len(workers), "occupancy": occupancy, "byte_rate": size}
+            pools[pool] = {"workers": len(workers), "occupancy": occupancy, "rate": events}
         return pools

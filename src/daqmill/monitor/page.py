@@ -14,7 +14,7 @@ from daqmill.monitor.observer import Look, Observer
 from daqmill.monitor.words import HEALTH, TONES, moment, run_title, si, span
 
 _FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
-_POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
 _RUNS_SHOWN = 15
 
 
@@ -90,14 +90,13 @@ class Page:
         for stage in self._observer.context.plan.stages:
             pool = status["pools"][stage.pool]
             workers = f"{pool['workers']} worker{'s' * (pool['workers'] != 1)}"
-            lines = [
-                f"{workers}, {pool['occupancy']:.0%} busy",
-                si(pool["byte_rate"], "B/s"),
-            ]
+            lines = [f"{workers}, {pool['occupancy']:.0%} busy"]
+            lines += [f"{si(pool['rate'], 'Hz')} of events"] if pool["rate"] else []
             boxes.append(_box(stage.pool, stage.description, lines, status["absent"]))
         lines = [f"{si(status['rates']['accepted'], 'Hz')} accepted"]
         lines += [f"{si(status['disk']['free'], 'B')} free on disk"] if status["disk"] else []
-        boxes.append(_box("tap", ", ".join(self._config.outputs), lines, status["absent"]))
+        job = f"writes {', '.join(self._config.outputs) or 'no events'}"
+        boxes.append(_box("tap", job, lines, status["absent"]))
         return join([sources, *boxes])
 
     def _past_runs(self) -> Html:
@@ -173,7 +172,7 @@ def _tiles(status: Mapping[str, Any]) -> Html:
         return Html()
     if summary["status"] == "running" and status["busy"]:
         return report.tiles(summary, status["rates"])
-    title = f"Last {run_title(summary['run'], status['terms'])} "
+    title = f"Last taken: {run_title(summary['run'], status['terms'])} "
     result = "failed" if summary["status"] == "running" else summary["status"]
     return join([tag("h2", title, _badge(result, TONES[result])), report.tiles(summary, {})])
 
@@ -199,7 +198,14 @@ def _problems(status: Mapping[str, Any]) -> Html:
     def rows() -> Iterator[tuple[object, ...]]:
         for problem in status["problems"]:
             since, until = problem["since"], problem["until"]
-            state = _badge("now", "bad") if until is None else f"over after {span(until - since)}"
-            yield moment(since), state, problem["text"].partition("\n")[0]
+            text = problem["text"].partition("\n")[0]
+            if until is None:
+                yield moment(since), _badge("now", "bad"), text
+            else:
+                yield (
+                    moment(since),
+                    span(until - since),
+                    tag("span", f"Then: {text}", class_="past"),
+                )
 
-    return table(("began", "", "what"), rows()) if status["problems"] else tag("p", "None.")
+    return table(("began", "lasted", "what"), rows()) if status["problems"] else tag("p", "None.")

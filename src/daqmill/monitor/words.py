@@ -21,12 +21,12 @@ HEALTH = {
 TONES = {"running": "good", "complete": "good", "idle": "plain", "ready": "plain", "failed": "bad"}
 TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
 _TABLES = {
-    "source": ("read", "built", "missing", "set_aside", "lost"),
+    "source": ("read", "built", "missing", "set_aside", "unclaimed", "after_end", "lost"),
     "level": ("built", "accepted", "rejected", "incomplete", "failed"),
     "trigger": ("fired", "prescaled"),
     "component": ("events", "failed", "seconds"),
 }
-_TITLES = {"set_aside": "set aside", "prescaled": "after prescale"}
+_TITLES = {"set_aside": "set aside", "after_end": "after stop", "prescaled": "after prescale"}
 
 
 def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[list[str]]]]:
