@@ -8,18 +8,18 @@ import numpy as np
 SOURCES = 4
 HIT = np.dtype([("time", "<u8"), ("channel", "<u4"), ("energy", "<u4")])
 TIMESLICE_NS, GAP_NS, SPREAD_NS = 10_000_000, 100, 50
-_TYPE_10_1 = 0x0001000A
-_LMD_HEADER = np.array([0x7FFFFFF4, 0x00010065, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], "<u4")
+TYPE_10_1 = 0x0001000A
+LMD_HEADER = np.array([0x7FFFFFF4, 0x00010065, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], "<u4")
 
 
 def mbs_events(numbers, sources, payload):
     """A row of words for each event, with a subevent of `payload` bytes from each source."""
     width = 3 + payload // 4
     events = np.empty((len(numbers), 4 + len(sources) * width), "<u4")
-    events[:, :3], events[:, 3] = (2 * events.shape[1] - 4, _TYPE_10_1, 1 << 16), numbers
+    events[:, :3], events[:, 3] = (2 * events.shape[1] - 4, TYPE_10_1, 1 << 16), numbers
     for place, source in enumerate(sources):
         subevents = events[:, 4 + place * width :][:, :width]
-        subevents[:, :3] = (2 * width - 4, _TYPE_10_1, source + 1)
+        subevents[:, :3] = (2 * width - 4, TYPE_10_1, source + 1)
         np.add(numbers[:, None] * 7919 + source, np.arange(width - 3, dtype="u4"), subevents[:, 3:])
     return events
 
@@ -44,7 +44,7 @@ class Crates:
     def write(self):
         for source, path in enumerate(self.files):
             with path.open("wb") as file:
-                file.write(_LMD_HEADER)
+                file.write(LMD_HEADER)
                 for numbers in self._pieces(np.arange(1, self.events + 1, dtype="u4")):
                     file.write(mbs_events(numbers, [source], self.payload))
         return self
@@ -53,7 +53,7 @@ class Crates:
         """The files hold, byte for byte, every `every`th event; or the first `count` of those."""
         wanted = np.arange(every, self.events + 1, every, dtype="u4")[:count]
         for path in paths:
-            words = np.memmap(path, "<u4", "r", _LMD_HEADER.nbytes, (path.stat().st_size - 48) // 4)
+            words = np.memmap(path, "<u4", "r", LMD_HEADER.nbytes, (path.stat().st_size - 48) // 4)
             held = len(words) * 4 // self.event_bytes
             assert count or len(words) * 4 % self.event_bytes == 0, f"{path} ends inside an event"
             assert count or held <= len(wanted), f"{path} has too many events"
