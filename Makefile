@@ -3,10 +3,12 @@ BIN := .venv/bin
 VENV := .venv/installed
 RABBITMQ := .tools/rabbitmq/installed
 PROMETHEUS := .tools/prometheus/installed
+HELM := .tools/helm/installed
+IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(CURDIR)/.tools/prometheus/bin:$(PATH)
 
-.PHONY: run stack up down dashboards test lint proto simulate chaos fuzz bench
+.PHONY: image test-cluster run stack up down dashboards test lint proto simulate chaos fuzz bench
 
 run: $(VENV)  ## a simulated experiment, in one process
 	$(BIN)/daqmill run examples/simulated/run.toml
@@ -25,8 +27,14 @@ down: $(VENV)
 dashboards: $(VENV)  ## after a change in tools/dashboards.py
 	$(BIN)/python tools/dashboards.py
 
-test: $(PROMETHEUS) $(RABBITMQ)
+test: $(HELM) $(PROMETHEUS) $(RABBITMQ)
 	$(BIN)/pytest -n 2
+
+test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
+	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster
+
+image:
+	docker build --tag $(IMAGE) --file services/Dockerfile .
 
 lint: $(VENV)
 	$(BIN)/ruff check .
@@ -53,6 +61,10 @@ bench: $(RABBITMQ)  ## see docs/performance.md
 $(VENV): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(HELM): | $(VENV)
+	$(BIN)/python tools/install.py .tools/helm 'kubernetes-helm>=4.2,<5'
 	touch $@
 
 $(PROMETHEUS): | $(VENV)

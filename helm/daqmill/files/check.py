@@ -1,0 +1,52 @@
+"""The chart's hooks: `test` for helm test, and `idle` before an upgrade that would harm a run."""
+
+import sys
+import time
+
+from daqmill.errors import ConfigError, RunError
+from daqmill.monitor.client import Control, Unreachable
+
+FATES = ("built", "set_aside", "unclaimed", "after_end")
+
+
+def status_once(control: Control, seconds: float, settled: tuple[str, ...]) -> dict:
+    """The status in one of the `settled` states, or else the last. Raises Unreachable."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            status = control.status()
+            if status["state"] in settled or time.monotonic() > deadline:
+                return status
+        except Unreachable:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
+def test(control: Control) -> None:
+    status_once(control, 60, ("ready", "running", "paused"))
+    ended = control.wait(control.start(type="test", comment="helm test", duration="5 s"))
+    if ended["status"] != "complete":
+        sys.exit(f"run {ended['run']} is {ended['status']}. {ended['failure']}")
+    summary = control.status()["summary"]
+    for name, source in summary["sources"].items():
+        print(f"{name}: {source['read']} rows read, {source['built']} built")
+        if not source["built"] or source["read"] != sum(source[fate] for fate in FATES):
+            sys.exit(f"source {name} gave nothing, or its counts do not balance: {source}")
+    print(f"run {ended['run']}: {summary['events']} events, {summary['accepted']} accepted")
+
+
+def idle(control: Control) -> None:
+    try:
+        status = status_once(control, 10, ("ready", "failed"))
+    except Unreachable:
+        return  # the upgrade may be what mends it
+    if status["state"] in ("running", "paused", "draining"):
+        sys.exit(f"this upgrade would restart the SEBs during run {status['run']}; stop it first")
+
+
+if __name__ == "__main__":
+    try:
+        {"test": test, "idle": idle}[sys.argv[1]](Control())
+    except (ConfigError, RunError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,160 @@
+{{/*
+What the chart reads from the run configuration, as JSON:
+  files     the text of each file, by its path beside the configuration
+  settings  the --set options of all services
+  services  for each workload: part, role, its merged values, and a pool, source or port
+  checksum  changes with whatever the services of one run must agree on
+*/}}
+{{- define "daqmill.experiment" -}}
+{{- $files := dict -}}
+{{- include "daqmill.flatten" (list $files "" .Values.files) -}}
+{{- $_ := set $files "daqmill.toml" (.Values.config | default (.Files.Get "files/simulated.toml")) -}}
+{{- $tables := dict -}}
+{{- include "daqmill.read" (list $files "daqmill.toml" $tables) -}}
+{{- range .Values.settings -}}
+  {{- include "daqmill.apply" (list $tables .) -}}
+{{- end -}}
+{{- $spelt := include "daqmill.spellings" $tables | fromJson -}}
+{{- $top := include "daqmill.lower" $tables | fromJson -}}
+
+{{- $settings := append .Values.settings (printf "%s=/data" ($spelt.output | default "output")) -}}
+{{- if not $top.partition -}}
+  {{- $partition := regexReplaceAll "^([0-9])" (replace "." "_" .Release.Name) "r${1}" | trunc 48 -}}
+  {{- $settings = append $settings (printf "partition=%q" $partition) -}}
+{{- end -}}
+{{- $services := list -}}
+{{- range list "controller" "tap" -}}
+  {{- $services = append $services (dict "part" . "role" . "own" (list (get $.Values .))) -}}
+{{- end -}}
+
+{{- $sources := required "config: it has no [sources]; give it with --set-file config=FILE" $top.sources -}}
+{{- range $name, $_ := .Values.sources -}}
+  {{- if not (hasKey $sources $name) -}}
+    {{- fail (printf "sources.%s: the configuration has only %s" $name (keys $sources | sortAlpha | join ", ")) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $name, $table := $sources -}}
+  {{- $source := include "daqmill.lower" $table | fromJson -}}
+  {{- $url := $source.url | default "" | toString -}}
+  {{- $key := printf "%s.%s.%s" $spelt.sources $name (include "daqmill.spellings" $table | fromJson).url -}}
+  {{- $own := get $.Values.sources $name | default dict -}}
+  {{- $service := dict "part" (print "seb-" $name) "role" (print "seb:" $name) "source" $name "own" (list $.Values.seb $own) -}}
+  {{- $listens := or (hasPrefix "udp://" (lower $url)) $source.listen -}}
+  {{- if and $own.expose (not $listens) -}}
+    {{- $port := required (printf "sources.%s.expose.port: is missing, and the source's url listens on none" $name) $own.expose.port -}}
+    {{- $_ := set $service "port" (dict "port" $port "protocol" ($own.expose.protocol | default "TCP")) -}}
+  {{- else if $own.expose -}}
+    {{- $port := regexFind "[0-9]+$" (trimSuffix "/" $url) -}}
+    {{- $_ := set $service "port" (dict "port" (atoi $port) "protocol" (upper (trunc 3 $url))) -}}
+    {{- $settings = append $settings (printf "%s=%s://0.0.0.0:%s" $key (trunc 3 $url) $port) -}}
+  {{- else if $listens -}}
+    {{- fail (printf "sources.%s: no front end can reach %s in a pod; set sources.%s.expose.type" $name $url $name) -}}
+  {{- else if and $url $.Values.input (not (regexMatch "^[/~]|://" $url)) (not (hasKey $files (clean $url))) -}}
+    {{- $settings = append $settings (printf "%s=/input/%s" $key $url) -}}
+  {{- end -}}
+  {{- $services = append $services $service -}}
+{{- end -}}
+
+{{- $pools := include "daqmill.pools" $top | fromJsonArray -}}
+{{- range $name, $_ := .Values.workers -}}
+  {{- if not (has $name $pools) -}}
+    {{- fail (printf "workers.%s: the configuration needs only %s" $name (join ", " $pools)) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $pools -}}
+  {{- $role := has . (list "atp" "unfolder" "mapper" "folder") | ternary . (print "mapper:" .) -}}
+  {{- $own := list (dict "replicas" (get ($top.replicas | default dict) . | default 1)) (get $.Values.workers . | default dict) -}}
+  {{- $services = append $services (dict "part" (replace ":" "-" $role) "role" $role "pool" . "own" $own) -}}
+{{- end -}}
+
+{{- range $service := $services -}}
+  {{- $values := mergeOverwrite (dict "image" (include "daqmill.image" $)) (deepCopy $.Values.services) -}}
+  {{- range $service.own -}}
+    {{- $values = mergeOverwrite $values (deepCopy .) -}}
+  {{- end -}}
+  {{- $_ := set $service "values" $values -}}
+{{- end -}}
+{{- $checksum := list $files $settings | toJson | sha256sum -}}
+{{- dict "files" $files "settings" $settings "services" $services "checksum" $checksum | toJson -}}
+{{- end -}}
+
+{{/* The pools that may have work. Only daqmill knows which do; the others' workers stay idle. */}}
+{{- define "daqmill.pools" -}}
+{{- $pools := list "atp" -}}
+{{- range .stages -}}
+  {{- $pools = append $pools (include "daqmill.lower" . | fromJson).pool -}}
+{{- else -}}
+  {{- range .factories -}}
+    {{- $pools = append $pools ((include "daqmill.lower" . | fromJson).pool | default "mapper") -}}
+  {{- end -}}
+  {{- range $table, $pool := dict "unfolders" "unfolder" "triggers" "mapper" "processors" "mapper" "folders" "folder" -}}
+    {{- if get $ $table -}}{{- $pools = append $pools $pool -}}{{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- uniq $pools | toJson -}}
+{{- end -}}
+
+{{/* From (list FILES PREFIX TREE). Helm reads the dot of files.analysis.py as a level. */}}
+{{- define "daqmill.flatten" -}}
+{{- range $name, $value := last . -}}
+  {{- $path := print (index $ 1) $name -}}
+  {{- if kindIs "map" $value -}}
+    {{- include "daqmill.flatten" (list (first $) (print $path ".") $value) -}}
+  {{- else -}}
+    {{- $_ := set (first $) (clean $path) $value -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* From (list FILES PATH TABLES): lays that file, after those that it includes, over TABLES. */}}
+{{- define "daqmill.read" -}}
+{{- $files := first . -}}
+{{- $path := index . 1 -}}
+{{- if not (hasKey $files $path) -}}
+  {{- fail (printf "include: %s is missing; add --set-file files.%s=%s" $path $path $path) -}}
+{{- end -}}
+{{- $tables := get $files $path | trimPrefix "\ufeff" | fromToml -}}
+{{- with $tables.Error -}}
+  {{- fail (printf "%s: not valid TOML, as --set-file would read from a file: %s" (eq $path "daqmill.toml" | ternary "config" $path) .) -}}
+{{- end -}}
+{{- $included := (include "daqmill.lower" $tables | fromJson).include | default list -}}
+{{- range kindIs "string" $included | ternary (list $included) $included -}}
+  {{- include "daqmill.read" (list $files (printf "%s/%s" (dir $path) . | clean) (last $)) -}}
+{{- end -}}
+{{- include "daqmill.rebase" (list (dir $path) $tables) -}}
+{{- $_ := mergeOverwrite (last .) $tables -}}
+{{- end -}}
+
+{{/* From (list FOLDER TABLES): makes each relative `url` start from FOLDER. */}}
+{{- define "daqmill.rebase" -}}
+{{- range $key, $value := last . -}}
+  {{- if kindIs "map" $value -}}
+    {{- include "daqmill.rebase" (list (first $) $value) -}}
+  {{- else if and (eq (lower $key) "url") (not (regexMatch "^[/~]|://" (toString $value))) -}}
+    {{- $_ := set (last $) $key (printf "%s/%s" (first $) $value | clean) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* From (list TABLES SETTING), as daqmill's --set does. */}}
+{{- define "daqmill.apply" -}}
+{{- $setting := splitn "=" 2 (last .) -}}
+{{- $tables := fromToml (last .) -}}
+{{- if $tables.Error -}}
+  {{- $tables = printf "%s = %s" $setting._0 (trim $setting._1 | toJson) | fromToml -}}
+{{- end -}}
+{{- $_ := mergeOverwrite (first .) $tables -}}
+{{- end -}}
+
+{{/* Keys of the configuration may be in any letter case. These two give JSON, by lower-case key. */}}
+{{- define "daqmill.lower" -}}
+{{- $table := dict -}}
+{{- range $key, $value := . -}}{{- $_ := set $table (lower $key) $value -}}{{- end -}}
+{{- toJson $table -}}
+{{- end -}}
+
+{{- define "daqmill.spellings" -}}
+{{- $table := dict -}}
+{{- range $key, $_ := . -}}{{- $_ := set $table (lower $key) $key -}}{{- end -}}
+{{- toJson $table -}}
+{{- end -}}

@@ -1,0 +1,68 @@
+{{/* The name of a part of the release, from (list $ PART). It suits a StatefulSet and a Service. */}}
+{{- define "daqmill.name" -}}
+{{- $wanted := printf "%s-%s" (first .).Release.Name (last .) -}}
+{{- if and (regexMatch "^[a-z][a-z0-9-]*[a-z0-9]$" $wanted) (le (len $wanted) 52) -}}
+{{- $wanted -}}
+{{- else -}}
+{{- $plain := regexReplaceAll "[^a-z0-9]+" (lower $wanted) "-" -}}
+{{- $plain = regexReplaceAll "^([0-9])" $plain "r${1}" | trunc 45 | trimSuffix "-" -}}
+{{- printf "%s-%s" $plain (sha256sum $wanted | trunc 6) -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "daqmill.release" -}}
+app.kubernetes.io/name: daqmill
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* The labels of a part's pods, from (list $ PART). */}}
+{{- define "daqmill.selector" -}}
+{{ include "daqmill.release" (first .) }}
+app.kubernetes.io/component: {{ regexReplaceAll "([_-])$" (last .) "${1}0" | quote }}
+{{- end -}}
+
+{{/* From (list $ PART), or (list $ PART LABELS). */}}
+{{- define "daqmill.metadata" -}}
+{{- $ := first . -}}
+name: {{ include "daqmill.name" (slice . 0 2) }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "daqmill.selector" (slice . 0 2) | nindent 2 }}
+  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+  {{- range $key, $value := slice . 2 | first }}
+  {{ $key }}: {{ $value | toString | quote }}
+  {{- end }}
+{{- end -}}
+
+{{- define "daqmill.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end -}}
+
+{{/* A variable from the release's Secret, from (list $ VARIABLE KEY). */}}
+{{- define "daqmill.secretVariable" -}}
+{{- $ := first . -}}
+name: {{ index . 1 }}
+valueFrom:
+  secretKeyRef:
+    name: {{ $.Values.existingSecret | default (include "daqmill.name" (list $ "secrets")) }}
+    key: {{ last . }}
+{{- end -}}
+
+{{/* What every pod has. */}}
+{{- define "daqmill.pod" -}}
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- end -}}
+
+{{/* What every container has. */}}
+{{- define "daqmill.container" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end -}}

@@ -1,0 +1,74 @@
+{{- $experiment := include "daqmill.experiment" . | fromJson }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "daqmill.metadata" (list $ "experiment") | nindent 2 }}
+data:
+  {{- range $path, $text := $experiment.files }}
+  {{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
+  {{- end }}
+{{- range $service := $experiment.services }}
+{{- $values := .values }}
+---
+apiVersion: apps/v1
+kind: {{ empty .pool | ternary "StatefulSet" "Deployment" }}
+metadata:
+  {{- include "daqmill.metadata" (list $ .part) | nindent 2 }}
+  {{- if and .pool $.Values.scaling.enabled }}
+  {{- $policy := dict "least" $values.replicas "most" $values.replicas }}
+  {{- with $values.autoscale }}
+  {{- $policy = dict "least" (.min | default 1) "most" .max }}
+  {{- if gt (int $policy.least) (int .max) }}{{ fail (printf "workers.%s.autoscale: min is above max" $service.pool) }}{{ end }}
+  {{- end }}
+  {{- $_ := set $policy "up_after" $.Values.scaling.upAfterSeconds }}
+  {{- $_ := set $policy "down_after" $.Values.scaling.downAfterSeconds }}
+  # The controller follows this. With spec.replicas, an upgrade after any scaling would conflict.
+  annotations:
+    daqmill/scaling: {{ toJson $policy | quote }}
+  {{- else if .source }}
+  annotations:
+    daqmill/template: {{ include "daqmill.template" (list $ $experiment .) | sha256sum | quote }}
+  {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "daqmill.selector" (list $ .part) | nindent 6 }}
+  {{- if not .pool }}
+  replicas: 1
+  serviceName: {{ include "daqmill.name" (list $ "pods") }}
+  # An upgrade then replaces a pod that never became ready.
+  podManagementPolicy: Parallel
+  {{- if not $values.storage.existingClaim }}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $values.storage.size }}}}
+        {{- if hasKey $values.storage "className" }}
+        storageClassName: {{ $values.storage.className | quote }}
+        {{- end }}
+  {{- end }}
+  {{- else if not $.Values.scaling.enabled }}
+  {{- if $values.autoscale }}{{ fail (printf "workers.%s.autoscale: that needs scaling.enabled" .pool) }}{{ end }}
+  replicas: {{ int $values.replicas }}
+  {{- end }}
+  {{- with $values.strategy }}
+  strategy: {{ toJson . }}
+  {{- end }}
+  template:
+    {{- include "daqmill.template" (list $ $experiment .) | nindent 4 }}
+{{- if and $.Values.disruptionBudgets.enabled (or .pool .source) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "daqmill.metadata" (list $ .part) | nindent 2 }}
+spec:
+  # What a front end sends while its SEB is away is lost.
+  maxUnavailable: {{ empty .pool | ternary 0 1 }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "daqmill.selector" (list $ .part) | nindent 6 }}
+{{- end }}
+{{- end }}

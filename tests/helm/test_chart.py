@@ -1,0 +1,215 @@
+"""The chart as Helm renders it. What the pods would be given is checked by daqmill itself."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from daqmill.components.plan import compile_plan
+from daqmill.config.load import load
+from daqmill.launch import roles
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm/daqmill"
+HELM = ROOT / ".tools/helm/bin/helm"
+# Those that are packages need an image of their own.
+EXAMPLES = [
+    path
+    for path in sorted(ROOT.glob("examples/*/experiment.toml"))
+    if not path.with_name("pyproject.toml").exists()
+]
+SIMULATED = 'build.by = "time"\nsources.a.format = "simulator"\n'
+UDP = """build.by = "time"
+[sources.card]
+format = "records"
+url = "udp://10.0.0.7:5000"
+fields = { time = "u8" }
+"""
+
+
+def helm(*arguments, **values):
+    command = [HELM, *arguments, CHART, "--values", "-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(*options, release="daq", **values):
+    """The objects, by kind and name."""
+    result = helm("template", release, *options, **values)
+    assert result.returncode == 0, result.stderr
+    objects = [found for found in yaml.load_all(result.stdout, yaml.CSafeLoader) if found]
+    named = {(found["kind"], found["metadata"]["name"]): found for found in objects}
+    assert len(named) == len(objects)
+    return named
+
+
+def pods(objects):
+    """Those of daqmill's services, by role."""
+    specs = [
+        o["spec"]["template"]["spec"] for o in objects.values() if "template" in o.get("spec", ())
+    ]
+    return {s["containers"][0]["args"][1]: s for s in specs if "args" in s["containers"][0]}
+
+
+def configuration(objects, folder):
+    """As a pod would load it, with `folder` for its root."""
+    (files,) = (o["data"] for o in objects.values() if "daqmill.toml" in (o.get("data") or ()))
+    containers = [pod["containers"][0] for pod in pods(objects).values()]
+    ((path, wait, *options),) = {tuple(container["args"][2:]) for container in containers}
+    assert wait == "--wait"
+    for mount in containers[0]["volumeMounts"]:
+        if mount["name"] == "experiment":
+            file = folder / mount["mountPath"].lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(files[mount["subPath"]])
+    return load(folder / path.lstrip("/"), [option.removeprefix("--set=") for option in options])
+
+
+def test_the_chart_passes_lint():
+    result = helm("lint", "--strict")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("example", [None, *EXAMPLES], ids=lambda path: path and path.parent.name)
+def test_an_unchanged_configuration_gets_every_service_that_it_needs(example, tmp_path):
+    beside = [path for path in example.parent.glob("*.*") if path != example] if example else []
+    options = [f"--set-file=files.{path.name}={path}" for path in beside]
+    objects = render(*options, *[f"--set-file=config={example}"] * bool(example))
+    config = configuration(objects, tmp_path)
+    assert (config.output, config.partition) == (Path("/data"), "daq")
+    plan = compile_plan(config)
+    assert set(roles.needed(config, plan)) <= pods(objects).keys()
+    roles.expand(list(pods(objects)), config, plan, spares=True)
+
+
+def test_includes_letter_case_and_settings_are_read_as_daqmill_reads_them(tmp_path):
+    objects = render(
+        config='\ufeffInclude = "parts/detector.toml"\r\nOutput = "x"\r\nPartition = "beam"\r\n',
+        files={
+            "parts/detector.toml": 'Build.by = "time"\n[Sources.Left_Arm]\nformat = "compass"\n'
+            'URL = "raw/$(HOME) *.CSV"\n[Factories.c]\nuse = "clusters"\n'
+        },
+        settings=["Factories.c.Pool=gpu"],
+        input={"persistentVolumeClaim": {"claimName": "raw"}},
+    )
+    config = configuration(objects, tmp_path)
+    assert pods(objects).keys() == {"controller", "tap", "seb:Left_Arm", "atp", "mapper:gpu"}
+    # Kubernetes makes one $ of two.
+    assert config.sources["Left_Arm"].url == "/input/parts/raw/$$(HOME) *.CSV"
+    assert (config.output, config.partition) == (Path("/data"), "beam")
+    readers = [
+        r for r, pod in pods(objects).items() if "input" in [v["name"] for v in pod["volumes"]]
+    ]
+    assert readers == ["seb:Left_Arm"]
+
+
+def test_any_names_of_release_and_sources_give_valid_and_distinct_objects(tmp_path):
+    names = ["a_b", "a-b", "A_B", "x" * 47 + "1", "x" * 47 + "_"]
+    config = 'build.by = "time"\n' + "".join(f'sources.{n}.format = "simulator"\n' for n in names)
+    objects = render(release="2027." + "r" * 48, config=config)
+    assert list(configuration(objects, tmp_path).sources) == names
+    for (_, name), found in objects.items():
+        assert re.fullmatch(r"[a-z][a-z0-9-]{0,50}[a-z0-9]", name)
+        for label in found["metadata"]["labels"].values():
+            assert re.fullmatch(r"[^\W_]([\w.-]{0,61}[^\W_])?", label)
+
+
+def test_a_pool_has_its_own_resources_and_the_configuration_s_replicas():
+    config = SIMULATED + 'factories.c = { use = "clusters", pool = "gpu" }\nreplicas.gpu = 3\n'
+    workers = {"gpu": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}
+    objects = render(config=config, workers=workers | {"atp": {"autoscale": {"max": 5}}})
+    limits = {
+        role: pod["containers"][0]["resources"]["limits"] for role, pod in pods(objects).items()
+    }
+    assert limits["mapper:gpu"] == limits["atp"] | {"nvidia.com/gpu": 1} != limits["atp"]
+    for name, bounds in {"daq-mapper-gpu": (3, 3), "daq-atp": (1, 5)}.items():
+        deployment = objects["Deployment", name]
+        policy = json.loads(deployment["metadata"]["annotations"]["daqmill/scaling"])
+        assert (policy["least"], policy["most"]) == bounds
+        assert "replicas" not in deployment["spec"]
+
+
+def test_only_the_controller_reaches_the_api_and_only_for_its_own_deployments():
+    objects = render()
+    assert [r for r, pod in pods(objects).items() if pod["automountServiceAccountToken"]] == [
+        "controller"
+    ]
+    own = {name for kind, name in objects if kind == "Deployment"}
+    rules = [
+        (*r["resources"], *r["verbs"], {*r["resourceNames"]})
+        for r in objects["Role", "daq-controller"]["rules"]
+    ]
+    assert rules == [("deployments", "get", own), ("deployments/scale", "patch", own)]
+
+
+def test_without_scaling_helm_sets_the_replicas_and_nobody_reaches_the_api():
+    objects = render(scaling={"enabled": False}, workers={"mapper": {"replicas": 3}})
+    assert objects["Deployment", "daq-mapper"]["spec"]["replicas"] == 3
+    assert not {"Role", "ServiceAccount"} & {kind for kind, _ in objects}
+    assert not any(pod["automountServiceAccountToken"] for pod in pods(objects).values())
+
+
+def test_a_front_end_s_port_is_exposed_and_its_seb_pinned(tmp_path):
+    expose = {"type": "NodePort", "nodePort": 30500, "from": ["10.0.0.0/24"]}
+    objects = render(
+        config=UDP, sources={"card": {"expose": expose, "nodeSelector": {"card": "yes"}}}
+    )
+    assert configuration(objects, tmp_path).sources["card"].url == "udp://0.0.0.0:5000"
+    port = {"port": 5000, "protocol": "UDP"}
+    (served,) = objects["Service", "daq-seb-card"]["spec"]["ports"]
+    assert served == port | {"name": "front-end", "nodePort": 30500}
+    (rule,) = objects["NetworkPolicy", "daq-seb-card"]["spec"]["ingress"]
+    assert rule == {"ports": [port], "from": [{"ipBlock": {"cidr": "10.0.0.0/24"}}]}
+    assert [role for role, pod in pods(objects).items() if pod["nodeSelector"]] == ["seb:card"]
+
+
+def test_existing_secrets_replace_the_broker_and_the_generated_ones():
+    objects = render(existingSecret="mine", broker={"existingSecret": "amqp"})
+    assert not [key for key in objects if key[0] == "Secret" or "broker" in key[1]]
+    variables = pods(objects)["controller"]["containers"][0]["env"]
+    secrets = {v["name"]: v.get("valueFrom", {}).get("secretKeyRef") for v in variables}
+    assert secrets["DAQMILL_BROKER"] == {"name": "amqp", "key": "url"}
+    assert secrets["DAQMILL_TOKEN"] == {"name": "mine", "key": "token"}
+
+
+def test_monitoring_and_ingress_are_there_on_request():
+    labelled = {"enabled": True, "labels": {"release": "prometheus"}}
+    objects = render(
+        podMonitor=labelled,
+        prometheusRule=labelled,
+        ingress={"enabled": True, "host": "daq.example.org", "tlsSecret": "tls"},
+        networkPolicy={"httpFrom": [{"namespaceSelector": {}}]},
+    )
+    assert objects["PodMonitor", "daq-metrics"]["metadata"]["labels"]["release"] == "prometheus"
+    assert objects["Ingress", "daq-controller"]["spec"]["tls"][0]["hosts"] == ["daq.example.org"]
+    rules = yaml.safe_load((CHART / "rules/alerts.yml").read_text())
+    assert objects["PrometheusRule", "daq-alerts"]["spec"] == rules
+    dashboards = objects["ConfigMap", "daq-dashboards"]
+    assert dashboards["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert {*dashboards["data"].values()} == {
+        p.read_text() for p in CHART.glob("dashboards/*.json")
+    }
+    assert not {"Ingress", "PodMonitor", "PrometheusRule"} & {kind for kind, _ in render()}
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"config": "experiment.toml"}, "config: not valid TOML"),
+        ({"config": 'build.by = "time"'}, "it has no [sources]"),
+        ({"config": 'include = "more.toml"'}, "add --set-file files.more.toml="),
+        ({"config": UDP}, "set sources.card.expose.type"),
+        ({"sources": {"lfet": {}}}, "sources.lfet: the configuration has only left, right"),
+        ({"sources": {"left": {"expose": {"type": "NodePort"}}}}, "expose.port: is missing"),
+        ({"workers": {"gpu": {}}}, "workers.gpu: the configuration needs only atp"),
+        ({"workers": {"atp": {"replica": 2}}}, "replica"),
+        ({"workers": {"atp": {"replicas": 0}}}, "/workers/atp/replicas"),
+        ({"workers": {"atp": {"autoscale": {"min": 3, "max": 2}}}}, "min is above max"),
+        ({"podMonitor": {"enabled": True}}, "networkPolicy.httpFrom"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(values, words):
+    result = helm("template", "daq", **values)
+    assert result.returncode and words in result.stderr

@@ -1,0 +1,57 @@
+"""Fill Numba's cache with daqmill's kernels, so that a container starts without compiling."""
+
+import pkgutil
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+import daqmill
+
+# The built-in algorithms compile for each set of field types that they meet. These are the types
+# of `channel` and `energy` in the simulator and CoMPASS, and the usual ones of records.
+FIELD_TYPES = ("u2", "u4")
+UNFOLDERS = (
+    {"use": "gap", "gap": "100 ns"},
+    {"use": "window", "inputs": {"seed": "a", "hits": "hits"}, "before": "1 us", "after": "1 us"},
+)
+
+
+def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None:
+    fields = {"time": "u8"} | dict.fromkeys(("channel", "energy", "x", "y", "chip", "tot"), kind)
+    hits = np.ones(100, list(fields.items()))
+    hits["time"] = np.arange(100) * 1000
+    hits.tofile(folder / "hits.bin")
+    source = {"format": "records", "url": f"{folder}/hits.bin", "fields": fields, "tick": "1 ns"}
+    factories = {
+        "calibrated": {"use": "linear"},
+        "raw_clusters": {"use": "clusters"},
+        "clusters": {"use": "clusters", "inputs": ["calibrated"]},
+        "pixels": {"use": "pixel_clusters", "window": "100 ns"},
+    }
+    daqmill.run(
+        {
+            "output": str(folder / "out"),
+            "build": {"by": "time"},
+            "sources": {"a": source, "b": source},
+            "unfolders": {"events": unfolder},
+            "factories": factories,
+            "folders": {"totals": {"use": "sum", "inputs": ["hits", *factories]}},
+            "outputs": {"totals": {"format": "parquet", "level": "timeslice"}},
+        }
+    )
+
+
+def main() -> None:
+    for module in pkgutil.walk_packages(daqmill.__path__, "daqmill."):
+        if not module.name.endswith("__main__"):
+            import_module(module.name)
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in FIELD_TYPES:
+            for unfolder in UNFOLDERS:
+                run_algorithms(Path(folder), kind, unfolder)
+
+
+if __name__ == "__main__":
+    main()
