@@ -43,7 +43,8 @@ class Prepared:
 class Committer:
     def __init__(self, context: Context, run: pb.Run) -> None:
         folder = run_folder(context.config.output, run.number)
-        self._run = RunInfo(run.number, folder, run.started / 1e6, context.config)
+        controlled = context.terms is not None
+        self._run = RunInfo(run.number, folder, run.started / 1e6, context.config, controlled)
         self._plan, self._terms = context.plan, context.terms
         self._live = any(source.live for source in context.config.sources.values())
         self._history = History(None, self._live)

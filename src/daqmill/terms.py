@@ -41,6 +41,8 @@ def agreed(config: Config, terms: Terms) -> tuple[Config, Plan]:
         if name not in config.sources:
             raise ConfigError(f"there is no source {name!r}; {suggest(name, config.sources)}")
         del sources[name]
+    if not sources:
+        raise ConfigError("--without: a run needs at least one source")
     config = validate(tables, config.folder)
     plan = compile_plan(config)
     for key in keys:

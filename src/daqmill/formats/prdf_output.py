@@ -1,5 +1,6 @@
 """Built events in PRDF files: the frames of all sources merged into one, with its history."""
 
+import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -22,10 +23,10 @@ from daqmill.formats.prdf_events import (
     TYPES,
 )
 from daqmill.kernel import I64, U8, U32, Bool, Out, inline, kernel
-from daqmill.outputs.parts import Encoder, FileOutput
+from daqmill.outputs.parts import Encoder, FileOutput, Part
 from daqmill.outputs.raw import RawOutput
 from daqmill.outputs.sink import RunInfo
-from daqmill.rows import FOLLOWS, FragmentRows
+from daqmill.rows import FOLLOWS, FragmentRows, Kind
 
 # A history entry's stage. Those below 6 are PHENIX's frame types.
 STAGES = {"seb": 3, "atp": 4, "unfolder": 6, "mapper": 7, "folder": 8, "tap": 9}
@@ -241,6 +242,26 @@ class PrdfEncoder(Encoder):
         self._stages = np.array([STAGES[role] << 28 for role in _roles(run)], np.uint32)
         # For events in which no PRDF source has a part.
         self._header = [EVENT_HEADER_WORDS, 0, 0, run.number, int(run.started), _UNIX_TIME, 0, 0]
+        # PRDF and MBS front ends send begin and end events of their own.
+        formats = {source.format for source in run.config.sources.values()}
+        self.marks_run = run.controlled and not formats & {"prdf", "lmd"}
+
+    def header(self, part: Part) -> bytes:
+        if not self.marks_run or part.number:
+            return b""
+        return self._mark(Kind.BEGIN_OF_RUN, max(part.first_key - 1, 0), self._header[4])
+
+    def trailer(self, part: Part) -> bytes:
+        if not self.marks_run or not part.last:
+            return b""
+        return self._mark(Kind.END_OF_RUN, part.last_key + 1, int(time.time()))
+
+    def _mark(self, kind: Kind, number: int, unix: int) -> bytes:
+        """A buffer with one event, which is only a header."""
+        event, oncs = np.array(self._header, np.uint32), self._output.variant == "oncs"
+        event[1:3] = TYPES[kind], number & 0xFFFFFFFF
+        event[4:6] = (0, unix) if oncs else (unix, _UNIX_TIME)
+        return b"".join(self._buffers(event, np.array([len(event)]), np.array([oncs])))
 
     def encode(self, table: Table) -> Sequence[Any]:
         if not len(table):

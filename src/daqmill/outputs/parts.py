@@ -31,6 +31,7 @@ class Part:
     first_key: int = 0  # known to `header` too; 0 if the output has no events at all
     last_key: int = 0
     opened: float = 0  # Unix time
+    last: bool = False  # the run has ended; known to `trailer`
 
 
 class Encoder(ABC):
@@ -39,6 +40,8 @@ class Encoder(ABC):
     suffix: str  # without the dot
     # If given, `convert(spool, target)` makes the final file from a whole part.
     convert: Callable[[Path, Path], None] | None = None
+    # Whether the last part's trailer marks the run's end, and so must be written.
+    marks_run = False
 
     def header(self, part: Part) -> bytes:
         return b""
@@ -149,7 +152,9 @@ class Parts:
             )
 
     def finish(self) -> None:
-        if not self._begun:
+        unmarked = self._encoder.marks_run and not self._part.last and not self._file
+        self._part = replace(self._part, last=True)
+        if not self._begun or unmarked:
             self._begin_part(0)
         self._end_part()
         self._finished = True
@@ -207,7 +212,10 @@ class Parts:
             self._file.sync()
             self._file.close()
             self._file = None
-            self._part = Part(self._part.number + 1, before=self._part.before + self._part.events)
+            part, before = self._part, self._part.before + self._part.events
+            self._part = Part(
+                part.number + 1, before=before, last_key=part.last_key, last=part.last
+            )
 
     def _seal(self, path: Path) -> None:
         if not self._encoder.convert:

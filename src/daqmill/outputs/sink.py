@@ -47,6 +47,7 @@ class RunInfo:
     folder: Path
     started: float  # Unix time
     config: "Config"
+    controlled: bool = False  # run control started it
 
 
 class Output(Section):

@@ -1,0 +1,53 @@
+import pytest
+
+from daqmill.monitor import problems
+
+SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0, "lost_rate": 0}
+GOOD = {
+    "state": "running",
+    "failure": "",
+    "broker_connected": True,
+    "absent": [],
+    "commit_age": 0.1,
+    "sources": {"a": SOURCE, "b": SOURCE},
+    "rates": dict.fromkeys(problems.COUNTS, 0),
+    "summary": {"causes": {"failed": 3}, "components": {"fit": {"failed": 3}}},
+    "disk": {"free": 10**11, "size": 10**12},
+}
+
+
+def of_b(**keys):
+    return {"sources": {"a": SOURCE, "b": SOURCE | keys}}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({}, None),
+        (of_b(health="quiet", optional=True), None),
+        (of_b(health="ended", live=False), None),
+        (of_b(health="ended"), "Source b has ended, while others still send"),
+        (of_b(health="quiet"), "Source b has sent nothing for 7.0 s. Check its front end"),
+        ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "Is there beam"),
+        (of_b(health="full"), "buffer of source b is nearly full"),
+        (of_b(lost_rate=2), "Source b is losing data"),
+        ({"absent": ["seb.b"]}, "The SEB of source b does not answer"),
+        ({"absent": ["tap", "atp"], "broker_connected": False}, "no connection to the broker"),
+        ({"commit_age": 75}, "Nothing has been written for 1 min 15 s"),
+        ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed. The failures are in fit"),
+        ({"disk": {"free": 10**9, "size": 10**12}}, "nearly full: 1 GB are free"),
+    ],
+)
+def test_each_fault_is_one_problem_in_plain_words(change, words):
+    found = problems.find(GOOD | change).values()
+    assert [words in text for text in found] == ([True] if words else [])
+
+
+def test_a_problem_is_remembered_with_its_last_words():
+    log = problems.Log()
+    for now, found in enumerate([{"x": "one"}, {"x": "two"}, {"y": "other"}]):
+        log.update(found, now)
+    assert log.entries() == [
+        {"since": 2, "until": None, "text": "other"},
+        {"since": 0, "until": 2, "text": "two"},
+    ]

@@ -1,0 +1,27 @@
+import daqmill
+
+
+def test_a_run_keeps_the_code_that_it_ran_and_no_other(tmp_path):
+    files = {
+        "cuts/analysis.py": "from kept_beside.limits import LEAST\ndef big(keys): return keys.key > LEAST",
+        "cuts/kept_beside/__init__.py": "",
+        "cuts/kept_beside/limits.py": "LEAST = 3",
+        "other/analysis.py": "def double(keys): return 2 * keys.key",
+        "cuts/unused.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    run = daqmill.run(
+        {
+            "output": tmp_path / "out",
+            "build": {"by": "number"},
+            "sources": {"a": {"format": "simulator", "events": 10}},
+            "triggers": {"big": {"use": f"{tmp_path}/cuts/analysis.py:big"}},
+            "factories": {"double": {"use": f"{tmp_path}/other/analysis.py:double"}},
+            "outputs": {"events": {"format": "arrow", "select": "accepted"}},
+        }
+    )
+    code = run.folder / "code"
+    kept = {str(path.relative_to(code)): path.read_text() for path in code.rglob("*.*")}
+    assert kept == {name: text for name, text in files.items() if "unused" not in name}
