@@ -18,6 +18,7 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.outputs.columns import AS_RECORDED, OWN, About, conformed, joined, to_arrow, unified
 from daqmill.outputs.parts import Encoder, FileOutput
 from daqmill.outputs.sink import RunInfo
+from daqmill.sources.files import read_at
 
 if TYPE_CHECKING:
     from daqmill.config.schema import Config
@@ -120,8 +121,7 @@ def read_spool(file: BinaryIO, size: int) -> Iterator[pa.Table]:
     """The first `size` bytes of a spool, as tables of about GROUP_BYTES."""
     group, held = [], 0
     for length, _ in _frames(file, size):
-        stream = pa.allocate_buffer(length)
-        file.readinto(stream)  # type: ignore[attr-defined]
+        stream = pa.py_buffer(read_at(file.fileno(), file.tell(), length))
         group.append(pa.ipc.open_stream(stream).read_all())
         held += length
         if held >= GROUP_BYTES:

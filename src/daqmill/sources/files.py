@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.errors import ConfigError, RunError
+from daqmill.kernel import U8
 from daqmill.mapped import mapped
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Decoded, Decoder, Window, damage_of, step
 from daqmill.sources.source import Chunk, Damage
@@ -47,6 +48,13 @@ def _numeric(path: Path) -> tuple[list[str | int], Path]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
 
 
+def read_at(descriptor: int, offset: int, size: int) -> U8:
+    """Bytes that the file has, and that will not change."""
+    if size >= _MAP_FROM_BYTES:
+        return mapped(descriptor, offset, size)
+    return np.frombuffer(os.pread(descriptor, size, offset), np.uint8)
+
+
 class _Plain:
     fault = ""
 
@@ -57,11 +65,7 @@ class _Plain:
         left = os.fstat(self.file.fileno()).st_size - offset
         if left < 0:
             raise OSError("it has become shorter since it was read")
-        if min(size, left) >= _MAP_FROM_BYTES:
-            data = mapped(self.file.fileno(), offset, min(size, left))
-        else:
-            data = np.frombuffer(os.pread(self.file.fileno(), min(size, left), offset), np.uint8)
-        return Window(data, offset, size >= left)
+        return Window(read_at(self.file.fileno(), offset, min(size, left)), offset, size >= left)
 
     def stored(self, offset: int) -> int:
         """How many bytes on disk lie before `offset`."""
