@@ -175,13 +175,15 @@ class Sorter:
 
     def _resolve(self, runs: list[Rows], asides: list[Aside], heard: bool, last: bool) -> None:
         """A suspect is believed once the source has come to its key, unless that is taken."""
-        slack = self.counter.jump if self._by_time else 0
+        top = self.counter.top + (self.counter.jump if self._by_time else 0)
+        if last and self._suspects:
+            top = max(top, self._end_of_chain())
         for suspects in list(self._suspects):
             key, waited = suspects.rows.key, self._bytes - suspects.since
             expired = last or (
                 waited > self._window.size if self._patient else heard and waited > 0
             )
-            reached = key <= self.counter.top + slack
+            reached = key <= top
             if last and self.counter.pending is not None:
                 reached |= suspects.last & (key == self.counter.pending)
             wild = (key < self.counter.bottom - self.counter.jump) | (~reached & expired)
@@ -196,6 +198,13 @@ class Sorter:
             open_ = ~(reached | wild)
             suspects.rows, suspects.last = _where(suspects.rows, open_), suspects.last[open_]
         self._suspects = [suspects for suspects in self._suspects if len(suspects.rows)]
+
+    def _end_of_chain(self) -> int:
+        """In heavy disorder the highest keys are all suspects, but go on from the others."""
+        keys = np.concatenate([[self.counter.top], *(s.rows.key for s in self._suspects)])
+        keys = np.sort(keys[keys >= self.counter.top])
+        jumps = np.flatnonzero(keys[1:] - self.counter.jump > keys[:-1])
+        return int(keys[jumps[0] if len(jumps) else -1])
 
     def _record_absence(self, until: int) -> None:
         heard = self.counter.top + 1 if self.report["read"] else START

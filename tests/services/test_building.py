@@ -231,3 +231,12 @@ def test_a_stop_before_any_data_ends_the_run(tmp_path):
         tmp_path, "number", clock, {"a": live(clock, "number", [], endless=True)}, stop=0.5
     )
     assert (events, summary["status"]) == ([], "complete")
+
+
+def test_the_highest_numbers_of_a_shuffled_file_are_not_taken_for_wild(tmp_path):
+    numbers = random.Random(1).sample(range(1, 2000), 1999)
+    events, run = build(
+        tmp_path, "number", {"a": numbered([0, *numbers[:-9], 9000, *numbers[-9:]])}
+    )
+    assert [event["key"] for event in events] == list(range(2000))
+    assert [aside["data"]["key"] for aside in run.set_aside] == [9000]
