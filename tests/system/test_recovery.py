@@ -86,7 +86,8 @@ def test_a_component_that_is_slow_to_start_is_waited_for_aloud(tmp_path):
 def test_memory_is_flat_under_a_flood_of_tiny_rows(tmp_path, by):
     def peak(events):
         tables = experiment(by, events=events, size="4 B", buffer="4 MB")
-        tables["outputs"]["events"]["max_size"] = "2 MB"
+        for output in tables["outputs"].values():
+            output["max_size"] = "2 MB"  # converting a larger file takes more, up to a limit
         with Stack(write_config(tmp_path / str(events), tables)) as stack:
             return stack.peak_memory()
 
