@@ -175,9 +175,11 @@ class Sorter:
 
     def _resolve(self, runs: list[Rows], asides: list[Aside], heard: bool, last: bool) -> None:
         """A suspect is believed once the source has come to its key, unless that is taken."""
+        if not self._suspects:
+            return
         top = self.counter.top + (self.counter.jump if self._by_time else 0)
-        if last and self._suspects:
-            top = max(top, self._end_of_chain())
+        top = max(top, self._end_of_chain(self.counter.top, 1)) if last else top
+        bottom = self._end_of_chain(self.counter.bottom, -1) - self.counter.jump
         for suspects in list(self._suspects):
             key, waited = suspects.rows.key, self._bytes - suspects.since
             expired = last or (
@@ -186,7 +188,7 @@ class Sorter:
             reached = key <= top
             if last and self.counter.pending is not None:
                 reached |= suspects.last & (key == self.counter.pending)
-            wild = (key < self.counter.bottom - self.counter.jump) | (~reached & expired)
+            wild = (key < bottom) | (~reached & expired)
             if not self._patient:
                 wild |= ~suspects.last
             for held in self._recent:
@@ -199,12 +201,12 @@ class Sorter:
             suspects.rows, suspects.last = _where(suspects.rows, open_), suspects.last[open_]
         self._suspects = [suspects for suspects in self._suspects if len(suspects.rows)]
 
-    def _end_of_chain(self) -> int:
-        """In heavy disorder the highest keys are all suspects, but go on from the others."""
-        keys = np.concatenate([[self.counter.top], *(s.rows.key for s in self._suspects)])
-        keys = np.sort(keys[keys >= self.counter.top])
+    def _end_of_chain(self, start: int, sign: int) -> int:
+        """In heavy disorder the outermost keys are all suspects, but go on from the others."""
+        keys = sign * np.concatenate([[start], *(each.rows.key for each in self._suspects)])
+        keys = np.sort(keys[keys >= sign * start])
         jumps = np.flatnonzero(keys[1:] - self.counter.jump > keys[:-1])
-        return int(keys[jumps[0] if len(jumps) else -1])
+        return sign * int(keys[jumps[0] if len(jumps) else -1])
 
     def _record_absence(self, until: int) -> None:
         heard = self.counter.top + 1 if self.report["read"] else START

@@ -233,10 +233,9 @@ def test_a_stop_before_any_data_ends_the_run(tmp_path):
     assert (events, summary["status"]) == ([], "complete")
 
 
-def test_the_highest_numbers_of_a_shuffled_file_are_not_taken_for_wild(tmp_path):
-    numbers = random.Random(1).sample(range(1, 2000), 1999)
-    events, run = build(
-        tmp_path, "number", {"a": numbered([0, *numbers[:-9], 9000, *numbers[-9:]])}
-    )
+@pytest.mark.parametrize("seed", range(3))
+def test_the_outermost_numbers_of_a_shuffled_file_are_not_taken_for_wild(tmp_path, seed):
+    numbers = random.Random(seed).sample(range(2000), 2000)
+    events, run = build(tmp_path, "number", {"a": numbered([*numbers[:-9], 9000, *numbers[-9:]])})
     assert [event["key"] for event in events] == list(range(2000))
     assert [aside["data"]["key"] for aside in run.set_aside] == [9000]
