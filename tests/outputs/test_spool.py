@@ -12,7 +12,7 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.formats.parquet import ParquetOutput
 from daqmill.fragments import Fragments
 from daqmill.outputs import spool
-from daqmill.outputs.columns import bits_of, names_of
+from daqmill.outputs.columns import bits_of, collection_to_arrow, names_of
 from daqmill.rows import FRAGMENT, Kind
 from tests.outputs.tapping import Tap, events
 
@@ -166,3 +166,10 @@ def test_bits_and_names_are_each_others_inverse(rows):
     lists = names_of(bits.reshape(-1, 3), names)
     assert lists.to_pylist() == [[names[i] for i in sorted(row)] for row in rows]
     assert bits_of(pa.chunked_array([lists[:2], lists[2:]]), names).tolist() == bits.tolist()
+
+
+@pytest.mark.parametrize("where", [slice(None), slice(1, 3), slice(0, 0), (slice(None), slice(1))])
+def test_plain_collections_get_the_arrow_types_and_values_that_awkward_gives(where):
+    hit = {"on": True, "at": {"x": 0.5}, "samples": [1, 2]}
+    array = ak.Array([[hit], [], [hit | {"samples": [3]}, hit | {"on": False}], [hit]])[where]
+    assert collection_to_arrow(array).equals(ak.to_arrow(ak.to_packed(array), extensionarray=False))

@@ -38,7 +38,9 @@ def lists(layout: Layout) -> tuple[I64, Layout]:
         layout = direct(ak.fill_none(layout, [], axis=0, highlevel=False))
     if not (layout.is_list or layout.purelist_depth > 1):
         raise RunError(f"needs a list for each event, not {layout.form.type}")
-    layout = (layout if layout.is_list else layout.to_RegularArray()).to_ListOffsetArray64(False)
+    if not (isinstance(layout, ListOffsetArray) and isinstance(layout.offsets, Index64)):
+        layout = layout if layout.is_list else layout.to_RegularArray()
+        layout = layout.to_ListOffsetArray64(False)
     return layout.offsets.data, direct(layout.content)
 
 

@@ -11,7 +11,7 @@ import awkward as ak
 import numba
 import numpy as np
 
-from daqmill.components import arrays
+from daqmill.components import arrays, lazy
 from daqmill.components.arrays import Layout
 from daqmill.components.code import Code
 from daqmill.components.randomness import Random, event_random
@@ -100,7 +100,7 @@ def _parts(ranges: Layout, whole: Layout) -> Layout:
 def each(rows: Any) -> Any:
     """What an input gives for one event after another."""
     if not isinstance(rows, Random):
-        yield from rows
+        yield from lazy.events(rows)
         return
     random = event_random()()
     for random.seed in rows.seeds:

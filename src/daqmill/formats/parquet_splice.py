@@ -24,7 +24,7 @@ def splice(files: Iterable[Any], target: BinaryIO) -> None:
     """Write the row groups of one or more buffers, which have no page index, as one file."""
     first, groups, rows = None, [], 0
     target.write(_MAGIC)
-    for file in map(memoryview, files):
+    for file in (memoryview(buffer) for buffer in files):
         end = len(file) - _END.size - _END.unpack(file[-_END.size :])[0]
         footer = _read(BytesIO(file[end:]), _STRUCT)
         for group in footer[_ROW_GROUPS][1][1]:

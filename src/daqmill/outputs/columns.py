@@ -83,15 +83,42 @@ def bits_of(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8:
 
 def collection_to_arrow(collection: Collection) -> pa.Array:
     if not isinstance(collection, Fragments):
+        if _is_plain(collection.layout):
+            return _plain_to_arrow(collection.layout, 0, len(collection))
         return ak.to_arrow(ak.to_packed(collection), extensionarray=False)
     at = offsets_of(collection.payload_sizes())
     words = np.empty(at[-1], np.uint32)
     collection.gather(words, at, framed=False)
     columns = {name: pa.array(collection.rows[name].copy()) for name in ("source", "id", "status")}
     columns["words"] = _lists(at, pa.array(words))
+    return _lists(collection.offsets, _records(columns))
+
+
+def _records(columns: dict[str, pa.Array]) -> pa.Array:
     fields = [pa.field(name, column.type, nullable=False) for name, column in columns.items()]
-    records = pa.StructArray.from_arrays(list(columns.values()), fields=fields)
-    return _lists(collection.offsets, records)
+    return pa.StructArray.from_arrays(list(columns.values()), fields=fields)
+
+
+def _is_plain(layout: Any) -> bool:
+    """Numbers, and records and packed lists of such. Awkward's own conversion has a fixed cost."""
+    if layout.parameters:
+        return False
+    if isinstance(layout, ak.contents.ListOffsetArray):
+        return isinstance(layout.offsets, ak.index.Index64) and _is_plain(layout.content)
+    if layout.is_record:
+        return bool(layout.fields) and not layout.is_tuple and all(map(_is_plain, layout.contents))
+    return bool(layout.is_numpy and layout.data.ndim == 1 and layout.dtype.kind in "biuf")
+
+
+def _plain_to_arrow(layout: Any, start: int, stop: int) -> pa.Array:
+    if layout.is_numpy:
+        return pa.array(np.ascontiguousarray(layout.data[start:stop]))
+    if layout.is_record:
+        fields = zip(layout.fields, layout.contents, strict=True)
+        return _records({name: _plain_to_arrow(field, start, stop) for name, field in fields})
+    offsets = layout.offsets.data[start : stop + 1]
+    items = _plain_to_arrow(layout.content, offsets[0], offsets[-1])
+    return _lists(offsets - offsets[0] if offsets[0] else offsets, items)
 
 
 def _is_null(typed: pa.Field | pa.Array) -> bool:
