@@ -40,6 +40,11 @@ def test_arrays_of_any_layout_arrive_equal():
     assert sent(nested)[0].tolist() == nested.tolist()
 
 
+def test_hits_that_have_nothing_but_their_key_arrive():
+    arrived = sent(Rows(np.arange(5), np.zeros(5, [])))[0]
+    assert (arrived.key.tolist(), arrived.data.shape) == ([0, 1, 2, 3, 4], (5,))
+
+
 def test_only_the_words_that_are_pointed_to_are_sent():
     data, words = fragment_rows(1000, 100)
     arrived, size = sent(Rows(np.arange(1000), data, words)[500:502])

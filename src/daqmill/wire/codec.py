@@ -140,7 +140,10 @@ def _get(node: Value, frames: Sequence[Frame]) -> Any:
     if kind is None or kind in _SCALARS.values():
         return kind and getattr(node, kind)
     if kind == "array":
-        array = np.frombuffer(frames[node.array.buffer], _dtype(node.array.dtype))
+        dtype = _dtype(node.array.dtype)
+        if not dtype.itemsize:  # hits that have nothing but their key
+            return np.empty(node.array.shape, dtype)
+        array = np.frombuffer(frames[node.array.buffer], dtype)
         return np.require(array.reshape(node.array.shape), requirements="A")
     group = getattr(node, kind)
     values = [_get(value, frames) for value in group.values]
