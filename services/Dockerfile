@@ -1,5 +1,5 @@
 # One image for every role. Build it from the root of the repository, as `make image` does.
-ARG BASE=python:3.13-slim
+ARG BASE=python:3.11-slim
 
 # A stage of its own, so that only a change of the dependencies installs them again.
 FROM ${BASE} AS requirements

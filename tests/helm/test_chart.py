@@ -105,6 +105,12 @@ def test_includes_letter_case_and_settings_are_read_as_daqmill_reads_them(tmp_pa
     assert readers == ["seb:Left_Arm"]
 
 
+def test_every_service_sees_a_run_that_is_replayed():
+    config = 'build.by = "time"\nsources.old = { format = "run", url = "run-000007" }'
+    for pod in pods(render(config=config, input={"nfs": {"server": "a", "path": "/"}})).values():
+        assert "/input" in [mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]]
+
+
 def test_any_names_of_release_and_sources_give_valid_and_distinct_objects(tmp_path):
     names = ["a_b", "a-b", "A_B", "x" * 47 + "1", "x" * 47 + "_"]
     config = 'build.by = "time"\n' + "".join(f'sources.{n}.format = "simulator"\n' for n in names)

@@ -3,6 +3,7 @@ What the chart reads from the run configuration, as JSON:
   files     the text of each file, by its path beside the configuration
   settings  the --set options of all services
   services  for each workload: part, role, its merged values, and a pool, source or port
+  replays   whether the source gives whole events, whose files every service looks at
   checksum  changes with whatever the services of one run must agree on
 */}}
 {{- define "daqmill.experiment" -}}
@@ -33,8 +34,10 @@ What the chart reads from the run configuration, as JSON:
     {{- fail (printf "sources.%s: the configuration has only %s" $name (keys $sources | sortAlpha | join ", ")) -}}
   {{- end -}}
 {{- end -}}
+{{- $replays := false -}}
 {{- range $name, $table := $sources -}}
   {{- $source := include "daqmill.lower" $table | fromJson -}}
+  {{- $replays = has (toString $source.format | lower) (list "run" "podio") -}}
   {{- $url := $source.url | default "" | toString -}}
   {{- $key := printf "%s.%s.%s" $spelt.sources $name (include "daqmill.spellings" $table | fromJson).url -}}
   {{- $own := get $.Values.sources $name | default dict -}}
@@ -75,7 +78,7 @@ What the chart reads from the run configuration, as JSON:
   {{- $_ := set $service "values" $values -}}
 {{- end -}}
 {{- $checksum := list $files $settings | toJson | sha256sum -}}
-{{- dict "files" $files "settings" $settings "services" $services "checksum" $checksum | toJson -}}
+{{- dict "files" $files "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
 {{- end -}}
 
 {{/* The pools that may have work. Only daqmill knows which do; the others' workers stay idle. */}}

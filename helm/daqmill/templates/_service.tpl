@@ -6,7 +6,7 @@
 {{- $values := $service.values -}}
 {{- $controls := eq $service.role "controller" -}}
 {{- $scales := and $controls $.Values.scaling.enabled -}}
-{{- $reads := and $service.source $.Values.input -}}
+{{- $reads := and (or $service.source $experiment.replays) $.Values.input -}}
 metadata:
   labels:
     {{- include "daqmill.selector" (list $ $service.part) | nindent 4 }}
