@@ -48,7 +48,7 @@ class Step:
 class _Suspects:
     """Rows of one chunk whose keys jumped, and wait for later rows to bear them out."""
 
-    rows: Rows
+    rows: Rows  # in key order
     last: Bool  # no row had followed
     before: dict[str, Any]  # the checkpoint before their chunk
     since: int  # bytes read by then
@@ -155,10 +155,11 @@ class Sorter:
         if verdict is not None:
             beyond = _where(raw, verdict == OUT_OF_RANGE)
             self._set_aside(beyond, "wild", "its raw key is out of range", asides)
-            doubted = (verdict != GOOD) & (verdict != OUT_OF_RANGE)
-            if doubted.any():
+            doubted = np.flatnonzero((verdict != GOOD) & (verdict != OUT_OF_RANGE))
+            if len(doubted):
+                doubted = doubted[stable_order(key[doubted])]
                 last = verdict[doubted] == UNCONFIRMED
-                self._suspects.append(_Suspects(_where(rows, doubted), last, before, self._bytes))
+                self._suspects.append(_Suspects(rows[doubted], last, before, self._bytes))
             rows = _where(rows, verdict == GOOD)
         return rows if ordered else rows[stable_order(rows.key)]
 
@@ -192,11 +193,12 @@ class Sorter:
             if not self._patient:
                 wild |= ~suspects.last
             for held in self._recent:
-                wild |= held[np.searchsorted(held, key).clip(max=len(held) - 1)] == key
+                if held[0] <= key[-1] and held[-1] >= key[0]:
+                    near = slice(key.searchsorted(held[0]), key.searchsorted(held[-1], "right"))
+                    wild[near] |= held[held.searchsorted(key[near])] == key[near]
             detail = "the rows around it do not bear out its key"
             self._set_aside(_where(suspects.rows, wild), "wild", detail, asides)
-            believed = lean(_where(suspects.rows, reached & ~wild))
-            self._admit(believed[stable_order(believed.key)], runs, asides)
+            self._admit(lean(_where(suspects.rows, reached & ~wild)), runs, asides)
             open_ = ~(reached | wild)
             suspects.rows, suspects.last = _where(suspects.rows, open_), suspects.last[open_]
         self._suspects = [suspects for suspects in self._suspects if len(suspects.rows)]
