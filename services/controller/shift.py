@@ -199,7 +199,7 @@ class Shift:
             n for n, source in context.config.sources.items() if source.live or context.waits
         ]
         if context.claim and sources:
-            self._held.enter_context(closing(context.claim(sources)))
+            self._held.enter_context(closing(context.claim(sources, entry is None)))
         if entry is None:
             entry = ledger.begin(
                 self._context.config, None if terms is None else json_format.MessageToJson(terms)

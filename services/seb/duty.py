@@ -68,6 +68,7 @@ class Seb(Duty):
 
     def measure(self) -> dict[str, float]:
         report = self._step.report if self._step else {}
+        role = self._context.config.sources[self._name].role
         return {
             "rows_total": report.get("read", 0),
             "bytes_total": self._step.bytes_read if self._step else 0,
@@ -77,7 +78,7 @@ class Seb(Duty):
             "buffer_capacity_bytes": self._capacity,
             "data_age_seconds": self._post.now - self._heard_at,
             "live": self._live,
-            "silent": self._silence.absent,
+            "silent": self._silence.absent and role != "optional",
             "ended": bool(self._reading and self._reading.ended),
         }
 

@@ -17,6 +17,7 @@ from daqmill.errors import RunError
 from daqmill.folders import run_folder
 from daqmill.kernel import I64
 from daqmill.monitor import charts, report
+from daqmill.monitor.words import main_counts
 from daqmill.outputs import aside
 from daqmill.outputs.durable import rename
 from daqmill.outputs.journal import Journal
@@ -146,7 +147,8 @@ class Committer:
         summary = self._totals.summary(status, time.time())
         record = {"key": self._key, "sinks": states, "totals": self._totals.save()}
         if status == "running":
-            self._history.add(summary["seconds"], summary["events"], summary["accepted"])
+            counts = main_counts(summary)
+            self._history.add(summary["seconds"], counts["events"], counts["accepted"])
         self._journal.append(record | {"history": self._history.save(), "summary": summary})
         self._summary = summary
         for sink in self._sinks.values():

@@ -2,11 +2,12 @@ import re
 
 import numpy as np
 import pytest
+from daqmill.services.tap.history import History
 
+import daqmill
 from daqmill.config.components import Histogram
 from daqmill.monitor import charts
 from daqmill.monitor.words import si, span
-from daqmill.services.tap.history import History
 
 
 @pytest.mark.parametrize("bins", [[1], [512], [4096], [100_003], [3, 1000], [127, 64]])
@@ -37,7 +38,7 @@ def test_bars_are_as_high_as_their_counts(log, share):
 
 @pytest.mark.parametrize("history", [[], [[0, 0, 0]], [[0.001, 5, 0]], [[9e4, 1e12, 1e9]]])
 def test_a_run_of_any_length_has_a_rate_chart(history):
-    assert not re.search(r"\b(nan|inf)\b", charts.rates(history))
+    assert not re.search(r"\b(nan|inf)\b", charts.rates(history, "event"))
 
 
 def test_a_long_history_stays_small_and_true_across_restarts():
@@ -49,6 +50,13 @@ def test_a_long_history_stays_small_and_true_across_restarts():
     assert 50 < len(points) <= 120
     assert points[-1].tolist() == [25_000, 2_500_000, 250_000]
     assert np.diff(points[:, 0]).max() < 25_000 / 30
+
+
+def test_the_report_of_a_run_without_events_counts_its_timeslices(tmp_path):
+    sources = {"a": {"format": "simulator", "events": 5000}}
+    run = daqmill.run({"output": tmp_path, "build": {"by": "time"}, "sources": sources})
+    built = run.summary["levels"]["timeslice"]["built"]
+    assert f"timeslices built</span><b>{built}</b>" in (run.folder / "report.html").read_text()
 
 
 def test_figures_are_short_and_keep_their_size():

@@ -133,7 +133,7 @@ def test_status_imports_nothing_heavy(up):
     assert result.stdout.startswith("partition ")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"numpy", "numba", "pydantic", "fastapi", "rich"}
+    assert not imported & {"numpy", "numba", "daqmill.config", "fastapi", "rich"}
 
 
 def test_a_plain_run_does_not_import_the_server(tmp_path):

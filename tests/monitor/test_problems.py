@@ -1,6 +1,7 @@
 import pytest
 
 from daqmill.monitor import problems
+from daqmill.monitor.words import main_counts
 
 SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0, "lost_rate": 0}
 GOOD = {
@@ -8,9 +9,9 @@ GOOD = {
     "failure": "",
     "broker_connected": True,
     "absent": [],
-    "commit_age": 0.1,
+    "stalled_seconds": 0.1,
     "sources": {"a": SOURCE, "b": SOURCE},
-    "rates": dict.fromkeys(problems.COUNTS, 0),
+    "rates": main_counts(None),
     "summary": {"causes": {"failed": 3}, "components": {"fit": {"failed": 3}}},
     "disk": {"free": 10**11, "size": 10**12},
 }
@@ -33,7 +34,7 @@ def of_b(**keys):
         (of_b(lost_rate=2), "Source b is losing data"),
         ({"absent": ["seb.b"]}, "The SEB of source b does not answer"),
         ({"absent": ["tap", "atp"], "broker_connected": False}, "no connection to the broker"),
-        ({"commit_age": 75}, "Nothing has been written for 1 min 15 s"),
+        ({"stalled_seconds": 75}, "Nothing has been written for 1 min 15 s"),
         ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed. The failures are in fit"),
         ({"disk": {"free": 10**9, "size": 10**12}}, "nearly full: 1 GB are free"),
     ],

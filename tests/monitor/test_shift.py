@@ -2,11 +2,13 @@
 
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 import daqmill
+from daqmill.engine import claim
+from daqmill.engine.amqp import connect
 from tests.monitor.shifts import Up, crates, fetch
 from tests.system.stack import wait_for
 
@@ -78,3 +80,14 @@ def test_a_shift_with_a_dying_source_and_a_second_partition(tmp_path, broker):
         wait_for(main.events)
         assert main.end() == other.end() == 0
         assert len(balanced(main.opened(3))["sources"]) == 3
+
+
+def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, monkeypatch):
+    monkeypatch.setattr(claim, "_PATIENCE", 0.2)
+    monkeypatch.setattr(claim, "_NEW_PATIENCE", 2)
+    name = f"held_{os.urandom(3).hex()}"
+    with closing(connect(broker)) as owner:
+        owner.channel().queue_declare(f"daqmill:source:{name}", exclusive=True)
+        with pytest.raises(daqmill.RunError, match="cannot start"):
+            claim.Claim(broker, "other", [name], new=True)
+        claim.Claim(broker, "other", [name], new=False).close()

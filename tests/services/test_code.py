@@ -3,9 +3,9 @@ import daqmill
 
 def test_a_run_keeps_the_code_that_it_ran_and_no_other(tmp_path):
     files = {
-        "cuts/analysis.py": "from kept_beside.limits import LEAST\ndef big(keys): return keys.key > LEAST",
+        "cuts/analysis.py": "from kept_beside.limits import N\ndef big(keys): return keys.key > N",
         "cuts/kept_beside/__init__.py": "",
-        "cuts/kept_beside/limits.py": "LEAST = 3",
+        "cuts/kept_beside/limits.py": "N = 3",
         "other/analysis.py": "def double(keys): return 2 * keys.key",
         "cuts/unused.py": "",
     }

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from daqmill.monitor import report
-from daqmill.monitor.words import count_tables
+from daqmill.monitor.words import count_tables, main_counts, main_level
 
 _COLOURS = {"complete": "green", "degraded": "yellow"}
 
@@ -64,7 +64,5 @@ def show_summary(summary: dict[str, Any], folder: Path) -> None:
 
 
 def _headline(summary: dict[str, Any]) -> str:
-    levels = summary["levels"]
-    level = "event" if "event" in levels or not levels else next(iter(levels))
-    count, seconds = levels.get(level, {}).get("built", 0), summary["seconds"]
+    level, count, seconds = main_level(summary), main_counts(summary)["events"], summary["seconds"]
     return f"{count:,} {level}s in {seconds:.1f} s, {count / (seconds or 1):,.0f} a second"

@@ -5,14 +5,25 @@ from typing import Any
 
 import typer
 
-from daqmill.monitor.words import HEALTH, moment, printable, run_title, si, span
+from daqmill.monitor.words import (
+    HEALTH,
+    count_title,
+    main_counts,
+    moment,
+    printable,
+    run_title,
+    si,
+    span,
+)
 
 
 def status_text(status: dict[str, Any], colour: bool) -> str:
     lines = [f"partition {status['partition']}: {status['state']}"]
     if summary := status["summary"]:
         title = run_title(status["run"], status["terms"])
-        counts = [f"{summary[key]:,} {key.replace('_', ' ')}" for key in status["rates"]]
+        counts = [
+            f"{count:,} {count_title(summary, key)}" for key, count in main_counts(summary).items()
+        ]
         if summary["status"] == "running":
             lines.append(
                 f"{title}: {span(status['seconds'])}, {si(status['rates']['events'], 'Hz')}"

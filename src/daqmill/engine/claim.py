@@ -7,25 +7,35 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from daqmill.engine.amqp import Link
-from daqmill.errors import ConfigError
+from daqmill.errors import ConfigError, RunError
 
 # A controller that has just died may still hold its claim for a moment.
-_PATIENCE = 3
+_PATIENCE, _NEW_PATIENCE = 3, 10
 
 
 class Claim:
     """Holds `sources` until it is closed, also across restarts of the broker.
 
-    Raises ConfigError, naming the owner, if one is taken. If the broker is away, the claim is
-    made once it is back.
+    Raises ConfigError, naming the owner, if one is taken. A `new` run starts only with its claim
+    made. One that is taken up goes on, and claims once the broker and its predecessor allow.
     """
 
-    def __init__(self, url: str, partition: str, sources: Sequence[str]) -> None:
+    def __init__(self, url: str, partition: str, sources: Sequence[str], new: bool) -> None:
         self._partition = partition
         queues = {f"daqmill:source:{name}": name for name in sources}
         self._link = Link(url, {queue: [queue] for queue in queues}, self._answer, lambda _: None)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + (_NEW_PATIENCE if new else _PATIENCE)
         while not self._link.connected.wait(0.05):
+            if time.monotonic() > deadline:
+                if new:
+                    self.close()
+                    raise RunError(
+                        f"cannot start: one of {', '.join(sources)} belongs to a partition whose "
+                        "controller does not answer"
+                        if self._link.locked
+                        else "cannot start: no connection to the broker"
+                    )
+                return
             owner = self._link.locked and _ask(url, queues)
             if owner and owner[1] != partition:
                 self.close()
@@ -33,8 +43,6 @@ class Claim:
                     f"source {owner[0]} belongs to partition {owner[1]}; stop the run there, or "
                     f"start one of the two runs with --without {owner[0]}"
                 )
-            if time.monotonic() > deadline:
-                return
 
     def close(self) -> None:
         self._link.close()

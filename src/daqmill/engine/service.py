@@ -107,7 +107,8 @@ class Context:
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched
     waits: bool = False  # for run control, before and after each run
-    claim: Callable[[Sequence[str]], Closable] | None = None  # takes sources for this partition
+    # Takes sources for this partition, and is told whether the run is new.
+    claim: Callable[[Sequence[str], bool], Closable] | None = None
     terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
 
 

@@ -134,7 +134,7 @@ def histograms(pictures: Mapping[str, Any], log: bool) -> Iterable[Html]:
         yield tag("figure", caption, plot, data_histogram=name)
 
 
-def rates(history: Sequence[Sequence[float]]) -> Html:
+def rates(history: Sequence[Sequence[float]], level: str) -> Html:
     """`history` has rows of seconds, and the events built and accepted until then."""
     points = np.array([(0, 0, 0), *history], float)
     points = points[np.diff(points[:, 0], prepend=-1) > 0]
@@ -144,10 +144,13 @@ def rates(history: Sequence[Sequence[float]]) -> Html:
     )
     found = np.diff(points[:, 1:], axis=0) / np.diff(points[:, :1], axis=0)
     x = _Axis(f"time in the run ({unit})", 0, end / seconds)
-    y, edges = _heights("events a second", found.max(initial=0), False), x.x(points[:, 0] / seconds)
+    y, edges = (
+        _heights(f"{level}s a second", found.max(initial=0), False),
+        x.x(points[:, 0] / seconds),
+    )
     marks = []
     for column, (kind, at) in enumerate((("built", _RIGHT - 120), ("accepted", _RIGHT))):
         steps = _steps(edges, y.y(found[:, column]))
         marks.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}", class_=f"line {kind}"))
         marks.append(_text(f"\N{EM DASH} {kind}", at, 12, "end", kind))
-    return tag("figure", tag("figcaption", tag("b", "event rate")), _plot(x, y, *marks))
+    return tag("figure", tag("figcaption", tag("b", f"{level} rate")), _plot(x, y, *marks))

@@ -15,6 +15,7 @@ from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP, Context, seb_of
 from daqmill.ledger import Ledger
 from daqmill.monitor import problems
+from daqmill.monitor.words import main_counts
 
 # Seconds for which the engine may be too busy to answer.
 PATIENCE = 5
@@ -39,7 +40,7 @@ class Observer:
         self._log = problems.Log()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._run: int | None = None
-        self._began = self._listening_since = self._connected_at = time.monotonic()
+        self._began = self._listening_since = self._caught_up_at = time.monotonic()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._keep_looking, name="observer", daemon=True).start()
@@ -83,10 +84,8 @@ class Observer:
             "absent": raw["absent"],
             "disk": raw.get("disk") if raw["busy"] else None,
             "broker_connected": self._bus.connected,
-            "rates": {key: rates.get((TAP, key), 0.0) for key in problems.COUNTS},
-            "commit_age": min(
-                raw.get("gauges", {}).get("commit_age_seconds", 0), now - self._listening_since
-            ),
+            "rates": {key: rates.get((TAP, key), 0.0) for key in main_counts(None)},
+            "stalled_seconds": self._stalled(raw, now),
             "sources": {
                 name: self._source(name, raw, rates, now) for name in self.context.config.sources
             },
@@ -98,6 +97,17 @@ class Observer:
             self._log.update(problems.find(status), time.time())
         return status | {"problems": self._log.entries()}
 
+    def _stalled(self, raw: dict[str, Any], now: float) -> float:
+        """For how long data have waited with no commit. Slow sources are no stall."""
+        if raw["state"] not in ("running", "draining"):
+            self._caught_up_at = now
+            return 0.0
+        age: float = raw["gauges"]["commit_age_seconds"]
+        newer = (g.get("data_age_seconds", age) < age for g in raw["services"].values())
+        if not raw["gauges"]["slices_in_flight"] and not any(newer):
+            self._caught_up_at = now
+        return min(age, now - self._caught_up_at)
+
     def _rates(self, raw: dict[str, Any], now: float) -> dict[tuple[str, str], float]:
         totals = {
             (address, name): value
@@ -105,7 +115,7 @@ class Observer:
             for name, value in gauges.items()
             if name.endswith("_total")
         }
-        totals |= {(TAP, key): (raw.get("summary") or {}).get(key, 0) for key in problems.COUNTS}
+        totals |= {(TAP, key): count for key, count in main_counts(raw.get("summary")).items()}
         if not self._past or now >= self._past[-1][0] + 0.9 * _PERIOD:
             self._past.append((now, totals))
         rates = {}
@@ -132,7 +142,7 @@ class Observer:
             "down": address not in raw["services"],
             "ready": not active,
             "paused": raw["state"] == "paused",
-            "silent": gauges.get("silent") and source.role != "optional",
+            "silent": gauges.get("silent"),
             "ended": gauges.get("ended"),
             "full": source.live and fill >= _NEARLY_FULL,
             "quiet": source.live and overdue,

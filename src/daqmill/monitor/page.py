@@ -11,7 +11,7 @@ from daqmill.folders import run_folder
 from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.monitor.observer import Look, Observer
-from daqmill.monitor.words import HEALTH, TONES, moment, run_title, si, span
+from daqmill.monitor.words import HEALTH, TONES, main_level, moment, run_title, si, span
 
 _FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 _POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
@@ -63,7 +63,7 @@ class Page:
             note = f"since {moment(reset[1], date=False)}; the run's files keep everything"
         figures = list(charts.histograms(pictures, log))
         if status["summary"]:
-            figures.insert(0, charts.rates(look.history))
+            figures.insert(0, charts.rates(look.history, main_level(status["summary"])))
         if self._runs[0] != (turn := (status["run"], status["busy"])):
             self._runs = turn, self._past_runs()
         parts = {

@@ -9,8 +9,6 @@ from daqmill.monitor.words import si, span
 
 log = logging.getLogger(__name__)
 
-# The counts of a summary whose rates are followed.
-COUNTS = ("events", "accepted", "incomplete", "set_aside")
 _STALLED_SECONDS = 10
 _LITTLE_DISK = 0.05
 _REMEMBERED = 30
@@ -53,8 +51,8 @@ def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
-    if status["commit_age"] > _STALLED_SECONDS:
-        yield "stalled", f"Nothing has been written for {span(status['commit_age'])}."
+    if status["stalled_seconds"] > _STALLED_SECONDS:
+        yield "stalled", f"Nothing has been written for {span(status['stalled_seconds'])}."
     if rates["incomplete"]:
         yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
     if rates["set_aside"]:

@@ -6,7 +6,17 @@ from typing import Any
 
 from daqmill.monitor import charts
 from daqmill.monitor.markup import Html, join, static, table, tag
-from daqmill.monitor.words import TONES, count_tables, moment, run_title, si, span
+from daqmill.monitor.words import (
+    TONES,
+    count_tables,
+    count_title,
+    main_counts,
+    main_level,
+    moment,
+    run_title,
+    si,
+    span,
+)
 
 NAME = "report.html"
 _HEAD = Html(
@@ -22,12 +32,11 @@ _VERDICTS = {
 
 def tiles(summary: Mapping[str, Any], rates: Mapping[str, float]) -> Html:
     """The run's four main counts, each with its rate."""
-    titles = {"events": "events built", "set_aside": "set aside"}
     found = []
-    for key in ("events", "accepted", "incomplete", "set_aside"):
-        tone = "warn" if key in ("incomplete", "set_aside") and summary[key] else ""
+    for key, count in main_counts(summary).items():
+        tone = "warn" if key in ("incomplete", "set_aside") and count else ""
         rate = rates.get(key)
-        parts = tag("span", titles.get(key, key)), tag("b", f"{summary[key]:,}")
+        parts = tag("span", count_title(summary, key)), tag("b", f"{count:,}")
         found.append(
             tag("div", *parts, "" if rate is None else si(rate, "Hz"), class_=tone, id=key)
         )
@@ -39,6 +48,7 @@ def render(
 ) -> str:
     status, terms, seconds = summary["status"], summary["terms"], summary["seconds"]
     title, tone = run_title(summary["run"], terms), TONES[status]
+    counts, level = main_counts(summary), main_level(summary)
     facts = f"started {moment(summary['started'])}, took {span(seconds)}"
     notes = [summary.get("failure") or _VERDICTS[status]]
     notes += [f"{count:,} set aside: {cause}" for cause, count in summary["causes"].items()]
@@ -50,13 +60,13 @@ def render(
     if summary["warnings"]:
         body.append(tag("div", *(tag("p", w) for w in summary["warnings"]), class_="banner warn"))
     body.append(
-        tiles(summary, {key: summary[key] / (seconds or 1) for key in ("events", "accepted")})
+        tiles(summary, {key: counts[key] / (seconds or 1) for key in ("events", "accepted")})
     )
     body.append(tag("h2", "Rates and histograms"))
     if pictures:
         body += [Html('<input type="checkbox" id="log">'), tag("label", " log scale", for_="log")]
     for kind, log in ("linear", False), ("logarithmic", True):
-        figures = charts.rates(history), *charts.histograms(pictures, log)
+        figures = charts.rates(history, level), *charts.histograms(pictures, log)
         body.append(tag("div", *figures, class_=f"figures {kind}"))
     body.append(tag("h2", "Counts"))
     body += [table(head, rows, "counts") for head, rows in count_tables(summary)]

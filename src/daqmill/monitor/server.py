@@ -1,5 +1,6 @@
 """The HTTP server of a process: metrics and probes, and on the controller the API and the page."""
 
+import asyncio
 import hmac
 import os
 import re
@@ -106,14 +107,19 @@ def serving(
             observer = stack.enter_context(Observer(engine, bus, context))
             app.include_router(api.routes(observer, engine, scaler))
             app.include_router(Page(observer, http.local).routes())
-        server = uvicorn.Server(
+        server = _Server(
             uvicorn.Config(
                 _Gate(app, http), log_config=None, log_level="error", lifespan="off", ws="none"
             )
         )
         threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
-        stack.callback(setattr, server, "should_exit", True)
         yield
+
+
+class _Server(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """It lasts as long as the process, so it need not wake ten times a second to check."""
+        await asyncio.Event().wait()
 
 
 def _refusal(_: Request, error: Exception) -> Response:

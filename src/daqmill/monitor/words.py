@@ -29,6 +29,23 @@ _TABLES = {
 _TITLES = {"set_aside": "set aside", "after_end": "after stop", "prescaled": "after prescale"}
 
 
+def main_level(summary: Mapping[str, Any]) -> str:
+    """Not every configuration makes events."""
+    levels = summary["levels"]
+    return "event" if "event" in levels or not levels else str(next(iter(levels)))
+
+
+def main_counts(summary: Mapping[str, Any] | None) -> dict[str, int]:
+    """The counts that are shown first. Without a summary, they are zero."""
+    level = summary["levels"].get(main_level(summary), {}) if summary else {}
+    counts = {"events": level.get("built", 0), "accepted": level.get("accepted", 0)}
+    return counts | {key: summary[key] if summary else 0 for key in ("incomplete", "set_aside")}
+
+
+def count_title(summary: Mapping[str, Any], key: str) -> str:
+    return f"{main_level(summary)}s built" if key == "events" else _TITLES.get(key, key)
+
+
 def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[list[str]]]]:
     """The heading and the rows of each table that has any."""
     for title, columns in _TABLES.items():

@@ -1,0 +1,154 @@
+"""How soon a shifter sees things, and what watching costs: -m benchmarks.shift [PART...]"""
+
+import json
+import socket
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from daqmill.launch.broker import LocalBroker, free_ports
+from tests.monitor.shifts import Up, chromium, crates, fetch
+from tests.system.stack import wait_for
+
+TIMEOUT = 2
+ENTRIES = "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"
+
+
+class FrontEnd(threading.Thread):
+    """Sends a hit every 5 ms. Only those of channel 1, sent on request, reach the histogram."""
+
+    def __init__(self, port, zero):
+        super().__init__(daemon=True)
+        self._port, self._zero = port, zero
+        self.marks, self.alive, self.last_sent = 0, True, 0.0
+
+    def run(self):
+        def connected():
+            with suppress(ConnectionRefusedError):
+                return socket.create_connection(("127.0.0.1", self._port))
+
+        marked, self.socket = 0, wait_for(connected)
+        while self.alive:
+            self.last_sent, mark = time.monotonic(), marked < self.marks
+            self.socket.sendall(np.array([1e9 * (self.last_sent - self._zero), mark], "<u8"))
+            marked += mark
+            time.sleep(0.005)
+
+
+def cpu_seconds(processes):
+    """The scheduler's own count, which is finer than clock ticks."""
+    total = 0
+    for process in processes:
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            with suppress(OSError):
+                total += int((thread / "schedstat").read_text().split()[0])
+    return total / 1e9
+
+
+def live(folder):
+    ports, zero = dict(zip("ab", free_ports(2), strict=True)), time.monotonic()
+    source = {"format": "records", "listen": True, "tick": "1 ns", "timeout": f"{TIMEOUT} s"}
+    source["fields"] = {"time": "<u8", "channel": "<u8"}
+    tables = {
+        "build": {"by": "time"},
+        "sources": {n: source | {"url": f"tcp://127.0.0.1:{port}"} for n, port in ports.items()},
+        "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
+        "factories": {"marked": {"use": "marked.py:marked"}},
+        "histograms": {"marks": {"x": "marked.channel", "range": [0, 2]}},
+        "outputs": {"events": {"format": "parquet"}},
+    }
+    (folder / "marked.py").write_text("def marked(hits): return hits[hits.channel == 1]")
+    with ExitStack() as stack:
+        broker = stack.enter_context(LocalBroker())
+        up = stack.enter_context(Up(folder, tables, "--broker", broker.url, quiet=True))
+        ours = [up.process, *up.services()]
+        rabbit = [p for p in psutil.Process().children(recursive=True) if "beam" in p.name()]
+        time.sleep(1)
+        before = cpu_seconds(ours), cpu_seconds(rabbit)
+        time.sleep(3)
+        shares = (cpu_seconds(ours) - before[0]) / 3, (cpu_seconds(rabbit) - before[1]) / 3
+        print(
+            f"idle: {len(ours)} processes take {shares[0]:.1%} of a core, RabbitMQ {shares[1]:.1%}"
+        )
+
+        page = stack.enter_context(chromium()).new_page()
+        page.goto(up.page)
+        up.start()
+        front_ends = [FrontEnd(port, zero) for port in ports.values()]
+        for front_end in front_ends:
+            front_end.start()
+        wait_for(lambda: up.events() > 200)
+        delays = []
+        for count in range(1, 6):
+            front_ends[0].marks, began = count, time.monotonic()
+            page.wait_for_function(f"() => {ENTRIES} >= {count}", polling=20)
+            delays.append(time.monotonic() - began)
+        median, worst = statistics.median(delays), max(delays)
+        print(f"a hit is in the page's histogram after {median:.2f} s, at worst {worst:.2f} s")
+
+        front_ends[1].alive, seen = False, {}
+        looks = {
+            "in status": lambda: (
+                up.control.status()["sources"]["b"]["health"] in ("quiet", "silent")
+            ),
+            "on the page": lambda: "Source b " in page.inner_text("#banner"),
+        }
+
+        def named():
+            for where in [where for where, look in looks.items() if where not in seen and look()]:
+                seen[where] = time.monotonic() - front_ends[1].last_sent - TIMEOUT
+            return len(seen) == len(looks)
+
+        wait_for(named)
+        front_ends[0].alive = False
+        for where, seconds in seen.items():
+            print(f"a dead source is named {where} {seconds:.2f} s after its timeout")
+
+
+def cost(folder):
+    """One endless run, watched in every other second as by one page and Prometheus.
+
+    Throughput wavers by more than the effect, so the CPU time of the watching is measured too.
+    """
+    tables = crates(size="256 B")
+    for source in tables["sources"].values():
+        del source["rate"]
+    with Up(folder, tables | {"outputs": {}}, quiet=True) as up:
+        up.start()
+        wait_for(lambda: up.events() > 500_000)
+        rates = {False: [], True: []}
+        for turn in range(16):
+            watched, before, began = turn % 4 in (1, 2), up.events(), time.monotonic()
+            for step in range(3):
+                if watched:
+                    json.loads(fetch(up.url, "/api/page")[1])
+                if watched and not step and turn % 8 == 1:
+                    fetch(up.url, "/metrics")
+                time.sleep(max(began + (step + 1) / 3 - time.monotonic(), 0))
+            rates[watched].append((up.events() - before) / (time.monotonic() - began))
+        plain, watched = (statistics.mean(rates[key]) for key in (False, True))
+        error = sum(statistics.variance(r) / len(r) for r in rates.values()) ** 0.5 / plain
+        print(f"events a second: {plain:,.0f} unwatched, {watched:,.0f} watched")
+        print(f"watching costs {1 - watched / plain:.1%} of the throughput, +- {error:.1%}")
+        up.finish()
+        each = {}
+        for path in "/api/page", "/metrics":
+            before = cpu_seconds(up.services())
+            for _ in range(100):
+                fetch(up.url, path)
+            each[path] = (cpu_seconds(up.services()) - before) / 100
+        share = each["/api/page"] / 0.3 + each["/metrics"] / 5
+        print(f"one page and Prometheus take {share:.1%} of a core")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("live", "cost"):
+        with tempfile.TemporaryDirectory() as scratch:
+            {"live": live, "cost": cost}[part](Path(scratch))
