@@ -86,6 +86,7 @@ class Sorter:
         self._suspects: list[_Suspects] = []
         self._recent: list[I64] = []  # the keys of runs above the watermark, to spot repeats
         self.watermark, self._middle, self._bytes = START, START, 0
+        self._bytes_read = 0  # by this process, for its rate
         self.position: Any = None
         self.report: dict[str, Any] = {"read": 0, "lost": 0, "gaps": [], "absent": [], "damage": []}
         if checkpoint is not None:
@@ -118,7 +119,7 @@ class Sorter:
             self.counter.top if known else None,
             self.counter.bottom if known else None,
             sum(len(suspects.rows) for suspects in self._suspects),
-            self._bytes,
+            self._bytes_read,
             self.report,
             self._suspects[0].before if self._suspects else self._checkpoint(),
         )
@@ -223,6 +224,7 @@ class Sorter:
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD + sum(2 * len(d.raw) for d in chunk.damage)
             self._bytes += size
+            self._bytes_read += chunk.rows.nbytes
             # Staying below the newest rows means that a burst of wild keys does no harm either.
             floor = max(floor, min(self._window.push(size, self.counter.top), self._middle))
         if self._disorder is not None and self.report["read"]:
