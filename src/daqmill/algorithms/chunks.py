@@ -6,7 +6,7 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill.components import arrays
+from daqmill import arrays
 from daqmill.components.declare import unfolder
 from daqmill.fragments import offsets_of
 

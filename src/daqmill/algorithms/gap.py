@@ -6,9 +6,9 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
+from daqmill import arrays
 from daqmill.algorithms.timing import Timed, merged
 from daqmill.batch import Flag
-from daqmill.components import arrays
 from daqmill.components.declare import unfolder
 from daqmill.config.units import Time
 from daqmill.kernel import I64, U8, inline

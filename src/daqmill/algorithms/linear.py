@@ -5,7 +5,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays
+from daqmill import arrays
 from daqmill.components.declare import factory
 
 

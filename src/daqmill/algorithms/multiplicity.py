@@ -4,7 +4,7 @@ import awkward as ak
 import numpy as np
 from pydantic import NonNegativeInt
 
-from daqmill.components import arrays
+from daqmill import arrays
 from daqmill.components.declare import trigger
 from daqmill.kernel import Bool
 

@@ -5,8 +5,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
 from daqmill.algorithms.gap import Length
-from daqmill.components import arrays
 from daqmill.components.declare import factory
 from daqmill.kernel import I64, inline
 

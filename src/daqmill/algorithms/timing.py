@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays
-from daqmill.components.arrays import Layout
+from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64
 

@@ -5,8 +5,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays
-from daqmill.components.arrays import Layout
+from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.components.declare import folder
 from daqmill.kernel import I64
 

@@ -5,9 +5,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
 from daqmill.algorithms.gap import Length
 from daqmill.algorithms.timing import Timed
-from daqmill.components import arrays
 from daqmill.components.declare import unfolder
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays, per_event, stepwise
-from daqmill.components.arrays import Layout
+from daqmill import arrays
+from daqmill.arrays import Layout
+from daqmill.components import per_event, stepwise
 from daqmill.components.code import Code
 from daqmill.errors import RunError
 

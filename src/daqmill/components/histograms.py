@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
 from daqmill.batch import Batch
-from daqmill.components import arrays, inputs
+from daqmill.components import inputs
 from daqmill.components.graph import Node
 from daqmill.components.work import Work
 from daqmill.config.components import Histogram

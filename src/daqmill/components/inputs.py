@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.batch import Table
-from daqmill.components import arrays
-from daqmill.components.arrays import Layout
 from daqmill.components.graph import IDENTITY, RUN, TIMESLICE, UNTIL, Input, Node, link
 from daqmill.components.randomness import mixed
 from daqmill.components.work import Work, layout_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import awkward as ak
 
-from daqmill.components import arrays
+from daqmill import arrays
 
 
 class _Lazy:

@@ -11,8 +11,9 @@ import awkward as ak
 import numba
 import numpy as np
 
-from daqmill.components import arrays, lazy
-from daqmill.components.arrays import Layout
+from daqmill import arrays
+from daqmill.arrays import Layout
+from daqmill.components import lazy
 from daqmill.components.code import Code
 from daqmill.components.randomness import Random, event_random
 from daqmill.errors import ConfigError, RunError

@@ -9,8 +9,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
 from daqmill.batch import Batch
-from daqmill.components import arrays
 from daqmill.components.graph import Node
 from daqmill.components.inputs import picked
 from daqmill.components.work import layout_of

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 import xxhash
 
-from daqmill.components import arrays
+from daqmill import arrays
 from daqmill.kernel import U64
 
 # The constants of SplitMix64.

@@ -10,9 +10,10 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.batch import Batch
-from daqmill.components import arrays, calls, histograms, inputs, stepwise, unfolding
-from daqmill.components.arrays import Layout
+from daqmill.components import calls, histograms, inputs, stepwise, unfolding
 from daqmill.components.conditions import Intervals
 from daqmill.components.graph import Graph, Node
 from daqmill.components.randomness import Random, seeds

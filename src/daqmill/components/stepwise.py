@@ -8,8 +8,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays, inputs
-from daqmill.components.arrays import Layout
+from daqmill import arrays
+from daqmill.arrays import Layout
+from daqmill.components import inputs
 from daqmill.components.declare import Next
 from daqmill.components.graph import Node
 from daqmill.components.per_event import each

@@ -7,7 +7,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components import arrays, calls
+from daqmill import arrays
+from daqmill.components import calls
 from daqmill.components.code import bind, find
 from daqmill.components.randomness import Random, mixed
 from daqmill.rows import END, START

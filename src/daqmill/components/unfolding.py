@@ -7,9 +7,10 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.batch import Table
-from daqmill.components import arrays, calls
-from daqmill.components.arrays import Layout
+from daqmill.components import calls
 from daqmill.components.graph import IDENTITY, TIMESLICE, Node
 from daqmill.components.inputs import identity, shifted
 from daqmill.components.randomness import mixed

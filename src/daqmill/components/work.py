@@ -8,8 +8,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill.arrays import Layout, records
 from daqmill.batch import Aside, Batch, Collection, Flag, Table
-from daqmill.components.arrays import Layout, records
 from daqmill.components.graph import TIMESLICE, Graph, Node
 from daqmill.errors import RunError
 from daqmill.fragments import Fragments

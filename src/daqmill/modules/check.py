@@ -2,7 +2,7 @@
 
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
-from daqmill.formats.module import ModuleSource
+from daqmill.modules.source import ModuleSource
 from daqmill.modules.wiring import wire
 from daqmill.sources.address import module_of
 

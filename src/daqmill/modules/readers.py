@@ -25,7 +25,10 @@ def graph_of(reference: str, given: Mapping[str, Any], folder: Path) -> Graph:
     return wire(modules_in(given), folder, reference, "url")
 
 
-def read_bytes(graph: Graph, decoder: Decoder, position: Any) -> Reader:
+def read_bytes(
+    reference: str, given: Mapping[str, Any], folder: Path, decoder: Decoder, position: Any
+) -> Reader:
+    graph = graph_of(reference, given, folder)
     running, where = Running(graph, _as_bytes), _where(graph)
     stream = StreamReader(_Link(running), where, decoder, False, position)
     return _Reader(running, where, stream.read, position)

@@ -10,8 +10,8 @@ import awkward as ak
 import numpy as np
 import pyarrow as pa
 
+from daqmill.arrays import for_users
 from daqmill.batch import Collection, Flag, Table
-from daqmill.components.arrays import for_users
 from daqmill.errors import RunError
 from daqmill.fragments import Fragments, offsets_of
 from daqmill.kernel import U8

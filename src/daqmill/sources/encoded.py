@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from pydantic import model_validator
 
+from daqmill import plugins
 from daqmill.config.units import SECOND
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
@@ -125,9 +126,8 @@ class EncodedSource(Source):
 
     def _transport(self, position: Any) -> Reader:
         if (reference := module_of(self.url)) is not None:
-            from daqmill.modules.readers import graph_of, read_bytes  # they build on this file
-
-            return read_bytes(graph_of(reference, self._tables, self._folder), self, position)
+            read = plugins.load("transports", "module")  # modules build on this package
+            return cast(Reader, read(reference, self._tables, self._folder, self, position))
         if (address := self.address) and address.scheme == "udp":
             from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
 
