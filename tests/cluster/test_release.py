@@ -21,6 +21,7 @@ from tests.cluster.cluster import ROOT, Release, call, wait_for
 from tests.system.stack import write_config
 
 pytestmark = pytest.mark.timeout(900)
+PROMETHEUS = ROOT / ".tools/prometheus/bin/prometheus"
 CODE = f"--set-file=files.analysis.py={Path(__file__).with_name('analysis.py')}"
 
 
@@ -248,10 +249,11 @@ def prometheus(namespace):
                 return [series["metric"] for series in json.load(answer)["data"]["result"]]
         return []
 
+    options = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=error")
     with ExitStack() as stack:
         for command in (
             ["kubectl", "proxy", f"--port={proxy}"],
-            ["prometheus", f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"],
+            [PROMETHEUS, f"--web.listen-address=127.0.0.1:{port}", *options],
         ):
             process = stack.enter_context(subprocess.Popen(command, cwd=namespace.folder))
             stack.callback(process.kill)
