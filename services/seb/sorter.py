@@ -16,11 +16,10 @@ from daqmill.config.schema import Config
 from daqmill.config.units import SECOND
 from daqmill.kernel import I64, Bool
 from daqmill.rows import END, START, Rows
+from daqmill.sources.counter import Counter
 from daqmill.sources.source import Chunk, in_keys
+from daqmill.sources.unwrap import GOOD, OUT_OF_RANGE, UNCONFIRMED
 from daqmill.wire.codec import lean
-
-from .counter import Counter
-from .unwrap import GOOD, OUT_OF_RANGE, UNCONFIRMED
 
 # What a chunk costs to hold, beside its arrays.
 OVERHEAD = 1024

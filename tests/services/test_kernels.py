@@ -3,13 +3,13 @@
 from math import floor
 
 import numpy as np
-from daqmill.services.seb.counter import Counter
 from daqmill.services.seb.sorter import Sorter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.building.order import cells, merge, stable_order
 from daqmill.rows import END, Kind
+from daqmill.sources.counter import Counter
 from daqmill.sources.source import Chunk
 from tests.simulation.scripted import Readout, configure
 

@@ -1,12 +1,12 @@
 """`daqmill check`: validate a configuration, and show what it would run."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from daqmill.cli import app
+from daqmill.cli.options import ConfigFile, Settings
 
 
 class Drawing(StrEnum):
@@ -17,20 +17,27 @@ class Drawing(StrEnum):
 
 @app.command()
 def check(
-    config: Annotated[Path, typer.Argument(help="The TOML file.")],
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key.")
-    ] = None,
+    config: ConfigFile,
+    settings: Settings = None,
     draw: Annotated[
         Drawing, typer.Option(case_sensitive=False, help="How to print the topology.")
     ] = Drawing.TEXT,
+    offsets: Annotated[
+        bool, typer.Option("--offsets", help="Instead, measure each source's offset to the first.")
+    ] = False,
 ) -> None:
     """Validate a configuration, and print its stages and parameters."""
     from daqmill import preflight
     from daqmill.components import drawing
     from daqmill.config.load import load
 
-    plan = preflight.check(load(config, settings or ()))
+    loaded = load(config, settings or ())
+    plan = preflight.check(loaded)
+    if offsets:
+        from daqmill.sources.offsets import offset_advice
+
+        print(*offset_advice(loaded), sep="\n")
+        return
     print(getattr(drawing, draw.value)(plan))
     if draw is Drawing.TEXT and (rows := list(drawing.parameters(plan))):
         rows.insert(0, ("parameter", "value", "default"))

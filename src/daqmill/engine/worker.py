@@ -27,7 +27,8 @@ class Worker(Duty):
         self._guard = Guard(context.watch)
         self._sandbox = Sandbox(context.config, context.name)
         self._left: float | None = None
-        self._done = {f"{name}_total": 0.0 for name in ("slices", "events", "bytes", "busy_seconds")}
+        counted = ("slices", "events", "bytes", "busy_seconds")
+        self._done = {f"{name}_total": 0.0 for name in counted}
         post.work("stage", self._start, self._started)
 
     def _start(self) -> None:

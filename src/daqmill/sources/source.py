@@ -156,6 +156,11 @@ class Source(Section):
         self.__dict__.update({k: v for k, v in values.items() if k not in self.model_fields_set})
 
     @property
+    def given_offset(self) -> int | str:
+        """`offset` without the shift to the run's origin."""
+        return self._given_offset
+
+    @property
     def live(self) -> bool:
         """Whether the data can be read only once."""
         return False

@@ -12,8 +12,7 @@ from daqmill.errors import RunError
 from daqmill.kernel import I64, U8
 from daqmill.rows import END, FOLLOWS, FRAGMENT, PHYSICS, START, Rows
 from daqmill.sources.source import in_keys
-
-from .unwrap import COUNTER, steady, unwrap
+from daqmill.sources.unwrap import COUNTER, steady, unwrap
 
 _NO_FRAGMENTS = np.empty(0, FRAGMENT)
 _JUMP_IN_NUMBERS = 64

@@ -1,0 +1,99 @@
+"""Measures how far the keys of each source lie from those of the first."""
+
+import time
+from contextlib import ExitStack, closing
+from fractions import Fraction
+
+import numpy as np
+
+from daqmill.config.schema import Config
+from daqmill.kernel import I64
+from daqmill.rows import START
+from daqmill.sources.counter import Counter
+from daqmill.sources.source import in_keys
+from daqmill.sources.unwrap import GOOD
+
+_ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
+# So many hits are each compared with so many of the other source's, before and after.
+_HITS, _NEIGHBOURS = 40_000, 50
+# The logarithm of a likelihood ratio that chance does not reach in so many trials.
+_SIGNIFICANT = 25
+
+
+def offset_advice(config: Config) -> list[str]:
+    """A line for each source but the first. It reads the start of each, and live ones for 5 s."""
+    (reference, first), *others = _samples(config).items()
+    lines = []
+    for name, keys in others:
+        offset = config.sources[name].given_offset
+        if not len(keys) or not len(first):
+            lines.append(f"{name}: no data from {reference if len(keys) else name}")
+        elif config.build.by == "number":
+            apart = int(keys[0] - first[0])
+            lines.append(
+                f"{name}: starts at {keys[0]}, and {reference} at {first[0]}; if that is the same "
+                f"event, set sources.{name}.offset = {in_keys(offset) - apart}"
+            )
+        elif (found := peak(first, keys)) is None:
+            lines.append(f"{name}: no peak in the time difference to {reference}")
+        else:
+            centre, spread, pairs = found
+            better = (in_keys(offset) - centre) / 1000
+            lines.append(
+                f"{name} - {reference}: peak at {centre / 1000:.1f} ns, +-{spread / 1000:.1f} ns, "
+                f'from {pairs:,} pairs; set sources.{name}.offset = "{better:.1f} ns"'
+            )
+    return lines or [f"{reference} is the only source, so there is no offset to measure"]
+
+
+def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
+    """The median, half width and size of the strongest excess in `second - first`, both sorted."""
+    first = first[(first >= second[0]) & (first <= second[-1])][:_HITS]
+    near = second.searchsorted(first)[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
+    apart = np.sort(
+        (second.take(near, mode="clip") - first[:, None])[(near >= 0) & (near < len(second))]
+    )
+    if len(apart) < 2:
+        return None
+    # Chance alone gives so many differences for each picosecond.
+    density = len(first) * len(second) / max(int(second[-1] - second[0]), 1)
+    best, found, width = float(_SIGNIFICANT), None, 1000
+    while density * width < len(first) / 4:
+        counts = apart.searchsorted(apart + width, "right") - np.arange(len(apart))
+        count, chance = int(counts.max()), density * width
+        score = count * np.log(count / chance) - (count - chance) if count > max(chance, 5) else 0
+        if score > best:
+            # A pulser gives equal peaks, a period apart: take the nearest.
+            starts = np.flatnonzero(counts >= 0.9 * count)
+            start = apart[starts[np.abs(apart[starts]).argmin()]]
+            best, found = (
+                score,
+                apart[(apart >= start - width // 2) & (apart <= start + 3 * width // 2)],
+            )
+        width *= 2
+    if found is None:
+        return None
+    low, middle, high = np.percentile(found, [16, 50, 84])
+    return round(middle), round((high - low) / 2), len(found)
+
+
+def _samples(config: Config) -> dict[str, I64]:
+    """The first keys of every source, sorted. Live sources are read side by side."""
+    counters = {name: Counter(config, name) for name in config.sources}
+    keys: dict[str, list[I64]] = {name: [] for name in config.sources}
+    with ExitStack() as stack:
+        readers = {n: stack.enter_context(closing(s.open())) for n, s in config.sources.items()}
+        deadline = time.monotonic() + _SECONDS
+        while readers:
+            for name, reader in list(readers.items()):
+                chunk, counter = reader.read(_CHUNK_BYTES), counters[name]
+                if len(chunk.rows):
+                    if not keys[name]:
+                        value = counter.first_value(chunk.rows, insist=True) or 0
+                        counter.start(value, counter.first_key(value), Fraction(0))
+                    key, verdict, _ = counter.keys(chunk.rows, START)
+                    keys[name].append(key if verdict is None else key[verdict == GOOD])
+                late = config.sources[name].live and time.monotonic() > deadline
+                if chunk.last or late or sum(map(len, keys[name])) > _ROWS:
+                    del readers[name]
+    return {name: np.sort(np.concatenate([np.empty(0, np.int64), *k])) for name, k in keys.items()}
