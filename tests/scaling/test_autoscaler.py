@@ -10,11 +10,12 @@ class Deployment:
 
     names = {"mapper": "daq-mapper"}
 
-    def __init__(self, least, most):
+    def __init__(self, least, most, uid="first"):
+        self.uid = uid
         self.replicas, self.policy = 1, Policy(least, most, 10, 60)
 
     def read(self, pool):
-        return self.replicas, self.policy
+        return self.replicas, self.policy, self.uid
 
     def resize(self, pool, replicas):
         self.replicas = replicas
@@ -32,6 +33,12 @@ def test_scaling_by_hand_lasts_until_the_chart_gives_another_number(tmp_path):
     mappers.policy = Policy(3, 3, 10, 60)
     restarted.adjust("mapper", 2)
     assert mappers.replicas == 3
+
+
+def test_a_new_release_on_an_old_volume_gets_its_workers(tmp_path):
+    for mappers in Deployment(3, 3), Deployment(3, 3, uid="second"):
+        Autoscaler(mappers, tmp_path, dict).adjust("mapper", 1)
+        assert mappers.replicas == 3
 
 
 def test_a_pool_that_scales_by_itself_refuses_a_size_beyond_its_bounds(tmp_path):

@@ -28,9 +28,10 @@ class Autoscaler:
         """`services` gives the gauges of those that are alive, by address."""
         self._deployments, self._services = deployments, services
         self._governors: dict[str, Governor] = {}
-        # The bounds that were last imposed, so that a restart does not undo `daqmill scale`.
+        # The bounds that were last imposed, and on which Deployment: a restart must not undo
+        # `daqmill scale`, but this volume may have outlasted an earlier release.
         self._file = folder / ".scaling.json"
-        self._imposed: dict[str, list[int]] = {}
+        self._imposed: dict[str, list[object]] = {}
         if self._file.exists():
             self._imposed = json.loads(self._file.read_text())["bounds"]
         self._complaints: dict[str, str] = {}
@@ -58,12 +59,12 @@ class Autoscaler:
 
     def adjust(self, pool: str, now: float) -> None:
         with self._lock:
-            replicas, policy = self._deployments.read(pool)
+            replicas, policy, uid = self._deployments.read(pool)
             if pool not in self._governors or self._governors[pool].policy != policy:
                 self._governors[pool] = Governor(policy)
             workers = {a: g for a, g in self._services().items() if a.partition(".")[0] == pool}
             wanted = self._governors[pool].wanted(replicas, workers, now)
-            bounds = [policy.least, policy.most]
+            bounds = [uid, policy.least, policy.most]
             if changed := self._imposed.get(pool) != bounds:
                 wanted = policy.bounded(wanted)
             if wanted != replicas:

@@ -26,14 +26,14 @@ class Deployments:
         self._api, self._namespace = client.AppsV1Api(), given["namespace"]
         self.names: dict[str, str] = given["deployments"]  # by pool
 
-    def read(self, pool: str) -> tuple[int, Policy]:
-        """The replicas that are asked for now, and what the chart's values say."""
+    def read(self, pool: str) -> tuple[int, Policy, str]:
+        """The replicas that are asked for now, what the chart's values say, and its UID."""
         found = self._call(self._api.read_namespaced_deployment, pool)
         try:
             policy = Policy(**json.loads(found.metadata.annotations[_ANNOTATION]))
         except (KeyError, TypeError, ValueError):
             raise RunError(f"{self.names[pool]}: its annotation {_ANNOTATION} is damaged") from None
-        return found.spec.replicas, policy
+        return found.spec.replicas, policy, found.metadata.uid
 
     def resize(self, pool: str, replicas: int) -> None:
         patch = [{"op": "add", "path": "/spec/replicas", "value": replicas}]
