@@ -56,7 +56,11 @@ class Namespace:
 
     def describe(self):
         print(self.kubectl("get", "pods,pvc", check=False))
-        print(self.kubectl("get", "events", "--field-selector=type=Warning,reason!=Unhealthy", check=False))
+        print(
+            self.kubectl(
+                "get", "events", "--field-selector=type=Warning,reason!=Unhealthy", check=False
+            )
+        )
         logs = ("-l", "daqmill/role", "--prefix", "--tail=25", "--max-log-requests=99")
         print(self.kubectl("logs", *logs, check=False))
 

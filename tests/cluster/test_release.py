@@ -117,6 +117,28 @@ def test_deleted_pods_and_an_upgrade_lose_and_repeat_nothing(namespace):
     assert release.last_run().summary["configuration"]["factories"]["slow"]["seconds"] == 0
 
 
+def test_broken_code_is_mended_by_an_upgrade_and_a_new_release_goes_on_counting(namespace):
+    slow = {"use": "lib/analysis.py:slow", "seconds": 0, "pool": "Big_GPU"}
+    config = experiment(namespace.folder, "a", slow, events=1000)
+    # Nothing needs this factory, so the plain mapper is a spare.
+    values = {"settings": ['factories.unused={use = "lib/analysis.py:slow", seconds = 0}']}
+    values["settings"] += ['outputs.events.collections=["fragments", "slow"]', "replicas.Big_GPU=2"]
+    options = (f"--set-file=config={config}", CODE.replace("files.", "files.lib/"))
+    release = Release(namespace)
+    release.helm(
+        "install", options[0], "--wait=hookOnly", files={"lib/analysis.py": "1 +"}, **values
+    )
+    wait_for(lambda: "SyntaxError" in namespace.kubectl("logs", "daq-tap-0", check=False))
+    for verb, number in ("upgrade", 1), ("install", 2):
+        release.helm(verb, *options, **values)
+        wait_for(lambda: release.workers("Big_GPU") == 2 and release.status()["state"] == "ready")
+        run = release.take()
+        assert run.summary["run"] == number
+        assert_true(run, config)
+        release.helm("uninstall", "--wait")
+        wait_for(lambda: not namespace.get("pods")["items"])
+
+
 def test_mappers_follow_the_load(namespace):
     # For its first 40 s, the run has work for three mappers.
     slow = {"seconds": 3e-3, "until": 40_000}
