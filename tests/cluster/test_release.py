@@ -1,4 +1,4 @@
-"""The chart on a real Kubernetes. With -s, the tests print the figures of docs/kubernetes.md."""
+"""The chart on a real Kubernetes. With -s, the tests print what they measure."""
 
 import base64
 import json
