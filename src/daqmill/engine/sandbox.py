@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -78,7 +79,7 @@ def cause_of_death(exit_code: int) -> str:
 
 def _keep(requests: IO[bytes], answers: IO[bytes]) -> None:
     worker, lifeline = os.getppid(), Lifeline()
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while True:
         request = records.read(requests)
         deaths: dict[Call, str] = {}
         answer = None
@@ -158,4 +159,6 @@ if __name__ == "__main__":
     # What user code prints must not get among the answers.
     _answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    _keep(os.fdopen(os.dup(0), "rb"), _answers)
+    with suppress(BrokenPipeError, EOFError):  # the worker has died
+        _keep(os.fdopen(os.dup(0), "rb"), _answers)
+    os._exit(0)
