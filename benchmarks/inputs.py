@@ -1,5 +1,6 @@
 """The inputs of the benchmarks, each with what a right result must be."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,16 @@ class Crates:
                 for numbers in self._pieces(np.arange(1, self.events + 1, dtype="u4")):
                     file.write(mbs_events(numbers, [source], self.payload))
         return self
+
+    def touch_memory(self):
+        """Fill and free as much memory as the output takes, right before a timed run.
+
+        A virtual machine hands free pages back to its host within seconds, and getting them
+        again can take longer than the run.
+        """
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            for _ in range(self.events * self.event_bytes * 5 // 4 >> 20):
+                file.write(bytes(1 << 20))
 
     def verify(self, paths, count=None, every=1):
         """The files hold, byte for byte, every `every`th event; or the first `count` of those."""

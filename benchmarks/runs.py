@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,6 @@ import numpy as np
 import daqmill
 from benchmarks import peers
 from tests.system.stack import Stack, write_config
-
-
-@daqmill.trigger
-def tenth(keys):
-    return keys.key % 10 == 0
 
 
 def building(crates, urls=None, every=1, transport="auto"):
@@ -27,7 +23,7 @@ def building(crates, urls=None, every=1, transport="auto"):
         "outputs": {"events": {"format": "lmd", "select": "accepted"}},
     }
     if every > 1:
-        tables["triggers"] = {"tenth": {"use": f"{Path(__file__)}:tenth"}}
+        tables["triggers"] = {"tenth": {"use": f"{Path(__file__).with_name('tenth.py')}:tenth"}}
     return write_config(crates.folder, tables)
 
 
@@ -49,9 +45,21 @@ def clustering(path):
     )
 
 
-def run(config, broker, verify):
-    """Events a second, from the first read to the last commit."""
+@contextmanager
+def started(config, broker, prepare):
+    """`prepare` is called once the imports are done, and before the first read."""
     with Stack(config, *["--broker", broker] * bool(broker), quiet=True) as stack:
+        while not stack.folder.parent.exists() and stack.process.poll() is None:
+            time.sleep(0.001)
+        stack.process.suspend()
+        prepare()
+        stack.process.resume()
+        yield stack
+
+
+def run(config, broker, verify, prepare=lambda: None):
+    """Events a second, from the first read to the last commit."""
+    with started(config, broker, prepare) as stack:
         if stack.process.wait():
             sys.exit(stack.log)
     summary = json.loads((stack.folder / "summary.json").read_text())
@@ -62,12 +70,16 @@ def run(config, broker, verify):
 
 def build_rate(crates, broker, every=1, transport="auto"):
     config = building(crates, every=every, transport=transport)
-    return run(config, broker, lambda out: crates.verify(sorted(out.glob("*.lmd")), every=every))
+
+    def verify(folder):
+        crates.verify(sorted(folder.glob("*.lmd")), every=every)
+
+    return run(config, broker, verify, crates.touch_memory)
 
 
 def live_rate(crates, broker, urls):
     """A live run does not end by itself, so it is timed as DABC is."""
-    with Stack(building(crates, urls), *["--broker", broker] * bool(broker), quiet=True) as stack:
+    with started(building(crates, urls), broker, crates.touch_memory) as stack:
         rate = peers.growth_rate(crates, lambda: stack.folder.glob("events-*"))
         stack.stop()
     crates.verify(sorted(stack.folder.glob("*.lmd")), count=int(0.89 * crates.events))

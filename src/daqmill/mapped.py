@@ -24,11 +24,11 @@ class Place(NamedTuple):
 
 
 class _Mapping:
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+    def __init__(self, descriptor: int, offset: int, size: int, populate: bool) -> None:
         lead, status = offset % mmap.ALLOCATIONGRANULARITY, os.fstat(descriptor)
         if offset + size > status.st_size:
             raise OSError("it has become shorter since it was read")
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0) * populate
         address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -42,9 +42,12 @@ class _Mapping:
         }
 
 
-def mapped(descriptor: int, offset: int, size: int) -> U8:
-    """Read-only, and mapped for as long as an array refers to it."""
-    return np.asarray(_Mapping(descriptor, offset, size))
+def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8:
+    """Read-only, and mapped for as long as an array refers to it.
+
+    `populate` is quicker if all of it will be read, and wasted if not.
+    """
+    return np.asarray(_Mapping(descriptor, offset, size, populate))
 
 
 def place_of(memory: bytes | memoryview) -> Place | None:

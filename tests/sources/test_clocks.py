@@ -59,4 +59,4 @@ def test_different_origins_need_the_users_word(sources):
 )
 def test_an_unclear_origin_is_refused(origin, by, message):
     with pytest.raises(ConfigError, match=message):
-        configured(COMPASS | {"origin": origin}, COMPASS | {"origin": NOON}, by=by)
+        configured(RABBIT | {"origin": origin}, RABBIT | {"origin": NOON}, by=by)

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when called, so that `--help` is quick."""
 
+import gc
 import sys
 
 import typer
@@ -16,6 +17,8 @@ app = typer.Typer(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Services set this back; see `keep_memory`.
+    gc.set_threshold(200_000)
     from daqmill.cli import check, control, convert, dump, init, run  # noqa: F401
 
     try:

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import platform
 
+import pyarrow as pa
+
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -11,6 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 def keep_memory() -> None:
     # Imports have made objects that would be searched for garbage again and again.
     gc.freeze()
+    gc.set_threshold(2000)
     # By default glibc hands large arrays back at once, and every new one costs page faults.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
@@ -18,3 +21,4 @@ def keep_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         # Arrays are made on one thread and freed on another, so one heap serves them best.
         mallopt(_M_ARENA_MAX, 1)
+        pa.set_memory_pool(pa.system_memory_pool())

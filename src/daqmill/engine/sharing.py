@@ -41,7 +41,9 @@ class Sharing:
                 suppress(KeyError, OSError),
                 self._inputs[place.device, place.inode].open() as file,
             ):
-                frame = mapped(file.fileno(), place.offset, payload.sizes[place.frame]).data
+                frame = mapped(
+                    file.fileno(), place.offset, payload.sizes[place.frame], populate=False
+                ).data
                 if place_of(frame) == (place.device, place.inode, place.offset):
                     found[place.frame] = frame
         return found

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -41,6 +42,7 @@ def serve(
     """
     faulthandler.enable(2)
     keep_memory()
+    sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None

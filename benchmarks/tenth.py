@@ -1,0 +1,6 @@
+import daqmill
+
+
+@daqmill.trigger
+def tenth(keys):
+    return keys.key % 10 == 0
