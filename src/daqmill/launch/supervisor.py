@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import wait
@@ -101,4 +101,5 @@ def _supervise(
             log.warning("RabbitMQ died; restarting it")
             local.start()
         if stop.is_set() and children[0].process.pid:
-            os.kill(children[0].process.pid, signal.SIGINT)
+            with suppress(ProcessLookupError):  # it may have ended the run just now
+                os.kill(children[0].process.pid, signal.SIGINT)
