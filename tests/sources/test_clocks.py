@@ -58,5 +58,6 @@ def test_different_origins_need_the_users_word(sources):
     ],
 )
 def test_an_unclear_origin_is_refused(origin, by, message):
+    source = COMPASS if by == "time" else RABBIT
     with pytest.raises(ConfigError, match=message):
-        configured(RABBIT | {"origin": origin}, RABBIT | {"origin": NOON}, by=by)
+        configured(source | {"origin": origin}, source | {"origin": NOON}, by=by)
