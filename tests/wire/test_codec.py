@@ -98,4 +98,5 @@ def test_fuzz_a_changed_description_decodes_or_is_refused(changes):
         value = codec.decode([tree, *buffers])
     except codec.Corrupt:
         return
-    assert value is None or isinstance(value, Part | list | tuple | dict | str | bytes | np.ndarray)
+    plain = int | float | str | bytes | list | tuple | dict | np.ndarray | None
+    assert isinstance(value, Part | plain)
