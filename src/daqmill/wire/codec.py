@@ -48,6 +48,7 @@ def decode(frames: Sequence[Frame]) -> Any:
         LookupError,
         OverflowError,
         RecursionError,
+        SyntaxError,
         TypeError,
         ValueError,
     ) as error:
