@@ -1,4 +1,5 @@
-# The local stack in Docker, with Prometheus and Grafana. See "Docker Compose" in docs/kubernetes.md.
+# The local stack in Docker, with Prometheus and Grafana.
+# See "Docker Compose" in docs/operating/kubernetes.md.
 name: daqmill
 
 x-service: &service

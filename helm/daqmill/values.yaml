@@ -1,4 +1,4 @@
-# docs/kubernetes.md has examples of all of these.
+# docs/operating/kubernetes.md has examples of all of these.
 
 image:
   repository: daqmill

@@ -1,4 +1,4 @@
-"""These tests need a cluster: see "Tests" in docs/kubernetes.md."""
+"""These tests need a cluster: see "Tests" in docs/operating/kubernetes.md."""
 
 import os
 

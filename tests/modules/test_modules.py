@@ -281,7 +281,7 @@ def test_wrong_wiring_is_refused_before_the_run(config, message):
 
 
 def test_the_asynchronous_module_of_the_manual_works(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/modules.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/writing/modules.md").read_text()
     (tmp_path / "bundle.py").write_text(manual.split("```python")[-1].split("```")[0])
     bundle = {"use": f"{tmp_path}/bundle.py:Bundle", "inputs": {"items": "a"}, "most": 7}
     assert rows_of(read(tables(a=use("count"), b=bundle))) == DOUBLES

@@ -28,7 +28,7 @@ def test_the_dashboards_are_current(tmp_path):
 
 
 def test_every_metric_is_documented():
-    text = (ROOT / "docs/metrics.md").read_text()
+    text = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in HELP if f"`{name}`" not in text] == []
 
 
