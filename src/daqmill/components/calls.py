@@ -29,7 +29,7 @@ def start(code: Code, outputs: Sequence[str]) -> Function:
 
 def collections(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]:
     """A result as a layout for each of `names`."""
-    if len(names) == 1 and not (isinstance(result, Mapping) and names[0] in result):
+    if len(names) == 1 and not (isinstance(result, Mapping) and list(result) == [*names]):
         result = {names[0]: result}
     elif isinstance(result, tuple) and len(result) == len(names):
         result = dict(zip(names, result, strict=True))

@@ -47,6 +47,11 @@ class Code:
         return self.declared.kind == "unfolder" and list(self.arguments) == _STEPWISE
 
     @property
+    def foreign(self) -> bool:
+        """Whether it is not daqmill's own."""
+        return not self.target.__module__.startswith("daqmill.")
+
+    @property
     def function(self) -> Any:
         """What takes the inputs: the function, or the method of the class."""
         target = self.target

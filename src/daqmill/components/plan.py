@@ -10,38 +10,29 @@ from daqmill.components.graph import Graph
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.processors import ProcessorSink
 from daqmill.components.runner import Runner
-from daqmill.components.schedule import Leg, schedule
+from daqmill.components.schedule import ROLES, Stage, schedule
 from daqmill.components.wiring import wire
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 from daqmill.guard import Guard
 from daqmill.outputs.sink import RunInfo, Sink
 
-_ROLES = ("atp", "unfolder", "mapper", "folder")
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One stop of a slice between assembly and the tap. The first is the ATP's."""
-
-    role: str  # "atp", "unfolder", "mapper" or "folder"
-    pool: str  # the workers that run it: the role's own name, unless a factory names a pool
-    description: str
-    foreign: bool  # whether it runs code that is not daqmill's own
-
 
 @dataclass(frozen=True)
 class Plan:
-    stages: tuple[Stage, ...]
+    stages: list[Stage]
     reach: int  # the ATP also builds the keys this far before and after a slice
     recall: bool  # whether it also builds the latest earlier event of each kind but physics
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
-    legs: list[Leg]
+
+    @property
+    def legs(self) -> list[Stage]:
+        return self.stages
 
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
-        return Runner(self.graph, self.legs, self.reach, pool)
+        return Runner(self.graph, self.stages, self.reach, pool)
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
         """Open the outputs, processors and histograms, each with its state by the same name."""
@@ -65,14 +56,20 @@ def compile_plan(config: Config) -> Plan:
     """Import the components and wire them. Raises ConfigError."""
     config = as_recorded(config)[0]
     graph = wire(config)
-    legs, reach = schedule(graph)
+    stages, reach = schedule(graph)
     if (
         reach
         and config.build.level == "timeslice"
         and any(isinstance(source, ReadySource) for source in config.sources.values())
     ):
         reach += config.build.timeslice  # a replayed timeslice lies at its start, hits and all
-    pools = {*_ROLES, *(leg.pool for leg in legs)}
+    _check_pools(config, stages)
+    recall = any(node.kind == "condition" and node.inputs for node in stages[0].nodes)
+    return Plan(stages, reach, recall, graph.written, graph)
+
+
+def _check_pools(config: Config, stages: list[Stage]) -> None:
+    pools = {*ROLES, *(stage.pool for stage in stages)}
     pools |= {factory.pool for factory in config.factories.values() if factory.pool}
     for name in pools & {"seb", "controller", "tap"}:
         raise ConfigError(f"pool: {name!r} is a service that runs no components; rename the pool")
@@ -82,13 +79,3 @@ def compile_plan(config: Config) -> Plan:
     for name in config.replicas:
         if name not in pools:
             raise ConfigError(f"replicas: unknown key {name!r}; {suggest(name, pools)}")
-    stages = []
-    for leg in legs:
-        steps = [f"build {config.build.level}s"] if leg.pool == "atp" else []
-        steps += [node.name for node in leg.nodes if node.kind != "decision"]
-        homes = (node.code.target.__module__ for node in leg.nodes if node.code)
-        foreign = any(not home.startswith("daqmill.") for home in homes)
-        role = leg.pool if leg.pool in _ROLES else "mapper"
-        stages.append(Stage(role, leg.pool, ", ".join(steps), foreign))
-    recall = any(node.kind == "condition" and node.inputs for node in legs[0].nodes)
-    return Plan(tuple(stages), reach, recall, graph.written, graph, legs)

@@ -17,7 +17,7 @@ from daqmill.components import calls, histograms, inputs, stepwise, unfolding
 from daqmill.components.conditions import Intervals
 from daqmill.components.graph import Graph, Node
 from daqmill.components.randomness import Random, seeds
-from daqmill.components.schedule import Leg
+from daqmill.components.schedule import Stage
 from daqmill.components.work import Work
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError
@@ -37,8 +37,8 @@ def starting(where: str) -> Iterator[None]:
 class Runner:
     """The components of one pool, ready to run."""
 
-    def __init__(self, graph: Graph, legs: list[Leg], reach: int, pool: str) -> None:
-        self._graph, self._legs = graph, legs
+    def __init__(self, graph: Graph, stages: list[Stage], reach: int, pool: str) -> None:
+        self._graph, self._stages = graph, stages
         self._functions: dict[Node, calls.Function] = {}
         self._intervals: dict[Node, Intervals] = {}
         self._resources: dict[str, tuple[int | None, Any]] = {}
@@ -47,7 +47,7 @@ class Runner:
             or any(wanted.name == "random" for wanted in node.inputs.values())
             for node in graph.nodes
         )
-        for node in (node for leg in legs if leg.pool == pool for node in leg.nodes):
+        for node in (node for stage in stages if stage.pool == pool for node in stage.nodes):
             if node.kind == "condition":
                 self._intervals[node] = Intervals(node, graph.config, reach)
             elif node.code:
@@ -58,11 +58,11 @@ class Runner:
                         self._functions[node] = calls.start(node.code, list(node.outputs))
                 self._shared(node, None)
 
-    def __call__(self, stage: int, batch: Batch, guard: Guard) -> Batch:
-        leg, work = self._legs[stage], Work(self._graph, batch)
-        if stage == 0:
+    def __call__(self, index: int, batch: Batch, guard: Guard) -> Batch:
+        stage, work = self._stages[index], Work(self._graph, batch)
+        if index == 0:
             work.count_flags(self._graph.config.build.level)
-        for node in leg.nodes:
+        for node in stage.nodes:
             began = time.perf_counter()
             try:
                 self._step(node, work, guard)
@@ -76,8 +76,8 @@ class Runner:
                 for level in node.frees:
                     if level in work.tables:
                         work.drop_rejected(level)
-        last = stage == len(self._legs) - 1
-        work.keep(leg.keeps, last)
+        last = index == len(self._stages) - 1
+        work.keep(stage.keeps, last)
         if last:
             work.close()
         return work.done()
@@ -177,7 +177,7 @@ class Runner:
                 return {"": calls.verdicts(result, count)}
             if node.kind == "unfolder":
                 made = unfolding.children(result, names, count)
-                return unfolding.placed(node, made, key[part], end[part])
+                return unfolding.placed(node, made, key[part], end[part], table)
             return calls.collections(result, names, count)
 
         def tolerant(first: int, stop: int) -> dict[str, Layout]:

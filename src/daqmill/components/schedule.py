@@ -6,19 +6,35 @@ from dataclasses import dataclass, field
 from daqmill.components.graph import TIMESLICE, Graph, Node
 from daqmill.errors import ConfigError, suggest
 
+ROLES = ("atp", "unfolder", "mapper", "folder")
 _POOLS = {"unfolder": "unfolder", "join": "unfolder", "folder": "folder"}
 
 
 @dataclass
-class Leg:
-    """The nodes of one stage."""
+class Stage:
+    """One stop of a slice between assembly and the tap. The first is the ATP's."""
 
-    pool: str
+    pool: str  # the workers that run it: one of ROLES, or a pool that a factory names
     nodes: list[Node] = field(default_factory=list)
+    builds: str = ""  # the level that the ATP assembles first
     keeps: set[tuple[str, str]] = field(default_factory=set)  # (level, collection), after it
 
+    @property
+    def role(self) -> str:
+        return self.pool if self.pool in ROLES else "mapper"
 
-def schedule(graph: Graph) -> tuple[list[Leg], int]:
+    @property
+    def description(self) -> str:
+        names = [node.name for node in self.nodes if node.kind != "decision"]
+        return ", ".join([f"build {self.builds}s", *names] if self.builds else names)
+
+    @property
+    def foreign(self) -> bool:
+        """Whether it runs code that is not daqmill's own."""
+        return any(node.code.foreign for node in self.nodes if node.code)
+
+
+def schedule(graph: Graph) -> tuple[list[Stage], int]:
     """The stages, and how far beyond a slice the ATP must build."""
     _sorted(graph.nodes)  # a cycle is refused even if nothing needs it
     nodes = _sorted(_roots(graph))
@@ -29,11 +45,11 @@ def schedule(graph: Graph) -> tuple[list[Leg], int]:
         if decision and not node.sees_rejected and node not in _sorted([decision]):
             node.needs.append(decision)
     nodes = _sorted(nodes)
-    legs = _automatic(graph, nodes) if graph.config.stages is None else _explicit(graph, nodes)
-    order = [node for leg in legs for node in leg.nodes]
+    stages = _automatic(graph, nodes) if graph.config.stages is None else _explicit(graph, nodes)
+    order = [node for stage in stages for node in stage.nodes]
     _mark_frees(graph, order)
-    _mark_keeps(graph, legs)
-    return legs, _mark_margins(graph, order)
+    _mark_keeps(graph, stages)
+    return stages, _mark_margins(graph, order)
 
 
 def _roots(graph: Graph) -> list[Node]:
@@ -88,39 +104,40 @@ def _pool(node: Node) -> str | None:
     return getattr(node.section, "pool", None) or _POOLS.get(node.kind, "mapper")
 
 
-def _automatic(graph: Graph, nodes: list[Node]) -> list[Leg]:
+def _automatic(graph: Graph, nodes: list[Node]) -> list[Stage]:
     first = [node for node in nodes if node.kind == "condition"]
     decision = graph.levels[graph.config.build.level].decision
     for trigger in decision.needs if decision else ():
         needed = _sorted([trigger])
         if all(_pool(node) in (None, "mapper") for node in needed):
             first += needed
-    legs = [Leg("atp", _sorted(first))]
-    done = set(legs[0].nodes)
+    stages = [Stage("atp", _sorted(first), graph.config.build.level)]
+    done = set(stages[0].nodes)
     waiting = [node for node in nodes if node not in done and node.kind != "histogram"]
     while waiting:
         ready = [node for node in waiting if done.issuperset(node.needs)]
-        node = min(ready, key=lambda n: (_pool(n) is not None, _pool(n) != legs[-1].pool))
-        if (pool := _pool(node)) and pool != legs[-1].pool:
-            legs.append(Leg(pool))
-        legs[-1].nodes.append(node)
+        node = min(ready, key=lambda n: (_pool(n) is not None, _pool(n) != stages[-1].pool))
+        if (pool := _pool(node)) and pool != stages[-1].pool:
+            stages.append(Stage(pool))
+        stages[-1].nodes.append(node)
         done.add(node)
         waiting.remove(node)
     # Last, so that they hold no event that fails later.
-    legs[-1].nodes += [node for node in nodes if node.kind == "histogram"]
-    return legs
+    stages[-1].nodes += [node for node in nodes if node.kind == "histogram"]
+    return stages
 
 
-def _explicit(graph: Graph, nodes: list[Node]) -> list[Leg]:
+def _explicit(graph: Graph, nodes: list[Node]) -> list[Stage]:
     components = {node.name: node for node in [*graph.nodes, *graph.idle] if node.code}
-    legs = [Leg("atp", [node for node in nodes if node.kind == "condition"])]
-    done = set(legs[0].nodes)
-    for place, stop in enumerate(graph.config.stages or ()):
-        if stop.pool == "atp" and place:
+    conditions = [node for node in nodes if node.kind == "condition"]
+    stages = [Stage("atp", conditions, graph.config.build.level)]
+    done = set(stages[0].nodes)
+    for place, listed in enumerate(graph.config.stages or ()):
+        if listed.pool == "atp" and place:
             raise ConfigError(f"stages.{place}.pool: only the first stage can be the ATP's")
-        if stop.pool != "atp":
-            legs.append(Leg(stop.pool))
-        for name in stop.run:
+        if listed.pool != "atp":
+            stages.append(Stage(listed.pool))
+        for name in listed.run:
             if name not in components:
                 raise ConfigError(
                     f"stages.{place}.run: no component {name!r}; {suggest(name, components)}"
@@ -137,12 +154,12 @@ def _explicit(graph: Graph, nodes: list[Node]) -> list[Leg]:
             done.add(node)
             ready = [decision for decision in decisions if done.issuperset(decision.needs)]
             done.update(ready)
-            legs[-1].nodes += [node, *ready]
+            stages[-1].nodes += [node, *ready]
     for node in nodes:
         if node.code and node not in done:
             raise ConfigError(f"stages: {node.where} is needed, but in no stage")
-    legs[-1].nodes += [node for node in nodes if node.kind == "histogram"]
-    return [leg for leg in legs if leg.nodes or leg.pool == "atp"]
+    stages[-1].nodes += [node for node in nodes if node.kind == "histogram"]
+    return [stage for stage in stages if stage.nodes or stage.pool == "atp"]
 
 
 def _mark_frees(graph: Graph, order: list[Node]) -> None:
@@ -157,12 +174,12 @@ def _mark_frees(graph: Graph, order: list[Node]) -> None:
         wanted |= {i.level for i in node.inputs.values() if i.relation == "parent"}
 
 
-def _mark_keeps(graph: Graph, legs: list[Leg]) -> None:
+def _mark_keeps(graph: Graph, stages: list[Stage]) -> None:
     outputs = graph.config.outputs
     keeps = {(outputs[name].level, c) for name, written in graph.written.items() for c in written}
-    for leg in reversed(legs):
-        leg.keeps = set(keeps)
-        for node in leg.nodes:
+    for stage in reversed(stages):
+        stage.keeps = set(keeps)
+        for node in stage.nodes:
             keeps |= {(wanted.level, wanted.name) for wanted in node.inputs.values()}
             if node.code and node.code.declared.fallible:
                 keeps |= {(node.level, name) for name in graph.levels[node.level].raw}

@@ -8,7 +8,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill import arrays
-from daqmill.components import calls
+from daqmill.components import calls, unfolding
 from daqmill.components.code import bind, find
 from daqmill.components.randomness import Random, mixed
 from daqmill.rows import END, START
@@ -48,7 +48,7 @@ def call(component: Any, /, **arguments: Any) -> Any:
         if special in code.arguments and special not in arguments:
             inputs[special] = made_up
     result = calls.start(code, outputs)(count, inputs, resources)
-    made = {
-        key: ak.Array(layout) for key, layout in calls.collections(result, outputs, count).items()
-    }
+    unpack = unfolding.children if kind == "unfolder" else calls.collections
+    layouts = unpack(result, outputs, count)
+    made = {key: ak.Array(layouts[key]) for key in outputs}
     return made if len(made) > 1 else made[outputs[0]]

@@ -14,7 +14,7 @@ from daqmill.components import calls
 from daqmill.components.graph import IDENTITY, TIMESLICE, Node
 from daqmill.components.inputs import identity, shifted
 from daqmill.components.randomness import mixed
-from daqmill.components.work import Work
+from daqmill.components.work import Work, layout_of
 from daqmill.errors import RunError
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64, Bool
@@ -46,8 +46,13 @@ def _numbers(items: Layout, dtype: Any) -> Any:
     return (items.data if items.is_numpy else ak.to_numpy(items)).astype(dtype, copy=False)
 
 
-def placed(node: Node, made: dict[str, Layout], key: I64, end: I64) -> dict[str, Layout]:
-    """Children with keys. Those of a timeslice are in order, and have their keys within it."""
+def placed(
+    node: Node, made: dict[str, Layout], key: I64, end: I64, parents: Table
+) -> dict[str, Layout]:
+    """Children with keys. Those of a timeslice are in order, and have their keys within it.
+
+    `key` and `end` bound the parents of `made`; `parents` also holds their neighbours.
+    """
     if "key" not in made:
         offsets, items = _flat(next(iter(made.values())))
         keys = np.repeat(key, np.diff(offsets))
@@ -70,6 +75,11 @@ def placed(node: Node, made: dict[str, Layout], key: I64, end: I64) -> dict[str,
     if ((keys < shifted(start, -node.reach)) | (keys >= shifted(stop, node.reach))).any():
         raise ValueError("a child's key must be a time within its timeslice, or within reach of it")
     inside = (keys >= start) & (keys < stop)
+    if node.code and node.code.foreign and not _hit_times(keys[~inside], parents).all():
+        raise RunError(
+            "with `reach`, a child's key must be the time of a hit, since any other time may lie "
+            "in a timeslice without hits, which does not exist; keep finer times in a collection"
+        )
     order = np.flatnonzero(inside)
     order = order[np.argsort(keys[order], kind="stable")]
     offsets = offsets_of(inside)[offsets]
@@ -78,6 +88,17 @@ def placed(node: Node, made: dict[str, Layout], key: I64, end: I64) -> dict[str,
         for name, layout in made.items()
         if name != "unclaimed"
     }
+
+
+def _hit_times(times: I64, timeslices: Table) -> Bool:
+    """Which of `times` are those of hits."""
+    found = np.zeros(len(times), np.bool_)
+    for collection in timeslices.collections.values() if len(times) else ():
+        layout = layout_of(collection)
+        if "time" in layout.fields and layout.purelist_depth == 2:
+            hits = arrays.column(_flat(layout)[1], "time")
+            found |= np.searchsorted(hits, times) < np.searchsorted(hits, times, "right")
+    return found
 
 
 def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, identify: bool) -> None:
