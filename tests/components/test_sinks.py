@@ -1,9 +1,10 @@
 import json
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
-from daqmill.components import histograms
+from daqmill.components import histograms, states
 from daqmill.errors import RunError
 from daqmill.outputs.sink import RunInfo
 from tests.components.chain import GAP, chain, hits
@@ -23,14 +24,14 @@ HISTOGRAMS = {
 
 def tap(run, folder, batches, name):
     """Each slice is first written by a tap that dies before the commit. Yields committed states."""
-    info, states = RunInfo(1, folder, 0.0, run.config), {}
+    info, committed = RunInfo(1, folder, 0.0, run.config), {}
     for batch in [*batches, None]:
         for commits in False, True:
-            sink = run.plan.sinks(info, states)[name]
+            sink = run.plan.sinks(info, committed)[name]
             sink.write(sink.prepare(batch)) if batch else sink.finish()
             state = json.loads(json.dumps(sink.sync()))
             if commits:
-                states = {name: state}
+                committed = {name: state}
                 sink.settle()
             sink.close()
         yield state
@@ -89,7 +90,7 @@ class Batch(Recorder):
 @daqmill.processor(per_event=True)
 class Single(Recorder):
     def parallel(self, hits): return hits[0].time
-    def ordered(self, first, keys): self.state.append((keys.entry, first))
+    def ordered(self, first, keys): self.state.append((int(keys.entry), int(first)))
 """
 
 
@@ -104,16 +105,38 @@ def test_a_processor_sees_each_event_once_in_order_across_restarts(tmp_path, sty
     )
     result = run(hits(TIMES), hits([]), cuts=CUTS, sent=True)
     list(tap(run, tmp_path, result.batches, "processors/p"))
-    expected = map(list, zip(result.column("entry"), result.column("key"), strict=True))
+    expected = zip(result.column("entry"), result.column("key"), strict=True)
     assert (tmp_path / "seen.txt").read_text() == repr(["run 1", *expected])
 
 
-def test_a_failure_in_the_ordered_part_fails_the_run(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", "processors.p failed in `ordered`"),
+        ("self.never.wait(5)", r"processors.p has been in `ordered` for 0.1 s[\s\S]*user.py"),
+        ("self.state = self.never", "processors.p: its `state` cannot be saved: it holds a Event"),
+    ],
+)
+def test_a_failure_or_a_hang_in_the_ordered_part_fails_the_run(tmp_path, body, message):
+    code = f"""
+    import threading
     class P:
+        never = threading.Event()
         def parallel(self, hits): return hits
-        def ordered(self, hits, keys): 1 / 0
+        def ordered(self, hits, keys): {body}
     """
-    run = chain(tmp_path, code, unfolders=GAP, processors={"p": {"use": "P"}})
-    with pytest.raises(RunError, match=r"processors.p failed in `ordered`"):
+    timeout = "10 ms" if "wait" in body else "10 s"
+    run = chain(tmp_path, code, unfolders=GAP, processors={"p": {"use": "P", "timeout": timeout}})
+    with pytest.raises(RunError, match=message):
         list(tap(run, tmp_path, run(hits([0]), hits([])).batches, "processors/p"))
+
+
+def test_a_state_comes_back_with_its_types_or_is_refused():
+    state = {
+        4: Counter({(1, 2): 3}),
+        "dict": [np.arange(6, dtype="u2").reshape(2, 3), np.float32(0.1), {2**70}, float("inf")],
+    }
+    assert repr(states.restored(states.saved(state))) == repr(state)
+    for other in defaultdict(int), np.array([None]):
+        with pytest.raises(ValueError):
+            states.saved([other])

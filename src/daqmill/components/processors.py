@@ -1,23 +1,74 @@
 """The ordered part of a processor, and its hooks, as a sink of the tap."""
 
-import json
+import logging
+import sys
+import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import count
+from queue import SimpleQueue
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
 from daqmill import arrays
+from daqmill.arrays import Layout
 from daqmill.batch import Batch
+from daqmill.components import states
 from daqmill.components.graph import Node
 from daqmill.components.inputs import picked
 from daqmill.components.work import layout_of
+from daqmill.config.units import SECOND
 from daqmill.errors import RunError
+from daqmill.guard import Guard
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import PHYSICS
+
+log = logging.getLogger(__name__)
+
+# No event can be set aside here, so a passing stall must not count as a hang.
+_TIMEOUTS_TO_FAIL = 10
+
+
+class _Caller:
+    """Calls one processor's methods, all on one thread, which can be left behind if it hangs."""
+
+    def __init__(self, where: str, timeout: float) -> None:
+        self._where, self._timeout = where, timeout
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=where, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        for call, result in iter(self._calls.get, None):
+            try:
+                result.set_result(call())
+            except BaseException as error:
+                result.set_exception(error)
+
+    def __call__(self, method: str, call: Callable[[], Any]) -> Any:
+        """Only `ordered` has a deadline: the others may load a model, or make a fit."""
+        self._calls.put((call, result := Future[Any]()))
+        for timeouts in count(1):
+            if wait([result], self._timeout).done:
+                break
+            stuck = f"{self._where} has been in `{method}` for {timeouts * self._timeout:g} s"
+            if method == "ordered" and timeouts == _TIMEOUTS_TO_FAIL:
+                stack = traceback.format_stack(sys._current_frames()[self._thread.ident or 0])
+                raise RunError(f"{stuck}; mend it, or raise its `timeout`:\n{''.join(stack[-3:])}")
+            log.warning("%s; nothing is written meanwhile", stuck)
+        if error := result.exception():
+            # The state may be half changed by now, so the run cannot go on without the event.
+            trace = "".join(traceback.format_exception(error))
+            raise RunError(f"{self._where} failed in `{method}`:\n{trace}")
+        return result.result()
+
+    def close(self) -> None:
+        self._calls.put(None)
 
 
 class ProcessorSink:
@@ -25,31 +76,25 @@ class ProcessorSink:
 
     def __init__(self, node: Node, run: RunInfo, state: Any) -> None:
         assert node.code
-        self._node, self._run = node, run
+        self._node, self._run, self._timeout = node, run, node.section.timeout / SECOND
         self._per_event = node.code.declared.per_event or node.code.declared.compiled
         self._ended = bool(state and state["ended"])
-        with self._calling("__init__"):
-            self._processor = node.code.target(**node.code.values)
-        if state:
-            self._processor.state = json.loads(state["state"])
-        else:
-            self._hook("begin")
-
-    @contextmanager
-    def _calling(self, method: str) -> Iterator[None]:
-        """The state may be half changed by now, so the run cannot go on without the event."""
+        self._call, self._guard = _Caller(node.where, self._timeout), Guard()
         try:
-            yield
-        except (Exception, SystemExit):
-            where = self._node.where
-            raise RunError(f"{where} failed in `{method}`:\n{traceback.format_exc()}") from None
+            self._processor = self._call("__init__", partial(node.code.target, **node.code.values))
+            if state:
+                self._processor.state = states.restored(state["state"])
+            else:
+                self._hook("begin")
+        except RunError:
+            self.close()
+            raise
 
     def _hook(self, method: str) -> None:
         if hasattr(self._processor, method):
-            with self._calling(method):
-                getattr(self._processor, method)(self._run)
+            self._call(method, partial(getattr(self._processor, method), self._run))
 
-    def prepare(self, batch: Batch) -> tuple[ak.Array, ak.Array] | None:
+    def prepare(self, batch: Batch) -> tuple[Layout, Layout] | None:
         node, config = self._node, self._run.config
         table = batch.tables[node.level]
         chosen = selected(table, node.section.select, list(config.triggers))
@@ -61,13 +106,20 @@ class ProcessorSink:
         key = table.key[rows]
         run = np.full(len(key), batch.run)
         keys = arrays.records(run=run, entry=table.entry[rows], index=table.index[rows], key=key)
-        return ak.Array(arrays.certain(results)), ak.Array(keys)
+        return arrays.certain(results), keys
 
-    def write(self, prepared: tuple[ak.Array, ak.Array] | None) -> None:
-        if prepared is not None:
-            with self._calling("ordered"):
-                for results, keys in zip(*prepared, strict=True) if self._per_event else [prepared]:
-                    self._processor.ordered(results, keys)
+    def write(self, prepared: tuple[Layout, Layout] | None) -> None:
+        def piece(first: int, stop: int) -> None:
+            if prepared and stop > first:
+                parts = [ak.Array(arrays.take(rows, slice(first, stop))) for rows in prepared]
+                self._call("ordered", partial(self._ordered, *parts))
+
+        if prepared:
+            self._guard.run(self._node.name, prepared[1].length, piece, self._timeout)
+
+    def _ordered(self, results: ak.Array, keys: ak.Array) -> None:
+        for pair in zip(results, keys, strict=True) if self._per_event else [(results, keys)]:
+            self._processor.ordered(*pair)
 
     def finish(self) -> None:
         if not self._ended:
@@ -76,15 +128,13 @@ class ProcessorSink:
 
     def sync(self) -> Any:
         try:
-            text = json.dumps(getattr(self._processor, "state", None), default=lambda a: a.tolist())
-        except (AttributeError, TypeError, ValueError):
-            raise RunError(
-                f"{self._node.where}: its `state` must be JSON: numbers, text, lists and dicts"
-            ) from None
+            text = states.saved(getattr(self._processor, "state", None))
+        except (ValueError, RecursionError) as error:
+            raise RunError(f"{self._node.where}: its `state` cannot be saved: {error}") from None
         return {"state": text, "ended": self._ended}
 
     def settle(self) -> None:
         pass
 
     def close(self) -> None:
-        pass
+        self._call.close()
