@@ -5,7 +5,6 @@ of a Python loop over hits. These subclasses answer `len`, iteration and numeric
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import awkward as ak
@@ -14,13 +13,18 @@ from daqmill import arrays
 
 
 class _Lazy:
-    # What Awkward's constructors would have set.
-    _behavior = _attrs = _numbaview = _cpp_type = None
-    _source: Any  # the records of all events, and the place or span among them
+    """Awkward's constructor runs only once Awkward misses an attribute that it would have set."""
 
-    @cached_property
-    def _layout(self) -> Any:
-        return self._source[0][self._source[1]]
+    _source: Any  # the records of all events, and the place or span among them
+    _constructed = False
+
+    def __getattr__(self, name: str) -> Any:
+        if self._constructed:
+            return super().__getattr__(name)  # type: ignore[misc]
+        lazy, self._constructed = type(self), True
+        super().__init__(self._source[0][self._source[1]])  # type: ignore[call-arg]
+        self.__class__ = lazy
+        return getattr(self, name)
 
     def __setitem__(self, where: Any, what: Any) -> None:
         self._become_plain()
@@ -31,7 +35,7 @@ class _Lazy:
         del self[where]
 
     def _become_plain(self) -> None:
-        plain = type(self).__bases__[1](self._layout)
+        plain = type(self).__bases__[1](self.layout)
         self.__class__, self.__dict__ = type(plain), vars(plain)
 
 
