@@ -44,6 +44,17 @@ def test_a_tuple_gives_several_outputs_and_random_draws_what_a_batch_draws(style
     assert found["noise"].to_list() == pytest.approx(batch.to_list())
 
 
+@STYLES
+def test_a_float_is_not_cut_off_to_fit_an_integer(style):
+    @daqmill.factory(**style)
+    def scaled(hits) -> Iterator[Hit]:
+        for hit in hits:
+            yield Hit(hit.energy * 0.7, 0)
+
+    with pytest.raises(RunError, match="place is declared an integer"):
+        daqmill.call(scaled, hits=EVENTS)
+
+
 def test_batch_random_numbers_have_the_right_moments():
     events = np.zeros(20_000)
     normal = daqmill.call(lambda x, random: random.normal(3, 2), x=events)

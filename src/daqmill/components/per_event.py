@@ -2,7 +2,7 @@
 
 import collections.abc
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -38,6 +38,15 @@ class ResultType:
             else columns[0]
         )
         return arrays.listed(offsets, items) if self.many else items
+
+    def refuse_fractions(self, floats: Iterable[bool]) -> None:
+        """`floats` says of each field whether it was given floats, which storing would cut off."""
+        for name, dtype, found in zip(self.fields or ["result"], self.dtypes, floats, strict=False):
+            if found and dtype.kind in "iu":
+                raise RunError(
+                    f"its {name} is declared an integer, but is a float; declare it float, "
+                    "or use round()"
+                )
 
 
 def result_type(code: Code, where: str) -> ResultType:
@@ -126,8 +135,13 @@ class _Plain:
             return arrays.of_values(items)
         fields = list(zip(*items, strict=True)) if result.fields else [tuple(items)]
         fields = fields or [()] * len(result.dtypes)
+        result.refuse_fractions(map(_has_floats, fields))
         made = [np.array(values, of) for values, of in zip(fields, result.dtypes, strict=True)]
         return result.assemble(made, offsets_of(sizes))
+
+
+def _has_floats(values: tuple[Any, ...]) -> bool:
+    return any(issubclass(kind, float | np.floating) for kind in set(map(type, values)))
 
 
 # Lists are written into columns of a guessed length. When those are full the loop returns, to be
@@ -198,6 +212,11 @@ class _Compiled:
                 columns = [np.concatenate([c, np.empty_like(c)]) for c in columns]
         except numba.core.errors.NumbaError as error:
             raise RunError(f"Numba cannot compile it:\n{error}") from None
+        for signature in self._function.nopython_signatures:
+            item = signature.return_type
+            item = item.iterator_type.yield_type if result.many else item
+            types = item.types if result.fields else [item]
+            result.refuse_fractions(isinstance(of, numba.types.Float) for of in types)
         if result.many and count > 100:
             self._items_an_event = int(1.25 * offsets[-1] / count) + 1
         return result.assemble(
