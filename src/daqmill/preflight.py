@@ -2,12 +2,11 @@
 
 import os
 
-from daqmill.components.fields import check_fields
+from daqmill.components.fields import check_fields, own_fields
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.check import check_modules
-from daqmill.rows import Rows
 from daqmill.sources.clocks import check_clocks
 
 
@@ -28,7 +27,7 @@ def _check_sources(config: Config) -> None:
     first_of: dict[str, tuple[str, list[str]]] = {}
     for name, source in config.sources.items():
         try:
-            fields = _fields(source.template())
+            fields = sorted(own_fields(source.template()))
         except ConfigError as error:
             raise ConfigError(f"sources.{name}: {error}") from None
         if source.triggered and config.build.by == "time":
@@ -39,9 +38,3 @@ def _check_sources(config: Config) -> None:
                 f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
                 f"({', '.join(theirs)}); give one of them its own `collection`"
             )
-
-
-def _fields(rows: Rows) -> list[str]:
-    if rows.triggered:
-        return ["id", "status", "words"]
-    return sorted([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])

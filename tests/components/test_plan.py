@@ -78,6 +78,10 @@ def histogram(**keys):
     [
         (factory(treshold=1), "factories.a: unknown key 'treshold'; did you mean 'threshold'?"),
         (factory(threshold="abc"), "factories.a.threshold: input should be a valid integer"),
+        (factory(prescale=2), "factories.a: unknown key 'prescale'; choose from inputs, level,"),
+        (factory(reach=1.5), "factories.a.reach: input should be a valid integer"),
+        (factory(inputs="hist"), "level 'event' has no 'hist'"),
+        (factory(outputs="timeslice"), "'timeslice' cannot name a collection"),
         (factory(levl="event"), "did you mean 'level'?"),
         (
             factory(level="evnt"),
@@ -94,7 +98,7 @@ def histogram(**keys):
         (factory(pool="tap"), "'tap' is a service that runs no components"),
         (factory(use="clustres"), "did you mean 'clusters'?"),
         (factory(use="user.py:mark"), "user.py has no 'mark'; did you mean 'marked'?"),
-        (factory(use="none.py:a"), "factories.a.use: none.py: FileNotFoundError"),
+        (factory(use="none.py:a"), "factories.a.use: there is no file"),
         (factory(use="marked"), "that is a trigger, not a factory"),
         ({"factories": {"a": {"use": "c"}} | B}, "factories.a needs factories.b needs factories.a"),
         (
@@ -138,6 +142,29 @@ def test_a_wrong_configuration_is_refused_in_one_line(tmp_path, tables, message)
 def test_a_file_that_fails_to_import_is_named_with_the_line(tmp_path):
     with pytest.raises(ConfigError, match=r"user.py, line 8: NameError: name 'oops'"):
         chain(tmp_path, "def a(hits): ...\noops", unfolders=GAP, factories=A)
+
+
+def test_paths_among_parameters_start_from_the_folder_of_the_configuration(tmp_path):
+    code = """
+    from pathlib import Path
+    def a(hits, *, many: list[Path], one: Path = Path("c")): return [str([*many, one])] * len(hits)
+    """
+    run = chain(tmp_path, code, unfolders=GAP, **factory(many=["a", "b"]))
+    assert run(hits([0]), hits([])).column("a") == [str([tmp_path / name for name in "abc"])]
+
+
+def test_a_change_in_a_file_beside_the_one_that_is_used_counts_at_the_next_start(tmp_path):
+    code = "import our_gains\ndef a(hits): return hits.energy * our_gains.GAIN"
+    for gain in 2, 30:
+        (tmp_path / "our_gains.py").write_text(f"GAIN = {gain}")
+        run = chain(tmp_path, code, unfolders=GAP, factories=A)
+        assert run(hits([0]), hits([])).column("a") == [[gain]]
+
+
+def test_a_result_keeps_all_its_fields_if_one_is_named_like_the_factory(tmp_path):
+    code = "def a(hits): return {'a': ak.num(hits), 'b': ak.num(hits)}"
+    run = chain(tmp_path, code, unfolders=GAP, factories=A)
+    assert run(hits([0]), hits([])).column("a") == [{"a": 1, "b": 1}]
 
 
 def test_another_package_adds_a_component_through_an_entry_point(tmp_path, monkeypatch):

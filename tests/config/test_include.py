@@ -26,6 +26,21 @@ def test_a_file_overrides_what_it_includes_whose_paths_stay_its_own(tmp_path):
     )
 
 
+def test_a_key_is_overridden_whatever_its_letter_case(tmp_path):
+    (tmp_path / "base.toml").write_text(SHARED)
+    (tmp_path / "a.toml").write_text('include = "base.toml"\nBuild.Timeslice = "2 ms"')
+    assert load(tmp_path / "a.toml").build.timeslice == 2 * 10**9
+    assert load(tmp_path / "a.toml", ["BUILD.TIMESLICE=3ms"]).build.timeslice == 3 * 10**9
+
+
+def test_a_parameter_is_no_path_for_being_named_like_one(tmp_path):
+    (tmp_path / "shared").mkdir()
+    resource = 'resources.db = { use = "db:connect", url = "host:1", output = "text" }'
+    (tmp_path / "shared/base.toml").write_text(SHARED + resource)
+    config = load({"include": str(tmp_path / "shared/base.toml")})
+    assert config.resources["db"].model_extra == {"url": "host:1", "output": "text"}
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [('"a.toml"', "includes itself"), ('"b.toml"', "b.toml: No such file"), ("5", "a file name")],

@@ -1,23 +1,21 @@
 """Finds what a `use` key names, and checks its parameters against its annotations."""
 
 import inspect
-import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import xxhash
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from daqmill import plugins
 from daqmill.components.declare import Declaration
+from daqmill.components.user_files import run_file
 from daqmill.config.load import describe
-from daqmill.config.section import ConfigPath
+from daqmill.config.section import absolute
 from daqmill.errors import ConfigError, suggest
 
 _IMPORTING = threading.RLock()
@@ -80,10 +78,12 @@ def find(use: str, folder: Path, where: str) -> Any:
             return plugins.load("components", use.lower())
         except ValueError as error:
             raise ConfigError(f'{where}.use: {error} (for your own, "file.py:name")') from None
-    path = folder / Path(home).expanduser()
+    path = absolute(home, folder)
+    if home.endswith(".py") and not path.is_file():
+        raise ConfigError(f"{where}.use: there is no file {path}")
     try:
         with _IMPORTING:
-            module = _run_file(path) if home.endswith(".py") else import_module(home)
+            module = run_file(path) if home.endswith(".py") else import_module(home)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
@@ -95,25 +95,18 @@ def find(use: str, folder: Path, where: str) -> Any:
     return getattr(module, name)
 
 
-def _run_file(path: Path) -> ModuleType:
-    """A file is run once for each content that it has had, and may import those beside it."""
-    source = path.read_bytes()
-    name = f"daqmill_user_{xxhash.xxh3_64_hexdigest(bytes(path) + source)}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def bind(
+    target: Any,
+    kind: str,
+    given: Mapping[str, Any],
+    folder: Path,
+    where: str,
+    own_keys: Iterable[str] = (),
+) -> Code:
+    """Check that `target` is a `kind`, and that `given` are its parameters.
 
-
-def bind(target: Any, kind: str, given: Mapping[str, Any], folder: Path, where: str) -> Code:
-    """Check that `target` is a `kind`, and that `given` are its parameters."""
+    `own_keys` are the other keys of its table, of which a wrong one may be a misspelling.
+    """
     declared = getattr(target, "__daqmill__", Declaration(kind))
     if declared.kind != kind:
         raise ConfigError(f"{where}.use: that is a {declared.kind}, not a {kind}")
@@ -141,13 +134,10 @@ def bind(target: Any, kind: str, given: Mapping[str, Any], folder: Path, where: 
                 "parameters are the arguments after `*`"
             )
         if key not in names:
-            raise ConfigError(f"{where}: unknown key {key!r}; {suggest(key, [*names, *_KEYS])}")
+            raise ConfigError(f"{where}: unknown key {key!r}; {suggest(key, [*names, *own_keys])}")
     parameters = {p.name: _parameter(p, values, folder, f"{where}.{p.name}") for p in settable}
     variadic = any(p.kind == p.VAR_KEYWORD for p in called)
     return Code(target, declared, arguments, variadic, parameters)
-
-
-_KEYS = ("inputs", "outputs", "level", "parent", "child", "prescale", "select", "pool", "timeout")
 
 
 def _signature(target: Any, where: str) -> list[inspect.Parameter]:
@@ -165,15 +155,22 @@ def _parameter(
         if default is declared.empty:
             raise ConfigError(f"{key}: is missing")
         if not isinstance(default, str):  # a default such as "100 ns" is read like any value
-            return Parameter(default, default, default)
+            return Parameter(_located(default, folder), default, default)
     if hint is declared.empty:
         hint = {bool: bool, int: int | float, float: float, str: str}.get(type(default), Any)
-    paths: dict[Any, Any] = {Path: ConfigPath, Path | None: ConfigPath | None}
     value = given.get(declared.name, default)
     try:
-        adapter = TypeAdapter(next((to for of, to in paths.items() if of == hint), hint))
-        return Parameter(adapter.validate_python(value, context={"folder": folder}), value, default)
+        return Parameter(_located(TypeAdapter(hint).validate_python(value), folder), value, default)
     except ValidationError as error:
         raise ConfigError(describe(error, key)) from None
     except PydanticSchemaGenerationError:
         raise ConfigError(f"{key}: a configuration cannot hold a {hint}") from None
+
+
+def _located(value: Any, folder: Path) -> Any:
+    """With every path in it starting from `folder`."""
+    if type(value) in (list, tuple):
+        return type(value)(_located(item, folder) for item in value)
+    if type(value) is dict:
+        return {key: _located(item, folder) for key, item in value.items()}
+    return absolute(value, folder) if isinstance(value, Path) else value

@@ -49,6 +49,9 @@ class Decorator:
     @overload
     def __call__(self, /, **options: Unpack[Options]) -> Callable[[T], T]: ...
     def __call__(self, target: Any = None, /, **options: Unpack[Options]) -> Any:
+        for key in "inputs", "outputs", "fields":
+            if isinstance(name := options.get(key), str):
+                options[key] = (name,)
         declaration = Declaration(self.kind, **options)
 
         def mark(target: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from daqmill.components.graph import Graph, Input, ready_made
 from daqmill.errors import ConfigError, suggest
-from daqmill.sources.source import Source
+from daqmill.rows import Rows
 
 
 def check_fields(graph: Graph) -> None:
@@ -33,12 +33,13 @@ def _fields(graph: Graph, wanted: Input) -> list[str] | None:
     sources = [s for s in graph.config.sources.values() if s.collection_name == wanted.name]
     if maker or not sources or wanted.relation == "resource" or ready_made(sources[0]):
         return None
-    return _own(sources[0], timed=graph.config.build.by == "time")
+    rows = sources[0].template()
+    timed = graph.config.build.by == "time" and not rows.triggered
+    return ["time"] * timed + ["source", *own_fields(rows)]
 
 
-def _own(source: Source, timed: bool) -> list[str]:
-    rows = source.template()
+def own_fields(rows: Rows) -> list[str]:
+    """Those that a source gives its items; building adds `source`, and `time` to hits."""
     if rows.triggered:
-        return ["source", "id", "status", "words"]
-    names = [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]
-    return ["time"] * timed + ["source", *names]
+        return ["id", "status", "words"]
+    return [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]

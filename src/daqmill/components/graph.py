@@ -5,6 +5,7 @@ from typing import Any
 
 from daqmill.components.code import Code
 from daqmill.config.schema import Config
+from daqmill.errors import ConfigError, suggest
 from daqmill.sources.source import Source
 
 TIMESLICE = "timeslice"
@@ -84,6 +85,15 @@ class Graph:
     resources: dict[str, Code]
     written: dict[str, list[str]]  # by output: its collections
     idle: list[Node]  # those of levels that this input does not have
+
+    def level(self, name: str, key: str) -> Level:
+        """The level that `key`, in the configuration, names."""
+        if name not in self.levels:
+            fix = suggest(name, self.levels)
+            if name == "event":
+                fix = 'make events in an [unfolders.*] table, or set level = "timeslice"'
+            raise ConfigError(f"{key}: there is no level {name!r}; {fix}")
+        return self.levels[name]
 
     def split(self, quantity: str) -> tuple[str, list[str]]:
         """A histogram's "timeslice.totals.events" as an input, and the fields within it."""

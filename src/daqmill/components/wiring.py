@@ -1,22 +1,21 @@
 """From the tables of a configuration to a graph, or to a message that says what is wrong."""
 
 import inspect
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from daqmill.components import conditions
 from daqmill.components.code import Code, bind, find
 from daqmill.components.graph import (
-    RUN,
     SPECIAL,
     TIMESLICE,
     Graph,
-    Input,
     Level,
     Node,
     link,
     ready_made,
 )
+from daqmill.components.levels import add_built_levels, add_unfolded_levels
+from daqmill.components.names import add_inputs, resolve
 from daqmill.components.per_event import RESULT_TYPES, is_vague, result_type
 from daqmill.config.components import Component, Select
 from daqmill.config.schema import Config
@@ -42,11 +41,11 @@ def wire(config: Config) -> Graph:
             raise ConfigError(f"{where}.use: takes only `run`, and parameters after `*`")
         graph.resources[name] = code
     components = _components(config)
-    _add_built_levels(graph)
-    absent = _add_unfolded_levels(graph, [n for n in components if n.kind == "unfolder"])
+    add_built_levels(graph)
+    absent = add_unfolded_levels(graph, [n for n in components if n.kind == "unfolder"])
     for node in components:
         if node.kind == "folder":
-            above = _level(graph, node.child, f"{node.where}.child").ancestors
+            above = graph.level(node.child, f"{node.where}.child").ancestors
             node.level = node.section.parent or (*above, TIMESLICE)[0]
         if node.level in absent and node.kind != "trigger":
             graph.idle.append(node)
@@ -56,13 +55,13 @@ def wire(config: Config) -> Graph:
         node = Node("histogram", name, f"histograms.{name}", histogram.level, histogram)
         _sink_level(graph, node.level, node.where, histogram.select)
         for axis, (quantity, *_) in zip("xy", histogram.axes, strict=False):
-            node.inputs[axis] = _resolve(
+            node.inputs[axis] = resolve(
                 graph, node, graph.split(quantity)[0], f"{node.where}.{axis}"
             )
         graph.nodes.append(node)
     for node in graph.nodes:
         if node.code:
-            _add_inputs(graph, node, node.code, absent)
+            add_inputs(graph, node, node.code, absent)
         _add_needs(graph, node)
     _add_outputs(graph)
     return graph
@@ -87,8 +86,9 @@ def _load(config: Config, section: Component, kind: str, where: str) -> Code:
     given, reach = dict(section.model_extra or {}), section.reach
     if reach is not None and "reach" in inspect.signature(target).parameters:
         given["reach"] = reach
-    code = bind(target, kind, given, config.folder, where)
-    for name in code.parameters.keys() & type(section).model_fields.keys() - {"reach"}:
+    own_keys = type(section).model_fields.keys()
+    code = bind(target, kind, given, config.folder, where, own_keys)
+    for name in code.parameters.keys() & own_keys - {"reach"}:
         raise ConfigError(f"{where}.use: {name!r} is a key of daqmill's; rename that parameter")
     declared = code.declared
     if (declared.per_event or declared.compiled) and not code.stepwise:
@@ -110,97 +110,9 @@ def _reach(node: Node, code: Code, config: Config) -> int:
     return conditions.keys(reach or 0, config, f"{node.where}.reach")
 
 
-def _add_built_levels(graph: Graph) -> None:
-    config = graph.config
-    top = graph.levels[config.build.level] = Level(config.build.level)
-    for source in config.sources.values():
-        if ready_made(source):
-            names = list(getattr(source.template().nested, "fields", ()))
-        else:
-            names = [source.collection_name]
-        top.makers |= dict.fromkeys(names)
-    top.raw = list(top.makers)
-    for name, section in {RUN: None, **config.conditions}.items():
-        node = Node("condition", name, f"conditions.{name}", name, section)
-        if section and name in graph.levels:
-            raise ConfigError(f"{node.where}: that level exists already; choose another name")
-        raw = conditions.collections(node, config, top.raw)
-        graph.levels[name] = Level(name, node, (), raw, dict.fromkeys(raw, node))
-        if section and section.kind:
-            node.inputs = {name: Input("own", top.name, name) for name in top.raw}
-        graph.nodes.append(node)
-
-
-def _add_unfolded_levels(graph: Graph, unfolders: list[Node]) -> set[str]:
-    """Returns the levels above the one that the input holds."""
-    absent = set() if TIMESLICE in graph.levels else {TIMESLICE}
-    waiting = list(unfolders)
-    while node := next((n for n in waiting if n.level in {*graph.levels, *absent}), None):
-        waiting.remove(node)
-        if node.level in absent:
-            absent |= {node.child} - graph.levels.keys()
-            continue
-        parent, child = graph.levels[node.level], graph.levels.get(node.child)
-        assert node.code
-        if parent.intervals:
-            if not node.code.stepwise or node.level == RUN:
-                raise ConfigError(
-                    f"{node.where}.parent: {node.level!r} cannot be split; a condition can be "
-                    "joined to events, by an `unfold(parent, child, index)`"
-                )
-            node.kind, node.level, node.child = "join", node.child, node.level
-            node.outputs = {"": link(node.child)}
-        elif child:
-            other = child.maker.where if child.maker else "the sources"
-            raise ConfigError(f"{node.where}.child: level {child.name!r} is made by {other} too")
-        else:
-            node.outputs = {name: name for name in _unfolded(graph, node, node.code)}
-            graph.levels[node.child] = Level(
-                node.child, node, (parent.name, *parent.ancestors), list(node.outputs)
-            )
-    for node in waiting:
-        _level(graph, node.level, f"{node.where}.parent")
-    return absent
-
-
-def _unfolded(graph: Graph, node: Node, code: Code) -> Iterable[str]:
-    """Unless an unfolder says otherwise, children get parts of its inputs, by the same names."""
-    if code.declared.outputs is not None:
-        return code.declared.outputs
-    wanted = _wanted(graph, node, code)
-    if code.variadic:
-        return [name for name in wanted if name not in code.arguments]
-    return list(wanted)[:1]
-
-
-def _wanted(graph: Graph, node: Node, code: Code) -> dict[str, str]:
-    """By argument, the name of what it gets."""
-    given, names = node.section.inputs, list(code.arguments)
-    wanted = {name: name for name in names}
-    # An unfolder splits the sources' collections, or else all that its parents started with.
-    raw = graph.levels[node.level].raw
-    read = {source.collection_name for source in graph.config.sources.values()}
-    raw = [name for name in raw if name in read] or raw
-    if code.stepwise:
-        texts = code.declared.inputs or (raw if node.kind == "unfolder" else ())
-        wanted = {text.rpartition(".")[2]: text for text in texts}
-        names = list(wanted)
-    if not isinstance(given, Mapping):
-        if len(given) > len(names) and not code.variadic:
-            raise ConfigError(f"{node.where}.inputs: too many; it takes {', '.join(names)}")
-        keys = [text.rpartition(".")[2] for text in given] if code.variadic else names
-        given = dict(zip(keys, given, strict=False))
-    for name in given:
-        if name not in names and not code.variadic:
-            raise ConfigError(f"{node.where}.inputs: no argument {name!r}; {suggest(name, names)}")
-    if code.variadic and node.kind == "unfolder" and given.keys() <= wanted.keys():
-        wanted |= {name: name for name in raw}
-    return wanted | dict(given)
-
-
 def _add_component(graph: Graph, node: Node) -> None:
     key = "level" if hasattr(node.section, "level") else "parent"
-    level = _level(graph, node.level, f"{node.where}.{key}")
+    level = graph.level(node.level, f"{node.where}.{key}")
     assert node.code
     node.reach = _reach(node, node.code, graph.config)
     if node.reach and (level.intervals or level.ancestors not in ((), (TIMESLICE,))):
@@ -234,7 +146,7 @@ def _add_component(graph: Graph, node: Node) -> None:
     # What ready-made events bring along is made anew if a factory here makes it.
     stored = any(map(ready_made, graph.config.sources.values()))
     for name in node.outputs.values():
-        if name in _RESERVED:
+        if name in _RESERVED or name in home.ancestors:
             raise ConfigError(f"{node.where}: {name!r} cannot name a collection; choose another")
         if name in home.makers and ((other := home.makers[name]) or not stored):
             also = other.where if other else "a source"
@@ -243,17 +155,8 @@ def _add_component(graph: Graph, node: Node) -> None:
     graph.nodes.append(node)
 
 
-def _level(graph: Graph, name: str, key: str) -> Level:
-    if name not in graph.levels:
-        fix = suggest(name, graph.levels)
-        if name == "event":
-            fix = 'make events in an [unfolders.*] table, or set level = "timeslice"'
-        raise ConfigError(f"{key}: there is no level {name!r}; {fix}")
-    return graph.levels[name]
-
-
 def _sink_level(graph: Graph, name: str, where: str, select: Select | None) -> Level:
-    level = _level(graph, name, f"{where}.level")
+    level = graph.level(name, f"{where}.level")
     if not level.counted:
         raise ConfigError(f"{where}.level: {name!r} has no events of its own, only parent data")
     _check_select(graph, name, where, select)
@@ -276,57 +179,6 @@ def _check_select(graph: Graph, level: str, where: str, select: Select | None) -
                 f"{where}.select: level {level!r} has no trigger {name!r}; "
                 f"{suggest(name, valid + words)}"
             )
-
-
-def _add_inputs(graph: Graph, node: Node, code: Code, absent: set[str]) -> None:
-    for argument, text in _wanted(graph, node, code).items():
-        optional = (
-            code.arguments.get(argument, inspect.Parameter.empty) is not inspect.Parameter.empty
-        )
-        home = node.child if node.kind == "folder" else node.level
-        unknown = text == argument and text not in _names(graph, graph.levels[home])
-        if not (optional and (unknown or text.partition(".")[0] in absent)):
-            node.inputs[argument] = _resolve(graph, node, text, f"{node.where}.inputs.{argument}")
-
-
-def _names(graph: Graph, level: Level) -> list[str]:
-    sources = graph.config.sources.items()
-    names = [name for name, source in sources if source.collection_name in level.makers]
-    return [*level.makers, *names, *SPECIAL, *graph.resources]
-
-
-def _resolve(graph: Graph, node: Node, text: str, key: str) -> Input:
-    prefix, _, name = text.rpartition(".")
-    own = graph.levels[node.level]
-    level, relation = own, "own"
-    if not prefix and node.kind == "folder":
-        level, relation = graph.levels[node.child], "children"
-    elif not prefix and node.reach and node.kind != "join" and name not in SPECIAL:
-        relation = "siblings"
-    elif prefix not in ("", "own", own.name):
-        level, relation = _level(graph, prefix, key), "parent"
-        if prefix not in own.ancestors and not level.intervals:
-            raise ConfigError(f"{key}: {prefix!r} is no parent of {own.name!r}; fold it first")
-    names, sources = _names(graph, level), graph.config.sources
-    if name not in names or "/" in name:
-        above = [other for other in graph.levels.values() if name in other.makers]
-        fix = suggest(name, (name for name in names if "/" not in name))
-        if above and (above[0].intervals or above[0].name in level.ancestors):
-            fix = f'for the parent\'s, ask for "{above[0].name}.{name}"'
-        raise ConfigError(f"{key}: level {level.name!r} has no {name!r}; {fix}")
-    sharing = [other for other, source in sources.items() if source.collection_name == name]
-    if names.count(name) - (sharing == [name]) > 1:
-        raise ConfigError(
-            f"{key}: {name!r} is ambiguous, as collections, sources and resources share one set "
-            "of names; rename one"
-        )
-    if name == "random" and relation != "own":
-        raise ConfigError(f'{key}: random numbers are for its own level; ask for "own.random"')
-    if name in graph.resources:
-        return Input("resource", "", name)
-    if name in level.makers or name in SPECIAL:
-        return Input(relation, level.name, name)
-    return Input(relation, level.name, sources[name].collection_name, list(sources).index(name))
 
 
 def _add_needs(graph: Graph, node: Node) -> None:

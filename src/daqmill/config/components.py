@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from daqmill.config.section import AnyCase, ConfigPath, Name, Section
+from daqmill.config.section import AnyCase, ConfigPath, Listed, Name, Section
 from daqmill.config.units import SECOND, Duration, Tick
 
 MAX_TRIGGERS = 64
@@ -16,57 +16,78 @@ MAX_BINS = 20_000_000
 Select: TypeAlias = str | tuple[str, ...]
 # A time, or an integer when building by number.
 Keys: TypeAlias = int | str
+Names: TypeAlias = Annotated[tuple[Name, ...], Listed]
 
 
 class Resource(Section):
-    """Keys that are not named here are the parameters of what `use` names."""
+    """One object for all events, made once in each worker. Any other key is a parameter."""
 
     model_config = ConfigDict(extra="allow")
 
     use: str
-    """A built-in, "file.py:name" or "package.module:name"."""
+    """A built-in, `"file.py:name"` or `"package.module:name"`."""
 
 
 class Component(Resource):
-    inputs: dict[str, str] | tuple[str, ...] = ()
-    """What each argument gets, by name or in order; by default what is named like it."""
+    """Factories, triggers, unfolders, folders and processors. Any other key is a parameter."""
+
+    inputs: Annotated[dict[str, str] | tuple[str, ...], Listed] = ()
+    """What each argument gets, by name or in order. By default, what is named like it."""
     reach: Keys | None = None
-    """How far it sees beyond each event or timeslice."""
+    """How far it sees beyond each event or timeslice: a time, or an integer by number."""
     timeout: Duration = 10 * SECOND
     """How long one event may take."""
 
 
 class Factory(Component):
+    """Makes a collection, which is named like the table."""
+
     level: Name = "event"
-    outputs: tuple[Name, ...] | None = None
+    """The level whose events it is called on."""
+    outputs: Names | None = None
     """Other names for the collections that it makes."""
     pool: Name | None = None
-    """The pool of mappers that runs it."""
+    """A pool of mappers of its own, which is started and scaled apart."""
 
 
 class Trigger(Component):
+    """An event is accepted if any trigger of its level fires."""
+
     level: Name = "event"
+    """The level whose events it decides on."""
     prescale: Annotated[int, Field(ge=1, lt=2**63)] = 1
     """Keep one in this many of the events that it fires on."""
 
 
 class Unfolder(Component):
+    """Splits parents into children."""
+
     parent: Name = "timeslice"
+    """The level that it splits, or the condition that it joins."""
     child: Name = "event"
+    """The level that it makes."""
 
 
 class Folder(Component):
+    """Makes a collection of each parent from its children."""
+
     parent: Name | None = None
-    """By default, the level that `child` was unfolded from."""
+    """The level that gets the result. By default, the one that `child` was unfolded from."""
     child: Name = "event"
-    outputs: tuple[Name, ...] | None = None
+    """The level that it reads."""
+    outputs: Names | None = None
+    """Other names for the collections that it makes."""
     select: Select = "accepted"
-    """The children that it sees: "accepted", "all" or trigger names."""
+    """The children that it sees: `"accepted"`, `"all"` or trigger names."""
 
 
 class Processor(Component):
+    """Sees events in order, and keeps a state."""
+
     level: Name = "event"
+    """The level whose events it sees."""
     select: Select = "accepted"
+    """The events that it sees: `"accepted"`, `"all"` or trigger names."""
 
 
 def _ranges(given: Any) -> Any:
@@ -78,18 +99,20 @@ def _flat(items: Any) -> bool:
 
 
 class Histogram(Section):
+    """Shown live, and saved in the run's `histograms.root`."""
+
     x: str
-    """A collection or source, and its field: "hits.energy"."""
+    """An input and its field, such as `"hits.energy"`."""
     y: str | None = None
-    bins: Annotated[
-        tuple[Annotated[int, Field(ge=1)], ...],
-        BeforeValidator(lambda bins: bins if isinstance(bins, list | tuple) else [bins]),
-    ] = (100,)
-    """A number, or one for each axis."""
+    """The same, for a second axis."""
+    bins: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Listed] = (100,)
+    """One number, or one for each axis; 20 million bins at most in all."""
     range: Annotated[tuple[tuple[float, float], ...], BeforeValidator(_ranges)]
-    """[low, high], or one such pair for each axis."""
+    """`[low, high]`, or one such pair for each axis."""
     level: Name = "event"
+    """The level whose events fill it."""
     select: Select = "accepted"
+    """The events that fill it: `"accepted"`, `"all"` or trigger names."""
 
     @property
     def axes(self) -> list[tuple[str, int, float, float]]:
@@ -112,7 +135,7 @@ class Histogram(Section):
 
 
 class Condition(Section):
-    """A level of intervals: each lasts from its key to that of the next."""
+    """A level of intervals, each up to the key of the next. Give `url`, `kind` or `every`."""
 
     url: ConfigPath | None = None
     """A CSV log, with a row for each interval."""
@@ -120,13 +143,13 @@ class Condition(Section):
         Annotated[Literal["begin of run", "spill on", "scaler", "slow control", "other"], AnyCase]
         | None
     ) = None
-    """Or: the events of this kind in the data."""
+    """Each event of this kind in the data begins an interval."""
     every: Keys | None = None
-    """Or: a fixed grid, as for subruns."""
+    """A fixed grid, as for subruns: a time, or an integer by number."""
     max_age: Keys | None = None
-    """How long an interval lasts at most."""
+    """How long an interval lasts at most: a time, or an integer by number."""
     column: str | None = None
-    """The log's column of keys; "time" or "number" by default, as the build mode."""
+    """The log's column of keys. By default `time`, or `number` when building by number."""
     tick: Tick = Fraction(SECOND)
     """The unit of a log's times, where they are numbers."""
     origin: datetime | None = None
@@ -143,13 +166,13 @@ class Condition(Section):
         return self
 
 
-class Stop(Section):
-    """An entry of an explicit stage list."""
+class ListedStage(Section):
+    """An explicit list of stages, in place of the automatic one."""
 
     pool: Name
-    """"atp", "unfolder", "mapper", "folder" or a pool of mappers."""
-    run: tuple[Name, ...]
-    """Components, in order."""
+    """`"atp"`, `"unfolder"`, `"mapper"`, `"folder"` or a pool of mappers."""
+    run: Names
+    """Components, each after those that it needs."""
 
 
 class Components(Section):
@@ -161,5 +184,4 @@ class Components(Section):
     histograms: dict[Name, Histogram] = {}
     conditions: dict[Name, Condition] = {}
     resources: dict[Name, Resource] = {}
-    stages: tuple[Stop, ...] | None = None
-    """Where each component runs, in place of the automatic choice."""
+    stages: tuple[ListedStage, ...] | None = None

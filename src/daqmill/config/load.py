@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -15,6 +16,12 @@ from daqmill.errors import ConfigError, suggest
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_INCLUDES = 100
+# Of "/TABLE/KEY=VALUE": the output folder, data files, and files of code.
+_PATHS = re.compile(
+    r"/output=|/(sources|modules|conditions)/[^/]+/url=(?!.*://)|/\w+/[^/]+/use=.*\.py:", re.I
+)
+# How pydantic names, within the path to a fault, the key of a dict or the member of a union.
+_NO_KEY = re.compile(r"|int|str|float|bool|.*\[.*\]")
 
 
 def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str] = ()) -> Config:
@@ -30,9 +37,9 @@ def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str
 
 
 def validate(tables: dict[str, Any], folder: Path) -> Config:
-    context = {"folder": folder, "by": str(_get(_get(tables, "build"), "by")).lower()}
+    by = str(_get(_get(tables, "build"), "by")).lower()
     try:
-        return Config.model_validate(tables, context=context | {"given": tables})
+        return Config.model_validate(tables, context={"folder": folder, "by": by, "given": tables})
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
 
@@ -40,7 +47,9 @@ def validate(tables: dict[str, Any], folder: Path) -> Config:
 def describe(error: ValidationError, prefix: str = "") -> str:
     """The first fault, in one line that starts with its key."""
     fault = error.errors()[0]
-    key = ".".join(str(part) for part in (prefix, *fault["loc"]) if part not in ("", "[key]"))
+    key = ".".join(
+        part for part in map(str, (prefix, *fault["loc"])) if not _NO_KEY.fullmatch(part)
+    )
     if fault["type"] == "value_error":
         message = str(fault["ctx"]["error"])
     elif fault["type"] == "missing":
@@ -50,9 +59,15 @@ def describe(error: ValidationError, prefix: str = "") -> str:
     return f"{key}: {message}" if key else message
 
 
+def _spelling(table: dict[str, Any], key: str) -> str:
+    """How `table` spells `key`. Among the parameters of code, as among names, case matters."""
+    if key in table or "use" in table:
+        return key
+    return next((other for other in table if other.lower() == key.lower()), key)
+
+
 def _get(table: Any, key: str) -> Any:
-    items = table.items() if isinstance(table, dict) else ()
-    return next((value for name, value in items if name.lower() == key), None)
+    return table.get(_spelling(table, key)) if isinstance(table, dict) else None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -89,21 +104,24 @@ def _with_includes(
     return _merged(merged, {key: v for key, v in tables.items() if key.lower() != "include"})
 
 
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)]
-    return under | over | {key: _merged(under[key], over[key]) for key in both}
+def _merged(under: dict[str, Any], over: dict[str, Any], top: bool = True) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        if top or not isinstance(value, dict):
+            key = key if _spelling(under, key) in over else _spelling(under, key)
+        both = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = _merged(under[key], value, top=False) if both else value
+    return merged
 
 
 def _rebased(value: Any, base: Path, key: str = "") -> Any:
-    """With the paths of `output`, `url` and `use` starting from `base`."""
+    """With the paths that `_PATHS` names starting from `base`."""
     if isinstance(value, dict):
-        return {name: _rebased(inner, base, name.lower()) for name, inner in value.items()}
+        return {name: _rebased(inner, base, f"{key}/{name}") for name, inner in value.items()}
     if isinstance(value, list):
         return [_rebased(inner, base, key) for inner in value]
-    if not isinstance(value, str) or value.startswith("~"):
-        return value
-    is_path = key == "output" or (key == "url" and "://" not in value)
-    return str(base / value) if is_path or (key == "use" and ".py:" in value) else value
+    is_path = isinstance(value, str) and _PATHS.match(f"{key}={value}")
+    return str(base / value) if is_path and not value.startswith("~") else value
 
 
 def apply_setting(setting: str, tables: dict[str, Any]) -> None:
@@ -112,12 +130,14 @@ def apply_setting(setting: str, tables: dict[str, Any]) -> None:
         raise ConfigError(f"--set {setting}: write KEY=VALUE, such as build.timeslice=1ms")
     *parents, last = key.strip().split(".")
     table = tables
-    for depth, name in enumerate(parents):
+    for depth, part in enumerate(parents):
+        name = part if depth else _spelling(table, part)
         if depth == 1 and name not in table:
             raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, table)}")
         table = table.setdefault(name, {})
         if not isinstance(table, dict):
             raise ConfigError(f"--set {key}: {name!r} is not a table")
+    last = _spelling(table, last)
     try:
         table[last] = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

@@ -10,6 +10,8 @@ from daqmill.config.section import Name
 
 
 class Module(Resource):
+    """Code in an SEB, between a device and a source. Any other key is a parameter."""
+
     inputs: dict[str, str] = {}
     """What each input port reads: "module", or "module.port" if that has several outputs."""
     queue: Annotated[int, Field(ge=1, le=100_000)] = 16

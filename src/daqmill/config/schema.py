@@ -43,12 +43,15 @@ def _by_format(group: str) -> BeforeValidator:
 
 
 class Build(Section):
+    """How events are built."""
+
     by: Annotated[Literal["time", "number"], AnyCase]
     """Merge hits into timeslices, or group fragments by trigger number."""
     timeslice: Duration = SECOND // 100
-    """The length of a timeslice."""
+    """Their length. They lie on a grid from time 0, and only those with a hit exist."""
     slice_size: Size | None = None
-    """The most data in one unit of work. For tuning only: the events do not depend on it."""
+    """The most data in one unit of work; the events do not depend on it. By default 1 MB for
+    each source, from 16 MB to 64 MB."""
 
     @property
     def grid(self) -> int:
@@ -67,7 +70,7 @@ class Config(Components):
     partition: Name = "main"
     """Keeps this builder's messages apart from those of others on the same broker."""
     transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
-    """How payloads travel between processes."""
+    """How payloads [travel between processes](../operating/running.md#transports)."""
     build: Build
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
         min_length=1, max_length=MAX_SOURCES
@@ -75,7 +78,8 @@ class Config(Components):
     modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
-    """How many workers of a role or pool to start; 1 by default."""
+    """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool. By
+    default 1, but one `mapper` for each core, up to 4."""
 
     _folder: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()

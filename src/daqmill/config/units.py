@@ -37,6 +37,12 @@ def picoseconds(text: Any) -> int:
     return round(exact_picoseconds(text))
 
 
+def _tick(text: Any) -> Fraction:
+    if (tick := exact_picoseconds(text)) <= 0:
+        raise ValueError("must be above 0")
+    return tick
+
+
 def size_in_bytes(text: Any) -> int:
     return round(_quantity(text, _SIZES, "a size", "4 MB"))
 
@@ -55,7 +61,7 @@ def size_text(size: int) -> str:
 # A time is held as integer picoseconds, and a size as bytes.
 Time: TypeAlias = Annotated[int, BeforeValidator(picoseconds), PlainSerializer(time_text)]
 Duration: TypeAlias = Annotated[Time, Field(gt=0)]
-Tick: TypeAlias = Annotated[Fraction, PlainValidator(exact_picoseconds), PlainSerializer(time_text)]
+Tick: TypeAlias = Annotated[Fraction, PlainValidator(_tick), PlainSerializer(time_text)]
 Size: TypeAlias = Annotated[
     int, BeforeValidator(size_in_bytes), Field(gt=0), PlainSerializer(size_text)
 ]
