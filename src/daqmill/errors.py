@@ -21,6 +21,16 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}" if names else "there are none"
 
 
+def user_traceback(error: BaseException) -> str:
+    """From the user's code down. A ValueError that none of it led to says all by its message."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("daqmill."):
+        frames = frames.tb_next
+    if not frames and not isinstance(error, ValueError):
+        frames = error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
 def explain(error: Exception) -> str:
     """Why a run failed. Only an error that nobody foresaw gets a traceback."""
     if isinstance(error, ConfigError | RunError):

@@ -1,12 +1,11 @@
 """Calls into user code, so that an event that breaks it costs only that event."""
 
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from daqmill.errors import RunError
+from daqmill.errors import RunError, user_traceback
 
 T = TypeVar("T")
 
@@ -92,8 +91,8 @@ class Guard:
             outcome.results.append(call(first, stop))
         except RunError:
             raise
-        except (Exception, SystemExit):
-            return traceback.format_exc()
+        except (Exception, SystemExit) as error:
+            return user_traceback(error)
         finally:
             self.watch(None, None)
         if timeout is not None:

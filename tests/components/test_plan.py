@@ -79,7 +79,7 @@ def histogram(**keys):
         (factory(treshold=1), "factories.a: unknown key 'treshold'; did you mean 'threshold'?"),
         (factory(threshold="abc"), "factories.a.threshold: input should be a valid integer"),
         (factory(prescale=2), "factories.a: unknown key 'prescale'; choose from inputs, level,"),
-        (factory(reach=1.5), "factories.a.reach: input should be a valid integer"),
+        (factory(reach=1.5), "factories.a.reach: must be a time such as"),
         (factory(inputs="hist"), "level 'event' has no 'hist'"),
         (factory(outputs="timeslice"), "'timeslice' cannot name a collection"),
         (factory(levl="event"), "did you mean 'level'?"),

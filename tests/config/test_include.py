@@ -5,7 +5,7 @@ from daqmill.errors import ConfigError
 
 SHARED = """
 build = { by = "time", timeslice = "1 ms" }
-sources.left = { format = "records", url = "hits.bin", fields = { time = "<u8" } }
+sources.left = { format = "records", url = "hits.bin", fields.time = "<u8", tick = "1 ns" }
 factories.strong = { use = "analysis.py:strong", threshold = 1, width = 2 }
 """
 

@@ -26,10 +26,6 @@ class Plan:
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
 
-    @property
-    def legs(self) -> list[Stage]:
-        return self.stages
-
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
         return Runner(self.graph, self.stages, self.reach, pool)

@@ -22,7 +22,7 @@ from daqmill.components.graph import Node
 from daqmill.components.inputs import picked
 from daqmill.components.work import layout_of
 from daqmill.config.units import SECOND
-from daqmill.errors import RunError
+from daqmill.errors import RunError, user_traceback
 from daqmill.guard import Guard
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import RunInfo
@@ -63,8 +63,7 @@ class _Caller:
             log.warning("%s; nothing is written meanwhile", stuck)
         if error := result.exception():
             # The state may be half changed by now, so the run cannot go on without the event.
-            trace = "".join(traceback.format_exception(error))
-            raise RunError(f"{self._where} failed in `{method}`:\n{trace}")
+            raise RunError(f"{self._where} failed in `{method}`:\n{user_traceback(error)}")
         return result.result()
 
     def close(self) -> None:

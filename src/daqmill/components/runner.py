@@ -1,7 +1,6 @@
 """Runs the nodes of a stage on a batch."""
 
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +19,7 @@ from daqmill.components.randomness import Random, seeds
 from daqmill.components.schedule import Stage
 from daqmill.components.work import Work
 from daqmill.config.units import SECOND
-from daqmill.errors import RunError
+from daqmill.errors import RunError, user_traceback
 from daqmill.guard import Guard
 from daqmill.kernel import Bool
 from daqmill.rows import PHYSICS
@@ -30,8 +29,8 @@ from daqmill.rows import PHYSICS
 def starting(where: str) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit):
-        raise RunError(f"{where} failed to start:\n{traceback.format_exc()}") from None
+    except (Exception, SystemExit) as error:
+        raise RunError(f"{where} failed to start:\n{user_traceback(error)}") from None
 
 
 class Runner:

@@ -43,6 +43,7 @@ def wire(config: Config) -> Graph:
     components = _components(config)
     add_built_levels(graph)
     absent = add_unfolded_levels(graph, [n for n in components if n.kind == "unfolder"])
+    components += conditions.readings(graph, components)
     for node in components:
         if node.kind == "folder":
             above = graph.level(node.child, f"{node.where}.child").ancestors
@@ -215,4 +216,7 @@ def _add_outputs(graph: Graph) -> None:
                     f"{where}.collections: level {level.name!r} has no {collection!r}; "
                     f"{suggest(collection, available)}"
                 )
-        graph.written[name] = output.wanted(available, graph.config)
+        try:
+            graph.written[name] = output.wanted(available, graph.config)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None

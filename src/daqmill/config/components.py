@@ -19,12 +19,18 @@ Keys: TypeAlias = int | str
 Names: TypeAlias = Annotated[tuple[Name, ...], Listed]
 
 
+def _named(use: Any) -> Any:
+    if callable(use):
+        raise ValueError('name it, as "file.py:name" or, in a notebook, "__main__:name"')
+    return use
+
+
 class Resource(Section):
     """One object for all events, made once in each worker. Any other key is a parameter."""
 
     model_config = ConfigDict(extra="allow")
 
-    use: str
+    use: Annotated[str, BeforeValidator(_named)]
     """A built-in, `"file.py:name"` or `"package.module:name"`."""
 
 
@@ -149,11 +155,11 @@ class Condition(Section):
     max_age: Keys | None = None
     """How long an interval lasts at most: a time, or an integer by number."""
     column: str | None = None
-    """The log's column of keys. By default `time`, or `number` when building by number."""
+    """The log's column of keys. By default, the one named like a time or date, or `number`."""
     tick: Tick = Fraction(SECOND)
-    """The unit of a log's times, where they are numbers."""
+    """The unit of a log's times, where they are numbers, unless its heading gives one."""
     origin: datetime | None = None
-    """The date and time of key 0, where a log's times are dates."""
+    """What the log's clock showed at key 0. By default, the run's origin, from the sources."""
     date_format: str | None = None
     """How dates are spelt, for `strptime`; needed only where they are ambiguous."""
     decimal: Literal[".", ","] | None = None

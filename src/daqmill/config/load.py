@@ -21,7 +21,7 @@ _PATHS = re.compile(
     r"/output=|/(sources|modules|conditions)/[^/]+/url=(?!.*://)|/\w+/[^/]+/use=.*\.py:", re.I
 )
 # How pydantic names, within the path to a fault, the key of a dict or the member of a union.
-_NO_KEY = re.compile(r"|int|str|float|bool|.*\[.*\]")
+_NO_KEY = re.compile(r"int|str|float|bool|.*\[.*\]")
 
 
 def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str] = ()) -> Config:
@@ -45,18 +45,26 @@ def validate(tables: dict[str, Any], folder: Path) -> Config:
 
 
 def describe(error: ValidationError, prefix: str = "") -> str:
-    """The first fault, in one line that starts with its key."""
-    fault = error.errors()[0]
-    key = ".".join(
-        part for part in map(str, (prefix, *fault["loc"])) if not _NO_KEY.fullmatch(part)
-    )
+    """The first fault, in one line that starts with its key. A `prefix` marks a parameter."""
+    faults = [(_path(fault["loc"]), fault) for fault in error.errors()]
+    # Each member of a union reports a fault: the one that got furthest is the likeliest meant.
+    rivals = [(path, fault) for path, fault in faults if path[: len(faults[0][0])] == faults[0][0]]
+    path, fault = max(rivals, key=lambda rival: (len(rival[0]), rival[1]["type"] == "value_error"))
     if fault["type"] == "value_error":
         message = str(fault["ctx"]["error"])
     elif fault["type"] == "missing":
         message = "is missing"
     else:
-        message = f"{fault['msg'][0].lower()}{fault['msg'][1:]}, not {fault['input']!r:.60}"
+        rule = fault["msg"].replace("valid tuple", "list").replace("valid dictionary", "table")
+        if not prefix and [rival["loc"][-1:] for _, rival in rivals] == [("int",), ("str",)]:
+            rule = 'must be a time such as "100 ns", or an integer when building by number'
+        message = f"{rule[0].lower()}{rule[1:]}, not {fault['input']!r:.60}"
+    key = ".".join(filter(None, [prefix, *path]))
     return f"{key}: {message}" if key else message
+
+
+def _path(location: tuple[int | str, ...]) -> list[str]:
+    return [part for part in map(str, location) if not _NO_KEY.fullmatch(part)]
 
 
 def _spelling(table: dict[str, Any], key: str) -> str:
@@ -71,18 +79,22 @@ def _get(table: Any, key: str) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    is_toml = path.suffix.lower() == ".toml"
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"{path}: over 4 MiB, so it is no configuration")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if path.stat().st_size <= MAX_CONFIG_BYTES:
+            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        problem = "over 4 MiB, so it is no configuration"
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        problem = "not UTF-8 text; save it as UTF-8" if is_toml else "not text"
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        problem = f"not valid TOML: {error}"
     except RecursionError:
-        raise ConfigError(f"{path}: nested too deeply") from None
+        problem = "nested too deeply"
+    if not is_toml:
+        problem += "; for data files, run `daqmill init FILE...` first"
+    raise ConfigError(f"{path}: {problem}")
 
 
 def _with_includes(

@@ -36,6 +36,9 @@ def _by_format(group: str) -> BeforeValidator:
         try:
             section = plugins.load(group, str(name).lower())
         except ValueError as error:
+            if group == "sources" and str(name).lower() in plugins.installed("outputs").names:
+                hint = 'an MBS server with format = "lmd", and a run\'s tables with format = "run"'
+                raise ValueError(f"format {name!r} is for outputs; read {hint}") from None
             raise ValueError(f"format {error}") from None
         return section.model_validate(table, context=info.context)
 

@@ -11,6 +11,7 @@ SECOND = 10**12
 
 _TIMES = {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": SECOND}
 _TIMES |= {"min": 60 * SECOND, "h": 3600 * SECOND}
+_FREQUENCIES = {"Hz": 1, "kHz": 10**3, "MHz": 10**6, "GHz": 10**9}
 _SIZES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SIZES |= {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+/[1-9]\d*|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?))\s*(\S+)\s*")
@@ -38,7 +39,13 @@ def picoseconds(text: Any) -> int:
 
 
 def _tick(text: Any) -> Fraction:
-    if (tick := exact_picoseconds(text)) <= 0:
+    """A time, or the frequency of a clock."""
+    if str(text).strip().lower().endswith("hz"):
+        frequency = _quantity(text, _FREQUENCIES, "a frequency", "125 MHz")
+        tick = SECOND / frequency if frequency else frequency
+    else:
+        tick = exact_picoseconds(text)
+    if tick <= 0:
         raise ValueError("must be above 0")
     return tick
 
