@@ -13,7 +13,7 @@ from tests.sources.reading import chunks, damage, decode_all, listed, rows_of, s
 
 def records(folder, content, fields, by="time", **more):
     (folder / "a.bin").write_bytes(content)
-    return source(by, folder, format="records", url="a.bin", fields=fields, **more)
+    return source(by, folder, format="records", url="a.bin", fields=fields, tick="1 ns", **more)
 
 
 @pytest.mark.parametrize("order", "<>")
@@ -44,6 +44,49 @@ def test_bit_fields_take_the_place_of_their_word(tmp_path):
     assert reader.bits == 43
 
 
+@pytest.mark.parametrize(("sign", "order"), [("<", "little"), (">", "big")])
+def test_integers_may_have_any_number_of_bytes(tmp_path, sign, order):
+    rows = [{"key": 2**48 - 1 - i, "adc": -70_000 * i, "low": i} for i in range(3)]
+    content = b"".join(
+        row["key"].to_bytes(6, order)
+        + row["adc"].to_bytes(3, order, signed=True)
+        + (0xABCD << 24 | row["low"]).to_bytes(5, order)
+        for row in rows
+    )
+    fields = {"time": f"{sign}u6", "adc": f"{sign}i3", "w": f"{sign}u5", "low": "w[0:24]"}
+    reader = records(tmp_path, content, fields)
+    assert (rows_of(chunks(reader)), reader.bits) == (rows, 48)
+
+
+def decoded_datagrams(datagrams, by="time", **layout):
+    reader = source(by, format="records", url="udp://:9", tick="1 ns", **layout)
+    data = np.frombuffer(b"".join(datagrams), np.uint8)
+    decoded = reader.decode_datagrams(Datagrams(data, np.cumsum([0, *map(len, datagrams)])), None)
+    assert decoded.rows.data.dtype == reader.template().data.dtype
+    return decoded
+
+
+def test_each_row_gets_the_fields_of_its_header_and_a_trailer_is_passed_over():
+    datagrams = [b"\0\7\3" + b"\0\1\0\2" + b"END", b"\0\x08\3END", b"\0\x09\4\0\5END", b"\0\1\2"]
+    layout = {"header": {"number": ">u2", "board": "u1"}, "fields": {"adc": ">u2"}}
+    decoded = decoded_datagrams(datagrams, "number", trailer="3 B", **layout)
+    assert [tuple(row.values()) for row in listed(decoded.rows)] == [
+        (7, 3, 1),
+        (7, 3, 2),
+        (9, 4, 5),
+    ]
+    assert [flaw.reason for flaw in decoded.flaws] == [
+        "a datagram of 3 bytes is not a `header` of 3, records of 2 and a `trailer` of 3"
+    ]
+
+
+@pytest.mark.parametrize(("order", "warned"), [("<", True), (">", False)])
+def test_a_sequence_in_the_other_byte_order_is_pointed_out(order, warned):
+    datagrams = [struct.pack(">HB", number, 0) for number in (1, 2, 3, 4, 5, 6, 300)]
+    decoded = decoded_datagrams(datagrams, header={"sequence": f"{order}u2"}, fields={"time": "u1"})
+    assert decoded.lost and ("other byte order" in "".join(decoded.notes)) == warned
+
+
 def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):
     read = chunks(records(tmp_path, b"HEAD!\1\0\2\0\3", {"time": "u2"}, skip="5 B"), 2)
     assert rows_of(read) == [{"key": 1}, {"key": 2}]
@@ -62,6 +105,7 @@ def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):
         ({"time": "u8", "source": "u1"}, "choose another"),
         ({"time": "w[0:8]"}, "no stored integer"),
         ({"w": "u1", "time": "w[4:9]"}, "within w"),
+        ({"time": ">u4", "channel": "u1", "adc": "u2"}, 'adc has no byte order.*">u2"'),
     ],
 )
 def test_wrong_fields_are_refused(tmp_path, fields, message):
@@ -71,9 +115,8 @@ def test_wrong_fields_are_refused(tmp_path, fields, message):
 
 def test_a_real_abcd_file_gives_its_values(samples):
     fields = {"time": "u8", "qshort": "u2", "qlong": "u2", "baseline": "u2", "channel": "u1"}
-    reader = source(
-        "time", samples, format="records", url="abcd/*.ade", fields=fields | {"group": "u1"}
-    )
+    fields |= {"group": "u1"}
+    reader = source("time", samples, format="records", url="abcd/*.ade", fields=fields, tick="2 ps")
     (expected,) = json.loads((samples / "abcd/expected.json").read_text()).values()
     rows = chunks(reader)[0].rows
     for channel, values in expected["channels"].items():
@@ -86,7 +129,7 @@ def test_a_real_abcd_file_gives_its_values(samples):
 def test_fuzz_records_account_for_every_byte(content, size):
     fields = {"w": ">u2", "time": "w[3:16]", "x": "i1"}
     rows, flaws = decode_all(
-        source("time", format="records", url="a", fields=fields), content, size
+        source("time", format="records", url="a", fields=fields, tick="1 ns"), content, size
     )
     assert [row["key"] for row in rows] == [
         word >> 3 for word, _ in struct.iter_unpack(">Hb", content[: len(content) // 3 * 3])
@@ -96,14 +139,12 @@ def test_fuzz_records_account_for_every_byte(content, size):
 
 @given(st.lists(st.binary(max_size=12), min_size=1))
 def test_fuzz_datagrams_are_read_whole_or_set_aside(datagrams):
-    layout = {"fields": {"time": "u2"}, "header": {"sequence": ">u2", "x": "pad 1"}}
-    reader = source("time", format="records", url="udp://:9", **layout)
-    data = np.frombuffer(b"".join(datagrams), np.uint8)
-    decoded = reader.decode_datagrams(Datagrams(data, np.cumsum([0, *map(len, datagrams)])), None)
+    layout = {"fields": {"time": "<u2"}, "header": {"sequence": ">u2", "x": "pad 1"}}
+    decoded, data = decoded_datagrams(datagrams, **layout), b"".join(datagrams)
     good = [one for one in datagrams if len(one) >= 3 and len(one) % 2]
     assert listed(decoded.rows) == [
         {"key": key} for one in good for (key,) in struct.iter_unpack("<H", one[3:])
     ]
-    assert [bytes(data[f.start : f.stop]) for f in decoded.flaws] == [
+    assert [data[f.start : f.stop] for f in decoded.flaws] == [
         one for one in datagrams if one not in good
     ]

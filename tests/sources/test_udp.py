@@ -4,7 +4,9 @@ import struct
 import numpy as np
 import pytest
 
+from daqmill import RunError
 from daqmill.sources import udp
+from daqmill.sources.address import Address
 from daqmill.sources.decoder import count_lost
 from tests.sources.reading import damage, free_port, keys, source, until
 
@@ -21,7 +23,8 @@ def connect():
     def connect(**more):
         port, sender = free_port(socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
         url = f"udp://127.0.0.1:{port}"
-        reader = source("time", format="records", url=url, fields={"time": "u4"}, **more).open()
+        keys = {"format": "records", "url": url, "fields": {"time": "u4"}, "tick": "1 ns"}
+        reader = source("time", **keys, **more).open()
         opened.extend([sender, reader])
         sender.connect(("127.0.0.1", port))
         return reader, sender.send
@@ -39,6 +42,22 @@ def test_holes_in_the_sequence_are_counted_and_bad_datagrams_set_aside(connect):
     read = until(reader, damage, 10)
     assert keys(read) == [253, 253, 254, 254, 1, 1, 2, 2]
     assert (lost(read), damage(read)[0].raw) == (2, b"\3bad")
+
+
+def test_only_the_first_bad_datagram_is_logged(connect, monkeypatch):
+    logged = []
+    monkeypatch.setattr(udp._log, "warning", lambda _, text: logged.append(text))
+    reader, send = connect()
+    for _ in range(2):
+        send(b"bad")
+        until(reader, damage)
+    assert len(logged) == 1 and "a datagram of 3 bytes" in logged[0]
+
+
+def test_a_port_that_is_taken_is_refused_with_the_fix():
+    address = Address("udp", "127.0.0.1", free_port(socket.SOCK_DGRAM))
+    with address.bind(socket.SOCK_DGRAM), pytest.raises(RunError, match="or choose another"):
+        address.bind(socket.SOCK_DGRAM)
 
 
 @pytest.mark.parametrize("header", [{}, {"sequence": "u4"}])

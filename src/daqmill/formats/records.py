@@ -1,118 +1,78 @@
 """Fixed-size binary records, whose fields the configuration lists."""
 
-import re
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import model_validator
 
-from daqmill.config.section import Name
 from daqmill.config.units import Size
-from daqmill.kernel import U8
+from daqmill.formats.records_layout import Fields, Layout
+from daqmill.kernel import I64, U8
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Datagrams, Decoded, Flaw, Window, count_lost, joined
 from daqmill.sources.encoded import EncodedSource
 
-_NUMBER = re.compile(r"[<>]?(?:[ui][1248]|f[48])")
-_PADDING = re.compile(r"pad ?([1-9][0-9]{0,4})")
-_BITS = re.compile(r"(signed +)?([\w-]+) *\[ *([0-9]{1,2}) *: *([0-9]{1,2}) *\]")
-
-
-class _Bits(NamedTuple):
-    word: str
-    low: int
-    width: int
-    signed: bool
-
-
-class _Layout:
-    """Stored fields lie end to end. Bit fields take no room: they are cut from a stored one."""
-
-    def __init__(self, fields: dict[str, str]) -> None:
-        stored: dict[str, tuple[str, int]] = {}
-        self.bits: dict[str, _Bits] = {}
-        size = 0
-        for name, text in fields.items():
-            if _NUMBER.fullmatch(text):
-                stored[name] = (text if text[0] in "<>" else f"<{text}", size)
-                size += int(text[-1])
-            elif match := _PADDING.fullmatch(text):
-                size += int(match[1])
-            elif match := _BITS.fullmatch(text):
-                low, stop = int(match[3]), int(match[4])
-                self.bits[name] = _Bits(match[2], low, stop - low, bool(match[1]))
-            else:
-                raise ValueError(
-                    f'{name} = "{text}" is no type; write it like "<u4", ">i2", "<f8", "pad 2" '
-                    'or "word[0:12]"'
-                )
-        formats, offsets = ([field[i] for field in stored.values()] for i in range(2))
-        spec: Any = {"names": list(stored), "formats": formats, "offsets": offsets}
-        self.dtype: np.dtype[np.void] = np.dtype(spec | {"itemsize": size})
-        for name, (word, low, width, _) in self.bits.items():
-            if word not in stored or self.dtype[word].kind == "f":
-                raise ValueError(f"{name} is cut from {word!r}, which is no stored integer field")
-            if width < 1 or low + width > 8 * self.dtype[word].itemsize:
-                raise ValueError(f"{name} must be bits [first:past the last] within {word}")
-        words = {bits.word for bits in self.bits.values()}
-        self.names = [n for n in fields if n in self.bits or (n in stored and n not in words)]
-
-    def width(self, name: str) -> int:
-        return self.bits[name].width if name in self.bits else 8 * self.dtype[name].itemsize
-
-    def kind(self, name: str) -> str:
-        """NumPy's letter: u, i or f."""
-        return self.column(np.empty(0, self.dtype), name).dtype.kind
-
-    def column(self, records: NDArray[np.void], name: str) -> NDArray[Any]:
-        if name not in self.bits:
-            return records[name]
-        word, low, width, signed = self.bits[name]
-        top = records[word].astype(np.uint64) << np.uint64(64 - low - width)
-        values = (top.view(np.int64) if signed else top) >> (64 - width)
-        size = next(size for size in (1, 2, 4, 8) if 8 * size >= width)
-        return values.astype(f"{'i' if signed else 'u'}{size}")
-
-
-def _checked(fields: dict[str, str]) -> dict[str, str]:
-    lowered = {name.lower(): text.strip().lower() for name, text in fields.items()}
-    if len(lowered) < len(fields):
-        raise ValueError("two fields differ only in letter case")
-    _Layout(lowered)
-    return lowered
-
-
-_Fields = Annotated[dict[Name, str], Field(max_length=1024), AfterValidator(_checked)]
+_SEQUENCE = "sequence"
+# Of this many steps between sequence numbers or more, most must be 1 in the right byte order.
+_TELLING_STEPS = 4
 
 
 class RecordsSource(EncodedSource):
-    fields: _Fields
+    """Binary rows of one size, whose fields you list."""
+
+    fields: Fields
     """The fields of a record, in order. The key is `time`, or `number` when building by number."""
     skip: Size | None = None
     """The length of a header at the start of each file or connection."""
-    header: _Fields = {}
-    """The fields at the start of each datagram. One called `sequence` counts datagrams."""
+    header: Fields = {}
+    """The fields that start each datagram. `sequence` counts datagrams; each row gets the rest."""
+    trailer: Size | None = None
+    """How many bytes to pass over at the end of each datagram."""
 
     marked: ClassVar[bool] = False
     takes_datagrams: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _has_key(self) -> Self:
-        key, layout = self._by, self._layout
+        key, record, header = self._by, self._record, self._header
+        layout = header if key in header.names else record
         if key not in layout.names:
             raise ValueError(f"fields: building by {key} needs a field called {key!r}")
         if layout.kind(key) == "f":
             raise ValueError(f"fields: {key!r} must be an integer")
-        if "source" in layout.names:
+        if not record.size:
+            raise ValueError("fields: a record needs at least one")
+        if "source" in (*record.names, *header.names):
             raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
-        if "sequence" in self._header.names and self._header.kind("sequence") == "f":
-            raise ValueError("header: 'sequence' must be an integer")
-        if self.header and not self.url.lower().startswith("udp://"):
-            raise ValueError("header is for udp:// only; for the header of a file, use skip")
         if layout.kind(key) == "u" and not self.epoch:
             self.default(bits=max(layout.width(key), 2))
+        return self
+
+    @model_validator(mode="after")
+    def _suits_datagrams(self) -> Self:
+        if (self.header or self.trailer) and not self.url.lower().startswith("udp://"):
+            raise ValueError(
+                'header and trailer need a url like "udp://host:5000"; for a file, use skip'
+            )
+        if self.skip and self.url.lower().startswith("udp://"):
+            raise ValueError('skip is not for datagrams; write header = { unused = "pad 8" }')
+        if _SEQUENCE in self._header.names and self._header.kind(_SEQUENCE) == "f":
+            raise ValueError(f"header: {_SEQUENCE!r} must be an integer")
+        for name in set(self._shared) & set(self._record.names):
+            raise ValueError(f"header: {name!r} is in `fields` too; rename one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _has_plain_byte_order(self) -> Self:
+        stored = [*self._header.stored.items(), *self._record.stored.items()]
+        if any(field.order == ">" for _, field in stored):
+            for name, (_, order, kind, size) in stored:
+                if size > 1 and not order:
+                    raise ValueError(
+                        f"{name} has no byte order, while other fields are big-endian; "
+                        f'write ">{kind}{size}" or "<{kind}{size}"'
+                    )
         return self
 
     @property
@@ -120,50 +80,74 @@ class RecordsSource(EncodedSource):
         return None
 
     @cached_property
-    def _layout(self) -> _Layout:
-        return _Layout(self.fields)
+    def _record(self) -> Layout:
+        return Layout(self.fields)
 
     @cached_property
-    def _header(self) -> _Layout:
-        return _Layout(self.header)
+    def _header(self) -> Layout:
+        return Layout(self.header)
+
+    @property
+    def _shared(self) -> list[str]:
+        """The fields that each row gets from the header of its datagram."""
+        return [name for name in self._header.names if name != _SEQUENCE]
 
     def empty(self, state: Any) -> Rows:
-        return self._rows(np.empty(0, np.uint8))
+        return self._rows(np.empty(0, np.uint8), np.empty(0, np.uint8), np.empty(0, np.int64))
 
     def decode(self, window: Window, state: Any) -> Decoded:
         size = len(window.data)
         if window.offset < (self.skip or 0):
             return Decoded(self.empty(state), min((self.skip or 0) - window.offset, size))
-        used = size - size % self._layout.dtype.itemsize
-        return Decoded(self._rows(window.data[:used]), used)
+        used = size - size % self._record.size
+        return Decoded(self._rows(window.data[:used], window.data[:0], np.empty(0, np.int64)), used)
 
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded:
         data, starts, stops = datagrams.data, datagrams.bounds[:-1], datagrams.bounds[1:]
-        head, size = self._header.dtype.itemsize, self._layout.dtype.itemsize
-        headed = stops - starts >= head
-        good = headed & ((stops - starts - head) % size == 0)
-        reason = f"a datagram is not {head} bytes of header and then records of {size}"
+        firsts, ends = starts + self._header.size, stops - (self.trailer or 0)
+        counts, spare = np.divmod(ends - firsts, self._record.size)
+        headed, good = firsts <= stops, (counts >= 0) & (spare == 0)
         flaws = tuple(
-            Flaw(start, stop, reason)
+            Flaw(start, stop, self._misfit(stop - start))
             for start, stop in zip(starts[~good].tolist(), stops[~good].tolist(), strict=True)
         )
-        lost = 0
-        if "sequence" in self._header.names and headed.any():
-            headers = joined(data, starts[headed], starts[headed] + head).view(self._header.dtype)
-            numbers = self._header.column(headers, "sequence").astype(np.int64)
-            lost, state = count_lost(numbers, self._header.width("sequence"), state)
-        rows = self._rows(joined(data, starts[good] + head, stops[good]))
-        return Decoded(rows, len(data), state, flaws, lost)
+        lost, notes = 0, tuple[str, ...]()
+        if _SEQUENCE in self._header.names and headed.any():
+            numbers = self._header.column(joined(data, starts[headed], firsts[headed]), _SEQUENCE)
+            lost, state = count_lost(numbers.astype(np.int64), self._header.width(_SEQUENCE), state)
+            notes = self._swapped(numbers) if lost else ()
+        headers = joined(data, starts[good], firsts[good]) if self._shared else data[:0]
+        rows = self._rows(joined(data, firsts[good], ends[good]), headers, counts[good])
+        return Decoded(rows, len(data), state, flaws, lost, notes)
 
-    def _rows(self, data: U8) -> Rows:
-        layout = self._layout
-        records = data.view(layout.dtype)
-        key = layout.column(records, self._by).astype(np.int64)
-        names = [name for name in layout.names if name != self._by]
-        if names and all(n not in layout.bits and layout.dtype[n].isnative for n in names):
-            return Rows(key, records[names])
-        columns = {name: layout.column(records, name) for name in names}
-        fields = np.empty(len(key), [(n, c.dtype.newbyteorder("=")) for n, c in columns.items()])
-        for name, column in columns.items():
-            fields[name] = column
-        return Rows(key, fields)
+    def _misfit(self, size: int) -> str:
+        return (
+            f"a datagram of {size} bytes is not a `header` of {self._header.size}, records of "
+            f"{self._record.size} and a `trailer` of {self.trailer or 0}"
+        )
+
+    def _swapped(self, numbers: Any) -> tuple[str, ...]:
+        """A warning, if the sequence numbers count up in the other byte order."""
+        steps = np.diff(numbers.byteswap())
+        if len(steps) < _TELLING_STEPS or np.mean(steps == 1) <= 0.5 or numbers.itemsize == 1:
+            return ()
+        return (
+            f"`{_SEQUENCE}` counts in the other byte order, so all fields may be misread; "
+            'write types like ">u2" for big-endian, and "<u2" for little-endian',
+        )
+
+    def _rows(self, records: U8, headers: U8, counts: I64) -> Rows:
+        """`counts` says how many records each of the `headers` has."""
+        record, header = self._record, self._header
+        columns = {name: np.repeat(header.column(headers, name), counts) for name in self._shared}
+        own = [name for name in record.names if name != self._by]
+        key = columns.pop(self._by) if self._by in columns else record.column(records, self._by)
+        fields = None if columns else record.in_place(records, own)
+        if fields is None:
+            columns |= {name: record.column(records, name) for name in own}
+            fields = np.empty(
+                len(key), [(n, c.dtype.newbyteorder("=")) for n, c in columns.items()]
+            )
+            for name, column in columns.items():
+                fields[name] = column
+        return Rows(key.astype(np.int64), fields)

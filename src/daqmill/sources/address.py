@@ -1,11 +1,19 @@
 """The `url` of a socket."""
 
+import errno
+import os
 import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from daqmill.errors import RunError, suggest
+
+_FIXES = {
+    errno.EADDRINUSE: "; end the program or run that has this port, or choose another",
+    errno.EADDRNOTAVAIL: "; give an address of this host, not the sender's, or 0.0.0.0 for all",
+    errno.EACCES: "; choose a port from 1024 on",
+}
 
 
 class Address(NamedTuple):
@@ -31,11 +39,13 @@ class Address(NamedTuple):
         try:
             if kind == socket.SOCK_STREAM:
                 return socket.create_server(place, family=family)
-            bound = socket.socket(family, kind)
-            bound.bind(place)
+            with socket.socket(family, kind) as bound:
+                bound.bind(place)
+                return bound.dup()
         except OSError as error:
-            raise RunError(f"{self}: cannot be bound: {error.strerror}") from None
-        return bound
+            code = error.errno or 0
+            reason = os.strerror(code) + _FIXES.get(code, "")
+            raise RunError(f"{self}: cannot be bound: {reason}") from None
 
 
 def module_of(url: str) -> str | None:

@@ -1,10 +1,13 @@
 """UDP. A sender cannot be made to wait, so a thread that never needs the GIL empties the socket."""
 
+import ipaddress
+import logging
 import select
 import socket
 import sys
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
 import numba
@@ -15,6 +18,8 @@ from daqmill.sources.address import Address
 from daqmill.sources.decoder import Datagrams, Decoder, damage_of, joined
 from daqmill.sources.source import Chunk
 from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
+
+_log = logging.getLogger(__name__)
 
 _RING_BYTES = 32 << 20
 _RING_DATAGRAMS = 1 << 18
@@ -105,33 +110,55 @@ class UdpReader:
         arguments = (descriptor, pollfd, self._ring, self._starts, self._sizes, self._shared)
         self._thread = threading.Thread(None, _receive, self._where, arguments, daemon=True)
         self._thread.start()
+        self._logged: set[str] = set()
+        local = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+        reach = ", which only this host reaches; for a board, give the address that it sends to"
+        _log.info("listening on %s%s", self._where, reach if local else "")
 
     def read(self, size: int) -> Chunk:
         if not len(waiting := self._waiting()) or self._sizes[waiting].sum() < size:
             time.sleep(WAIT_SECONDS)
             waiting = self._waiting()
-        rows = self._none
-        damage: Any = ()
-        notes: Any = ()
-        if len(waiting):
-            bounds = np.append(0, np.cumsum(self._sizes[waiting]))
-            waiting = waiting[: max(int(np.searchsorted(bounds, size)), 1)]
-            starts = self._starts[waiting] % _RING_BYTES
-            data = joined(self._ring, starts, starts + self._sizes[waiting])
-            self._taken += len(waiting)
-            _exchange(self._shared, self._taken)
-            datagrams = Datagrams(data, bounds[: len(waiting) + 1])
-            decoded = self._decoder.decode_datagrams(datagrams, self._state)
-            rows, self._state, notes = decoded.rows, decoded.state, decoded.notes
-            damage = damage_of(decoded, data, self._where, self._offset)
-            self._offset += len(data)
-            self._skipped += decoded.lost
+        chunk = self._decode(waiting, size) if len(waiting) else Chunk(self._none, None)
         # What the kernel drops also leaves a hole in the sequence numbers, if there are any.
-        before, self._lost = self._lost, max(self._skipped, self._dropped(), self._lost)
+        dropped, before = self._dropped(), self._lost
+        self._lost = max(self._skipped, dropped, before)
+        notes = chunk.notes + (self._small_buffer() if dropped and self._lost > before else ())
         gaps, self._gaps = self._gaps, ()
+        if chunk.damage:
+            self._warn_once("damage", chunk.damage[0].detail)
+        for note in notes:
+            self._warn_once(note, f"{self._where}: {note}")
         position = {"state": self._state}
-        lost = self._lost - before
-        return Chunk(rows, position, damage=damage, lost=lost, gaps=gaps, notes=notes)
+        return replace(chunk, position=position, lost=self._lost - before, gaps=gaps, notes=notes)
+
+    def _decode(self, waiting: I64, size: int) -> Chunk:
+        bounds = np.append(0, np.cumsum(self._sizes[waiting]))
+        waiting = waiting[: max(int(np.searchsorted(bounds, size)), 1)]
+        starts = self._starts[waiting] % _RING_BYTES
+        data = joined(self._ring, starts, starts + self._sizes[waiting])
+        self._taken += len(waiting)
+        _exchange(self._shared, self._taken)
+        datagrams = Datagrams(data, bounds[: len(waiting) + 1])
+        decoded = self._decoder.decode_datagrams(datagrams, self._state)
+        damage = damage_of(decoded, data, self._where, self._offset)
+        self._state, self._offset = decoded.state, self._offset + len(data)
+        self._skipped += decoded.lost
+        return Chunk(decoded.rows, None, damage=damage, notes=decoded.notes)
+
+    def _warn_once(self, cause: str, text: str) -> None:
+        """The summary comes too late for someone who watches a board give no events."""
+        if cause not in self._logged:
+            _log.warning("%s", text)
+            self._logged.add(cause)
+
+    def _small_buffer(self) -> tuple[str, ...]:
+        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) >= _SOCKET_BYTES:
+            return ()
+        return (
+            "the kernel dropped datagrams, and limits their buffer; raise that with "
+            f"`sysctl -w net.core.rmem_max={_SOCKET_BYTES}`",
+        )
 
     def _waiting(self) -> I64:
         return np.arange(self._taken, _exchange(self._shared, self._taken)) % _RING_DATAGRAMS
