@@ -13,6 +13,7 @@ import daqmill
 from daqmill import ConfigError, RunError, preflight
 from daqmill.config.load import validate
 from daqmill.modules.buffers import Pool, sealed
+from daqmill.sources.source import finish
 from tests.modules.user_modules import seen
 from tests.sources.reading import free_port, keys, rows_of, until
 
@@ -177,6 +178,17 @@ def test_closing_unwinds_modules_wherever_they_wait():
     assert seen["a"][-1] == "closed"
 
 
+@pytest.mark.parametrize("format", ["records", "module"])
+def test_at_a_stop_what_modules_hold_is_delivered(format):
+    chain = {"a": use("then_idle"), "b": use("hoard", inputs={"items": "a"})}
+    with opened(tables({"format": format, "url": "module://b"}, **chain)) as reader:
+        wait_for(lambda: len(seen["held"]) == 100)
+        assert (
+            rows_of(until(reader, lambda chunks: not (len(chunks[-1].rows) or finish(reader))))
+            == DOUBLES
+        )
+
+
 def test_losses_that_a_module_reports_reach_the_seb():
     chunks = read(alone("lossy"))
     assert sum(chunk.lost for chunk in chunks) == 3
@@ -200,14 +212,16 @@ def test_what_was_sent_before_a_failure_is_delivered():
 
 def test_an_exception_fails_the_run_with_the_name_and_traceback(tmp_path):
     config = tables(a=use("count"), unpack=use("broken", inputs={"items": "a"}))
-    with pytest.raises(RunError, match=r"(?s)module unpack failed.*in broken.*no such channel"):
+    with pytest.raises(
+        RunError, match=r"(?s)unpack failed:\nTraceback[^\n]*\n[^\n]*in broken.*no such channel"
+    ):
         daqmill.run(config | {"output": str(tmp_path)})
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (alone("give", rows={"number": [1], "valeu": [1]}), "fields are"),
+        (alone("give", rows={"number": [1], "valeu": [1]}), "failed: it sent .*fields are"),
         (alone("give", rows={"number": [1], "value": [-1]}), 'value = -1 does not fit in "u4"'),
         (alone("give", rows={"number": [1.5], "value": [1]}), "number = 1.5 does not fit"),
         (alone("give", rows={"number": [1, 2], "value": [1]}), "value has shape"),

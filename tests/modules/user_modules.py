@@ -142,3 +142,14 @@ class Waits(Pass):
 class Misspelt(Pass):
     def on_reddy(self, port):
         pass
+
+
+def then_idle(host: Host):
+    yield from count()
+    yield from idle(host)
+
+
+def hoard(items: InPort):
+    for item in items:
+        seen["held"].append(item)
+    yield seen["held"]

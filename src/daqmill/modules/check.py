@@ -1,5 +1,6 @@
 """What can be checked of modules before a run."""
 
+from daqmill.components.code import Code
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.source import ModuleSource
@@ -7,15 +8,21 @@ from daqmill.modules.wiring import wire
 from daqmill.sources.address import module_of
 
 
-def check_modules(config: Config) -> None:
-    """Every module must be wired rightly, and serve just one source. Raises ConfigError."""
+def check_modules(config: Config) -> dict[str, Code]:
+    """Every module must be wired rightly, and serve just one source. Raises ConfigError.
+
+    Returns the code of each, by the key of the table that has its parameters.
+    """
     served: dict[str, str] = {}
+    codes: dict[str, Code] = {}
     for name, source in config.sources.items():
         if isinstance(source, ModuleSource) and source.use:
-            source.graph(f"sources.{name}")
+            (node,) = source.graph(f"sources.{name}").nodes.values()
+            codes[f"sources.{name}"] = node.code
         elif (reference := module_of(str(getattr(source, "url", "")))) is not None:
             key = f"sources.{name}.url"
-            for module in wire(config.modules, config.folder, reference, key).nodes:
+            for module, node in wire(config.modules, config.folder, reference, key).nodes.items():
+                codes[f"modules.{module}"] = node.code
                 if served.setdefault(module, name) != name:
                     raise ConfigError(
                         f"{key}: module {module} already serves {served[module]}, "
@@ -26,3 +33,4 @@ def check_modules(config: Config) -> None:
             raise ConfigError(
                 f'modules.{module}: no source reads it; use url = "module://{module}"'
             )
+    return codes

@@ -31,7 +31,7 @@ def read_bytes(
     graph = graph_of(reference, given, folder)
     running, where = Running(graph, _as_bytes), _where(graph)
     stream = StreamReader(_Link(running), where, decoder, False, position)
-    return _Reader(running, where, stream.read, position)
+    return _Reader(running, where, stream.read, position, stream.finish)
 
 
 def read_rows(graph: Graph, none: Rows, convert: Callable[[Any], Rows], position: Any) -> Reader:
@@ -92,9 +92,14 @@ class _Link:
 
 class _Reader:
     def __init__(
-        self, running: Running, where: str, read: Callable[[int], Chunk], position: Any
+        self,
+        running: Running,
+        where: str,
+        read: Callable[[int], Chunk],
+        position: Any,
+        finish: Callable[[], bool] = bool,
     ) -> None:
-        self._running, self._where, self._read = running, where, read
+        self._running, self._where, self._read, self._finish = running, where, read, finish
         self._first = position["first"] if position else None
         self._heard = False
 
@@ -115,6 +120,9 @@ class _Reader:
                 "would be repeated; start a new run"
             )
         self._heard, self._first = True, key if self._first is None else self._first
+
+    def finish(self) -> bool:
+        return self._running.finish() or self._finish()
 
     def close(self) -> None:
         self._running.close()

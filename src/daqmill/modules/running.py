@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from daqmill.errors import RunError
@@ -18,6 +19,7 @@ from daqmill.modules.wiring import YIELDED, Graph, Node, Outlet
 _log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 3
+_PACKAGE = Path(__file__).parents[1]
 
 
 class Running:
@@ -33,6 +35,8 @@ class Running:
         self._last = self._queues[graph.outlet]
         self._last.prepare = prepare
         self._sinks = {name for name, node in graph.nodes.items() if not node.outputs}
+        self._first: list[Host] = []  # of the modules without inputs
+        self._finish_by: float | None = None
         self._failure: str | None = None
         self._closed = False
         self._loops: dict[str, Callable[[], None]] = {}
@@ -70,6 +74,18 @@ class Running:
             self._closed = True
             raise RunError(self._failure)
 
+    def finish(self) -> bool:
+        """End the first modules, so that the others send what they hold.
+
+        Returns whether they are still worth waiting for.
+        """
+        if self._finish_by is None:
+            self._finish_by = time.monotonic() + _CLOSE_SECONDS
+            for host in self._first:
+                host.finish()
+            self._wake()
+        return not self.ended and time.monotonic() < self._finish_by
+
     def close(self) -> None:
         self._stop()
         deadline = time.monotonic() + _CLOSE_SECONDS
@@ -84,6 +100,7 @@ class Running:
     def _add(self, name: str, node: Node) -> None:
         sends = {port: self._queues[Outlet(name, port)] for port in node.outputs}
         host = Host(name, self._shared, list(sends.values()), node.synchronous)
+        self._first += [] if node.feeds else [host]
         wait = host.wait if node.synchronous else None
         outputs = {OutPort(port, queue, wait): queue for port, queue in sends.items()}
         feeds = {port: self._queues[outlet] for port, outlet in node.feeds.items()}
@@ -115,9 +132,7 @@ class Running:
         except Stopped:
             pass
         except BaseException as error:
-            why = "\n" + "".join(traceback.format_exception(error)).rstrip()
-            why = f" {error}" if isinstance(error, RunError) else why
-            self._failure = self._failure or f"module {name} failed:{why}"
+            self._failure = self._failure or f"module {name} failed:{_cause(error)}"
             self._stop()
 
     def _end(self, name: str, inputs: list[Queue], outputs: list[Queue]) -> None:
@@ -131,8 +146,20 @@ class Running:
 
     def _stop(self) -> None:
         self._shared.closing = True
+        self._wake()
+
+    def _wake(self) -> None:
         for queue in self._queues.values():
             queue.announce()
+
+
+def _cause(error: BaseException) -> str:
+    """With a traceback only if it passes through the user's code, and then only of that."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [f for f in report.stack if _PACKAGE not in Path(f.filename).parents]
+    if isinstance(error, RunError) or not report.stack:
+        return f" {error}"
+    return "\n" + "".join(report.format()).rstrip()
 
 
 def _drive(generator: Callable[[], Any], port: OutPort, host: Host) -> None:

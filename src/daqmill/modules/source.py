@@ -24,7 +24,7 @@ _Field = Annotated[Name, BeforeValidator(str.lower)]
 
 
 class ModuleSource(Source):
-    """Keys that are not named here are the parameters of what `use` names."""
+    """Rows that your own code makes. Keys that are not named here are its parameters."""
 
     model_config = ConfigDict(extra="allow")
 
