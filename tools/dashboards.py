@@ -67,14 +67,19 @@ def board(name: str, title: str, panels: list[stat.Panel | timeseries.Panel]) ->
 
 
 def shift() -> list[stat.Panel | timeseries.Panel]:
-    events = 'level="event"'
+    def of_events(expression: str) -> str:
+        """A run that makes no events has only timeslices."""
+        return " or ".join(
+            expression.replace("LEVEL", f'level="{level}"') for level in ("event", "timeslice")
+        )
+
     fill = "max by (source) (daqmill_source_buffer_bytes / daqmill_source_buffer_capacity_bytes)"
     return [
         figure("State", "none", "daqmill_state == 1").text_mode(styles.BigValueTextMode.NAME),
         figure("Run", "none", "max(daqmill_run_number)"),
-        figure("Events", "locale", f"sum(daqmill_events_built_total{{{events}}})"),
-        figure("Accepted", "locale", f"sum(daqmill_events_accepted_total{{{events}}})"),
-        figure("Incomplete", "locale", f"sum(daqmill_events_incomplete_total{{{events}}})", 1),
+        figure("Events", "locale", of_events("sum(daqmill_events_built_total{LEVEL})")),
+        figure("Accepted", "locale", of_events("sum(daqmill_events_accepted_total{LEVEL})")),
+        figure("Incomplete", "locale", of_events("sum(daqmill_events_incomplete_total{LEVEL})"), 1),
         figure("Set aside", "locale", "sum(daqmill_set_aside_total)", 1),
         figure("Silent sources", "none", "sum(daqmill_source_silent)", 1),
         figure("Absent services", "none", "max(daqmill_absent_services)", 1),
@@ -82,7 +87,7 @@ def shift() -> list[stat.Panel | timeseries.Panel]:
             "Event rate",
             "hertz",
             {
-                count: rate(f"daqmill_events_{count}_total", where=events)
+                count: of_events(rate(f"daqmill_events_{count}_total", where="LEVEL"))
                 for count in ("built", "accepted", "incomplete")
             },
         ),

@@ -7,12 +7,16 @@ import typer
 
 from daqmill.monitor.words import (
     HEALTH,
+    SOURCE_HEAD,
     count_title,
+    lasting,
     main_counts,
     moment,
     printable,
+    run_figures,
     run_title,
     si,
+    source_figures,
     span,
 )
 
@@ -33,25 +37,17 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
         lines.append(", ".join(counts))
     lines = [printable(line) for line in lines]
     sources = [
-        (
-            name,
-            HEALTH[s["health"]][0],
-            si(s["rate"], "Hz"),
-            si(s["byte_rate"], "B/s"),
-            f"{s['fill']:.0%}",
-        )
-        for name, s in status["sources"].items()
+        (name, HEALTH[s["health"]][0], *source_figures(s)) for name, s in status["sources"].items()
     ]
     pools = [
         (name, str(p["workers"]), f"{p['occupancy']:.0%}") for name, p in status["pools"].items()
     ]
-    lines += ["", _table(("source", "health", "rows", "data", "buffer"), sources)]
+    lines += ["", _table(SOURCE_HEAD, sources)]
     lines += ["", _table(("pool", "workers", "busy"), pools), ""]
-    lasting = [problem for problem in status["problems"] if problem["until"] is None]
-    for problem in lasting:
+    for problem in lasting(status):
         line = f"problem since {moment(problem['since'], date=False)}: {printable(problem['text'])}"
         lines.append(typer.style(line, fg="red", bold=True) if colour else line)
-    return "\n".join(lines if lasting else [*lines, "no problems"])
+    return "\n".join(lines if lasting(status) else [*lines, "no problems"])
 
 
 def runs_text(entries: list[dict[str, Any]]) -> str:
@@ -59,9 +55,7 @@ def runs_text(entries: list[dict[str, Any]]) -> str:
         (
             str(entry["run"]),
             entry["partition"],
-            moment(entry["started"]),
-            span(entry["seconds"]) if entry["seconds"] else "",
-            "" if entry["events"] is None else f"{entry['events']:,}",
+            *run_figures(entry),
             entry["status"],
             printable(entry["type"]),
             printable(entry["comment"]),

@@ -15,14 +15,13 @@ from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP, Context, seb_of
 from daqmill.ledger import Ledger
 from daqmill.monitor import problems
-from daqmill.monitor.words import main_counts
+from daqmill.monitor.words import ACTIVE, main_counts
 
 # Seconds for which the engine may be too busy to answer.
 PATIENCE = 5
 MOST_RUNS = 1000
 # Rates are taken over this many looks, one every `_PERIOD` seconds.
 _PERIOD, _WINDOW = 0.5, 8
-_ACTIVE = ("running", "paused", "draining")
 _NEARLY_FULL = 0.9
 
 
@@ -119,7 +118,7 @@ class Observer:
         if not self._past or now >= self._past[-1][0] + 0.9 * _PERIOD:
             self._past.append((now, totals))
         rates = {}
-        for key, value in totals.items() if raw["state"] in _ACTIVE else ():
+        for key, value in totals.items() if raw["state"] in ACTIVE else ():
             # A counter starts again when its service does.
             then, before = next(
                 ((at, past[key]) for at, past in self._past if past.get(key, value + 1) <= value),
@@ -132,7 +131,7 @@ class Observer:
         self, name: str, raw: dict[str, Any], rates: dict[tuple[str, str], float], now: float
     ) -> dict[str, Any]:
         source, address = self.context.config.sources[name], seb_of(name)
-        gauges, active = raw["services"].get(address, {}), raw["state"] in _ACTIVE
+        gauges, active = raw["services"].get(address, {}), raw["state"] in ACTIVE
         fill = min(gauges.get("buffer_bytes", 0) / gauges.get("buffer_capacity_bytes", 1), 1)
         age = gauges.get("data_age_seconds", 0)
         # Nothing is read during a pause, so that time does not count against a source.

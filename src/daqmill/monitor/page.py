@@ -11,7 +11,20 @@ from daqmill.folders import run_folder
 from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.monitor.observer import Look, Observer
-from daqmill.monitor.words import HEALTH, TONES, main_level, moment, run_title, si, span
+from daqmill.monitor.words import (
+    ACTIVE,
+    HEALTH,
+    SOURCE_HEAD,
+    TONES,
+    lasting,
+    main_level,
+    moment,
+    run_figures,
+    run_title,
+    si,
+    source_figures,
+    span,
+)
 
 _FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 _POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
@@ -76,7 +89,7 @@ class Page:
             "problems": _problems(status),
             "runs": self._runs[1],
         }
-        alarm = "\N{WARNING SIGN} " * bool(_lasting(status))
+        alarm = "\N{WARNING SIGN} " * bool(lasting(status))
         title = f"{alarm}{status['state']} \N{MIDDLE DOT} {status['partition']}"
         about = {key: status[key] for key in ("state", "busy", "run")}
         return JSONResponse(
@@ -84,8 +97,8 @@ class Page:
         )
 
     def _chain(self, status: Mapping[str, Any]) -> Html:
-        head = ("source", "health", "rows", "data", "buffer")
-        sources = table(head, (_source(*item) for item in status["sources"].items()), "sources")
+        rows = (_source(*item) for item in status["sources"].items())
+        sources = table(SOURCE_HEAD, rows, "sources")
         boxes = []
         for stage in self._observer.context.plan.stages:
             pool = status["pools"][stage.pool]
@@ -108,9 +121,7 @@ class Page:
             rows.append(
                 (
                     number,
-                    moment(entry["started"]),
-                    span(entry["seconds"]) if entry["seconds"] else "",
-                    "" if entry["events"] is None else f"{entry['events']:,}",
+                    *run_figures(entry),
                     _badge("open", "plain")
                     if status == "running"
                     else _badge(status, TONES[status]),
@@ -133,14 +144,10 @@ def _badge(text: str, tone: str) -> Html:
     return tag("span", text, class_=f"badge {tone}")
 
 
-def _lasting(status: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [problem for problem in status["problems"] if problem["until"] is None]
-
-
 def _heading(status: Mapping[str, Any]) -> Html:
     state, title, facts = status["state"], "no run", [f"partition {status['partition']}"]
-    tone = "warn" if state == "running" and _lasting(status) else TONES[state]
-    if state in ("running", "paused", "draining"):
+    tone = "warn" if state == "running" and lasting(status) else TONES[state]
+    if state in ACTIVE:
         terms = status["terms"]
         title = run_title(status["run"], terms)
         facts.append(span(status["seconds"]))
@@ -152,8 +159,8 @@ def _heading(status: Mapping[str, Any]) -> Html:
 
 
 def _banner(status: Mapping[str, Any]) -> Html:
-    if lasting := _lasting(status):
-        return tag("div", *(tag("p", problem["text"]) for problem in lasting), class_="banner bad")
+    if problems := lasting(status):
+        return tag("div", *(tag("p", problem["text"]) for problem in problems), class_="banner bad")
     text = {
         "idle": "The services are starting a run." if status["busy"] else "Waiting for services.",
         "ready": "No data are being taken. All services are ready for a run.",
@@ -179,13 +186,8 @@ def _tiles(status: Mapping[str, Any]) -> Html:
 
 def _source(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
     meter = tag("meter", value=round(source["fill"], 2), low=0.6, high=0.9, optimum=0)
-    return (
-        name,
-        _badge(*HEALTH[source["health"]]),
-        si(source["rate"], "Hz"),
-        si(source["byte_rate"], "B/s"),
-        join([meter, f" {source['fill']:.0%}"]),
-    )
+    *rates, fill = source_figures(source)
+    return name, _badge(*HEALTH[source["health"]]), *rates, join([meter, f" {fill}"])
 
 
 def _box(name: str, job: str, lines: list[str], absent: list[str]) -> Html:

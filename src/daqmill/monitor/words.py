@@ -17,6 +17,9 @@ HEALTH = {
     "silent": ("SILENT", "bad"),
     "down": ("SEB DOWN", "bad"),
 }
+SOURCE_HEAD = ("source", "health", "rows", "data", "buffer")
+# The states of run control in which a run is open.
+ACTIVE = ("running", "paused", "draining")
 # By the state of run control, or the status of a run.
 TONES = {"running": "good", "complete": "good", "idle": "plain", "ready": "plain", "failed": "bad"}
 TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
@@ -57,17 +60,32 @@ def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[l
             yield [title, *(_TITLES.get(column, column) for column in columns)], rows
 
 
+def lasting(status: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The problems that are not over."""
+    return [problem for problem in status["problems"] if problem["until"] is None]
+
+
+def source_figures(source: Mapping[str, Any]) -> tuple[str, str, str]:
+    """Its rows, data and buffer."""
+    return si(source["rate"], "Hz"), si(source["byte_rate"], "B/s"), f"{source['fill']:.0%}"
+
+
+def run_figures(entry: Mapping[str, Any]) -> tuple[str, str, str]:
+    """The start, length and events of a run that is listed."""
+    length = span(entry["seconds"]) if entry["seconds"] else ""
+    events = "" if entry["events"] is None else f"{entry['events']:,}"
+    return moment(entry["started"]), length, events
+
+
 def run_title(number: int, terms: Mapping[str, Any]) -> str:
     return f"run {number} ({terms['type']})" if terms.get("type") else f"run {number}"
 
 
 def si(value: float, unit: str) -> str:
     """Three digits and a prefix: 1.23 MB."""
-    for prefix in ("", "k", "M", "G", "T"):  # noqa: B007
-        if abs(value) < 999.5:
-            break
-        value /= 1000
-    return f"{round(value, 2):.3g} {prefix}{unit}".rstrip()
+    prefixes = ("", "k", "M", "G", "T", "P", "E")
+    power = sum(abs(value) >= 999.5 * 1000**n for n in range(len(prefixes) - 1))
+    return f"{round(value / 1000**power, 2):.3g} {prefixes[power]}{unit}".rstrip()
 
 
 def span(seconds: float) -> str:
