@@ -176,6 +176,8 @@ def _fill(
 
 
 class HldSource(EncodedSource):
+    """HADES list-mode data, from files or from TRB3 boards by UDP."""
+
     only_by: ClassVar[str] = "number"
     takes_datagrams: ClassVar[bool] = True
 

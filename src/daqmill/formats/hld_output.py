@@ -128,5 +128,7 @@ class HldEncoder(Encoder):
 
 
 class HldOutput(RawFiles):
+    """Raw fragments in HLD files, as DABC and the HADES and J-PET analyses read them."""
+
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
         return HldEncoder(run)

@@ -31,6 +31,8 @@ _KEEPALIVE_SECONDS = 1
 
 
 class MbsOutput(RawOutput):
+    """An MBS stream server, which shows a sample of the events to Go4 or `mbsprint`."""
+
     url: Annotated[str, AfterValidator(lambda url: str(parse(url, _PORTS)))] = "mbs://127.0.0.1"
     """Where to listen. The protocol has no password: all who can reach it see the events."""
     buffer: Annotated[Size, Field(ge=1024, le=MAX_FRAGMENT_BYTES)] = 1 << 20
@@ -64,7 +66,7 @@ class _Server:
         shown = shown[: np.searchsorted(np.cumsum(sizes[shown]), room, "right")]
         if not len(shown):
             return b""
-        return self._buffer(self._encoder.encode(table[shown])[0].tobytes(), len(shown))
+        return self._buffer(b"".join(self._encoder.encode(table[shown])), len(shown))
 
     def _buffer(self, events: bytes, count: int) -> bytes:
         capacity, used = (self._output.buffer - HEADER_BYTES) // 2, len(events) // 2

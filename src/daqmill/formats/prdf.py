@@ -96,6 +96,8 @@ def _next_buffer(window: Window, start: int) -> int | None:
 
 
 class PrdfSource(EncodedSource):
+    """The PHENIX raw data format, and the ONCS variant of rcdaq and sPHENIX."""
+
     only_by: ClassVar[str] = "number"
 
     def set_defaults(self) -> None:

@@ -26,6 +26,8 @@ _ORDER, _START, _DEPOSIT, _PLACE, _MISSING, _SIZE, _WORDS, _NOISE, _HIT = range(
 
 
 class SimulatorSource(Source):
+    """A front end with known truth, for trying a configuration and for tests."""
+
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Sources with the same seed see the same events."""
     id: Annotated[int, Field(ge=0, lt=2**32)] = 0
