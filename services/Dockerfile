@@ -25,9 +25,11 @@ RUN pip install --quiet --no-cache-dir --no-deps /opt/daqmill/build/*.whl \
     && NUMBA_CACHE_DIR=/opt/daqmill/kernels python /opt/daqmill/build/warm.py \
     && chmod -R a+rX /opt/daqmill/kernels \
     && install -d -o 10001 -g 10001 /data
+# Numba does not even read a cache that it cannot write to, so each container gets a copy.
+RUN printf '#!/bin/sh -e\ncp -RT /opt/daqmill/kernels "$NUMBA_CACHE_DIR"\nexec "$@"\n' \
+    >/opt/daqmill/bin/with-kernels && chmod 755 /opt/daqmill/bin/with-kernels
 USER 10001:10001
 WORKDIR /experiment
 ENV HOME=/tmp NUMBA_CACHE_DIR=/tmp/kernels PYTHONUNBUFFERED=1
-# Numba does not even read a cache that it cannot write to, so it gets a copy.
-ENTRYPOINT ["sh", "-ec", "cp -RT /opt/daqmill/kernels \"$NUMBA_CACHE_DIR\"; exec daqmill \"$@\"", "-"]
+ENTRYPOINT ["with-kernels", "daqmill"]
 CMD ["--help"]

@@ -125,9 +125,10 @@ def test_broken_code_is_mended_by_an_upgrade_and_a_new_release_goes_on_counting(
     values["settings"] += ['outputs.events.collections=["fragments", "slow"]', "replicas.Big_GPU=2"]
     options = (f"--set-file=config={config}", CODE.replace("files.", "files.lib/"))
     release = Release(namespace)
-    release.helm(
-        "install", options[0], "--wait=hookOnly", files={"lib/analysis.py": "1 +"}, **values
-    )
+    broken = values | {"files": {"lib/analysis.py": "1 +"}}
+    refused = release.helm("install", options[0], check=False, **broken)
+    assert refused.returncode and "lib/analysis.py: SyntaxError" in refused.stdout + refused.stderr
+    release.helm("upgrade", options[0], "--no-hooks", "--wait=hookOnly", **broken)
     wait_for(lambda: "SyntaxError" in namespace.kubectl("logs", "daq-tap-0", check=False))
     for verb, number in ("upgrade", 1), ("install", 2):
         release.helm(verb, *options, **values)

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ UDP = """build.by = "time"
 format = "records"
 url = "udp://10.0.0.7:5000"
 fields = { time = "u8" }
+tick = "1 ns"
 """
 
 
@@ -55,7 +57,10 @@ def pods(objects):
 
 def configuration(objects, folder):
     """As a pod would load it, with `folder` for its root."""
-    (files,) = (o["data"] for o in objects.values() if "daqmill.toml" in (o.get("data") or ()))
+    files, checked = (
+        o["data"] for o in objects.values() if "daqmill.toml" in (o.get("data") or ())
+    )
+    assert files == checked
     containers = [pod["containers"][0] for pod in pods(objects).values()]
     ((path, wait, *options),) = {tuple(container["args"][2:]) for container in containers}
     assert wait == "--wait"
@@ -103,6 +108,22 @@ def test_includes_letter_case_and_settings_are_read_as_daqmill_reads_them(tmp_pa
         r for r, pod in pods(objects).items() if "input" in [v["name"] for v in pod["volumes"]]
     ]
     assert readers == ["seb:Left_Arm"]
+
+
+@pytest.mark.parametrize("own_volume", [False, True])
+def test_the_hook_refuses_a_missing_file_unless_the_seb_has_a_volume_of_its_own(
+    tmp_path, own_volume
+):
+    config = 'build.by = "number"\nsources.a = { format = "lmd", url = "a.lmd" }'
+    volumes = [{"name": "card", "emptyDir": {}}] * own_volume
+    (hook,) = render(config=config, seb={"volumes": volumes})["Pod", "daq-preflight"]["spec"][
+        "containers"
+    ]
+    (tmp_path / "run.toml").write_text(config)
+    command = [sys.executable, *hook["command"][2:], hook["args"][0], tmp_path / "run.toml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == (not own_volume), result.stderr
+    assert own_volume or re.search(r"(?s)sources\.a: .*--set input\.", result.stderr)
 
 
 def test_every_service_sees_a_run_that_is_replayed():
@@ -203,7 +224,8 @@ def test_monitoring_and_ingress_are_there_on_request():
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"config": "experiment.toml"}, "config: not valid TOML"),
+        ({"config": "experiment.toml"}, "give a file with --set-file config=FILE"),
+        ({"input": {"claimName": "raw"}}, "input.persistentVolumeClaim.claimName=CLAIM"),
         ({"config": 'build.by = "time"'}, "it has no [sources]"),
         ({"config": 'include = "more.toml"'}, "add --set-file files.more.toml="),
         ({"config": UDP}, "set sources.card.expose.type"),

@@ -7,6 +7,7 @@ What the chart reads from the run configuration, as JSON:
   checksum  changes with whatever the services of one run must agree on
 */}}
 {{- define "daqmill.experiment" -}}
+{{- include "daqmill.checkInput" . -}}
 {{- $files := dict -}}
 {{- include "daqmill.flatten" (list $files "" .Values.files) -}}
 {{- $_ := set $files "daqmill.toml" (.Values.config | default (.Files.Get "files/simulated.toml")) -}}
@@ -37,7 +38,7 @@ What the chart reads from the run configuration, as JSON:
 {{- $replays := false -}}
 {{- range $name, $table := $sources -}}
   {{- $source := include "daqmill.lower" $table | fromJson -}}
-  {{- $replays = has (toString $source.format | lower) (list "run" "podio") -}}
+  {{- $replays = or $replays (has (toString $source.format | lower) (list "run" "podio")) -}}
   {{- $url := $source.url | default "" | toString -}}
   {{- $key := printf "%s.%s.%s" $spelt.sources $name (include "daqmill.spellings" $table | fromJson).url -}}
   {{- $own := get $.Values.sources $name | default dict -}}
@@ -51,7 +52,7 @@ What the chart reads from the run configuration, as JSON:
     {{- $_ := set $service "port" (dict "port" (atoi $port) "protocol" (upper (trunc 3 $url))) -}}
     {{- $settings = append $settings (printf "%s=%s://0.0.0.0:%s" $key (trunc 3 $url) $port) -}}
   {{- else if $listens -}}
-    {{- fail (printf "sources.%s: no front end can reach %s in a pod; set sources.%s.expose.type" $name $url $name) -}}
+    {{- fail (printf "sources.%s: no front end can reach %s in a pod; set sources.%s.expose.type to NodePort or LoadBalancer" $name $url $name) -}}
   {{- else if and $url $.Values.input (not (regexMatch "^[/~]|://" $url)) (not (hasKey $files (clean $url))) -}}
     {{- $settings = append $settings (printf "%s=/input/%s" $key $url) -}}
   {{- end -}}
@@ -79,6 +80,22 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- $checksum := list $files $settings | toJson | sha256sum -}}
 {{- dict "files" $files "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
+{{- end -}}
+
+{{/* Pods whose volume is wrong would wait for it, and say so only in their events. */}}
+{{- define "daqmill.checkInput" -}}
+{{- range $kind, $volume := .Values.input -}}
+  {{- if not (kindIs "map" $volume) -}}
+    {{- fail (printf "input.%s: input is a volume, such as input.persistentVolumeClaim.claimName=CLAIM or input.hostPath.path=FOLDER" $kind) -}}
+  {{- end -}}
+{{- end -}}
+{{- with (.Values.input.persistentVolumeClaim).claimName -}}
+  {{- $namespace := $.Release.Namespace -}}
+  {{- $seen := lookup "v1" "ServiceAccount" $namespace "default" -}}
+  {{- if and $seen (not (lookup "v1" "PersistentVolumeClaim" $namespace .)) -}}
+    {{- fail (printf "input: namespace %s has no claim %q; `kubectl get pvc` lists those that it has" $namespace .) -}}
+  {{- end -}}
+{{- end -}}
 {{- end -}}
 
 {{/* The pools that may have work. Only daqmill knows which do; the others' workers stay idle. */}}
@@ -118,7 +135,9 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- $tables := get $files $path | trimPrefix "\ufeff" | fromToml -}}
 {{- with $tables.Error -}}
-  {{- fail (printf "%s: not valid TOML, as --set-file would read from a file: %s" (eq $path "daqmill.toml" | ternary "config" $path) .) -}}
+  {{- $key := eq $path "daqmill.toml" | ternary "config" (print "files." $path) -}}
+  {{- $fix := contains "=" (get $files $path) | ternary "" (printf "; give a file with --set-file %s=FILE, not --set" $key) -}}
+  {{- fail (printf "%s: not valid TOML (%s)%s" $key . $fix) -}}
 {{- end -}}
 {{- $included := (include "daqmill.lower" $tables | fromJson).include | default list -}}
 {{- range kindIs "string" $included | ternary (list $included) $included -}}

@@ -96,13 +96,7 @@ spec:
       resources: {{ toJson $values.resources }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
-        {{- /* One by one, so that they hide nothing of an image's own /experiment. */}}
-        {{- range $path, $_ := $experiment.files }}
-        - name: experiment
-          mountPath: {{ print "/experiment/" $path | clean | quote }}
-          subPath: {{ include "daqmill.fileKey" $path | quote }}
-          readOnly: true
-        {{- end }}
+        {{- include "daqmill.fileMounts" $experiment | nindent 8 }}
         {{- if not $service.pool }}
         - {name: data, mountPath: /data}
         {{- end }}
@@ -124,6 +118,23 @@ spec:
     {{- range $values.volumes }}
     - {{ toJson . }}
     {{- end }}
+{{- end -}}
+
+{{/* The files of an experiment, as the data of a ConfigMap. */}}
+{{- define "daqmill.fileData" -}}
+{{- range $path, $text := .files }}
+{{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
+{{- end }}
+{{- end -}}
+
+{{/* One by one, so that they hide nothing of an image's own /experiment. */}}
+{{- define "daqmill.fileMounts" -}}
+{{- range $path, $_ := .files }}
+- name: experiment
+  mountPath: {{ print "/experiment/" $path | clean | quote }}
+  subPath: {{ include "daqmill.fileKey" $path | quote }}
+  readOnly: true
+{{- end }}
 {{- end -}}
 
 {{/* A path as the key of a ConfigMap. */}}

@@ -4,9 +4,7 @@ kind: ConfigMap
 metadata:
   {{- include "daqmill.metadata" (list $ "experiment") | nindent 2 }}
 data:
-  {{- range $path, $text := $experiment.files }}
-  {{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
-  {{- end }}
+  {{- include "daqmill.fileData" $experiment | nindent 2 }}
 {{- range $service := $experiment.services }}
 {{- $values := .values }}
 ---

@@ -1,0 +1,80 @@
+{{- /* A wrong experiment is refused with daqmill's own message, before any service gets it. */}}
+{{- $experiment := include "daqmill.experiment" . | fromJson }}
+{{- $values := .Values.services }}
+{{- $name := include "daqmill.name" (list $ "preflight") }}
+{{- /* An SEB with a volume or image of its own has what this pod cannot look at. */}}
+{{- $check := "whole" }}
+{{- range $experiment.services }}
+{{- if and .source (or (ne (toJson .values.volumes) (toJson $values.volumes)) (ne .values.image ($values.image | default (include "daqmill.image" $)))) }}
+{{- $check = "wiring" }}
+{{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "daqmill.metadata" (list $ "preflight") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-weight: "-2"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+data:
+  {{- include "daqmill.fileData" $experiment | nindent 2 }}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "daqmill.metadata" (list $ "preflight") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+    helm.sh/hook-output-log-policy: hook-failed
+spec:
+  {{- include "daqmill.pod" $ | nindent 2 }}
+  {{- pick $values "nodeSelector" "tolerations" "securityContext" | toYaml | nindent 2 }}
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  # The input volume may be one that only the SEBs' node can attach.
+  affinity:
+    podAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          podAffinityTerm:
+            topologyKey: kubernetes.io/hostname
+            labelSelector:
+              matchLabels:
+                {{- include "daqmill.release" $ | nindent 16 }}
+                daqmill/role: seb
+  containers:
+    - name: check
+      image: {{ $values.image | default (include "daqmill.image" $) | quote }}
+      {{- include "daqmill.container" $ | nindent 6 }}
+      command: [with-kernels, python, -c, {{ $.Files.Get "files/preflight.py" | quote }}]
+      args:
+        - {{ $check }}
+        - /experiment/daqmill.toml
+        {{- range $experiment.settings }}
+        - {{ replace "$" "$$" . | toJson }}
+        {{- end }}
+      env: {{ toJson $values.env }}
+      resources: {{ toJson $values.resources }}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        - {name: data, mountPath: /data}
+        {{- include "daqmill.fileMounts" $experiment | nindent 8 }}
+        {{- if .Values.input }}
+        - {name: input, mountPath: /input, readOnly: true}
+        {{- end }}
+        {{- range $values.volumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    - {name: data, emptyDir: {}}
+    - {name: experiment, configMap: {name: {{ $name }}}}
+    {{- with .Values.input }}
+    - {{ merge (dict "name" "input") . | toJson }}
+    {{- end }}
+    {{- range $values.volumes }}
+    - {{ toJson . }}
+    {{- end }}
