@@ -86,6 +86,8 @@ class Autoscaler:
                 try:
                     self.adjust(pool, time.monotonic())
                     self._complaints.pop(pool, None)
+                except TimeoutError:
+                    pass  # the controller is busy
                 except Exception as error:
                     if self._complaints.get(pool) != (complaint := explain(error)):
                         log.warning("%s", complaint)

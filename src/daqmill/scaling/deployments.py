@@ -21,9 +21,20 @@ class Deployments:
                 "scaling needs an image with `pip install daqmill[kubernetes]`; "
                 "or set the chart's scaling.enabled to false"
             ) from None
-        config.load_incluster_config()
+        settings = client.Configuration()
+        settings.retries = 0  # each pool is looked at again in a second
+        try:
+            config.load_incluster_config(settings)
+        except config.ConfigException as error:
+            raise ConfigError(
+                f"scaling needs this pod's service account ({error}); "
+                "mount its token, or set the chart's scaling.enabled to false"
+            ) from None
         given = json.loads(description)
-        self._api, self._namespace = client.AppsV1Api(), given["namespace"]
+        self._api, self._namespace = (
+            client.AppsV1Api(client.ApiClient(settings)),
+            given["namespace"],
+        )
         self.names: dict[str, str] = given["deployments"]  # by pool
 
     def read(self, pool: str) -> tuple[int, Policy, str]:
@@ -44,5 +55,14 @@ class Deployments:
         try:
             return method(name, self._namespace, *body, _request_timeout=_TIMEOUT)
         except Exception as error:  # the client passes on those of urllib3
-            reason = getattr(error, "reason", None) or error
-            raise RunError(f"Kubernetes does not let {name} be scaled: {reason}") from None
+            raise RunError(f"{name} cannot be scaled: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    """The same fault must give the same text, since each is logged once."""
+    status = getattr(error, "status", None)
+    if not status:
+        cause = type(getattr(error, "reason", None) or error).__name__
+        return f"the Kubernetes API does not answer ({cause})"
+    fix = "; `helm upgrade` restores the chart's Deployments and Role" * (status in (403, 404))
+    return f"Kubernetes answers {status} {getattr(error, 'reason', '')}{fix}"
