@@ -1,6 +1,7 @@
 """The examples of components, through the whole chain."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import daqmill
 from daqmill import preflight
 from daqmill.config.load import load
+from daqmill.sources.decoder import Datagrams
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -78,11 +80,26 @@ def test_level2_unpacks_and_triggers_in_the_atp(example):
     assert [stage.role for stage in preflight.check(load(config)).stages] == ["atp"]
     adc = ak.flatten(raw.fragments.words, axis=2) & 0xFFF
     adc = adc[adc > 100]
-    wanted = ak.sum(adc, axis=1) >= 50_000
-    events = take(config).events
+    scalers = raw.tag == 3
+    wanted = (ak.sum(adc, axis=1) >= 50_000) & ~scalers
+    run = take(config)
+    events = run.events[ak.any(run.events.triggers == "level2", axis=1)]
     assert 1000 < len(events) < 4000
     assert events.key.to_list() == raw.key[wanted].to_list()
     assert events.hits.adc.to_list() == adc[wanted].to_list()
+    assert 70 < run.summary["triggers"]["minimum_bias"]["prescaled"] < 130
+    assert run.events.key[run.events.kind == "scaler"].to_list() == list(range(1000, 10_001, 1000))
+    assert ak.array_equal(run.arrays("raw").fragments.words, raw.fragments.words)
+
+
+def test_the_fpga_example_reads_what_its_board_sends():
+    sent = list(runpy.run_path(str(EXAMPLES / "fpga/board.py"))["datagrams"](200))
+    datagrams = Datagrams(np.frombuffer(b"".join(sent), np.uint8), np.cumsum([0, *map(len, sent)]))
+    source = load(EXAMPLES / "fpga/experiment.toml").sources["board"]
+    decoded, pulses = source.decode_datagrams(datagrams, None), np.arange(40_000) // 2
+    assert (decoded.lost, decoded.flaws, source.bits, source.tick) == (0, (), 24, 8000)
+    assert np.array_equal(decoded.rows.key, 1000 * pulses % 2**24)
+    assert np.array_equal(decoded.rows.data["adc"], pulses % 4096)
 
 
 def test_na22_shows_the_annihilation_line_in_under_forty_lines(example, samples):

@@ -81,6 +81,8 @@ def test_the_chart_passes_lint():
 def test_an_unchanged_configuration_gets_every_service_that_it_needs(example, tmp_path):
     beside = [path for path in example.parent.glob("*.*") if path != example] if example else []
     options = [f"--set-file=files.{path.name}={path}" for path in beside]
+    if example and "udp://" in example.read_text():
+        options.append("--set=sources.board.expose.type=NodePort")
     objects = render(*options, *[f"--set-file=config={example}"] * bool(example))
     config = configuration(objects, tmp_path)
     assert (config.output, config.partition) == (Path("/data"), "daq")

@@ -1,0 +1,25 @@
+"""Stands in for the board: a pulse every 8 us on two channels. Both of its counters wrap."""
+
+import socket
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+
+
+def datagrams(count: int) -> Iterator[bytes]:
+    for number in range(count):
+        data = struct.pack(">HHH", 0xDA7A, 7, (65_500 + number) % 2**16)
+        for pulse in range(100 * number, 100 * number + 100):
+            clock = (1000 * pulse % 2**24).to_bytes(3)
+            data += b"".join(
+                struct.pack(">B3sH", channel, clock, pulse % 4096) for channel in (0, 1)
+            )
+        yield data + zlib.crc32(data).to_bytes(4)
+
+
+if __name__ == "__main__":
+    with socket.socket(type=socket.SOCK_DGRAM) as link:
+        for datagram in datagrams(1000):
+            link.sendto(datagram, ("127.0.0.1", 5000))
+            time.sleep(0.001)
