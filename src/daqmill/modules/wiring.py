@@ -115,12 +115,7 @@ def _node(table: Module, folder: Path, where: str, reserved: Iterable[str]) -> N
             )
     for name in set(settable).intersection(reserved):
         raise ConfigError(f"{where}.use: its parameter {name!r} is a key of this table; rename it")
-    for key in given:
-        if key not in signature and key.lower() not in signature:
-            raise ConfigError(
-                f"{where}: unknown key {key!r}; {suggest(key, [*settable, *reserved])}"
-            )
-    node = Node(table, bind(target, "resource", given, folder, where), arguments)
+    node = Node(table, bind(target, "resource", given, folder, where, reserved), arguments)
     if node.generator and YIELDED in arguments:
         raise ConfigError(f"{where}.use: {YIELDED!r} is the port of what it yields; rename yours")
     if not node.synchronous:
