@@ -8,7 +8,7 @@ IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(CURDIR)/.tools/prometheus/bin:$(PATH)
 
-.PHONY: image test-cluster run stack up down dashboards test lint proto simulate chaos fuzz bench
+.PHONY: image test-cluster run stack up down dashboards docs test lint proto simulate chaos fuzz bench
 
 run: $(VENV)  ## a simulated experiment, in one process
 	$(BIN)/daqmill run examples/simulated/run.toml
@@ -26,6 +26,9 @@ down: $(VENV)
 
 dashboards: $(VENV)  ## after a change in tools/dashboards.py
 	$(BIN)/python tools/dashboards.py
+
+docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
+	$(BIN)/python tools/reference.py
 
 test: $(HELM) $(PROMETHEUS) $(RABBITMQ)
 	$(BIN)/pytest -n 2

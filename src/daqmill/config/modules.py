@@ -13,7 +13,7 @@ class Module(Resource):
     """Code in an SEB, between a device and a source. Any other key is a parameter."""
 
     inputs: dict[str, str] = {}
-    """What each input port reads: "module", or "module.port" if that has several outputs."""
+    """What each input port reads: `"module"`, or `"module.port"` if that has several outputs."""
     queue: Annotated[int, Field(ge=1, le=100_000)] = 16
     """How many items may wait at each of its outputs."""
     thread: Name | None = None

@@ -1,0 +1,187 @@
+"""Writes the pages of the manual that follow from the source: `make docs`."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import date
+from fractions import Fraction
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from daqmill import plugins
+from daqmill.components.declare import Declaration
+from daqmill.config import components, units
+from daqmill.config.schema import Build, Config
+from daqmill.config.section import Section, meanings
+from daqmill.outputs.parts import FileOutput
+from daqmill.outputs.sink import Output
+from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.source import Source
+
+ROOT = Path(__file__).parents[1]
+REQUIRED = inspect.Parameter.empty
+
+CONFIGURATION = """\
+# Configuration
+
+Every key of a [configuration file](../operating/running.md). Keys may be in any letter case, and an
+unknown one is refused. A name that you choose has up to 48 letters, digits, `_` and `-`.
+
+| type | is written |
+|---|---|
+| time | `"100 ns"` or `"1/512 ns"`, with `ps`, `ns`, `us`, `ms`, `s`, `min` or `h`. A `tick` may also be a clock's frequency: `"125 MHz"` |
+| size | `"4 MB"`, with `B`, `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB` or `GiB` |
+| path | from the folder of the configuration file |
+| date | `2025-03-18T14:30:00+01:00`, without quotes |
+"""  # noqa: E501
+
+PROTOCOL = """\
+# Protocol
+
+The messages between [services](../architecture.md), and their parts. `Announce` to `Flush` are
+PHENIX's eight, each for a slice instead of an event. [proto/](../../proto/daqmill/wire/) has their
+fields. Any message may be lost, repeated or late.
+
+Each service has one exclusive queue, bound to `amq.direct`, so nothing outlasts it on the broker.
+Messages are not persistent, and are acknowledged on receipt. Each is an `Envelope`, sealed with a
+hash of the configuration and the secret.
+"""
+
+_WORDS = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
+_SPELLERS = {"time": units.time_text, "size": units.size_text}
+
+
+def table(*rows: Iterable[str]) -> str:
+    head, *body = ([cell.replace("|", "\\|") for cell in row] for row in rows)
+    lines = [f"| {' | '.join(row)} |" for row in (head, *body)]
+    return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]]) + "\n" if body else ""
+
+
+def summary(documented: Any) -> str:
+    return " ".join((documented.__doc__ or "").partition("\n\n")[0].split()) + "\n"
+
+
+def type_of(hint: Any) -> str:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        spellers = [getattr(mark, "func", None) for mark in arguments[1:]]
+        unit = next((word for word, speller in _SPELLERS.items() if speller in spellers), None)
+        return unit or type_of(arguments[0])
+    if origin in (Union, UnionType):
+        members = [member for member in arguments if member is not NoneType]
+        if members == [int, str]:
+            return "time or integer"
+        return " or ".join(dict.fromkeys(map(type_of, members)))
+    if origin is Literal:
+        return ", ".join(f"`{json.dumps(choice)}`" for choice in arguments)
+    if origin in (dict, tuple, list):
+        return "table" if origin is dict else "list"
+    if inspect.isclass(hint) and issubclass(hint, date):
+        return "date"
+    return (_WORDS | {Fraction: "number"}).get(hint, "table")
+
+
+def row(key: str, hint: Any, default: Any, meaning: str) -> list[str]:
+    kind = type_of(hint)
+    if default is REQUIRED:
+        shown = "required"
+    elif default in (None, (), {}):
+        shown = ""
+    else:
+        spelt = _SPELLERS[kind](default) if kind in _SPELLERS else default
+        shown = f"`{json.dumps(spelt, default=str)}`"
+    return [f"`{key}`", kind, shown, meaning]
+
+
+def keys(rows: Iterable[list[str]]) -> str:
+    return table(["key", "type", "default", "meaning"], *rows)
+
+
+def rows_of(section: type[Section], but: type[Section] = Section) -> list[list[str]]:
+    """The keys of `section`, without those that it has unchanged from `but`."""
+
+    def described(key: str, field: FieldInfo) -> list[str]:
+        default = field.get_default(call_default_factory=True)
+        default = REQUIRED if field.is_required() else default
+        return row(key, field.rebuild_annotation(), default, texts.get(key, ""))
+
+    texts, inherited = meanings(section), rows_of(but) if but is not Section else []
+    rows = [described(key, field) for key, field in section.model_fields.items()]
+    return [row for row in rows if row not in inherited and row[0] != "`format`"]
+
+
+def parameters(function: Any) -> Iterator[list[str]]:
+    for name, declared in inspect.signature(function, eval_str=True).parameters.items():
+        if declared.kind == declared.KEYWORD_ONLY:
+            marks = getattr(declared.annotation, "__metadata__", ())
+            meaning = next((mark for mark in reversed(marks) if isinstance(mark, str)), "")
+            yield row(name, declared.annotation, declared.default, meaning)
+
+
+def ours(group: str) -> list[tuple[str, Any]]:
+    points = [p for p in plugins.installed(group) if p.module.startswith("daqmill.")]
+    return [(point.name, point.load()) for point in sorted(points, key=lambda point: point.name)]
+
+
+def formats(kind: str, base: type[Section], shared: type[Section], title: str) -> Iterator[str]:
+    yield f"## {kind.title()}s\n\n`[{kind}s.NAME]` has a `format`, that format's keys, and these.\n"
+    yield keys(rows_of(base))
+    anchor = title.lower().replace(" ", "-")
+    yield f"### {title}\n\n{keys(rows_of(shared, base))}"
+    for name, section in ours(f"{kind}s"):
+        sharing = issubclass(section, shared)
+        page = f"formats/{name}.md"
+        words = [summary(section).strip()]
+        words += [f"By {section.only_by} only."] if getattr(section, "only_by", None) else []
+        words += [f"See [its page]({page})."] * (ROOT / "docs/reference" / page).exists()
+        words += [f"It also takes [these keys](#{anchor})."] * sharing
+        yield f"### {kind.title()} `{name}`\n\n{' '.join(words).strip()}\n"
+        yield keys(rows_of(section, shared if sharing else base))
+
+
+def configuration() -> Iterator[str]:
+    yield CONFIGURATION
+    include = row("include", list[str], None, "Other files, which this one is laid over.")
+    yield f"## Top level\n\n{keys([include, *(row for row in rows_of(Config) if row[3])])}"
+    yield f"## Build\n\n`[build]`: {summary(Build)}\n{keys(rows_of(Build))}"
+    yield from formats("source", Source, EncodedSource, "Sources that read bytes")
+    yield from formats("output", Output, FileOutput, "Outputs to files")
+    yield f"## Components\n\n{summary(components.Component)}\n{keys(rows_of(components.Component))}"
+    for name, field in Config.model_fields.items():
+        section = next(iter(get_args(field.annotation)[1:]), None)
+        if inspect.isclass(section) and issubclass(section, Section):
+            wired = issubclass(section, components.Component)
+            yield f"##{'#' * wired} {name.title()}\n\n`[{name}.NAME]`: {summary(section)}"
+            yield keys(rows_of(section, components.Component if wired else Section))
+    stage = components.ListedStage
+    yield f"## Stages\n\n`[[stages]]`: {summary(stage)}\n{keys(rows_of(stage))}"
+    yield "## Built-ins\n\nWhat `use` can name. [Algorithms](algorithms.md) has the details.\n"
+    for name, function in ours("components"):
+        kind = getattr(function, "__daqmill__", Declaration("module")).kind
+        yield f"### Component `{name}`\n\n{kind.title()}. {summary(function)}"
+        yield keys(parameters(function))
+
+
+def protocol() -> Iterator[str]:
+    yield PROTOCOL
+    text = (ROOT / "proto/daqmill/wire/messages.proto").read_text()
+    comments = re.findall(r"((?:^//.*\n)+)message (\w+)", text, re.MULTILINE)
+    rows = [[f"`{name}`", " ".join(lines.replace("//", "").split())] for lines, name in comments]
+    yield table(["message", "meaning"], *rows)
+
+
+def pages() -> dict[Path, str]:
+    note = "<!-- Written by `make docs`: change the source, not this page. -->\n"
+    return {
+        ROOT / f"docs/reference/{page.__name__}.md": "\n".join([*filter(None, page()), note])
+        for page in (configuration, protocol)
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
