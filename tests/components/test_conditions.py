@@ -1,13 +1,8 @@
-from datetime import datetime
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daqmill.components.log import read_log
-from daqmill.config.components import Condition
-from daqmill.errors import ConfigError
+import daqmill
 from daqmill.rows import PHYSICS, Kind
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, fragments, hits, output, times
 
@@ -109,52 +104,34 @@ def test_a_log_may_grow_during_the_run(tmp_path):
     assert (result.column("seen"), result.tally["conditions/slow/unreadable"]) == ([None], 1)
 
 
-def read(folder, text, **keys):
-    (folder / "log.csv").write_text(text)
-    log = read_log(Condition(url=folder / "log.csv", **keys), "time", "conditions.slow")
-    return (log.key / 10**12).tolist(), {name: list(c) for name, c in log.columns.items()}
+def test_dates_in_a_log_count_from_the_origin_of_the_sources_also_in_a_replay(tmp_path):
+    (tmp_path / "log.csv").write_text("Date,Time,T\n2025-03-18,13:59,20\n2025-03-18,14:00:01,21\n")
+    source = {"format": "simulator", "events": 20, "period": "100 ms"}
+    config = {
+        "output": tmp_path / "out",
+        "build": {"by": "time"},
+        "sources": {"a": source | {"origin": "2025-03-18T14:00:00+01:00"}},
+        "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
+        "conditions": {"hall": {"url": tmp_path / "log.csv"}},
+        "outputs": {"events": {"format": "arrow"}},
+    }
+    run = daqmill.run(config)
+    again = daqmill.run(config | {"sources": {"a": {"format": "run", "url": str(run.folder)}}})
+    assert again.summary["origin"] == run.summary["origin"]
+    for events in run.events, again.events:
+        assert events.hall.t.to_list() == np.where(events.key < 10**12, 20, 21).tolist()
 
 
-ORIGIN = {"origin": datetime(2025, 3, 18, 13)}
-
-
-@pytest.mark.parametrize(
-    ("text", "keys"),
-    [
-        ("time,hv\n0,1500.5\n60,1400\n", {}),
-        ("time,hv\ns,V\n0,1500.5\n60,1400\n", {}),
-        ("\ufeffHV log, hall A\n\nTime (s);HV [V];\r\n60;1400;\r\n;;\r\n0;1.500,5;\r\n", {}),
-        ("# time hv\n0   1500.5\n# ramp\n60  1.4e3", {}),
-        ('t\tHV\n0\t"1,500.5"\n1\t1400\n', {"column": "T", "tick": "1 min"}),
-        ("time,hv\n2025-03-18T13:00:00,1500.5\n2025-03-18 13:01,1400\n", ORIGIN),
-        ("time,hv\n3/18/2025 1:00 PM,1500.5\n3/18/2025 1:01:00 PM,1400\n", ORIGIN),
-        ("time;hv\n18.03.2025 13:00:00;1500,5\n18.03.2025 13:01:00;1400\n", ORIGIN),
-        ("time,hv\n1742302800,1500.5\n1742302860,1400\n", {"origin": "2025-03-18T13:00:00Z"}),
-    ],
-)
-def test_a_log_reads_the_same_however_it_was_saved(tmp_path, text, keys):
-    assert read(tmp_path, text, **keys) == ([0, 60], {"hv": [1500.5, 1400]})
-
-
-def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
-    columns = read(tmp_path, "time,hv,state\n0,,ramping\n1,2,on\n")[1]
-    assert np.isnan(columns["hv"][0])
-    assert columns["state"] == ["ramping", "on"]
+def test_events_get_the_readings_of_a_log_without_any_code(tmp_path):
+    run = chain(tmp_path, unfolders=GAP, conditions=logged(tmp_path, [40, 140]))
+    result = run(hits([5, 50, 150]), hits([]), cuts=[100], sent=True)
+    assert result.column("slow") == [{"hv": None}, {"hv": 40.5}, {"hv": 140.5}]
 
 
 @pytest.mark.parametrize(
-    ("text", "keys", "message"),
-    [
-        ("time,hv\n01/02/2025 13:00,1\n", ORIGIN, "line 2: .* day and month are ambiguous"),
-        ("time;hv\n0;1,500\n", {}, "line 2: '1,500' is ambiguous; set decimal"),
-        ("time,hv\n0,1\n#REF!,2\n", {}, "line 3: '#REF!' is not a time"),
-        ("time,hv\n0,1,5\n", {}, "line 2 has more cells than the header"),
-        ("time,hv\n0,1\n1,trip\n", {}, "line 3: 'trip' is not a number"),
-        ("time,hv\n2025-03-18 13:00,1\n", {}, "set `origin`"),
-        ("time,hv\n1742302800,1\n", {}, "check `origin` and `tick`"),
-        ("timestamp,hv\n0,1\n", {}, "`column`: did you mean 'timestamp'"),
-    ],
+    ("log", "counts"), [([0, 150], [0, 0]), ([100, 900], [1, 0]), ([-90, -80], [0, 2])]
 )
-def test_an_ambiguous_or_wrong_log_is_refused_with_the_cause(tmp_path, text, keys, message):
-    with pytest.raises(ConfigError, match=f"conditions.slow.url: .*log.csv: .*{message}"):
-        read(tmp_path, text, **keys)
+def test_timeslices_that_a_log_does_not_cover_are_counted(tmp_path, log, counts):
+    run = chain(tmp_path, CODE, unfolders=GAP, conditions=logged(tmp_path, log), factories=SEEN)
+    tally = run(hits([50, 250]), hits([]), cuts=[100]).tally
+    assert [tally[f"conditions/slow/{cause}"] for cause in ("early", "late")] == counts

@@ -12,7 +12,7 @@ from daqmill.sources.source import in_keys
 from tests.sources.reading import chunks, keys
 
 COMPASS = {"format": "compass", "url": "a.csv"}
-RECORDS = {"format": "records", "url": "a.bin", "fields": {"time": "u8"}}
+RECORDS = {"format": "records", "url": "a.bin", "fields": {"time": "u8"}, "tick": "1 ps"}
 RABBIT = {"format": "lmd", "url": "a.lmd"}
 NOON = datetime(2025, 3, 18, 12, tzinfo=UTC)
 

@@ -30,6 +30,7 @@ def check(
     from daqmill import preflight
     from daqmill.components import drawing
     from daqmill.config.load import load
+    from daqmill.modules.check import check_modules
 
     loaded = load(config, settings or ())
     plan = preflight.check(loaded)
@@ -39,7 +40,7 @@ def check(
         print(*offset_advice(loaded), sep="\n")
         return
     print(getattr(drawing, draw.value)(plan))
-    if draw is Drawing.TEXT and (rows := list(drawing.parameters(plan))):
+    if draw is Drawing.TEXT and (rows := list(drawing.parameters(plan, check_modules(loaded)))):
         rows.insert(0, ("parameter", "value", "default"))
         keys, values = (min(max(len(row[at]) for row in rows), 48) for at in (0, 1))
         print()

@@ -1,19 +1,35 @@
 """Levels whose rows are intervals of keys: the run, a grid, a log, or slow events in the data."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import awkward as ak
 import numpy as np
 
 from daqmill.batch import Table
-from daqmill.components.graph import TIMESLICE, UNTIL, Node
+from daqmill.components.code import bind
+from daqmill.components.declare import factory
+from daqmill.components.graph import TIMESLICE, UNTIL, Graph, Node
 from daqmill.components.inputs import shifted
-from daqmill.components.log import Log, read_log
 from daqmill.components.work import Work
+from daqmill.config.components import Factory
 from daqmill.config.schema import Config
 from daqmill.config.units import picoseconds
 from daqmill.errors import ConfigError, RunError
+from daqmill.kernel import I64
 from daqmill.rows import END, START, Kind
+from daqmill.sources.clocks import run_origin
+
+if TYPE_CHECKING:
+    from daqmill.components.log import Log, LogFile
+
+# By what the summary counts of a log: its warning.
+WARNINGS = {
+    "early": "the run begins before the log's first reading; check `origin` and its time zone",
+    "late": "the run goes on long after the log's last reading; check `origin` and its time zone",
+    "unreadable": "the log became unreadable, so later events have no reading; "
+    "`daqmill check` says why",
+}
 
 
 def keys(value: int | str, config: Config, key: str) -> int:
@@ -43,8 +59,34 @@ def collections(node: Node, config: Config, built: list[str]) -> list[str]:
     if section.kind and config.build.level == TIMESLICE:
         raise ConfigError(f"{node.where}.kind: hits have no kinds; give a log's `url` instead")
     if section.url:
-        return list(read_log(section, config.build.by, node.where).columns)
+        return list(_log_file(node, config).read().columns)
     return list(built) if section.kind else []
+
+
+def _log_file(node: Node, config: Config) -> "LogFile":
+    from daqmill.components.log import LogFile  # it loads Arrow's compute functions
+
+    return LogFile(node.section, config.build.by, run_origin(config), node.where)
+
+
+@factory(native=True, fallible=False)
+def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
+    return columns
+
+
+def readings(graph: Graph, components: list[Node]) -> list[Node]:
+    """Factories that give each event its row of each log, unless a component has that name."""
+    config, nodes = graph.config, []
+    level = "event" if "event" in graph.levels else config.build.level
+    taken = {name for n in components for name in (n.name, *n.outputs.values())}
+    for name, condition in config.conditions.items():
+        if condition.url and name not in taken:
+            where = f"conditions.{name}"
+            inputs = {column: f"{name}.{column}" for column in graph.levels[name].raw}
+            section = Factory(use=f"{__name__}:_reading", level=level, inputs=inputs)
+            code = bind(_reading, "factory", {}, config.folder, where)
+            nodes.append(Node("factory", name, where, level, section, code))
+    return nodes
 
 
 class Intervals:
@@ -52,7 +94,9 @@ class Intervals:
 
     def __init__(self, node: Node, config: Config, reach: int) -> None:
         self._node, self._config, self._reach = node, config, reach
+        self._file = _log_file(node, config) if node.section and node.section.url else None
         self._log: Log | None = None
+        self._overdue = END
         self._size, self._unreadable = -1, False
 
     def _keys(self, name: str) -> int:
@@ -61,10 +105,10 @@ class Intervals:
     def add(self, work: Work) -> None:
         section, name, batch = self._node.section, self._node.name, work.batch
         built, sources = work.tables[self._config.build.level], len(self._config.sources)
+        span = self._config.build.timeslice if self._config.build.level == TIMESLICE else 1
         if section is None:
             table = Table.of(np.array([START]), sources)
         elif every := self._keys("every"):
-            span = self._config.build.timeslice if self._config.build.level == TIMESLICE else 1
             earliest, latest = built.key // every, shifted(built.key, span - 1) // every
             cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
             table = Table.of(cells * every, sources)
@@ -82,6 +126,10 @@ class Intervals:
             # With newer readings unknown, the last known one must not stand in for them.
             until = np.append(log.key[1:], log.key[-1:] + 1 if self._unreadable else END)[rows]
             work.count(f"conditions/{name}/unreadable", self._unreadable)
+            own = built.key[work.own(self._config.build.level)]
+            first = log.key[0] if len(log.key) else END
+            work.count(f"conditions/{name}/early", np.count_nonzero(shifted(own, span) <= first))
+            work.count(f"conditions/{name}/late", np.count_nonzero(own > self._overdue))
         # An event that is exactly `max_age` old is still within the interval.
         for length in (self._keys("every"), (age := self._keys("max_age")) and age + 1):
             until = np.minimum(until, shifted(table.key, length)) if length else until
@@ -92,17 +140,25 @@ class Intervals:
         if work.graph.levels[name].counted:
             work.count(f"levels/{name}/built", through - before)
 
-    def _current_log(self) -> Log:
+    def _current_log(self) -> "Log":
         """A log may grow during the run. Nothing waits for it, and its faults stop nothing."""
         section, known = self._node.section, self._log is not None
+        assert self._file
         try:
             if (size := section.url.stat().st_size) != self._size:
                 self._size = size
-                self._log = read_log(section, self._config.build.by, self._node.where, known)
-                self._unreadable = False
+                self._log = self._file.read(growing=known)
+                self._overdue, self._unreadable = _overdue(self._log.key), False
         except (ConfigError, OSError) as error:
             if not known:
                 raise RunError(str(error)) from None
             self._size, self._unreadable = self._size if section.url.exists() else -1, True
         assert self._log
         return self._log
+
+
+def _overdue(keys: I64) -> int:
+    """When a log has been silent for twice as long as ever before."""
+    if len(keys) < 2:
+        return END
+    return min(int(keys[-1]) + 2 * int(np.diff(keys).view(np.uint64).max()), END)

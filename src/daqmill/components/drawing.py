@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from daqmill.components.code import Code
@@ -30,14 +30,14 @@ def _shown(nodes: list[Node]) -> list[Node]:
 def text(plan: Plan) -> str:
     graph, config = plan.graph, plan.graph.config
     lines = [f"seb: {', '.join(f'{name} ({s.format})' for name, s in config.sources.items())}"]
-    for number, leg in enumerate(plan.legs):
-        lines.append(f"stage {number}, {leg.pool}:")
+    for number, stage in enumerate(plan.stages):
+        lines.append(f"stage {number}, {stage.pool}:")
         if not number:
             reach = time_text(plan.reach) if config.build.by == "time" else plan.reach
             beyond = f", with a reach of {reach}" if plan.reach else ""
             built = ", ".join(graph.levels[config.build.level].raw)
             lines.append(f"  build {config.build.level}s by {config.build.by}{beyond} -> {built}")
-        for node in _shown(leg.nodes):
+        for node in _shown(stage.nodes):
             inputs = ", ".join(_input(plan, wanted) for wanted in node.inputs.values())
             made = (
                 graph.levels[node.level].raw if node.kind == "condition" else node.outputs.values()
@@ -50,22 +50,24 @@ def text(plan: Plan) -> str:
         chosen = select if isinstance(select, str) else " or ".join(select)
         written = ", ".join(plan.collections[name])
         lines.append(f"  output {name} ({output.level}, {chosen}) as {output.format}: {written}")
-    scheduled = {node for leg in plan.legs for node in leg.nodes}
+    scheduled = {node for stage in plan.stages for node in stage.nodes}
     if unused := _shown([node for node in graph.nodes + graph.idle if node not in scheduled]):
-        lines.append(f"not needed: {', '.join(node.where for node in unused)}")
+        lines.append(f"not needed: {', '.join(dict.fromkeys(node.where for node in unused))}")
     return "\n".join(lines)
 
 
 def _boxes(plan: Plan) -> tuple[dict[str, dict[str, str]], list[tuple[str, str, str]]]:
     """By stage, the titles of its boxes; and the arrows between them, with labels."""
     graph, config = plan.graph, plan.graph.config
-    ids = {n: f"n{i}" for i, n in enumerate(n for leg in plan.legs for n in _shown(leg.nodes))}
+    ids = {
+        n: f"n{i}" for i, n in enumerate(n for stage in plan.stages for n in _shown(stage.nodes))
+    }
     groups = {"seb": {f"s{place}": name for place, name in enumerate(config.sources)}}
     arrows = [(source, "build", "") for source in groups["seb"]]
-    for number, leg in enumerate(plan.legs):
+    for number, stage in enumerate(plan.stages):
         boxes = {} if number else {"build": f"build {config.build.level}s"}
-        groups[f"stage {number}, {leg.pool}"] = boxes | {
-            ids[n]: _title(n) for n in _shown(leg.nodes)
+        groups[f"stage {number}, {stage.pool}"] = boxes | {
+            ids[n]: _title(n) for n in _shown(stage.nodes)
         }
     groups["tap"] = {f"o{place}": f"output {name}" for place, name in enumerate(config.outputs)}
     readers = [(ids[node], wanted) for node in ids for wanted in node.inputs.values()]
@@ -109,18 +111,20 @@ def _spelt(value: Any) -> str:
     return "(none)" if value is None else json.dumps(value, default=str)
 
 
-def parameters(plan: Plan) -> Iterator[tuple[str, str, str]]:
-    """The key, value and default of every parameter."""
+def parameters(plan: Plan, modules: Mapping[str, Code]) -> Iterator[tuple[str, str, str]]:
+    """The key, value and default of every parameter. `modules` go by the keys of their tables."""
     graph = plan.graph
-    tables: list[tuple[str, Any, Code | None]] = [
-        (f"resources.{name}", graph.config.resources[name], code)
-        for name, code in graph.resources.items()
-    ]
-    tables += [(n.where, n.section, n.code) for n in graph.nodes + graph.idle if n.section]
-    for where, section, code in tables:
+    tables: dict[str, tuple[Any, Code | None]] = {key: (None, c) for key, c in modules.items()}
+    for name, resource in graph.resources.items():
+        tables[f"resources.{name}"] = graph.config.resources[name], resource
+    for node in graph.nodes + graph.idle:  # a log comes before the factory of its readings
+        tables.setdefault(node.where, (node.section, node.code))
+    for where, (section, code) in tables.items():
         own = code.parameters if code else {}
         for name, parameter in own.items():
             yield f"{where}.{name}", _spelt(parameter.shown), _spelt(parameter.default)
+        if section is None:
+            continue
         fields, values = type(section).model_fields, section.model_dump(mode="json")
         required = {name: getattr(section, name) for name in fields if fields[name].is_required()}
         defaults = type(section).model_construct(**required).model_dump(mode="json")

@@ -16,7 +16,7 @@ SHARED = "shared"
 
 
 def _instant(value: Any) -> datetime:
-    """A day stands for its midnight in UTC."""
+    """In the zone that it is written in. A day stands for its midnight in UTC."""
     if isinstance(value, str):
         for kind in (date, datetime):
             with suppress(ValueError):
@@ -24,7 +24,7 @@ def _instant(value: Any) -> datetime:
     elif isinstance(value, datetime):
         if value.tzinfo:
             with suppress(OverflowError):
-                return value.astimezone(UTC)
+                return value.astimezone(UTC).astimezone(value.tzinfo)
     elif isinstance(value, date):
         return datetime(value.year, value.month, value.day, tzinfo=UTC)
     raise ValueError(f"{value} is no date and time with a zone; write it like 2025-03-18T14:30:00Z")
@@ -57,9 +57,16 @@ def earliest_origin(given: Mapping[str, Any]) -> datetime | None:
     return min(origins, default=None)
 
 
-def utc_origin(config: "Config") -> datetime | None:
-    """The instant that key 0 stands for, if any source says."""
+def run_origin(config: "Config") -> datetime | None:
+    """The instant that key 0 stands for, if any source says, in the zone that it says it in."""
+    if recording := getattr(next(iter(config.sources.values())), "recording", None):
+        return _instant(recording.origin) if recording.origin else None
     return earliest_origin(config.given) if config.build.by == "time" else None
+
+
+def utc_origin(config: "Config") -> datetime | None:
+    origin = run_origin(config)
+    return origin and origin.astimezone(UTC)
 
 
 def check_clocks(config: "Config") -> None:

@@ -1,0 +1,104 @@
+from datetime import datetime
+
+import awkward as ak
+import numpy as np
+import pytest
+
+from daqmill.components.log import LogFile
+from daqmill.config.components import Condition
+from daqmill.errors import ConfigError
+
+RUN_ORIGIN = datetime.fromisoformat("2025-03-18T13:00:00+01:00")
+
+
+def opened(folder, run=None, **keys):
+    return LogFile(Condition(url=folder / "log.csv", **keys), "time", run, "conditions.slow")
+
+
+def contents(log):
+    return (log.key / 10**12).tolist(), {name: ak.to_list(c) for name, c in log.columns.items()}
+
+
+def read(folder, text, **keys):
+    (folder / "log.csv").write_text(text)
+    return contents(opened(folder, **keys).read())
+
+
+ORIGIN = {"origin": datetime(2025, 3, 18, 13)}
+RUN = {"run": RUN_ORIGIN}
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("time,hv\n0,1500.5\n60,1400\n", {}),
+        ("time,hv\ns,V\n0,1500.5\n60,1400\n", {}),
+        ("\ufeffHV log, hall A\n\nTime (s);HV [V];\r\n60;1400;\r\n;;\r\n0;1.500,5;\r\n", {}),
+        ("# time hv\n0   1500.5\n# ramp\n60  1.4e3", {}),
+        ('t\tHV\n0\t"1,500.5"\n1\t1400\n', {"column": "T", "tick": "1 min"}),
+        ("time,hv\n2025-03-18T13:00:00,1500.5\n2025-03-18 13:01,1400\n", ORIGIN),
+        ("time,hv\n3/18/2025 1:00 PM,1500.5\n3/18/2025 1:01:00 PM,1400\n", ORIGIN),
+        ("time;hv\n18.03.2025 13:00:00;1500,5\n18.03.2025 13:01:00;1400\n", ORIGIN),
+        ("time,hv\n1742302800,1500.5\n1742302860,1400\n", {"origin": "2025-03-18T13:00:00Z"}),
+        ("Timestamp,hv\n1742299200,1500.5\n1742299260,1400\n", RUN),
+        ("Time (ms),hv\n0,1500.5\n60000,1400\n", RUN),
+        ("elapsed_ms,hv\n0,1500.5\n60000,1400\n", {}),
+        ("time,hv\nminutes,V\n0,1500.5\n1,1400\n", {}),
+        ("Time (cycles),hv\n0,1500.5\n2,1400\n", {"tick": "30 s"}),
+        ("Date,18 March\nDate/Time,hv\n2025-03-18 13:00,1500.5\n2025-03-18 13:01,1400\n", RUN),
+        ("Date;Time;hv\n18.03.2025;13:00:00,0;1500,5\n18.03.2025;13:01:00,0;1400\n", RUN),
+        ("time,hv\n2025-03-18T12:00:00.000Z,1500.5\n2025-03-18T17:31+05:30,1400\n", RUN),
+        ('"#","Date Time, GMT-04:00",hv\n1,3/18/25 8:00 AM,1500.5\n2,3/18/25 8:01 AM,1400', RUN),
+        ("Time (UTC),hv\n18 Mar 2025 12:00 PM,1500.5\n18 Mar 2025 12:01 PM,1400\n", RUN),
+        ("time,hv\n250318-1300,1500.5\n250318-1301,1400\n", RUN | {"date_format": "%y%m%d-%H%M"}),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_saved(tmp_path, text, keys):
+    assert read(tmp_path, text, **keys) == ([0, 60], {"hv": [1500.5, 1400]})
+
+
+def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
+    columns = read(tmp_path, "time,hv,state\n0,,ramping\n1,2,on\n")[1]
+    assert np.isnan(columns["hv"][0])
+    assert columns["state"] == ["ramping", "on"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("time,hv\n01/02/2025 13:00,1\n", ORIGIN, "line 2: .* day and month are ambiguous"),
+        ("time;hv\n0;1,500\n", {}, "line 2: '1,500' is ambiguous; set decimal"),
+        ("time,hv\n0,1\n#REF!,2\n", {}, "line 3: '#REF!' is not a time"),
+        ("time,hv\n0,1,5\n", {}, "line 2 has more cells than the header"),
+        ("time,hv\n0,1\n1,trip\n", {}, "line 3: 'trip' is not a number"),
+        ("time,hv\n2025-03-18 13:00,1\n", {}, "set `origin`"),
+        ("time,hv\n1742302800,1\n", {}, "check `origin` and `tick`"),
+        ("dead_time,hv\n0,1\n", {}, "name the column of keys with `column`"),
+        ("Time (days),hv\n0,1\n", {}, "its times are in 'days'"),
+        ("Date,hv\n45734.5,1\n", RUN, "line 2: '45734.5' is no date"),
+        ("time,hv\n13:00:00,1\n", RUN, 'line 2: .* add a column "date"'),
+        ("time,hv\n2025-03-18 13:00,1\n2025-02-30 13:00,1\n", RUN, "line 3: .* is no date"),
+    ],
+)
+def test_an_ambiguous_or_wrong_log_is_refused_with_the_cause(tmp_path, text, keys, message):
+    with pytest.raises(ConfigError, match=f"conditions.slow.url: .*log.csv: .*{message}"):
+        read(tmp_path, text, **keys)
+
+
+def test_a_log_that_grows_reads_as_it_would_whole(tmp_path):
+    lines = [
+        "time;hv;note",
+        "31/01/2025 13:00;1;",
+        "01/02/2025 13:00;2,5;",
+        "#",
+        "1/2/2025;1,500;on",
+    ]
+    growing = opened(tmp_path, RUN_ORIGIN)
+    for count in range(1, len(lines) + 1):
+        (tmp_path / "log.csv").write_text("\n".join(lines[:count]) + "\n02/02/2025 1")
+        log = growing.read(growing=True)
+    assert contents(log) == read(tmp_path, "\n".join(lines), **RUN)
+    assert contents(log)[1] == {"hv": [1, 1.5, 2.5], "note": ["", "on", ""]}
+    (tmp_path / "log.csv").write_text("\n".join([*lines, "2/2/2025;high;\n"]))
+    with pytest.raises(ConfigError, match="line 6: 'high' is not a number"):
+        growing.read(growing=True)
