@@ -7,7 +7,7 @@ import numpy as np
 from daqmill.batch import Batch, Table
 from daqmill.config.load import validate
 from daqmill.outputs import aside
-from daqmill.outputs.journal import Journal
+from daqmill.outputs.journal import Journal, last_record
 from daqmill.outputs.sink import RunInfo
 
 
@@ -26,7 +26,8 @@ class Tap:
             "outputs": {name: {"select": "all"} | keys for name, keys in outputs.items()},
         }
         self.folder, config = folder, validate(config, folder)
-        run = RunInfo(7, folder, 0, config)
+        run = self.run = RunInfo(7, folder, 0, config)
+        self.collections = collections
         self.journal = Journal(folder)
         self.sinks = {aside.SINK: aside.AsideFile(run, None)}
         for name, output in config.outputs.items():
@@ -52,6 +53,14 @@ class Tap:
         for sink in self.sinks.values():
             sink.settle()
         return self
+
+    def reopen(self, name):
+        """One output, as a restarted tap opens it."""
+        key, output = f"outputs/{name}", self.run.config.outputs[name]
+        self.sinks[key].close()
+        state = last_record(self.folder)["sinks"][key]
+        self.sinks[key] = output.open(name, self.collections, self.run, state)
+        return self.sinks[key]
 
     def finish(self):
         for sink in self.sinks.values():

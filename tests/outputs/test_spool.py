@@ -154,6 +154,49 @@ def test_compression_is_a_key(written, tmp_path):
     assert next(tmp_path.glob("events*")).stat().st_size < 100_000
 
 
+def test_an_arrow_part_is_written_once_and_is_a_file_and_a_stream(tmp_path):
+    tap = Tap(tmp_path, ["x"], events={"format": "arrow"})
+    tap.write(*(events(at, 2, collections={"x": ak.Array([[at], []])}) for at in (0, 2))).commit()
+    with (tmp_path / "events-0000.arrow.part").open("rb") as part:
+        content = (tap.finish() / "events-0000.arrow").read_bytes()
+        assert part.read() == content
+    for reader in pa.ipc.open_file(content), pa.ipc.open_stream(content[8:]):
+        assert reader.read_all()["x"].to_pylist() == [[0], [], [2], []]
+
+
+@pytest.mark.parametrize("footer", [0, 5, None])
+def test_an_arrow_part_survives_a_crash_while_it_gets_its_footer(tmp_path, footer):
+    tap = Tap(tmp_path, ["x"], events={"format": "arrow"})
+    part, path = tmp_path / "events-0000.arrow.part", tmp_path / "events-0000.arrow"
+    tap.write(events(0, 2, collections={"x": ak.Array([[7], []])})).commit()
+    ended = part.stat().st_size + 8
+    whole = (tap.finish() / path.name).read_bytes()
+    path.rename(part).write_bytes(whole[: ended + (len(whole) if footer is None else footer)])
+    path.with_suffix(".arrow.tmp").hardlink_to(part)
+    assert daqmill.open(tmp_path).events.x.to_list() == [[7], []]
+    tap.reopen("events").close()
+    assert [(file, file.read_bytes()) for file in tmp_path.glob("events*")] == [(path, whole)]
+
+
+def test_a_resumed_part_goes_on_after_its_last_commit(tmp_path):
+    tap = Tap(tmp_path, ["x"], events={"format": "arrow"})
+    tap.write(events(0, 1, collections={"x": ak.Array([1])})).commit()
+    tap.write(events(1, 1, collections={"x": ak.Array([0])})).reopen("events")
+    tap.write(events(1, 1, collections={"x": ak.Array([2.5])})).commit()
+    assert daqmill.open(tmp_path).events.x.to_list() == [1, 2.5]
+    assert daqmill.open(tap.finish()).events.x.to_list() == [1, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("select", "entries"), [("pair", [0, 2, 3]), ("scaler", [2]), (["pair", "scaler"], [0, 2])]
+)
+def test_an_output_selects_by_trigger_and_by_kind(written, select, entries):
+    kind = np.array([Kind.PHYSICS, Kind.PHYSICS, Kind.SCALER, Kind.END_OF_RUN], np.uint8)
+    table = events(0, 4, kind=kind, fired=np.array([1, 0, 0, 0], np.uint64))
+    stored = written(table, keys={"select": select}, triggers=["pair"])
+    assert stored["entry"].to_pylist() == entries
+
+
 def test_a_collection_cannot_take_the_name_of_a_column():
     with pytest.raises(ConfigError, match="'key' is a column"):
         ParquetOutput(format="parquet").wanted(["hits", "key"], None)

@@ -23,12 +23,12 @@ from daqmill.config.components import Histogram
 from daqmill.errors import RunError, suggest
 from daqmill.kernel import I64
 from daqmill.outputs.durable import GrowingFile, rename
+from daqmill.outputs.reading import HISTOGRAMS, read_histograms
 from daqmill.rows import PHYSICS
 
 if TYPE_CHECKING:
     import hist
 
-FILE = "histograms.root"
 _VERSION = 1
 _LEAST_LOG_BYTES = 1 << 20
 
@@ -63,6 +63,8 @@ def fill(node: Node, work: Work) -> None:
                 f"{quantity!r} has several fields; name one of {', '.join(values.fields)}"
             )
         quantities.append(values)
+    if len({wanted.source for wanted in node.inputs.values()} - {None}) == 2:
+        quantities = ak.unzip(ak.cartesian(quantities, axis=1))  # two sources' hits, in all pairs
     bins = 0
     for (_, size, low, high), values in zip(section.axes, _entries(quantities), strict=True):
         # Multiplying first is exact for integers on a bin's edge, which `hist` can put below it.
@@ -82,7 +84,8 @@ def _entries(quantities: list[ak.Array]) -> list[Any]:
             quantities = ak.broadcast_arrays(*quantities)
         except ValueError:
             raise RunError(
-                "x and y must pair up: fields of one collection, or one of them a number an event"
+                "x and y must pair up: fields of one collection, or of two sources, "
+                "or one of them a number an event"
             ) from None
     if all(values.layout.is_numpy for values in quantities):
         return [np.asarray(values.layout.data, np.float64).ravel() for values in quantities]
@@ -138,10 +141,7 @@ def committed(
     During a run, FileNotFoundError means that the journal has a newer state.
     """
     if state and state["saved"]:
-        import uproot
-
-        with uproot.open({folder / FILE: None}) as file:
-            return {name: file[name].to_hist() for name in sections}
+        return read_histograms(folder)
     return _histograms(sections, _counts(sections, folder, state))
 
 
@@ -177,10 +177,10 @@ class HistogramSink:
         import uproot
 
         if not self._state["saved"]:
-            unfinished = self._folder / f".{FILE}"
+            unfinished = self._folder / f".{HISTOGRAMS}"
             with uproot.recreate(unfinished.open("w+b")) as file:
                 file.update(_histograms(self._sections, self._totals))
-            rename(unfinished, self._folder / FILE)
+            rename(unfinished, self._folder / HISTOGRAMS)
             self._state |= {"saved": True, "bytes": 0, "generation": self._state["generation"] + 1}
             self._pending, self._stale = [], True
 

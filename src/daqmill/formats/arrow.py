@@ -1,5 +1,6 @@
 """Arrow IPC files, also known as Feather."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,14 +8,43 @@ from typing import Annotated, Literal
 import pyarrow as pa
 
 from daqmill.config.section import AnyCase
-from daqmill.outputs.spool import TableOutput
+from daqmill.outputs.spool import Pieces, TableOutput
+
+# A slow run makes many tiny slices, which would be slow to read.
+_MOST_BATCHES, _TINY_BYTES = 32, 1 << 18
 
 
 class ArrowOutput(TableOutput):
+    """Arrow IPC files, also known as Feather: the quickest tables to write and to read."""
+
     suffix = "arrow"
 
     compression: Annotated[Literal["none", "lz4", "zstd"], AnyCase] = "none"
     """Only a file without compression can be mapped into memory."""
+
+    def adopt(self, spool: Path, batches: list[pa.RecordBatch], target: Path) -> bool:
+        """A spool of one stream lacks only its footer, which a write that copies nothing gives."""
+        schema, size = batches[0].schema, spool.stat().st_size
+        tiny = len(batches) > max(_MOST_BATCHES, size // _TINY_BYTES)
+        if self.compression != "none" or tiny or any(b.schema != schema for b in batches):
+            return False
+        pieces = Pieces()
+        with pa.ipc.new_file(pieces, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        *stream, footer, length, magic = pieces
+        with spool.open("r+b") as file:
+            for piece in stream:
+                if not isinstance(piece, bytes):
+                    file.seek(len(piece), os.SEEK_CUR)
+                elif file.read(len(piece)) != piece:
+                    return False
+            file.writelines([footer, length, magic])
+        try:
+            target.hardlink_to(spool)
+        except OSError:  # not every file system has links
+            return False
+        return True
 
     def write_file(self, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         codec = None if self.compression == "none" else self.compression
@@ -24,13 +54,12 @@ class ArrowOutput(TableOutput):
             pa.ipc.new_file(file, schema, options=options) as writer,
         ):
             for table in tables:
-                # A slow run makes many tiny slices, which would be slow to read.
-                tiny = table["key"].num_chunks > 32
+                tiny = table["key"].num_chunks > _MOST_BATCHES
                 writer.write_table(table.combine_chunks() if tiny else table)
 
     @classmethod
     def read_file(cls, path: Path, columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        with pa.OSFile(str(path)) as file:
+        with pa.memory_map(str(path)) as file:
             reader = pa.ipc.open_file(file)
             yield reader.schema.empty_table()
             for number in range(reader.num_record_batches):

@@ -25,6 +25,8 @@ def _integers(path: str, kind: pa.DataType) -> Iterator[str]:
 
 
 class ParquetOutput(TableOutput):
+    """Parquet files, for Awkward, pandas, Polars and most other tools."""
+
     suffix = "parquet"
 
     compression: Annotated[Literal["none", "snappy", "lz4", "zstd", "gzip"], AnyCase] = "snappy"

@@ -13,11 +13,14 @@ import pyarrow as pa
 from daqmill.config.section import AnyCase
 from daqmill.formats.root_branches import Branch, branches, column
 from daqmill.fragments import offsets_of
-from daqmill.outputs.columns import FLAGS, KINDS, About, bits_of, is_list, names_of
+from daqmill.outputs.columns import FLAGS, KINDS, About, bits_of, names_of
+from daqmill.outputs.schemas import is_list
 from daqmill.outputs.spool import GROUP_BYTES, TableOutput
 
 
 class RootOutput(TableOutput):
+    """ROOT files, with a TTree or an RNTuple."""
+
     suffix = "root"
 
     container: Annotated[Literal["ttree", "rntuple"], AnyCase] = "ttree"

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64
-from daqmill.outputs.columns import is_list, is_number
+from daqmill.outputs.schemas import is_list, is_number
 
 _BYTES = pa.large_list(pa.field("item", pa.uint8(), nullable=False))
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())

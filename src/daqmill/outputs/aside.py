@@ -14,7 +14,8 @@ NAME = "set-aside.jsonl"
 SINK = "set-aside"  # its state's name in the journal
 
 
-def _plain(value: Any) -> Any:
+def as_text(value: Any) -> str:
+    """For values that JSON has no type for."""
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
@@ -32,7 +33,7 @@ class AsideFile:
         for aside in batch.asides:
             why = {"cause": aside.cause, "origin": aside.origin, "detail": aside.detail}
             for data in ak.to_list(aside.data):
-                lines.append(json.dumps({"version": VERSION, **why, "data": data}, default=_plain))
+                lines.append(json.dumps({"version": VERSION, **why, "data": data}, default=as_text))
         return "".join(f"{line}\n" for line in lines).encode()
 
     def write(self, prepared: bytes) -> None:

@@ -14,12 +14,13 @@ import pyarrow as pa
 from daqmill import plugins
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs import aside, journal, stored
-from daqmill.outputs.columns import About, joined, to_events
+from daqmill.outputs.columns import About, to_events
 from daqmill.outputs.parts import Part, growing, part_path
+from daqmill.outputs.schemas import joined
 from daqmill.outputs.spool import TableOutput, read_spool
 
 SUMMARY = "summary.json"
-RECORDS = (SUMMARY, journal.NAME, aside.NAME)
+HISTOGRAMS = "histograms.root"
 _PART = re.compile(r"(?P<output>[\w-]+)-(?P<number>\d{4,})\.(?P<suffix>.+?)(?P<growing>\.part)?")
 
 
@@ -32,6 +33,10 @@ def open(path: str | PathLike[str]) -> "Run":
     folder = Path(path).expanduser().absolute()
     if is_run(folder):
         return Run(folder)
+    if folder.is_file():
+        raise ConfigError(
+            f"{folder}: is a file; name its run folder, or read it with uproot or pyarrow"
+        )
     runs = [run for run in folder.glob("run-*") if run.name[4:].isdigit()]
     if not runs:
         why = "holds no run" if folder.is_dir() else "no such folder"
@@ -43,6 +48,13 @@ def part_of(path: Path) -> tuple[str, int] | None:
     """The output and the number of the part that `path` is, if it lies in a run folder."""
     match = _PART.fullmatch(path.name)
     return (match["output"], int(match["number"])) if match and is_run(path.parent) else None
+
+
+def read_histograms(folder: Path) -> dict[str, Any]:
+    import uproot
+
+    with (folder / HISTOGRAMS).open("rb") as stream, uproot.open(stream) as file:
+        return {name: histogram.to_hist() for name, histogram in file.items(cycle=False)}
 
 
 class Run:
@@ -156,14 +168,14 @@ class Run:
     @cached_property
     def histograms(self) -> dict[str, Any]:
         """The histograms by name, as `hist.Hist`."""
-        path = self.folder / "histograms.root"
-        if not path.exists():
-            return {}
-        import uproot
-
-        with uproot.open({path: None}) as file:
-            found = file.items(cycle=False, filter_classname=["TH*", "TProfile*"])
-            return {name: histogram.to_hist() for name, histogram in found}
+        if (self.folder / HISTOGRAMS).exists():
+            return read_histograms(self.folder)
+        if self.summary["configuration"]["histograms"]:
+            raise RunError(
+                f"{self.folder}: histograms are saved when a run ends, and this one is "
+                f"{self.summary['status']}; if it has stopped, `daqmill run --resume` ends it"
+            )
+        return {}
 
     def _last_part(self, name: str) -> Part | None:
         state = (self._sinks or {}).get(f"outputs/{name}")
@@ -209,7 +221,7 @@ def _read_tables(
             left -= min(left, len(table))
         return
     with spool:
-        for table in read_spool(spool, part.size if part else spool.seek(0, 2)):
+        for table in read_spool(spool, part.size if part else None):
             About.of(table.schema, path)
             yield table
 

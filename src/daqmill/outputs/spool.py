@@ -1,12 +1,14 @@
 """Outputs that are spooled as Arrow, and converted when a part is whole.
 
-A spool is a series of frames, one for each slice: two little-endian uint64 (the size of what
-follows, and its rows) and an Arrow IPC stream. Each has its own schema, since types may vary.
+A spool begins like an Arrow IPC file: the magic word, and a stream with a batch for each slice.
+Where the types change, that stream ends and another begins.
 """
 
-import struct
+import mmap
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
@@ -15,16 +17,19 @@ import pyarrow as pa
 
 from daqmill.batch import Table
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.columns import AS_RECORDED, OWN, About, conformed, joined, to_arrow, unified
-from daqmill.outputs.parts import Encoder, FileOutput
-from daqmill.outputs.sink import RunInfo
-from daqmill.sources.files import read_at
+from daqmill.outputs.columns import AS_RECORDED, OWN, About, to_arrow
+from daqmill.outputs.parts import Encoder, FileOutput, Part, Parts
+from daqmill.outputs.schemas import conformed, joined, unified
+from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.sources.clocks import run_origin
 
 if TYPE_CHECKING:
     from daqmill.config.schema import Config
 
 GROUP_BYTES = 32 << 20
-_FRAME = struct.Struct("<QQ")
+_MAGIC = b"ARROW1\0\0"
+_MESSAGE = b"\xff" * 4
+_END_OF_STREAM = _MESSAGE + bytes(4)
 
 
 class TableOutput(FileOutput):
@@ -49,7 +54,15 @@ class TableOutput(FileOutput):
         about = About(
             run.number, build.by, self.level, build.timeslice, sources, triggers, collections
         )
-        return _Spooler(self, about)
+        origin = run_origin(config)
+        return _Spooler(self, replace(about, origin=origin.isoformat()) if origin else about)
+
+    def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
+        return _SpooledParts(name, self, collections, run, state)
+
+    def adopt(self, spool: Path, batches: list[pa.RecordBatch], target: Path) -> bool:
+        """Make a whole spool the file `target` without copying it, if the format allows that."""
+        return False
 
     @abstractmethod
     def write_file(self, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
@@ -61,26 +74,53 @@ class TableOutput(FileOutput):
         """The tables that were written, one at a time; at least one, if need be an empty one."""
 
 
-class _Pieces(list[Any]):
+class Pieces(list[Any]):
     """A file to Arrow's writer, which hands over its buffers instead of copying them."""
 
     closed = False
     write = list.append
 
 
+class _SpooledParts(Parts):
+    """Writes the opening of a stream, which each slice brings along, only where it is new."""
+
+    _encoder: "_Spooler"
+
+    def write(self, prepared: Any) -> None:
+        last, pieces = self._encoder.opening, prepared.pieces
+        if prepared.events or (pieces and not last):
+            opening, *pieces = pieces
+            if opening != last and self._part.size:
+                pieces = [_END_OF_STREAM, opening, *pieces]
+            self._encoder.opening = opening
+            super().write(replace(prepared, pieces=pieces))
+
+
 class _Spooler(Encoder):
     def __init__(self, output: TableOutput, about: About) -> None:
         self.suffix, self._output, self._about = output.suffix, output, about
+        self.opening = b""  # the schema and dictionaries of the slice being written
         self._schema: pa.Schema | None = None
 
+    def header(self, part: Part) -> bytes:
+        return _MAGIC + self.opening
+
+    def trailer(self, part: Part) -> bytes:
+        return _END_OF_STREAM
+
     def encode(self, table: Table) -> Sequence[Any]:
+        """The opening of a stream, and then the pieces of its one batch."""
         batch = to_arrow(table, self._about)
         if len(batch):
             self._check(unified(self._schema, batch.schema))
-        pieces = _Pieces()
-        with pa.ipc.new_stream(pieces, batch.schema) as writer:
-            writer.write_batch(batch)
-        return [_FRAME.pack(sum(map(len, pieces)), len(batch)), *pieces]
+        pieces = Pieces()
+        writer = pa.ipc.new_stream(pieces, batch.schema)
+        writer.write_batch(batch)
+        split, left = len(pieces), pa.ipc.get_record_batch_size(batch)
+        while left > 0:
+            split -= 1
+            left -= len(pieces[split])
+        return [b"".join(pieces[:split]), *pieces[split:]]
 
     def _check(self, schema: pa.Schema) -> None:
         """Fail on the first slice that the format cannot hold, and not hours later."""
@@ -95,37 +135,44 @@ class _Spooler(Encoder):
             self._schema = schema
 
     def convert(self, spool: Path, target: Path) -> None:
+        target.unlink(missing_ok=True)  # after a crash, it may be another name of the spool
         with spool.open("rb") as file:
-            size, schema = spool.stat().st_size, None
-            for _, rows in _frames(file, size):
-                if rows:
-                    schema = unified(schema, pa.ipc.open_stream(file).schema)
-            tables = read_spool(file, size)
+            batches, schema = list(_batches(_mapped(file, None))), None
+            for batch in filter(len, batches):
+                schema = unified(schema, batch.schema)
             if schema is None:
                 nothing = Table.of(pa.array([], pa.int64()).to_numpy(), len(self._about.sources))
-                schema = next(tables, to_arrow(nothing, self._about)).schema
-            self._output.write_file(target, schema, (conformed(t, schema) for t in tables if t))
+                schema = (batches[0] if batches else to_arrow(nothing, self._about)).schema
+            elif self._output.adopt(spool, batches, target):
+                return
+            del batches
+            tables = filter(len, read_spool(file, None))
+            self._output.write_file(target, schema, (conformed(t, schema) for t in tables))
 
 
-def _frames(file: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
-    """The size and rows of each frame, with the file at its stream."""
-    at = 0
-    while at < size:
-        file.seek(at)
-        length, rows = _FRAME.unpack(file.read(_FRAME.size))
-        yield length, rows
-        at += _FRAME.size + length
+def _mapped(file: BinaryIO, size: int | None) -> mmap.mmap:
+    if size and size > os.fstat(file.fileno()).st_size:
+        raise RunError(f"{file.name}: is shorter than what was committed")
+    return mmap.mmap(file.fileno(), size or 0, access=mmap.ACCESS_READ)
 
 
-def read_spool(file: BinaryIO, size: int) -> Iterator[pa.Table]:
-    """The first `size` bytes of a spool, as tables of about GROUP_BYTES."""
-    group, held = [], 0
-    for length, _ in _frames(file, size):
-        stream = pa.py_buffer(read_at(file.fileno(), file.tell(), length))
-        group.append(pa.ipc.open_stream(stream).read_all())
-        held += length
+def _batches(data: mmap.mmap) -> Iterator[pa.RecordBatch]:
+    source = pa.BufferReader(data)
+    source.seek(at := len(_MAGIC))
+    while (head := data[at : at + 8]).startswith(_MESSAGE) and head != _END_OF_STREAM:
+        yield from pa.ipc.open_stream(source)
+        at = source.tell()
+
+
+def read_spool(file: BinaryIO, size: int | None) -> Iterator[pa.Table]:
+    """A spool, or its first `size` bytes, as tables of about GROUP_BYTES."""
+    data, group, held = _mapped(file, size), [], 0
+    for batch in _batches(data):
+        group.append(pa.table(batch))
+        held += batch.get_total_buffer_size()
         if held >= GROUP_BYTES:
             yield joined(group)
             group, held = [], 0
+            data.madvise(mmap.MADV_DONTNEED)  # so that memory does not grow with the file
     if group:
         yield joined(group)
