@@ -188,7 +188,7 @@ def sort_tpx3(folder, size):
 
 def hits(folder, options):
     heading("reader, a CPU second", "small input, MB", "MB", "large input, MB", "MB", "rows")
-    records = {"format": "records", "fields": FIELDS}
+    records = {"format": "records", "fields": FIELDS, "tick": "1 ps"}
     readers = {
         "records": (partial(read_hits, lambda hits: (b"", hits.tobytes()), records)),
         "compass, binary": (partial(read_hits, compass_binary, {"format": "compass"})),

@@ -40,7 +40,13 @@ _HOMES = {
 }
 
 
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'daqmill' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -40,7 +40,7 @@ def test_a_run_is_printed_readably(tap):
         f"{tap.folder}: complete, 40 events, 0 accepted, 0 incomplete, 0 set aside",
         "entry=21  index=21  key=210  kind=physics  tag=0",
         "  fragments (1)",
-        "    id=3  words=(2)",
+        "    id=0x00000003  words=(2)",
         "      000000ff 00000001",
     ]
 
@@ -55,7 +55,8 @@ def test_each_file_of_a_run_can_be_printed(tap, tmp_path):
     folder = tap.finish()
     assert len(records(folder / "events-0001.parquet", "--all")) == 20
     assert records(folder / "set-aside.jsonl")[0]["data"] == {"key": 5}
-    assert records(folder / "summary.json")[0]["status"] == "complete"
+    with pytest.raises(ConfigError, match="holds no events; name its folder"):
+        dump(folder / "summary.json")
     moved = (folder / "events-0001.parquet").rename(tmp_path / "copy.parquet")
     assert records(moved)[0]["entry"] == 20
 

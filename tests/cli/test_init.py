@@ -1,5 +1,6 @@
 import tomllib
 
+import awkward as ak
 import pytest
 
 import daqmill
@@ -21,8 +22,8 @@ def test_files_become_sources_that_run_whatever_their_names(tmp_path):
     init([str(csv(tmp_path / name, 0)) for name in names], tmp_path / "a.toml")
     sources = tomllib.loads((tmp_path / "a.toml").read_text())["sources"]
     assert {name: source["url"] for name, source in sources.items()} == {
-        "compass_ch0": names[0],
-        "compass_ch1": names[1],
+        "ch0": names[0],
+        "ch1": names[1],
     }
     assert daqmill.run(tmp_path / "a.toml").summary["events"] == 10
 
@@ -33,6 +34,11 @@ def test_the_trigger_in_the_comments_works(tmp_path):
     before, _, after = path.read_text().partition("# [triggers.pair]")
     path.write_text(before + "[triggers.pair]" + after.replace("\n# ", "\n", 3))
     assert daqmill.run(path).summary["triggers"]["pair"]["fired"] == 10
+
+
+def test_pixels_are_clustered_as_hermes_does(tmp_path, samples):
+    init([str(samples / "tpx3/Tantalum_IronPowder.tpx3")], tmp_path / "a.toml")
+    assert ak.count(daqmill.run(tmp_path / "a.toml").events.clusters.size) == 108_990
 
 
 def test_a_configuration_is_never_overwritten(tmp_path):

@@ -19,7 +19,15 @@ def test_a_peak_is_found_among_chance_coincidences(shift):
     centre, spread, _ = peak(first, np.sort(np.concatenate([noise, partners])))
     assert abs(centre - shift) < 400
     assert 2500 < spread < 3500
-    assert peak(first, noise) is None
+
+
+def test_chance_alone_gives_no_peak():
+    assert peak(*np.sort(np.random.default_rng(1).integers(0, 10**12, (2, 1000)))) is None
+
+
+def test_a_peak_is_found_where_clocks_started_a_tenth_of_a_second_apart():
+    first = np.sort(np.random.default_rng(1).integers(0, 10**12, 5000))
+    assert peak(first, first[::3] + 10**11)[0] == 10**11
 
 
 def test_the_advised_offset_replaces_the_one_that_is_set():

@@ -90,6 +90,10 @@ def test_numbered_files_that_follow_each_other_are_one_source(tmp_path):
     assert urls(tmp_path / "r*.csv") == ["r*.csv"]
 
 
+def test_a_glob_goes_on_to_match_later_parts(tmp_path):
+    assert urls(*(csv(tmp_path / f"a_000{n}.csv", 10 * n) for n in (0, 1))) == ["a_*.csv"]
+
+
 def test_a_glob_never_takes_in_a_file_that_was_not_named(tmp_path):
     paths = [csv(tmp_path / f"run{n}.csv", 10 * n) for n in (1, 2, 3, 10)]
     assert urls(*paths[:2]) == ["run[12].csv"]

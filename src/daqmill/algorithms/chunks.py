@@ -13,9 +13,11 @@ from daqmill.fragments import offsets_of
 
 @unfolder(native=True)
 def chunks(
-    *, size: Annotated[int, Field(ge=1, lt=2**40)], **collections: ak.Array
+    *,
+    size: Annotated[int, Field(ge=1, lt=2**40), "The most items of a collection in one child."],
+    **collections: ak.Array,
 ) -> dict[str, ak.Array]:
-    """Child `i` has the items from `i * size` on of each collection, `size` at most."""
+    """Each child has the next `size` items of each collection; the last has what is left."""
     spans = {name: arrays.spans(items.layout) for name, items in collections.items()}
     longest = np.maximum.reduce([stops - starts for starts, stops, _ in spans.values()])
     counts = -(-longest // size)

@@ -1,6 +1,6 @@
 """Linear calibration."""
 
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import awkward as ak
 import numpy as np
@@ -8,26 +8,29 @@ import numpy as np
 from daqmill import arrays
 from daqmill.components.declare import factory
 
+Constants: TypeAlias = float | dict[int, float]
 
-@factory(native=True, fields=("field",))
+
+@factory(native=True, fields=("field", "by"))
 def linear(
     hits: ak.Array,
     *,
-    field: str = "energy",
-    gain: float | dict[int, float] = 1.0,
-    offset: float | dict[int, float] = 0.0,
-    by: str = "channel",
+    field: Annotated[str, "The field to calibrate."] = "energy",
+    gain: Annotated[Constants, "A number, or a table such as `{ 4 = 0.77, 5 = 0.98 }`."] = 1.0,
+    offset: Annotated[Constants, "A number or a table, like `gain`."] = 0.0,
+    by: Annotated[str | None, "The field that the tables go by. By default, `channel`."] = None,
 ) -> ak.Array:
-    """The hits, with `field` as `gain * field + offset`. Each may be a table by the field `by`."""
+    """The hits, with one field replaced by `gain * field + offset`."""
+    by = by or "channel"
     offsets, items = arrays.lists(hits.layout)
     items = arrays.take(items, slice(int(offsets[0]), int(offsets[-1])))
 
-    def constants(name: str, given: float | dict[int, float]) -> Any:
+    def constants(name: str, given: Constants) -> Any:
         if not isinstance(given, dict):
             return given
         wanted, known = arrays.column(items, by), np.array(sorted(given), np.int64)
         if not (found := np.isin(wanted, known)).all():
-            raise ValueError(f"`{name}` has no entry for {by} {wanted[~found][0]}")
+            raise ValueError(f"`{name}` has no entry for {by} {wanted[~found][0]}; add one")
         return np.array([given[at] for at in known])[np.searchsorted(known, wanted)]
 
     raw = arrays.column(items, field).astype(np.float64)

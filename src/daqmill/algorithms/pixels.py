@@ -1,6 +1,6 @@
 """Clusters of touching pixels."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import awkward as ak
 import numpy as np
@@ -14,8 +14,16 @@ _MAX_PIXELS = 1 << 28
 
 
 @factory(native=True, fields=("weight",))
-def pixel_clusters(hits: ak.Array, *, window: Length, weight: str = "tot") -> ak.Array:
-    """A hit joins, and merges, the clusters that it touches if they began within `window`."""
+def pixel_clusters(
+    hits: ak.Array,
+    *,
+    window: Annotated[Length, "How long after its first hit a cluster may grow; at most the gap."],
+    weight: Annotated[str, "The field to sum and weight by."] = "tot",
+) -> ak.Array:
+    """Clusters of pixels that touch, and are close in time.
+
+    A hit joins, and merges, the clusters that it touches if they began within `window`.
+    """
     offsets, items = arrays.lists(hits.layout)
     used = slice(offsets[0], offsets[-1])
     time, x, y, weights = (arrays.column(items, f)[used] for f in ("time", "x", "y", weight))

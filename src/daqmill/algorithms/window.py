@@ -1,6 +1,6 @@
 """Events as the hits around each hit of a seed source."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import awkward as ak
 import numpy as np
@@ -15,9 +15,17 @@ from daqmill.kernel import I64
 
 @unfolder(native=True, reach=lambda before, after: max(before, after) + 1)
 def window(
-    keys: ak.Array, seed: ak.Array, *, before: Length, after: Length, **collections: ak.Array
+    keys: ak.Array,
+    seed: ak.Array,
+    *,
+    before: Annotated[Length, "How long before its seed an event begins."],
+    after: Annotated[Length, "How long after its seed it ends."],
+    **collections: ak.Array,
 ) -> dict[str, Any]:
-    """Windows include both ends. They may overlap, and then share hits."""
+    """An event is the hits around one hit of the input `seed`.
+
+    Windows include both ends. They may overlap, and then share hits.
+    """
     start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
     seeds, rows = Timed.of(seed), np.arange(len(start))
     first = seeds.find(rows, start)

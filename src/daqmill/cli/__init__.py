@@ -2,9 +2,12 @@
 
 import gc
 import sys
+from importlib import import_module
+from typing import Annotated
 
 import typer
 
+import daqmill
 from daqmill.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -16,11 +19,26 @@ app = typer.Typer(
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"daqmill {daqmill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     # Imports make many objects and no garbage. Services set this back; see `keep_memory`.
     gc.set_threshold(200_000)
-    from daqmill.cli import check, control, convert, dump, init, run  # noqa: F401
-
+    for commands in "init", "check", "run", "dump", "convert", "control":  # as `--help` lists them
+        import_module(f"{__name__}.{commands}")
     try:
         app()
     except (ConfigError, RunError) as error:

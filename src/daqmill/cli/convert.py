@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from daqmill.cli import app
-from daqmill.cli.options import Settings
+from daqmill.cli.options import DEGRADED, Settings
 from daqmill.errors import ConfigError, RunError, suggest
 
 
 @app.command()
 def convert(
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Data files, globs or a run folder.")
+        list[str], typer.Argument(metavar="INPUT", help="Data files, globs or a run folder.")
     ],
     target: Annotated[Path, typer.Argument(help="The file to write, such as events.parquet.")],
     format: Annotated[
@@ -45,7 +45,7 @@ def convert(
     try:
         scratch = TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent)
     except OSError as error:
-        raise ConfigError(f"{target.parent}: {error.strerror}") from None
+        raise ConfigError(f"{target}: cannot write in that folder: {error.strerror}") from None
     with scratch as output, progress_bar() as progress:
         config = load(tables | {"output": output}, settings or ())
         folder, failure = take_run(config, None, False, progress)
@@ -69,13 +69,14 @@ def convert(
         notes.append(f"{summary['set_aside']:,} records are set aside in {asides}")
     for note in notes:
         print(f"warning: {note}", file=sys.stderr)
-    raise typer.Exit(3 if summary["status"] == "degraded" else 0)
+    raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
 
 
 def _configuration(
     inputs: list[str], format: str, gzipped: bool, gap: str | None
 ) -> dict[str, Any]:
     from daqmill import plugins
+    from daqmill.config.units import picoseconds
     from daqmill.outputs.parts import FileOutput
     from daqmill.outputs.raw import RawFiles
     from daqmill.outputs.spool import TableOutput
@@ -84,7 +85,9 @@ def _configuration(
     formats = {point.name: point.load() for point in plugins.installed("outputs")}
     formats = {name: kind for name, kind in formats.items() if issubclass(kind, FileOutput)}
     if format.lower() not in formats:
-        raise ConfigError(f"--format: cannot write {format!r}; {suggest(format, formats)}")
+        raise ConfigError(
+            f"cannot write {format!r}, as the suffix or --format says; {suggest(format, formats)}"
+        )
     if gzipped and not issubclass(formats[format.lower()], RawFiles):
         raise ConfigError(f"format {format} has its own compression; leave out .gz")
     found = survey(inputs)
@@ -95,6 +98,10 @@ def _configuration(
     if gap:
         if found.level != "timeslice":
             raise ConfigError("--gap: the input has events already")
+        try:
+            picoseconds(gap)
+        except ValueError as error:
+            raise ConfigError(f"--gap: {error}") from None
         tables["unfolders"], output["level"] = {"events": {"use": "gap", "gap": gap}}, "event"
     elif issubclass(formats[format.lower()], TableOutput):
         for source in found.sources.values():

@@ -45,24 +45,24 @@ def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 def show_summary(summary: dict[str, Any], folder: Path) -> None:
-    console = Console(highlight=False, markup=False)
+    # However narrow the terminal is, no name or path is cut short.
+    console = Console(highlight=False, markup=False, width=1000, soft_wrap=True)
     for head, rows in count_tables(summary):
-        table = Table(head[0], box=box.SIMPLE_HEAD, show_edge=False)
+        table = Table(head[0], box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
         for column in head[1:]:
             table.add_column(column, justify="right")
         for row in rows:
             table.add_row(*row)
         console.print(table, "")
     for warning in summary["warnings"]:
-        console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
-    status = Text(summary["status"], style=f"bold {_COLOURS[summary['status']]}")
-    console.print(
-        f"run {summary['run']} is", status.append(":"), _headline(summary), soft_wrap=True
-    )
-    console.print(str(folder), soft_wrap=True)
-    console.print(f"report: {folder / report.NAME}", soft_wrap=True)
+        console.print(f"warning: {warning}", style="yellow")
+    status = Text(summary["status"], style=f"bold {_COLOURS.get(summary['status'], 'red')}")
+    console.print(f"run {summary['run']} is", status.append(":"), _headline(summary))
+    console.print(str(folder))
+    console.print(f"report: {folder / report.NAME}")
 
 
 def _headline(summary: dict[str, Any]) -> str:
     level, count, seconds = main_level(summary), main_counts(summary)["events"], summary["seconds"]
-    return f"{count:,} {level}s in {seconds:.1f} s, {count / (seconds or 1):,.0f} a second"
+    level += "s" * (count != 1)
+    return f"{count:,} {level} in {seconds:.1f} s, {count / (seconds or 1):,.0f} a second"

@@ -1,8 +1,10 @@
 """`daqmill dump`: print the events of a run or of a file."""
 
 import json
+import struct
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from daqmill.cli import app
+from daqmill.cli.options import DEGRADED
 from daqmill.errors import ConfigError
 
 _MOST_ITEMS = 64
 _WORDS_A_LINE = 8
+_STEP_BYTES = 1 << 16  # so much is made into Python objects at a time
 
 
 @app.command()
@@ -26,28 +30,28 @@ def dump(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """Print the first events of a run, or of a file."""
+    from daqmill.outputs.aside import as_text
+
     damage: list[str] = []
     title, records = _contents(path, output, skip, damage)
     if not as_json:
         print(title)
+    encoder = json.JSONEncoder(default=as_text, check_circular=False)
     for record in islice(records, None if everything else count):
-        if as_json:
-            print(json.dumps(record, default=lambda v: v.hex() if type(v) is bytes else str(v)))
-        else:
-            print("\n".join(_lines(record, "")))
+        print(encoder.encode(record) if as_json else "\n".join(_lines(record, "")))
     for detail in damage:
         print(f"daqmill: {detail}", file=sys.stderr)
     if damage:
-        raise typer.Exit(3)
+        raise typer.Exit(DEGRADED)
 
 
 def _contents(
     path: Path, output: str | None, skip: int, damage: list[str]
 ) -> tuple[str, Iterator[dict[str, Any]]]:
-    from daqmill.outputs import aside, reading, stored
+    from daqmill.outputs import aside, journal, reading, stored
     from daqmill.sources.recognise import recognise
 
-    if path.is_dir() or (path.name in reading.RECORDS and reading.is_run(path.parent)):
+    if path.is_dir() or (path.name == aside.NAME and reading.is_run(path.parent)):
         run = reading.open(path if path.is_dir() else path.parent)
         counts = (
             f"{run.summary[n]:,} {n}" for n in ("events", "accepted", "incomplete", "set_aside")
@@ -55,8 +59,6 @@ def _contents(
         title = f"{run.folder}: {run.summary['status']}, {', '.join(counts).replace('_', ' ')}"
         if path.name == aside.NAME:
             return title, islice(run.asides(), skip, None)
-        if not path.is_dir():
-            return title, iter([run.summary])
         return title, _records(run.tables(output) if run.outputs else iter(()), skip)
     if part := reading.part_of(path):
         run = reading.open(path.parent)
@@ -64,6 +66,8 @@ def _contents(
             return f"{path}: output {part[0]}", _records(run.tables(part[0], None, part[1:]), skip)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or folder")
+    if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
+        raise ConfigError(f"{path}: holds no events; name its folder, or see report.html beside it")
     source = recognise(path).source
     if source.format == "run" and (format := stored.table_format(path)):
         return f"{path}: {format.suffix}", _records(stored.read_table(format, path), skip)
@@ -80,13 +84,14 @@ def _contents(
 
 def _records(tables: Iterator[Any], skip: int) -> Iterator[dict[str, Any]]:
     for table in tables:
-        for start in range(skip, len(table), 16):
-            yield from table.slice(start, 16).to_pylist()
+        step = 1 + _STEP_BYTES * len(table) // (table.nbytes + 1)
+        for start in range(skip, len(table), step):
+            yield from table.slice(start, step).to_pylist()
         skip = max(skip - len(table), 0)
 
 
 def _nests(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value[:1])
+    return type(value) is list and bool(value) and type(value[0]) is dict
 
 
 def _text(value: Any) -> str:
@@ -98,21 +103,33 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) and value.isidentifier() else repr(value)
 
 
+def _hexadecimal(words: Any) -> list[str] | None:
+    """The lines for raw words, or None for anything else that has that name."""
+    with suppress(struct.error, TypeError):
+        text, width = struct.pack(f">{len(words)}I", *words).hex(" ", 4), 9 * _WORDS_A_LINE
+        return [text[at : at + width - 1] for at in range(0, len(text), width)]
+    return None
+
+
 def _lines(record: dict[str, Any], indent: str) -> Iterator[str]:
-    """Plain values on one line, and below it the lists of records and the raw words."""
-    words = record.get("words") if isinstance(record.get("words"), list) else None
-    yield indent + "  ".join(
-        f"{name}=({len(words)})" if value is words and words else f"{name}={_text(value)}"
-        for name, value in record.items()
-        if not _nests(value) and (value != [] or name not in ("missing", "flags", "triggers"))
-    )
-    for at in range(0, len(words or ()), _WORDS_A_LINE):
-        line = (words or [])[at : at + _WORDS_A_LINE]
-        yield f"{indent}  " + " ".join(f"{w:08x}" if type(w) is int else _text(w) for w in line)
-    for name, items in record.items():
-        if _nests(items):
-            yield f"{indent}  {name} ({len(items):,})"
-            for item in items[:_MOST_ITEMS]:
-                yield from _lines(item or {}, indent + "    ")
-            if len(items) > _MOST_ITEMS:
-                yield f"{indent}    ... --json shows all"
+    """Plain values on one line, and below it the raw words and the lists of records."""
+    words = _hexadecimal(record["words"]) if "words" in record else None
+    plain, nested = [], []
+    for name, value in record.items():
+        if type(value) is int:
+            raw = words is not None and name == "id"
+            plain.append(f"id=0x{value:08x}" if raw else f"{name}={value}")
+        elif words and name == "words":
+            plain.append(f"words=({len(value)})")
+        elif _nests(value):
+            nested.append((name, value))
+        elif value != [] or name not in ("missing", "flags", "triggers"):
+            plain.append(f"{name}={_text(value)}")
+    yield indent + "  ".join(plain)
+    yield from (f"{indent}  {line}" for line in words or ())
+    for name, items in nested:
+        yield f"{indent}  {name} ({len(items):,})"
+        for item in items[:_MOST_ITEMS]:
+            yield from _lines(item or {}, indent + "    ")
+        if len(items) > _MOST_ITEMS:
+            yield f"{indent}    ... --json shows all"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,13 @@ _GAP = """
 # Hits belong to one event until there is a gap longer than this. Set it for your detector.
 [unfolders.events]
 use = "gap"
-gap = "100 ns"
+gap = "{}"
+"""
+
+_CLUSTERS = """
+[factories.clusters]  # of touching pixels
+use = "pixel_clusters"
+window = "200 ns"  # at most the gap above
 """
 
 _PAIR = """
@@ -54,8 +61,8 @@ at_least = 2
 _SPECTRUM = """
 [histograms.energy]  # in histograms.root
 x = "hits.energy"
-bins = 100
-range = [0, 1000]
+bins = 256
+range = [0, {}]
 """
 
 _OUTPUT = """
@@ -70,7 +77,7 @@ select = "accepted"  # all events, until there are triggers; or "all", or trigge
 def init(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE]...", help="Data files, globs or a run folder."),
+        typer.Argument(metavar="FILE", help="Data files, globs or a run folder."),
     ] = None,
     config: Annotated[Path, typer.Option("--config", "-o", help="The file to write.")] = Path(
         "daqmill.toml"
@@ -81,7 +88,7 @@ def init(
     from daqmill.preflight import check
     from daqmill.sources.recognise import survey
 
-    body = _SIMULATED + _GAP + _PAIR + _SPECTRUM
+    body = _SIMULATED + _GAP.format("100 ns") + _PAIR + _SPECTRUM.format(1024)
     if files:
         body = "\n".join(_tables(survey(files), config.absolute().parent))
     try:
@@ -111,21 +118,34 @@ def _tables(survey: "Survey", folder: Path) -> Iterator[str]:
         yield from (f"[sources.{name}]", *_keys(table | {"url": url}))
         yield from (*_options(survey.found[name], len(survey.sources) > 1), "")
     if survey.level == "timeslice":
-        yield _GAP.lstrip()
-        shared = not any("collection" in table for table in survey.sources.values())
-        if len(survey.sources) > 1 and shared:
-            yield from (line if line[0] == "#" else f"# {line}" for line in _PAIR.split("\n")[1:-1])
-            yield ""
+        yield from (table.lstrip() for table in _analysis(survey))
+
+
+def _analysis(survey: "Survey") -> Iterator[str]:
+    """The first steps for time-stamped hits, as far as their fields tell."""
+    heads = [found.head.data for found in survey.found.values()]
+    shared = not any("collection" in table for table in survey.sources.values())
+    fields = set(heads[0].dtype.names or ()) if shared else set()
+    if fields >= {"x", "y", "tot"}:
+        yield from (_GAP.format("200 ns"), _CLUSTERS)
+    else:
+        yield _GAP.format("100 ns")
+    if len(heads) > 1 and shared:
+        yield re.sub(r"\n(?=[\w\[])", "\n# ", _PAIR)
+    if "energy" in fields:
+        highest = max(int(head["energy"].max(initial=255)) for head in heads)
+        yield _SPECTRUM.format(1 << highest.bit_length())
 
 
 def _options(found: "Found", several: bool) -> Iterator[str]:
     """The keys that a source may need next, as comments."""
+    from daqmill.config.section import meanings
     from daqmill.sources.encoded import EncodedSource
 
     if several and found.by == "time":
         yield '# offset = "0 ns"  # added to its times; `daqmill check --offsets` measures it'
     elif several:
         yield "# offset = 0  # added to its trigger numbers"
-    for key, field in type(found.source).model_fields.items():
-        if key not in EncodedSource.model_fields and field.description:
-            yield f"# {key}: {' '.join(field.description.split())}"
+    for key, meaning in meanings(type(found.source)).items():
+        if key not in EncodedSource.model_fields:
+            yield f"# {key} = ...  # {meaning}"

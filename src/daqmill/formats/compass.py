@@ -29,10 +29,13 @@ def _fields(columns: Any) -> str:
 
 
 class CompassSource(EncodedSource):
-    """Its state has the `columns`, and the `separator`, which is None for binary data."""
+    """List-mode data of CAEN's CoMPASS, as CSV or binary.
+
+    Its state has the `columns`, and the `separator`, which is None for binary data.
+    """
 
     columns: Annotated[tuple[str, ...], AfterValidator(_known)] | None = None
-    """The columns of data without a header, and those that a live source will have."""
+    """The columns of data without a header, or of a live source (by default, the usual six)."""
 
     only_by: ClassVar[str] = "time"
     marked: ClassVar[bool] = False

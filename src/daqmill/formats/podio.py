@@ -5,12 +5,13 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import awkward as ak
 import numpy as np
 
 from daqmill.building.ready import ReadySource, ready_rows
+from daqmill.config.section import Listed
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs.stored import first_line
 from daqmill.rows import Rows
@@ -23,12 +24,14 @@ _PARAMETERS = [
 
 
 class PodioSource(ReadySource):
+    """Whole events from podio files, such as those of EDM4hep."""
+
     url: str
-    """A file or a glob."""
+    """A file or a glob. Every file must have the collections of the first."""
     category: str = "events"
     """Which kind of frame gives the events."""
-    collections: tuple[str, ...] | None = None
-    """The collections to read; all by default."""
+    collections: Annotated[tuple[str, ...], Listed] | None = None
+    """The collections to read; all by default. Reading few is much quicker."""
 
     only_by: ClassVar[str] = "number"
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from daqmill import plugins
 from daqmill.building.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
-from daqmill.config.section import Name
+from daqmill.config.section import Name, absolute
 from daqmill.errors import ConfigError, RunError
 from daqmill.outputs import reading, stored
 from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, About, bits_of, to_awkward
@@ -31,6 +31,8 @@ def _file(path: Path) -> _Part:
 
 
 class RunSource(ReadySource):
+    """Replays the events that an earlier run wrote as Parquet, Arrow or ROOT."""
+
     url: str
     """A run folder, or some of its Parquet, Arrow or ROOT files."""
     output: Name | None = None
@@ -40,7 +42,7 @@ class RunSource(ReadySource):
 
     @cached_property
     def _parts(self) -> list[_Part]:
-        folder = self._folder / Path(self.url).expanduser()
+        folder = absolute(self.url, self._folder)
         if not folder.is_dir():
             return [_file(path) for path in files.find(self._folder, self.url)]
         if not reading.is_run(folder):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from daqmill.config.section import AnyCase
+from daqmill.config.section import AnyCase, Listed
 from daqmill.kernel import I64, U8, Bool, Out, inline, kernel
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, runs, word_at
@@ -150,9 +150,13 @@ def _decode(
 
 
 class Tpx3Source(EncodedSource):
+    """Timepix3 raw data, as ASI's Serval and the SPIDR board write it."""
+
     signal: Annotated[Literal["pixels", "tdc"], AnyCase] = "pixels"
     """Which words become rows. To have both, name the file in two sources."""
-    chips: tuple[Annotated[int, Field(ge=0, le=255)], ...] | None = Field(None, min_length=1)
+    chips: Annotated[tuple[Annotated[int, Field(ge=0, le=255)], ...], Listed] | None = Field(
+        None, min_length=1
+    )
     """The chips to read; all by default. Each chip of a quad repeats every TDC edge."""
 
     only_by: ClassVar[str] = "time"

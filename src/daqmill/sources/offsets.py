@@ -14,8 +14,8 @@ from daqmill.sources.source import in_keys
 from daqmill.sources.unwrap import GOOD
 
 _ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
-# So many hits are each compared with so many of the other source's, before and after.
-_HITS, _NEIGHBOURS = 40_000, 50
+# Hits are compared with so many of the other source's, before and after; the further, the fewer.
+_NEIGHBOURS, _PAIRS = (50, 1000, 20_000), 4_000_000
 # The logarithm of a likelihood ratio that chance does not reach in so many trials.
 _SIGNIFICANT = 25
 
@@ -35,7 +35,10 @@ def offset_advice(config: Config) -> list[str]:
                 f"event, set sources.{name}.offset = {in_keys(offset) - apart}"
             )
         elif (found := peak(first, keys)) is None:
-            lines.append(f"{name}: no peak in the time difference to {reference}")
+            lines.append(
+                f"{name}: no peak in the time difference to {reference}, within "
+                f"{_NEIGHBOURS[-1]:,} hits either way; check `tick`, or set a rough `offset` first"
+            )
         else:
             centre, spread, pairs = found
             better = (in_keys(offset) - centre) / 1000
@@ -48,8 +51,20 @@ def offset_advice(config: Config) -> list[str]:
 
 def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
     """The median, half width and size of the strongest excess in `second - first`, both sorted."""
-    first = first[(first >= second[0]) & (first <= second[-1])][:_HITS]
-    near = second.searchsorted(first)[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
+    for neighbours in _NEIGHBOURS:
+        if found := _peak_within(first, second, neighbours):
+            if neighbours == _NEIGHBOURS[0]:
+                return found
+            # A wide search has seen few pairs, so it only says where to look.
+            if closer := _peak_within(first + found[0], second, _NEIGHBOURS[0]):
+                return found[0] + closer[0], *closer[1:]
+    return None
+
+
+def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, int] | None:
+    first, most = first[(first >= second[0]) & (first <= second[-1])], _PAIRS // (2 * neighbours)
+    first = first[max(len(first) - most, 0) // 2 :][:most]
+    near = second.searchsorted(first)[:, None] + np.arange(-neighbours, neighbours)
     apart = np.sort(
         (second.take(near, mode="clip") - first[:, None])[(near >= 0) & (near < len(second))]
     )

@@ -86,8 +86,8 @@ def recognise(path: Path) -> Found:
     if found:
         return min(found, key=lambda ranked: ranked[0])[1]
     complaints.append(
-        f"{path}: of no format that can be recognised; if it has rows of one size, "
-        'describe them in a source with format = "records"'
+        f"{path}: of no format that can be recognised; leave it out or, if it has rows of one "
+        'size, describe them in a source with format = "records"'
     )
     raise ConfigError(complaints[0])
 
@@ -188,6 +188,8 @@ def _pattern(paths: list[Path]) -> str:
         return str(paths[0])
     names = [path.name for path in paths]
     start = os.path.commonprefix(names)  # noqa: RUF071
+    if all(name[len(start) :][:1].isdigit() for name in names):
+        start = start.rstrip("0123456789")  # so that it goes on to match part 10
     patterns = [f"{glob.escape(start.rstrip('.'))}*{glob.escape(paths[0].suffix)}"]
     if len(set(map(len, names))) == 1:
         places = ("".join(sorted(set(letters))) for letters in zip(*names, strict=True))
@@ -202,11 +204,13 @@ def _pattern(paths: list[Path]) -> str:
 
 
 def _names(series: list[tuple[Path, Found]]) -> list[str]:
-    """A name for each source: its format, and the words that tell its file from the others."""
+    """A name for each source: the words that tell its file from the others, or its format."""
     words = [re.findall("[a-z0-9]+", _stem(path).lower()) for path, _ in series]
     shared = set(words[0]).intersection(*words)
-    names = [
-        "_".join([found.source.format, *(word for word in own if word not in shared)])[:32]
-        for own, (_, found) in zip(words, series, strict=True)
-    ]
+    names = []
+    for own, (_, found) in zip(words, series, strict=True):
+        name = "_".join(word for word in own if word not in shared)
+        if not re.fullmatch(r"[a-z]\w*\d", name):  # as "crate1" is; a word may be taken already
+            name = f"{found.source.format}_{name}".rstrip("_")
+        names.append(name[:32])
     return [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]
