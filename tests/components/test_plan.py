@@ -124,6 +124,8 @@ def histogram(**keys):
         ({"outputs": {"o": {"format": "arrow", "collections": ["hit"]}}}, "did you mean 'hits'?"),
         ({"outputs": output("run")}, "'run' has no events of its own"),
         (histogram(x="hit.energy"), "histograms.h.x: level 'event' has no 'hit'"),
+        (histogram(select="scaler"), "has no trigger 'scaler'"),
+        ({"outputs": output("event", ["scalar"])}, "did you mean 'scaler'?"),
         (histogram(range=[1, 1]), "with low below high"),
         (histogram(y="hits.time", bins=10**5), "more than the limit"),
         ({"stages": []}, "stages: unfolders.events is needed, but in no stage"),

@@ -4,7 +4,7 @@ Awkward takes tens of microseconds to pick a record or a field, which would be n
 of a Python loop over hits. These subclasses answer `len`, iteration and numeric fields themselves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import awkward as ak
@@ -44,10 +44,15 @@ class Record(_Lazy, ak.Record):  # type: ignore[misc]
 
 
 class Array(_Lazy, ak.Array):  # type: ignore[misc]
-    _columns: dict[str, Any]
+    _columns: Mapping[str, Any] = {}
 
     def __len__(self) -> int:
         return int(self._source[1].stop - self._source[1].start)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._columns:
+            return super().__getattr__(name)
+        return ak.Array(ak.contents.NumpyArray(self._columns[name][self._source[1]]))
 
     def __iter__(self) -> Iterator[Record]:
         items, span = self._source
@@ -71,7 +76,9 @@ def events(array: Any) -> Iterator[Any]:
     columns = {
         name: field.data
         for name, field in zip(items.fields, items.contents, strict=True)
-        if field.is_numpy and field.data.ndim == 1 and not hasattr(Record, name)
+        if field.is_numpy
+        and field.data.ndim == 1
+        and not (field.parameters or hasattr(Record, name))
     }
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         event: Any = object.__new__(Array)

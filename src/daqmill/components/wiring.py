@@ -20,6 +20,7 @@ from daqmill.components.per_event import RESULT_TYPES, is_vague, result_type
 from daqmill.config.components import Component, Select
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
+from daqmill.outputs.selection import OTHER_KINDS
 
 _TABLES = {
     "unfolder": "unfolders",
@@ -173,6 +174,7 @@ def _check_select(graph: Graph, level: str, where: str, select: Select | None) -
     if select in (None, "all", "accepted"):
         return
     valid = [name for name, trigger in triggers.items() if trigger.level == level]
+    valid += OTHER_KINDS if where.startswith("outputs.") else ()  # components never see those
     for name in [select] if isinstance(select, str) else select or [""]:
         if name not in valid:
             words = ["all", "accepted"] if isinstance(select, str) else []
