@@ -58,13 +58,17 @@ class _Caller:
                 break
             stuck = f"{self._where} has been in `{method}` for {timeouts * self._timeout:g} s"
             if method == "ordered" and timeouts == _TIMEOUTS_TO_FAIL:
-                stack = traceback.format_stack(sys._current_frames()[self._thread.ident or 0])
-                raise RunError(f"{stuck}; mend it, or raise its `timeout`:\n{''.join(stack[-3:])}")
+                raise RunError(f"{stuck}; mend it, or raise its `timeout`:\n{self._stack()}")
             log.warning("%s; nothing is written meanwhile", stuck)
         if error := result.exception():
             # The state may be half changed by now, so the run cannot go on without the event.
             raise RunError(f"{self._where} failed in `{method}`:\n{user_traceback(error)}")
         return result.result()
+
+    def _stack(self) -> str:
+        frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
+        theirs = [frame for frame in frames if frame.filename not in (__file__, threading.__file__)]
+        return "".join(traceback.format_list(theirs))
 
     def close(self) -> None:
         self._calls.put(None)
