@@ -11,7 +11,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+import awkward as ak
 import numpy as np
+import uproot
 from daqmill.services.seb.intake import Intake, Order
 
 from benchmarks.inputs import HIT, SOURCES, Crates, mbs_events
@@ -186,6 +188,42 @@ def sort_tpx3(folder, size):
     return (folder / "hits").stat().st_size, right[0], watch.cpu
 
 
+def write_podio(path, clusters, events):
+    """An RNTuple of 20 particles an event, with two daughters each. Masses number the events."""
+    random, count = np.random.default_rng(1), 20 * events
+    spans = np.tile(np.arange(0, 40, 2, dtype="u4"), events)
+    particles = {name: random.normal(size=count) for name in ("px", "py", "pz")}
+    particles |= {"daughters_begin": spans, "daughters_end": spans + 2}
+    daughters = ak.zip({"index": random.integers(0, 20, 2 * count, "i4"), "collectionID": 1})
+    with uproot.recreate(path, compression=uproot.ZSTD(1)) as file:
+        for cluster in range(clusters):
+            mass = np.repeat(np.arange(events) + cluster * events, 20)
+            branches = {
+                "particles": ak.unflatten(ak.zip(particles | {"mass": mass}), np.full(events, 20)),
+                "_particles_daughters": ak.unflatten(daughters, np.full(events, 40)),
+            }
+            if cluster:
+                file["events"].extend(branches)
+            else:
+                file["events"] = branches
+        info = ak.Array([[{"name": "particles", "collectionID": 1}]])
+        file["podio_metadata"] = {"events___CollectionTypeInfo": info}
+
+
+def read_podio(folder, size):
+    """Clusters of up to 50 MB, on a quarter of the other readers' input."""
+    wanted = max(int(size / 4 / 500), 1)
+    clusters = 1 + wanted // 100_000
+    write_podio(folder / "hits", clusters, wanted // clusters)
+    watch, seen = Stopwatch(), 0
+    for chunk in watch.timed(chunks(source(folder, "number", format="podio", url="hits"), CHUNK)):
+        masses = chunk.rows.nested.particles.mass
+        assert ak.all(masses == np.arange(seen, seen + len(masses)))
+        seen += len(masses)
+    assert seen == wanted // clusters * clusters
+    return (folder / "hits").stat().st_size, seen, watch.cpu
+
+
 def hits(folder, options):
     heading("reader, a CPU second", "small input, MB", "MB", "large input, MB", "MB", "rows")
     records = {"format": "records", "fields": FIELDS, "tick": "1 ps"}
@@ -194,6 +232,7 @@ def hits(folder, options):
         "compass, binary": (partial(read_hits, compass_binary, {"format": "compass"})),
         "compass, CSV": (partial(read_hits, compass_csv, {"format": "compass"})),
         "tpx3, with sorting": sort_tpx3,
+        "podio, RNTuple": read_podio,
     }
     for name, read in readers.items():
         cells = []

@@ -4,6 +4,7 @@ import pytest
 import uproot
 
 import daqmill
+from benchmarks.formats import write_podio
 from daqmill.config.load import load
 from daqmill.errors import ConfigError
 from daqmill.formats.podio import collection_ids
@@ -60,6 +61,16 @@ def test_keys_count_the_entries_of_all_files_from_any_position(tmp_path):
         chunk = files.open(position).read(1)
         position, keys = chunk.position, [*keys, *chunk.rows.key]
     assert (keys, chunk.last, chunk.rows.nested.fields) == (list(range(6)), True, ["MC"])
+
+
+def test_a_file_of_several_clusters_is_read_in_order_from_any_position(tmp_path):
+    write_podio(tmp_path / "a.root", clusters=3, events=5)
+    file, position, masses = source(tmp_path / "a.root"), None, []
+    size = (tmp_path / "a.root").stat().st_size // 5 + 1
+    for _ in range(6):
+        chunk = file.open(position).read(size)
+        position, masses = chunk.position, [*masses, *chunk.rows.nested.particles.mass[:, 0]]
+    assert (masses, chunk.last) == (list(range(15)), True)
 
 
 def test_an_event_whose_relation_points_outside_it_is_damage(tmp_path):

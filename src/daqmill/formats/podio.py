@@ -1,7 +1,8 @@
 """podio files, such as those of EDM4hep, as a TTree or an RNTuple. uproot reads them."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,6 +19,8 @@ from daqmill.rows import Rows
 from daqmill.sources import files
 from daqmill.sources.source import Chunk, Damage, Reader
 
+_BLOCK_BYTES = 32 << 20  # in the file
+_VECTOR_HEADER_BYTES = 10
 _PARAMETERS = [
     f"GP{t}{s}" for t in ("Int", "Float", "Double", "String") for s in ("Keys", "Values")
 ]
@@ -59,6 +62,7 @@ class _Reader:
     ) -> None:
         self._source, self._paths, self._position = source, paths, [index, entry, key]
         self._file: _File | None = None
+        self._block, self._held = range(0), dict[str, ak.Array]()
 
     def read(self, size: int) -> Chunk:
         (index, start, key), rows, damage = self._position, self._source.template(), []
@@ -69,9 +73,9 @@ class _Reader:
             file = self._file = self._file or _File(path, self._source.category, names)
         except ConfigError as error:
             raise RunError(str(error)) from None
-        stop = min(start + max(size * file.entries // path.stat().st_size, 1), file.entries)
+        stop = min(start + file.entries_in(size), file.block(start).stop)
         try:
-            rows = ready_rows(np.arange(key, key + stop - start), file.read(start, stop))
+            rows = ready_rows(np.arange(key, key + stop - start), self._events(file, start, stop))
         except ConfigError as error:
             damage.append(Damage(f"{error} (entries {start} to {stop - 1})", b""))
         self._position = [index, stop, key + stop - start]
@@ -82,10 +86,21 @@ class _Reader:
         last = self._position[0] == len(self._paths)
         return Chunk(rows, self._position, last, progress, tuple(damage))
 
+    def _events(self, file: "_File", start: int, stop: int) -> dict[str, ak.Array]:
+        """A block is unpacked once. If it is damaged, each read saves what it can."""
+        if start not in self._block:
+            self._block, self._held = file.block(start), {}
+            with suppress(ConfigError):
+                self._held = file.read(self._block.start, self._block.stop)
+        if not self._held:
+            return file.read(start, stop)
+        part = slice(start - self._block.start, stop - self._block.start)
+        return {name: ak.to_packed(events[part]) for name, events in self._held.items()}
+
     def close(self) -> None:
         if self._file:
             self._file.close()
-            self._file = None
+        self._file, self._block, self._held = None, range(0), {}
 
 
 def collection_ids(path: str | PathLike[str], category: str = "events") -> dict[str, int]:
@@ -132,9 +147,25 @@ class _File:
                 raise ConfigError(f"{path}: no collection {name!r}; {suggest(name, known)}")
             self.close = stack.pop_all().close
 
+    def entries_in(self, size: int) -> int:
+        return max(size * self.entries // self._path.stat().st_size, 1)
+
+    def block(self, entry: int) -> range:
+        """The entries to unpack with `entry`: its cluster, or a part of a large one."""
+        first, end = 0, self.entries
+        if clusters := getattr(self._events, "cluster_summaries", None):
+            starts = [cluster.num_first_entry for cluster in clusters]
+            first, end = [*starts, end][bisect(starts, entry) - 1 :][:2]
+        elif end and (length := self._events.member("fAutoFlush")) > 0:
+            first = entry - entry % length
+            end = min(first + length, end)
+        most = self.entries_in(_BLOCK_BYTES)
+        first = entry - (entry - first) % most
+        return range(first, min(first + most, end))
+
     def read(self, start: int, stop: int) -> dict[str, ak.Array]:
         def read(name: str) -> ak.Array:
-            array = self._events[name].array(entry_start=start, entry_stop=stop)
+            array = _array(self._events[name], start, stop)
             if array.ndim == 1:  # a TTree has a branch for each member
                 paths = (field.partition("[")[0].split(".")[1:] for field in array.fields)
                 return _zipped(zip(paths, ak.unzip(array), strict=True))
@@ -158,6 +189,18 @@ class _File:
                     )
                 members[member] = values
         return ak.zip(members, depth_limit=2) if members else objects
+
+
+def _array(branch: Any, start: int, stop: int) -> ak.Array:
+    """uproot reads nested vectors in Python until it meets one that is not empty."""
+    import uproot
+
+    if isinstance(getattr(branch, "interpretation", None), uproot.AsObjects) and start < stop:
+        contents = uproot.AsJagged(uproot.AsDtype("u1"), header_bytes=_VECTOR_HEADER_BYTES)
+        counts = ak.num(branch.array(contents, start, stop))
+        if not ak.any(counts):
+            return ak.unflatten(ak.flatten(branch.array(entry_stop=0)), counts)
+    return branch.array(entry_start=start, entry_stop=stop)
 
 
 def _ids(metadata: Any, category: str) -> dict[str, int]:
