@@ -112,7 +112,7 @@ def test_a_reader_goes_on_from_any_position(by_time):
     while not (chunks and chunks[-1].last):
         chunks.append(reader.read(9000))
     assert [key for chunk in chunks for key in chunk.rows.key] == first.events.key.to_list()
-    assert len(chunks) > len(first.parts()) > 1
+    assert len(chunks) > len(first.parts("events")) > 1
     for before, chunk in zip(chunks, chunks[1:], strict=False):  # noqa: RUF007
         assert source.open(before.position).read(9000).rows.key.tolist() == chunk.rows.key.tolist()
 

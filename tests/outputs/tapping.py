@@ -17,7 +17,9 @@ def events(start, count, sources=2, **columns):
 
 
 class Tap:
-    def __init__(self, folder, collections, *, by="number", sources=2, triggers=(), **outputs):
+    def __init__(
+        self, folder, collections, *, by="number", sources=2, triggers=(), taps=1, **outputs
+    ):
         folder.mkdir(parents=True, exist_ok=True)
         config = {
             "build": {"by": by},
@@ -31,20 +33,22 @@ class Tap:
         self.journal = Journal(folder)
         self.sinks = {aside.SINK: aside.AsideFile(run, None)}
         for name, output in config.outputs.items():
-            self.sinks[f"outputs/{name}"] = output.open(name, collections, run, None)
+            for series in [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]:
+                self.sinks[f"outputs/{series}"] = output.open(series, collections, run, None)
         self.summary = dict.fromkeys(["events", "accepted", "incomplete", "set_aside"], 0) | {
             "status": "running",
             "run": 7,
             "sources": {name: {} for name in config.sources},
-            "configuration": config.model_dump(mode="json"),
+            "configuration": config.model_dump(mode="json") | {"replicas": {"tap": taps}},
         }
 
-    def write(self, *tables, asides=()):
+    def write(self, *tables, asides=(), tap=None):
         for table in tables:
             batch = Batch(7, 0, 0, {"event": table}, asides=asides)
             self.summary["events"] += len(table)
-            for sink in self.sinks.values():
-                sink.write(sink.prepare(batch))
+            for name, sink in self.sinks.items():
+                if tap is None or name.endswith(f".{tap}"):
+                    sink.write(sink.prepare(batch))
         return self
 
     def commit(self):

@@ -31,7 +31,7 @@ def tap(request, tmp_path):
 
 def test_parts_are_read_as_one_table(tap):
     run = daqmill.open(tap.write(*map(hits, range(0, 500, 100))).finish())
-    assert len(run.parts()) > 1
+    assert len(run.parts("events")) > 1
     assert run.summary["status"] == "complete"
     assert run.table()["entry"].to_pylist() == list(range(500))
     assert ak.flatten(run.events.hits.energy).to_list() == list(range(500))

@@ -44,3 +44,5 @@ def main() -> None:
     except (ConfigError, RunError) as error:
         print(f"daqmill: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    finally:
+        gc.freeze()  # spares the interpreter its last collection

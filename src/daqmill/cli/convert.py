@@ -51,7 +51,7 @@ def convert(
         folder, failure = take_run(config, None, False, progress)
         if failure:
             raise RunError(f"{target} was not written: {failure.partition('. What was')[0]}")
-        summary, parts = Run(folder).summary, list(folder.glob("events-*"))
+        summary, parts = Run(folder).summary, list(folder.glob("events[-.]*"))
         if summary["progress"] != 1 or any(s["after_end"] for s in summary["sources"].values()):
             raise RunError(f"{target} was not written: stopped before the end of the input")
         if len(parts) != 1:

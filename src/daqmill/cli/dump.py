@@ -60,10 +60,10 @@ def _contents(
         if path.name == aside.NAME:
             return title, islice(run.asides(), skip, None)
         return title, _records(run.tables(output) if run.outputs else iter(()), skip)
-    if part := reading.part_of(path):
-        run = reading.open(path.parent)
-        if part[0] in run.outputs and part[1] in run.parts(part[0]):
-            return f"{path}: output {part[0]}", _records(run.tables(part[0], None, part[1:]), skip)
+    if (part := reading.part_of(path)) and reading.is_run(path.parent):
+        run, (series, number) = reading.open(path.parent), part
+        if number in run.parts(series) and series.partition(".")[0] in run.outputs:
+            return f"{path}: output {series}", _records(run.part(series, number), skip)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or folder")
     if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):

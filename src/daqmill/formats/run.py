@@ -1,5 +1,6 @@
 """Replays the events that an earlier run wrote."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,13 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daqmill import plugins
 from daqmill.building.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
 from daqmill.config.section import Name, absolute
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs import reading, stored
+from daqmill.outputs import merging, reading, stored
 from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, About, bits_of, to_awkward
-from daqmill.outputs.spool import TableOutput
 from daqmill.rows import Rows
 from daqmill.sources import files
 from daqmill.sources.source import Chunk, Reader
@@ -30,6 +29,11 @@ def _file(path: Path) -> _Part:
     return partial(stored.read_table, format, path)
 
 
+def _all_of(parts: list[_Part]) -> Iterator[pa.Table]:
+    for part in parts:
+        yield from part()
+
+
 class RunSource(ReadySource):
     """Replays the events that an earlier run wrote as Parquet, Arrow or ROOT."""
 
@@ -41,27 +45,39 @@ class RunSource(ReadySource):
     """Outputs get the recorded `entry`, `index`, `triggers` and parents, and not new ones."""
 
     @cached_property
-    def _parts(self) -> list[_Part]:
+    def _by_tap(self) -> list[list[_Part]]:
         folder = absolute(self.url, self._folder)
         if not folder.is_dir():
-            return [_file(path) for path in files.find(self._folder, self.url)]
+            by_tap = defaultdict(list)
+            for path in files.find(self._folder, self.url):
+                series, _ = reading.part_of(path) or ("", 0)
+                by_tap[series.partition(".")[2]].append(_file(path))
+            return list(by_tap.values())
         if not reading.is_run(folder):
             raise ConfigError(f"{folder}: not a run folder; name one, such as out/run-000001")
         run = reading.Run(folder)
         name = run.output(self.output)
-        format = run.outputs[name]["format"]
-        if not issubclass(plugins.load("outputs", format), TableOutput):
+        if not run.table_format(name):
+            format = run.outputs[name]["format"]
             raise ConfigError(f'{folder}: read the files of {name!r} with format = "{format}"')
-        if not run.parts(name):
+        if not any(map(run.parts, run.series(name))):
             raise ConfigError(f"{folder}: has no file of output {name!r}")
-        return [partial(run.tables, name, None, [number]) for number in run.parts(name)]
+        return [[partial(run.part, s, number) for number in run.parts(s)] for s in run.series(name)]
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        """The files of several taps interleave, so they count as one part."""
+        if len(self._by_tap) == 1:
+            return self._by_tap[0]
+        return [lambda: merging.by_entry([*map(_all_of, self._by_tap)])]
 
     @cached_property
     def _head(self) -> pa.Table:
         """No rows, with the columns of the first part."""
         try:
-            head = next(self._parts[0]())
-            for part in self._parts[1:]:
+            first, *rest = (part for parts in self._by_tap for part in parts)
+            head = next(first())
+            for part in rest:
                 if About.of(next(part()).schema, self.url) != About.of(head.schema, self.url):
                     raise ConfigError(f"{self.url}: names files of different runs or outputs")
         except RunError as error:

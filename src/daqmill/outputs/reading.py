@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from daqmill import plugins
 from daqmill.errors import ConfigError, RunError, suggest
-from daqmill.outputs import aside, journal, stored
+from daqmill.outputs import aside, journal, merging, stored
 from daqmill.outputs.columns import About, to_events
 from daqmill.outputs.parts import Part, growing, part_path
 from daqmill.outputs.schemas import joined
@@ -21,7 +21,7 @@ from daqmill.outputs.spool import TableOutput, read_spool
 
 SUMMARY = "summary.json"
 HISTOGRAMS = "histograms.root"
-_PART = re.compile(r"(?P<output>[\w-]+)-(?P<number>\d{4,})\.(?P<suffix>.+?)(?P<growing>\.part)?")
+_PART = re.compile(r"([\w-]+(?:\.\d+)?)-(\d{4,})\.[a-z].*")
 
 
 def is_run(folder: Path) -> bool:
@@ -45,9 +45,9 @@ def open(path: str | PathLike[str]) -> "Run":
 
 
 def part_of(path: Path) -> tuple[str, int] | None:
-    """The output and the number of the part that `path` is, if it lies in a run folder."""
+    """The series and the number of a file that is named like a part."""
     match = _PART.fullmatch(path.name)
-    return (match["output"], int(match["number"])) if match and is_run(path.parent) else None
+    return (match[1], int(match[2])) if match else None
 
 
 def read_histograms(folder: Path) -> dict[str, Any]:
@@ -100,31 +100,64 @@ class Run:
             raise ConfigError(f"{self.folder}: no output {name!r}; {suggest(name, outputs)}")
         return name
 
-    def parts(self, name: str | None = None) -> list[int]:
-        """The numbers of an output's files."""
-        name = self.output(name)
-        if last := self._last_part(name):
+    def series(self, name: str | None = None) -> list[str]:
+        """What an output's files are called: `events` or, with several taps, `events.0` and on."""
+        name, taps = self.output(name), self.summary["configuration"]["replicas"].get("tap", 1)
+        return [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]
+
+    def parts(self, series: str) -> list[int]:
+        """The numbers of the files of one of `series`."""
+        if last := self._last_part(series):
             return list(range(last.number + bool(last.size)))
-        return [] if self._sinks is not None else sorted(self._whole_parts(name))
+        return [] if self._sinks is not None else sorted(self._whole_parts(series))
+
+    def part(
+        self, series: str, number: int, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """One file, with at least the `columns` that it has."""
+        name, last = series.partition(".")[0], self._last_part(series)
+        if self._sinks and last:
+            suffix = self._sinks[f"outputs/{series}"]["suffix"]
+            path = part_path(self.folder, series, number, suffix)
+        else:
+            path = self._whole_parts(series)[number]
+        open_part = last if last and last.number == number else None
+        if format := self.table_format(name):
+            return _read_tables(format, path, open_part, columns)
+        return _read_raw(self.outputs[name]["format"], path, open_part)
+
+    def table_format(self, name: str) -> type[TableOutput] | None:
+        """None for an output of raw fragments."""
+        try:
+            format = plugins.load("outputs", self.outputs[name]["format"])
+        except ValueError as error:
+            raise ConfigError(f"outputs.{name}: format {error}") from None
+        return format if issubclass(format, TableOutput) else None
 
     def tables(
-        self,
-        name: str | None = None,
-        columns: Sequence[str] | None = None,
-        parts: Sequence[int] | None = None,
+        self, name: str | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:
-        """An output in order, some tens of MB at a time. It may be limited to some `parts`."""
+        """An output in order, some tens of MB at a time."""
         name = self.output(name)
         columns = [columns] if isinstance(columns, str) else columns
         known: set[str] = set()
-        for number in self.parts(name) if parts is None else parts:
-            for table in self._read(name, number, columns):
-                known.update(table.column_names)
-                absent = [c for c in columns or () if c not in table.column_names]
-                if absent and len(table):
-                    choices = suggest(absent[0], known)
-                    raise ConfigError(f"output {name!r} has no column {absent[0]!r}; {choices}")
-                yield table.select([c for c in columns if c not in absent]) if columns else table
+        for table in self._in_order(name, list({*columns, "entry"}) if columns else None):
+            known.update(table.column_names)
+            absent = [c for c in columns or () if c not in table.column_names]
+            if absent and len(table):
+                choices = suggest(absent[0], known)
+                raise ConfigError(f"output {name!r} has no column {absent[0]!r}; {choices}")
+            yield table.select([c for c in columns if c not in absent]) if columns else table
+
+    def _in_order(self, name: str, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        def stream(series: str) -> Iterator[pa.Table]:
+            for number in self.parts(series):
+                yield from self.part(series, number, columns)
+
+        streams = [stream(series) for series in self.series(name)]
+        if len(streams) == 1 or self.table_format(name):
+            return merging.by_entry(streams)
+        return merging.by_key(streams, stored.key_bits(self.outputs[name]["format"]))
 
     def table(self, name: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """A whole output, with its stored types."""
@@ -177,32 +210,13 @@ class Run:
             )
         return {}
 
-    def _last_part(self, name: str) -> Part | None:
-        state = (self._sinks or {}).get(f"outputs/{name}")
+    def _last_part(self, series: str) -> Part | None:
+        state = (self._sinks or {}).get(f"outputs/{series}")
         return Part(**state["part"]) if isinstance(state, dict) and "part" in state else None
 
-    def _whole_parts(self, name: str) -> dict[int, Path]:
-        matches = (_PART.fullmatch(path.name) for path in self.folder.glob(f"{name}-*"))
-        return {
-            int(match["number"]): self.folder / match[0]
-            for match in matches
-            if match and match["output"] == name and not match[0].endswith((".part", ".tmp"))
-        }
-
-    def _read(self, name: str, number: int, columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        format, last = self.outputs[name]["format"], self._last_part(name)
-        if self._sinks and last:
-            path = part_path(self.folder, name, number, self._sinks[f"outputs/{name}"]["suffix"])
-        else:
-            path = self._whole_parts(name)[number]
-        open_part = last if last and last.number == number else None
-        try:
-            section = plugins.load("outputs", format)
-        except ValueError as error:
-            raise ConfigError(f"outputs.{name}: format {error}") from None
-        if issubclass(section, TableOutput):
-            return _read_tables(section, path, open_part, columns)
-        return _read_raw(format, path, open_part)
+    def _whole_parts(self, series: str) -> dict[int, Path]:
+        paths = [p for p in self.folder.glob(f"{series}-*") if p.suffix not in (".part", ".tmp")]
+        return {part[1]: path for path in paths if (part := part_of(path)) and part[0] == series}
 
 
 # A running tap may seal a part at any moment, so its growing name is tried first. `part` is given

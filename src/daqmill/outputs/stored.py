@@ -79,6 +79,11 @@ def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
     )
 
 
+def key_bits(format: str) -> int:
+    """Where the trigger numbers of a raw format wrap."""
+    return source_of(plugins.load("sources", format), format, Path(), "number").bits
+
+
 def read_raw(format: str, path: Path, size: int | None) -> Iterator[pa.Table]:
     """A file that we wrote, and that must therefore be whole; or `size` bytes of its content."""
     section = plugins.load("sources", format)
