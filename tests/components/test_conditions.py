@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import daqmill
 from daqmill.rows import PHYSICS, Kind
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, fragments, hits, output, times
+from tests.outputs.tapping import Tap
 
 CODE = """
 def seen(hv): return hv
@@ -121,6 +122,15 @@ def test_dates_in_a_log_count_from_the_origin_of_the_sources_also_in_a_replay(tm
     assert again.summary["origin"] == run.summary["origin"]
     for events in run.events, again.events:
         assert events.hall.t.to_list() == np.where(events.key < 10**12, 20, 21).tolist()
+
+
+def test_a_column_whose_first_text_comes_during_the_run_can_still_be_written(tmp_path):
+    run = chain(tmp_path, unfolders=GAP, conditions=logged(tmp_path, []))
+    tap = Tap(tmp_path / "out", ["slow"], events={"format": "parquet"})
+    for text in "0,\n", "0,\n40,ramping\n":
+        (tmp_path / "hv.csv").write_text(f"time,hv\n{text}")
+        tap.write(run(hits([50]), hits([])).batches[0].tables["event"])
+    assert daqmill.open(tap.finish()).events.slow.hv.to_list() == [None, "ramping"]
 
 
 def test_events_get_the_readings_of_a_log_without_any_code(tmp_path):

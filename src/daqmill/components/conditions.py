@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import awkward as ak
 import numpy as np
 
+from daqmill import arrays
 from daqmill.batch import Table
 from daqmill.components.code import bind
 from daqmill.components.declare import factory
@@ -71,7 +72,12 @@ def _log_file(node: Node, config: Config) -> "LogFile":
 
 @factory(native=True, fallible=False)
 def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
-    return columns
+    """None for an empty cell. A column has no type until it has a value, since a log may grow."""
+    found = {name: ak.nan_to_none(values) for name, values in columns.items()}
+    for name, values in found.items():
+        if ak.all(ak.is_none(values)):
+            found[name] = arrays.optional(np.full(len(values), -1), ak.contents.EmptyArray())
+    return {name: ak.Array(values) for name, values in found.items()}
 
 
 def readings(graph: Graph, components: list[Node]) -> list[Node]:

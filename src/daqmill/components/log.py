@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice, zip_longest
 from typing import Any
+from unicodedata import normalize
 
 import awkward as ak
 import numpy as np
@@ -23,7 +24,7 @@ MAX_LOG_BYTES = 64 << 20
 _TITLE_ROWS = 100
 _TIME = re.compile(
     r"((unix|epoch|utc|local|elapsed)_?)?(date|(date_?)?time(_?stamp)?|elapsed|epoch|utc)"
-    r"(_([mµun]?s|sec|seconds|min|h|unix|epoch|local|(utc|gmt)[\d_]*))?"
+    r"(_([mμun]?s|sec|seconds|min|h|unix|epoch|local|(utc|gmt)[\d_]*))?"
 )
 _CLOCK_ALONE = re.compile(r"\d\d?:\d\d")
 _PLAIN = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "-  ")
@@ -77,7 +78,10 @@ class LogFile:
             self._header = _header(text, self._section.column, self._by)
             self._spelling = Spelling(self._section, self._by, self._origin)
             body = "".join(text.split("\n", self._header.line)[self._header.line :])
-            self._log = _in_order(self._rows(body, self._header.line, first=True))
+            log = self._rows(body, self._header.line, first=True)
+            if gone := self._log.columns.keys() - log.columns.keys():
+                raise ValueError(f"no longer has the column {min(gone)!r}")
+            self._log = _in_order(log)
         self._text = text
 
     def _rows(self, text: str, lines_before: int, first: bool) -> Log:
@@ -117,7 +121,9 @@ def _in_order(log: Log) -> Log:
 
 def _name(title: str) -> str:
     """The title "HV (V)" gives `hv`."""
-    return re.sub(r"\W+", "_", re.sub(r"[(\[].*[)\]]", "", title).strip().lower()).strip("_")
+    return re.sub(
+        r"\W+", "_", re.sub(r"[(\[].*[)\]]", "", normalize("NFKC", title)).strip().lower()
+    ).strip("_")
 
 
 def _key_place(names: list[str], column: str | None, by: str) -> int | None:

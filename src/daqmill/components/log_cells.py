@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -38,6 +38,7 @@ _MOMENT = (
 _UNITS = {"sec": "s", "second": "s", "msec": "ms", "millisecond": "ms", "minute": "min"}
 _UNITS |= {"min": "min", "hr": "h", "hour": "h", "unix": "s", "epoch": "s", "utc": "s"}
 _UNIX = datetime(1970, 1, 1, tzinfo=UTC)
+_DAY_ZERO = date(1899, 12, 30)  # of spreadsheets
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -155,6 +156,10 @@ class Spelling:
                 raise cells.fault(row, f"is not a {self._by}")
         if self._by == "number":
             return [round(number) for number in numbers]
+        if self._is_spreadsheet_date(float(numbers[0])):
+            raise cells.fault(
+                0, "looks like a spreadsheet's count of days; format it as a date, or set `tick`"
+            )
         over, under = self._tick().as_integer_ratio()
         keys = [round(number * over / under) for number in numbers]
         if self._origin and (self._section.origin or keys[0] >= END):
@@ -162,9 +167,14 @@ class Spelling:
                 raise ValueError("its times are Unix times, so give `origin` a time zone")
             zero = (self._origin - _UNIX) // _MICROSECOND * 10**6
             return [key - zero for key in keys]
-        if "date" in self._title.lower() and keys[0] < END:
-            raise cells.fault(0, "is no date; in the spreadsheet, format that column as dates")
         return keys
+
+    def _is_spreadsheet_date(self, number: float) -> bool:
+        if "tick" in self._section.model_fields_set or self._unit:
+            return False
+        if self._origin and abs(number - (self._origin.date() - _DAY_ZERO).days) < 100:
+            return True
+        return "date" in self._title.lower() and number < 10**5
 
     def _tick(self) -> Fraction:
         if "tick" in self._section.model_fields_set or not self._unit:
@@ -199,7 +209,7 @@ class Spelling:
                 dates.append(datetime.strptime(text, self._section.date_format or ""))
             except (ValueError, re.error):
                 raise cells.fault(row, "does not fit `date_format`") from None
-        return np.array([*map(_on_the_wall, dates)]), pa.array(f"{date:%z}" for date in dates)
+        return np.array([*map(_on_the_wall, dates)]), pa.array(f"{moment:%z}" for moment in dates)
 
     def _found(self, cells: Cells) -> tuple[I64, pa.Array]:
         """What the clock showed, in microseconds from 1970, and its zone."""
@@ -235,6 +245,6 @@ class Spelling:
         return np.array(readings[first])[places]
 
 
-def _on_the_wall(date: datetime) -> int:
+def _on_the_wall(moment: datetime) -> int:
     """In microseconds from 1970, whatever its zone."""
-    return (date.replace(tzinfo=UTC) - _UNIX) // _MICROSECOND
+    return (moment.replace(tzinfo=UTC) - _UNIX) // _MICROSECOND
