@@ -113,6 +113,11 @@ def test_wrong_fields_are_refused(tmp_path, fields, message):
         records(tmp_path, b"", fields)
 
 
+def test_the_unit_of_time_is_never_guessed():
+    with pytest.raises(ConfigError, match="tick: is missing"):
+        source("time", format="records", url="a.bin", fields={"time": "u4"})
+
+
 def test_a_real_abcd_file_gives_its_values(samples):
     fields = {"time": "u8", "qshort": "u2", "qlong": "u2", "baseline": "u2", "channel": "u1"}
     fields |= {"group": "u1"}

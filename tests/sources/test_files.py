@@ -14,7 +14,9 @@ def counting(start, stop):
 
 
 def records(folder, url):
-    return source("time", folder, format="records", url=url, fields={"time": "u4", "x": "u4"})
+    return source(
+        "time", folder, format="records", url=url, tick="1 ps", fields={"time": "u4", "x": "u4"}
+    )
 
 
 def test_a_glob_is_in_numeric_order_in_a_folder_of_any_name(tmp_path):

@@ -15,7 +15,9 @@ from tests.sources.reading import damage, free_port, keys, rows_of, source, unti
 
 
 def records(url, **more):
-    return source("time", format="records", url=str(url), fields={"time": ">u2"}, **more)
+    return source(
+        "time", format="records", url=str(url), tick="1 ps", fields={"time": ">u2"}, **more
+    )
 
 
 def gaps(read):
@@ -88,7 +90,7 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     writer = os.open(tmp_path / "pipe", os.O_RDWR)
     os.write(writer, b"\0\1\0\2\7")
-    keys = {"format": "records", "url": "pipe", "fields": {"time": ">u2"}}
+    keys = {"format": "records", "url": "pipe", "tick": "1 ps", "fields": {"time": ">u2"}}
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     intake, order, steps = Intake(config, "a", 1), Order(Anchor(source="a", key=1), finish=True), []
     while not (steps and steps[-1].watermark == END):

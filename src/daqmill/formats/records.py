@@ -19,7 +19,7 @@ _TELLING_STEPS = 4
 
 
 class RecordsSource(EncodedSource):
-    """Binary rows of one size, whose fields you list."""
+    """Binary rows of one size, whose fields you list. By time, `tick` is required."""
 
     fields: Fields
     """The fields of a record, in order. The key is `time`, or `number` when building by number."""
@@ -47,6 +47,12 @@ class RecordsSource(EncodedSource):
             raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
         if layout.kind(key) == "u" and not self.epoch:
             self.default(bits=max(layout.width(key), 2))
+        return self
+
+    @model_validator(mode="after")
+    def _has_tick(self) -> Self:
+        if self._by == "time" and "tick" not in self.model_fields_set:
+            raise ValueError('tick: is missing; give the unit of `time`, like "8 ns" or "125 MHz"')
         return self
 
     @model_validator(mode="after")
