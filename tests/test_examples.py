@@ -89,6 +89,7 @@ def test_level2_unpacks_and_triggers_in_the_atp(example):
     assert events.hits.adc.to_list() == adc[wanted].to_list()
     assert 70 < run.summary["triggers"]["minimum_bias"]["prescaled"] < 130
     assert run.events.key[run.events.kind == "scaler"].to_list() == list(range(1000, 10_001, 1000))
+    assert run.arrays("scalers").fragments.words.to_list() == raw.fragments.words[scalers].to_list()
     assert ak.array_equal(run.arrays("raw").fragments.words, raw.fragments.words)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -43,8 +43,14 @@ def _source(folder: Path, **keys: Any) -> _Undecoded:
     return _Undecoded.model_validate({"format": "bytes", **keys}, context=context)
 
 
-def read(host: Host, *, url: str, listen: bool = False, reconnect: bool = False) -> Iterator[Any]:
-    """Yields pieces of a stream, or gather lists with a piece for each datagram."""
+def read(
+    host: Host,
+    *,
+    url: Annotated[str, "A file, glob, pipe or device; or `tcp://` or `udp://` with a port."],
+    listen: Annotated[bool, "With `tcp://`: wait there for the front end to connect."] = False,
+    reconnect: Annotated[bool, "Go on with the next connection, and report a gap."] = False,
+) -> Iterator[Any]:
+    """A module that sends the bytes of a stream, or gather lists with a piece for each datagram."""
     source = _source(host.folder, url=url, listen=listen, reconnect=reconnect)
     datagrams = source.address is not None and source.address.scheme == "udp"
     with closing(source.open()) as reader:
