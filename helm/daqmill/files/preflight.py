@@ -22,4 +22,4 @@ if __name__ == "__main__":
             check(config)
     except ConfigError as error:
         absent = re.search("no (such )?file", str(error), re.IGNORECASE)
-        sys.exit(f"daqmill: {error}\n{WHERE}" if absent else f"daqmill: {error}")
+        sys.exit(f"daqmill: {error}. {WHERE}" if absent else f"daqmill: {error}")

@@ -1,8 +1,10 @@
 {{- $hooks := dict "test" "test" }}
 {{- /* An upgrade that changes the experiment, or restarts an SEB, must wait for the end of the run. */}}
 {{- $experiment := include "daqmill.experiment" . | fromJson }}
+{{- /* After an install that was refused there is no controller to ask, and no token. */}}
+{{- $controller := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "daqmill.name" (list $ "controller")) }}
 {{- range $experiment.services }}
-{{- if .source }}
+{{- if and .source (or $controller $.Release.IsInstall) }}
 {{- $now := lookup "apps/v1" "StatefulSet" $.Release.Namespace (include "daqmill.name" (list $ .part)) }}
 {{- if ne (dig "metadata" "annotations" "daqmill/template" "" $now) (include "daqmill.template" (list $ $experiment .) | sha256sum) }}
 {{- $_ := set $hooks "idle" "pre-upgrade" }}
