@@ -51,6 +51,7 @@ Messages are not persistent, and are acknowledged on receipt. Each is an `Envelo
 hash of the configuration and the secret.
 """
 
+_COLUMNS = ["key", "type", "default", "meaning"]
 _WORDS = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
 _SPELLERS = {"time": units.time_text, "size": units.size_text}
 
@@ -97,8 +98,13 @@ def row(key: str, hint: Any, default: Any, meaning: str) -> list[str]:
     return [f"`{key}`", kind, shown, meaning]
 
 
+def grouped(title: str, groups: dict[str, list[list[str]]]) -> str:
+    rows = [["" if at else name, *row] for name in groups for at, row in enumerate(groups[name])]
+    return table([title, *_COLUMNS], *rows)
+
+
 def keys(rows: Iterable[list[str]]) -> str:
-    return table(["key", "type", "default", "meaning"], *rows)
+    return table(_COLUMNS, *rows)
 
 
 def rows_of(section: type[Section], but: type[Section] = Section) -> list[list[str]]:
@@ -150,20 +156,32 @@ def configuration() -> Iterator[str]:
     yield f"## Build\n\n`[build]`: {summary(Build)}\n{keys(rows_of(Build))}"
     yield from formats("source", Source, EncodedSource, "Sources that read bytes")
     yield from formats("output", Output, FileOutput, "Outputs to files")
-    yield f"## Components\n\n{summary(components.Component)}\n{keys(rows_of(components.Component))}"
-    for name, field in Config.model_fields.items():
-        section = next(iter(get_args(field.annotation)[1:]), None)
-        if inspect.isclass(section) and issubclass(section, Section):
-            wired = issubclass(section, components.Component)
-            yield f"##{'#' * wired} {name.title()}\n\n`[{name}.NAME]`: {summary(section)}"
-            yield keys(rows_of(section, components.Component if wired else Section))
+    tables = {name: get_args(field.annotation)[-1:] for name, field in Config.model_fields.items()}
+    sections = {name: of[0] for name, of in tables.items() if of and _is_section(of[0])}
+    component = components.Component
+    kinds = {name: section for name, section in sections.items() if issubclass(section, component)}
+    yield f"## Components\n\n{summary(component)}"
+    own = {f"`[{name}.NAME]`": rows_of(section, component) for name, section in kinds.items()}
+    yield grouped("table", {"all": rows_of(component)} | own)
+    for name, section in sections.items():
+        if name not in kinds:
+            yield f"## {name.title()}\n\n`[{name}.NAME]`: {summary(section)}"
+            yield keys(rows_of(section))
     stage = components.ListedStage
     yield f"## Stages\n\n`[[stages]]`: {summary(stage)}\n{keys(rows_of(stage))}"
     yield "## Built-ins\n\nWhat `use` can name. [Algorithms](algorithms.md) has the details.\n"
-    for name, function in ours("components"):
-        kind = getattr(function, "__daqmill__", Declaration("module")).kind
-        yield f"### Component `{name}`\n\n{kind.title()}. {summary(function)}"
-        yield keys(parameters(function))
+    functions = {f"`{name}`": function for name, function in ours("components")}
+    rows = [[name, _kind(f), summary(f).strip()] for name, f in functions.items()]
+    yield table(["`use`", "kind", "what it does"], *rows)
+    yield grouped("`use`", {name: list(parameters(f)) for name, f in functions.items()})
+
+
+def _is_section(hint: Any) -> bool:
+    return inspect.isclass(hint) and issubclass(hint, Section)
+
+
+def _kind(function: Any) -> str:
+    return getattr(function, "__daqmill__", Declaration("module")).kind
 
 
 def protocol() -> Iterator[str]:
