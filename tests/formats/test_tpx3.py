@@ -215,3 +215,11 @@ def test_fuzz_what_follows_damage_is_still_read(data, size, signal):
     rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal)
     assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
     assert len(decoded(data, size, signal)[0]) <= len(data) // 8
+
+
+@pytest.mark.parametrize(("seconds", "clocked", "warned"), [(20, 0, 1), (20, 1, 0), (2, 0, 0)])
+def test_pixels_too_sparse_to_count_the_turns_get_a_warning(tmp_path, seconds, clocked, warned):
+    later = [*global_time(seconds * SECOND)] * clocked + [pixel(seconds * SECOND)]
+    (tmp_path / "x").write_bytes(chunk(*global_time(0), pixel(16)) + chunk(*later))
+    read = chunks(source("time", tmp_path, format="tpx3", url="x"), 1000)
+    assert sum("26.8 s" in note for each in read for note in each.notes) == warned

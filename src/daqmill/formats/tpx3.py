@@ -24,9 +24,10 @@ _PIXEL_BITS, _TDC_BITS, _GLOBAL_BITS = 34, 36, 52  # where each kind of time wra
 _NEAR = 2**30  # ticks, 1.7 s: global time words come once a second, if they are switched on
 
 # The state: the time of the latest word, the widest kind of time seen, what is taken off every
-# time, the first half of a global time and its chip, and whether there have been TDC edges.
-_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES = range(6)
-_FIRST_STATE = (0, 0, 0, 0, -1, 0)
+# time, the first half of a global time and its chip, whether there have been TDC edges, and whether
+# pixels alone have moved the clock by over a quarter of a turn.
+_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES, _SPARSE = range(7)
+_FIRST_STATE = (0, 0, 0, 0, -1, 0, 0)
 
 _OUTSIDE, _CUT, _UNKNOWN, _COUNTING = 1, 2, 3, 4
 _REASONS = {
@@ -38,6 +39,10 @@ _REASONS = {
 _UNREAD_EDGES = (
     'its data also has TDC edges; set signal = "pixels", and to have the edges too, read it in '
     'another source with signal = "tdc"'
+)
+_LOST_TURNS = (
+    "its words lie seconds apart, so times may be wrong by multiples of 26.8 s; "
+    "switch on the global time words"
 )
 
 
@@ -106,7 +111,7 @@ def _decode(
         if end < 0:
             break
         cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
-        before, odd = state[_NOW], False
+        before, odd, pixels_alone = state[_NOW], False, state[_WIDTH] > 0
         now, wanted = before, len(pixels) > 0 and chips[chip]
         at += 8
         while at + 8 <= end and not (cut and odd):
@@ -125,6 +130,7 @@ def _decode(
                     count += 1
             elif kind == 0x6F or kind == 0x6A or kind == 0x6E or kind == 0x6B:
                 now, state[_HAS_EDGES] = _follow(state, word >> 8 & 2**36 - 2, _TDC_BITS), 1
+                pixels_alone = False
                 if len(edges) and chips[chip]:
                     edge, fine = edges[count], (word >> 5 & 15) - 1
                     edge["chip"], edge["counter"] = chip, word >> 44 & 0xFFF
@@ -137,6 +143,7 @@ def _decode(
             elif kind == 0x45 and chip == state[_LOW_CHIP]:
                 time = (word >> 16 & 0xFFFF) << 36 | state[_LOW] << 4
                 now, state[_LOW_CHIP] = _follow(state, time, _GLOBAL_BITS), -1
+                pixels_alone = False
             elif not 0x40 <= kind < 0x80:
                 bad[at : at + 8], odd = _COUNTING if kind >> 4 == 0xA else _UNKNOWN, True
             at += 8
@@ -145,6 +152,8 @@ def _decode(
         # Some of the words in a garbled chunk pass for times, and must not turn the clock.
         if odd and before and abs(now - before) > _NEAR:
             state[_NOW] = before
+        elif pixels_alone and abs(now - before) >> (_PIXEL_BITS - 2):
+            state[_SPARSE] = 1
         at = end
     return at, count
 
@@ -191,8 +200,9 @@ class Tpx3Source(EncodedSource):
         chips = np.zeros(256, np.bool_)
         chips[list(self.chips) if self.chips else slice(None)] = True
         used, count = _decode(data, window.final, chips, clock, key, pixels, edges, bad)
-        first_edge = clock[_HAS_EDGES] > (state or _FIRST_STATE)[_HAS_EDGES]
-        notes = (_UNREAD_EDGES,) if first_edge and "signal" not in self.model_fields_set else ()
+        risen = clock > (state or _FIRST_STATE)
+        unread = bool(risen[_HAS_EDGES]) and "signal" not in self.model_fields_set
+        notes = (_UNREAD_EDGES,) * unread + (_LOST_TURNS,) * bool(risen[_SPARSE])
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
