@@ -73,10 +73,12 @@ def _merged(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
         kind = left if left == right and pa.types.is_fixed_size_list(left) else pa.large_list(item)
     elif pa.types.is_struct(left) and pa.types.is_struct(right):
         kind = pa.struct(_merged_fields(left, right, f"{path}."))
-    elif left == right:
+    elif left == right or all(map(pa.types.is_dictionary, (left, right))):  # Parquet may widen one
         kind = left
     elif is_number(left) and is_number(right):
-        kind = pa.from_numpy_dtype(np.result_type(left.to_pandas_dtype(), right.to_pandas_dtype()))
+        kind = pa.from_numpy_dtype(
+            np.result_type(*(np.asarray(pa.array([], k)) for k in (left, right)))
+        )
     else:
         raise RunError(
             f"collection {path!r} is {left} for some events and {right} for others; "
