@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from daqmill.wire.codec import lean
 
 from .sorter import OVERHEAD, Step
 
-_MARK_BYTES = 128 << 10
-_MARKS_A_RUN = 16
+# Slices are cut at marks. A run gets so many, or more where they lie this far apart.
+_MARKS_A_RUN, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
 
 
 @dataclass
@@ -33,7 +34,7 @@ class _Held:
 
 class Buffer:
     def __init__(self, slice_size: int, recall: bool, recalled: list[Rows], flushed: int) -> None:
-        self._mark_bytes, self._recall = min(_MARK_BYTES, slice_size // 4 + 1), recall
+        self._coarsest, self._recall = slice_size // 4 + 1, recall
         self._held: deque[_Held] = deque()
         self._marks: list[tuple[int, int]] = []
         self.recalled, self.flushed = recalled, flushed
@@ -62,9 +63,11 @@ class Buffer:
             self.flush(self.flushed)
 
     def _marks_of(self, run: Rows) -> list[tuple[int, int]]:
-        count = min(len(run), max(_MARKS_A_RUN, run.nbytes // self._mark_bytes))
+        size = run.nbytes
+        count = max(size // self._coarsest, min(size // _MARK_BYTES, len(run) // _MARK_ROWS))
+        count = min(len(run), max(_MARKS_A_RUN, count))
         keys = run.key[np.arange(1, count + 1) * len(run) // count - 1]
-        return [(key, run.nbytes // count) for key in keys.tolist()]
+        return list(zip(keys.tolist(), repeat(size // count)))
 
     def marks(self, start: int, end: int) -> list[tuple[int, int]]:
         """Keys in the range, each with about how many bytes end there."""

@@ -17,7 +17,8 @@ from daqmill.wire.messages_pb2 import Anchor
 from .sorter import Sorter, Step
 from .spool import Spool
 
-_CHUNK_BYTES = 4 << 20
+# What is asked of a live source at once; and of a file, at first and at most.
+_LIVE_BYTES, _FIRST_BYTES, _MOST_BYTES = 4 << 20, 1 << 20, 16 << 20
 # After this many chunks without a physics event, any event's key will do as the first.
 _PATIENCE = 4
 
@@ -47,7 +48,8 @@ class Reading:
 class Intake:
     def __init__(self, config: Config, name: str, run: int) -> None:
         self._config, self._source = config, config.sources[name]
-        self._size = max(min(_CHUNK_BYTES, config.buffer(name) // 16), 1)
+        self._most = max(min(_MOST_BYTES, config.buffer(name) // 16), 1)
+        self._size = min(_LIVE_BYTES if self._source.live else _FIRST_BYTES, self._most)
         self._folder = state_folder(run_folder(config.output, run)) / f"seb-{name}"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
@@ -67,6 +69,8 @@ class Intake:
         if self._source.live:
             spooled, position = position or (None, None)
             self._spool = Spool(self._folder, config.buffer(name) // 8, spooled)
+        elif position:
+            self._size, position = position
         self._position = position
         self._reader: Reader | None = None
         self._backlog: deque[tuple[Chunk, int, bool]] = deque()
@@ -121,7 +125,7 @@ class Intake:
 
     def _next(self, order: Order) -> tuple[Chunk, int, bool]:
         if self._spool is None:
-            return self._open().read(self._size), START, False
+            return self._from_file(), START, False
         record = None if self._reader else self._spool.replay()
         if record is None:
             chunk = self._open().read(self._size)
@@ -137,6 +141,13 @@ class Intake:
         chunk, floor, absent = record
         self._position = chunk.position
         return replace(chunk, position=[self._spool.position, chunk.position]), floor, absent
+
+    def _from_file(self) -> Chunk:
+        """Chunks grow while their rows fit. The position has the size, so that they repeat."""
+        chunk = self._open().read(self._size)
+        if 0 < 3 * chunk.rows.nbytes <= 2 * self._most:
+            self._size = min(2 * self._size, self._most)
+        return replace(chunk, position=[self._size, chunk.position])
 
     def _open(self) -> Reader:
         if self._reader is None:

@@ -23,7 +23,8 @@ class Tap(Duty):
         self._built: Counter[str] = Counter()  # by level, the events before that slice
         self._early: dict[int, tuple[pb.Slice, Parcel]] = {}
         self._unwritten: list[Prepared] = []
-        self._starts: set[int] = set()
+        self._ahead: dict[int, int] = {}  # by start, the sizes of slices between those two
+        self._most_ahead = 3 * context.config.slice_size // 2
         self._viewing = False
         self._writing, self._over, self._failing = True, False, False
         post.work("write", self._committer.open, self._opened)
@@ -33,7 +34,6 @@ class Tap(Duty):
         self._next, self._built = committed.key, Counter(built)
         self._early = {start: held for start, held in self._early.items() if start >= self._next}
         self._written(committed)
-        self._prepare()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         if envelope.HasField("batch") and envelope.batch.slice.start >= self._next:
@@ -46,10 +46,12 @@ class Tap(Duty):
 
     def _prepare(self) -> None:
         while self._committed is not None and not self._over and self._next in self._early:
+            if sum(self._ahead.values()) > self._most_ahead:
+                return
             piece, parcel = self._early.pop(self._next)
             prepare = partial(self._committer.prepare, piece, parcel, dict(self._built))
             self._post.work("prepare", prepare, self._prepared)
-            self._starts.add(piece.start)
+            self._ahead[piece.start] = piece.size
             self._next = END if piece.last else piece.end
             self._built.update(built_by_level(parcel.batch.tally))
 
@@ -67,12 +69,13 @@ class Tap(Duty):
 
     def _written(self, committed: pb.Committed) -> None:
         self._writing, self._committed = False, committed
-        self._starts = {start for start in self._starts if start >= committed.key}
+        self._ahead = {start: size for start, size in self._ahead.items() if start >= committed.key}
         if committed.status:
             self._view(committed)
         else:
             self._post.send(CONTROLLER, committed=committed)
         self._write()
+        self._prepare()
 
     def beat(self) -> None:
         if self._committed is not None and not self._viewing:
@@ -89,10 +92,10 @@ class Tap(Duty):
         self._post.work("view", self._committer.view, viewed)
 
     def holds(self) -> Iterable[int]:
-        return [*self._starts, *self._early]
+        return [*self._ahead, *self._early]
 
     def measure(self) -> dict[str, float]:
-        return {"slices_waiting": len(self._starts) + len(self._early)}
+        return {"slices_waiting": len(self._ahead) + len(self._early)}
 
     def leave(self) -> bool:
         self._over = True

@@ -1,5 +1,6 @@
 """The fragments of built events, as a gather list over the buffers that they arrived in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +9,8 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from daqmill.kernel import I64, U32, Out, kernel
-from daqmill.rows import FragmentRows
+from daqmill.kernel import I64, U32, Out, inline, kernel
+from daqmill.rows import FRAGMENT, FragmentRows
 
 
 def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
@@ -23,25 +24,26 @@ def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> 
 _memcpy = numba.extending.intrinsic(_memcpy_signature)
 
 
+@inline
+def copy_row(row: Any, addresses: I64, lengths: I64, framed: bool, out: U32, at: int) -> int:
+    """For kernels: copy a fragment to `out[at:]`, and return its end. See `Fragments.memory`."""
+    start, size, block = np.int64(row["start"]), np.int64(row["size"]), np.uint64(row["block"])
+    if not framed:
+        start += row["head"]
+        size -= np.int64(row["head"]) + np.int64(row["tail"])
+    if size < 0 or block >= len(lengths) or start + size > lengths[block] or at + size > len(out):
+        return -1
+    _memcpy(np.int64(out.ctypes.data) + 4 * at, addresses[block] + 4 * start, 4 * size)
+    return int(at + size)
+
+
 @kernel
 def _gather(
     rows: FragmentRows, addresses: I64, lengths: I64, framed: bool, out: Out[U32], at: I64
 ) -> None:
-    base = np.int64(out.ctypes.data)
     for i in range(len(rows)):
-        row = rows[i]
-        start, size = np.int64(row["start"]), np.int64(row["size"])
-        if not framed:
-            start += row["head"]
-            size -= np.int64(row["head"]) + np.int64(row["tail"])
-        if at[i] < 0:
-            continue
-        block = row["block"]
-        if size < 0 or block >= len(lengths) or start + size > lengths[block]:
-            raise IndexError("a fragment lies outside its buffer")
-        if at[i] + size > len(out):
-            raise IndexError("a fragment does not fit its target")
-        _memcpy(base + 4 * at[i], addresses[block] + 4 * start, 4 * size)
+        if at[i] >= 0 and copy_row(rows[i], addresses, lengths, framed, out, at[i]) < 0:
+            raise IndexError("a fragment lies outside its buffer, or does not fit its target")
 
 
 @kernel
@@ -93,9 +95,27 @@ class Fragments:
 
     def gather(self, out: U32, at: I64, *, framed: bool) -> None:
         """Copy row `i` to `out[at[i]:]`, with or without its framing. A negative `at` skips it."""
+        _gather(self.rows, *self.memory(), framed, out, at)
+
+    def memory(self) -> tuple[I64, I64]:
+        """The addresses and lengths of the blocks."""
         addresses = np.array([block.ctypes.data for block in self.blocks], np.int64)
-        lengths = np.array([len(block) for block in self.blocks], np.int64)
-        _gather(self.rows, addresses, lengths, framed, out, at)
+        return addresses, np.array([len(block) for block in self.blocks], np.int64)
+
+    @staticmethod
+    def joined(several: "Sequence[Fragments]", events: int) -> "Fragments":
+        """For each event, its fragments from the first of these, then the second, and so on."""
+        if len(several) == 1:
+            return several[0]
+        offsets = sum((each.offsets for each in several), np.zeros(events + 1, np.int64))
+        rows, ends, blocks = np.empty(offsets[-1], FRAGMENT), offsets[:-1], tuple[U32, ...]()
+        for each in several:
+            counts = np.diff(each.offsets)
+            places = np.repeat(ends - each.offsets[:-1], counts) + np.arange(len(each.rows))
+            rows.put(places, each.rows)
+            rows["block"][places] += len(blocks)
+            ends, blocks = ends + counts, blocks + each.blocks
+        return Fragments(offsets, rows, blocks)
 
     def payload_sizes(self) -> I64:
         sizes: I64 = self.rows["size"].astype(np.int64) - self.rows["head"] - self.rows["tail"]

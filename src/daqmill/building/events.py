@@ -8,10 +8,10 @@ import numpy as np
 
 from daqmill.batch import Collection, Flag, Table
 from daqmill.building.hits import in_lists, merged_hits
-from daqmill.building.order import merge
+from daqmill.building.order import ranks
 from daqmill.fragments import Fragments
 from daqmill.kernel import I64, U8, U32, Out, kernel
-from daqmill.rows import EMPTY, FOLLOWS, FRAGMENT, PHYSICS, FragmentRows, Rows
+from daqmill.rows import EMPTY, FOLLOWS, FRAGMENT, PHYSICS, FragmentRows, Kind, Rows
 
 _REPEATED, _MISMATCH = int(Flag.REPEATED), int(Flag.MISMATCH)
 # Marks the stand-in for a hit: several of them may share a key, and they have no tag.
@@ -21,38 +21,49 @@ ROLES = {"required": REQUIRED, "level1": LEVEL1, "optional": OPTIONAL}
 
 
 @kernel
-def _place(
-    rows: FragmentRows, source: int, block: int, out: Out[FragmentRows]
+def _count(cell: I64, lowest: int, counts: Out[I64]) -> None:
+    for value in cell:
+        counts[np.uint64(value - lowest)] += 1
+
+
+@kernel
+def _scatter(
+    rows: FragmentRows,
+    cell: I64,
+    lowest: int,
+    source: int,
+    block: int,
+    ends: Out[I64],
+    out: Out[FragmentRows],
 ) -> tuple[bool, bool]:
-    """Copy a run's rows, stamped. Returns whether all are physics, and whether any is bare."""
+    """Add a run's rows, stamped, to their cells. Returns whether all are physics, and any bare."""
     plain, bare = True, False
-    for i in range(len(rows)):
-        out[i] = rows[i]
-        out[i]["source"], out[i]["block"] = source, block
-        plain &= rows[i]["kind"] == PHYSICS
-        bare |= rows[i]["mark"] & EMPTY != 0 and rows[i]["size"] > 0
+    for i in range(np.uint64(len(rows))):
+        row, which = rows[i], np.uint64(cell[i] - lowest)
+        at = np.uint64(ends[which])
+        ends[which] += 1
+        out[at] = row
+        out[at]["source"], out[at]["block"] = source, block
+        plain &= row["kind"] == PHYSICS
+        bare |= (row["mark"] & EMPTY != 0) & (row["size"] > 0)
     return plain, bare
 
 
 @kernel
 def _match(
     key: I64,
-    rows: FragmentRows,
-    order: I64,
+    ends: I64,
+    rows: Out[FragmentRows],
     roles: U8,
     formats: I64,
     own: I64,
-    out: Out[FragmentRows],
     unclaimed: Out[I64],
 ) -> tuple[I64, U8, U8, U32, U8, I64]:
-    """Group rows, taken in `order`, by key and kind, and copy the fragments of events to `out`.
+    """Make an event of each cell that has rows, and leave only the events' fragments in `rows`.
 
-    Returns the events' keys, kinds, flags, tags and missing bits, and their offsets in `out`.
+    Returns the events' keys, kinds, flags, tags and missing bits, and their offsets in `rows`.
     """
-    count, width = 0, (len(roles) + 7) // 8
-    for i in range(len(order)):
-        a, b = order[i], order[i - 1]
-        count += i == 0 or key[a] != key[b] or rows[a]["kind"] != rows[b]["kind"]
+    count, width = min(len(key), len(rows)), (len(roles) + 7) // 8
     keys, offsets = np.empty(count, np.int64), np.zeros(count + 1, np.int64)
     kinds, flags = np.empty(count, np.uint8), np.empty(count, np.uint8)
     tags, missing = np.empty(count, np.uint32), np.empty(count * width, np.uint8)
@@ -62,40 +73,50 @@ def _match(
         gated |= role == LEVEL1
     # By format: the tag of its first row in an event, and where that event starts.
     agreed, agreed_at = np.zeros(len(roles), np.uint32), np.full(len(roles), -1, np.int64)
-    event = start = filled = 0
-    while start < len(order):
-        number, kind = key[order[start]], rows[order[start]]["kind"]
+    event = stop = filled = 0
+    for cell in range(np.uint64(len(key))):
+        start, stop, number, now = stop, ends[cell], key[cell], np.uint64(event)
+        if start == stop:
+            continue
+        head = rows[np.uint64(start)]
+        kind, tag, usual = head["kind"], np.int64(head["tag"]), stop - start == len(roles)
+        if usual:  # one unmarked row from each source, and all with one tag
+            for i in range(np.uint64(len(roles))):
+                row = rows[np.uint64(start) + i]
+                usual &= (row["source"] == i) & (row["mark"] == 0) & (row["tag"] == tag)
         for byte in range(width):
-            missing[event * width + byte] = expected[byte] if kind == PHYSICS else 0
-        stop, previous, flag, tag, exists = start, -1, 0, -1, kind != PHYSICS or not gated
-        while stop < len(order):
-            row = rows[order[stop]]
-            if key[order[stop]] != number or row["kind"] != kind:
-                break
-            source, mark = int(row["source"]), row["mark"]
-            if not mark & _HIT:
-                format = np.uint64(formats[source])
-                if agreed_at[format] != start:
-                    agreed[format], agreed_at[format] = row["tag"], start
-                    if tag <= 0xFFFF:  # the type is the first source's, but it may have no more
-                        tag = int(row["tag"]) if tag < 0 else tag | row["tag"] & 0xFFFF0000
-                flag |= _REPEATED * (source == previous and not mark & FOLLOWS)
-                flag |= _MISMATCH * (row["tag"] != agreed[format])
-            if not mark & EMPTY or row["size"]:
-                out[filled] = row
-                filled += 1
-            missing[event * width + (source >> 3)] &= ~(1 << (source & 7))
-            exists |= roles[source] == LEVEL1
-            previous, stop = source, stop + 1
-        if exists:
-            keys[event], kinds[event], flags[event], tags[event] = number, kind, flag, max(tag, 0)
-            event += 1
-            offsets[event] = filled
+            missing[np.uint64(event * width + byte)] = (
+                expected[byte] if kind == PHYSICS and not usual else 0
+            )
+        flag, exists = 0, kind != PHYSICS or not gated
+        if usual and filled == start:
+            filled, exists = stop, True
         else:
-            for i in range(start, stop):
-                unclaimed[rows[order[i]]["source"]] += own[0] <= number < own[1]
-            filled = offsets[event]
-        start = stop
+            previous = tag = -1
+            for i in range(np.uint64(start), np.uint64(stop)):
+                row = rows[i]
+                source, mark = np.int64(row["source"]), row["mark"]
+                if not mark & _HIT:
+                    format = np.uint64(formats[np.uint64(source)])
+                    if agreed_at[format] != start:
+                        agreed[format], agreed_at[format] = row["tag"], start
+                        if tag <= 0xFFFF:  # the type is the first source's, but it may have no more
+                            tag = int(row["tag"]) if tag < 0 else tag | row["tag"] & 0xFFFF0000
+                    flag |= _REPEATED * (source == previous and not mark & FOLLOWS)
+                    flag |= _MISMATCH * (row["tag"] != agreed[format])
+                missing[np.uint64(event * width + (source >> 3))] &= ~(1 << (source & 7))
+                exists, previous = exists or roles[np.uint64(source)] == LEVEL1, source
+            for i in range(np.uint64(start), np.uint64(stop)):
+                row = rows[i]
+                if not exists:
+                    unclaimed[row["source"]] += own[0] <= number < own[1]
+                elif not row["mark"] & EMPTY or row["size"]:
+                    rows[np.uint64(filled)] = row
+                    filled += 1
+        if exists:
+            keys[now], kinds[now], flags[now], tags[now] = number, kind, flag, max(tag, 0)
+            event += 1
+            offsets[np.uint64(event)] = filled
     return (
         keys[:event],
         kinds[:event],
@@ -104,6 +125,34 @@ def _match(
         missing[: event * width],
         offsets[: event + 1],
     )
+
+
+def _grouped(runs: Sequence[tuple[int, Rows]]) -> tuple[I64, I64, FragmentRows, bool]:
+    """The rows in cells, one for each key and kind, and within a cell in the order of `runs`.
+
+    Returns each cell's key and where it ends, the rows, and whether any of them is bare.
+    """
+    key, cells, lowest = ranks([run.key for _, run in runs])
+    data = [np.ascontiguousarray(r.data) if r.triggered else _stand_ins(len(r)) for _, r in runs]
+    out = np.empty(sum(map(len, data)), FRAGMENT)
+
+    def fill() -> tuple[I64, bool, bool]:
+        ends = np.zeros(len(key) + 1, np.int64)
+        for cell in cells:
+            _count(cell, lowest, ends[1:])
+        np.cumsum(ends, out=ends)
+        found = [
+            _scatter(data[block], cells[block], lowest, source, block, ends, out)
+            for block, (source, _) in enumerate(runs)
+        ]
+        return ends, all(plain for plain, _ in found), any(bare for _, bare in found)
+
+    ends, plain, bare = fill()
+    if not plain:
+        cells = [(c - lowest) * len(Kind) + d["kind"] for c, d in zip(cells, data, strict=True)]
+        key, lowest = key.repeat(len(Kind)), 0
+        ends, *_ = fill()
+    return key, ends, out, bare
 
 
 def build_events(
@@ -118,19 +167,10 @@ def build_events(
     Each format has its own meaning for a tag, so only sources of one format have to agree on it.
     """
     runs = sorted((run for runs in collections.values() for run in runs), key=lambda run: run[0])
-    key, order = merge([rows.key for _, rows in runs])
-    rows, plain, bare, at = np.empty(len(key), FRAGMENT), True, False, 0
-    for block, (source, run) in enumerate(runs):
-        data = np.ascontiguousarray(run.data) if run.triggered else _stand_ins(len(run))
-        physics, some_bare = _place(data, source, block, rows[at : at + len(run)])
-        plain, bare, at = plain and physics, bare or some_bare, at + len(run)
-    if not plain:
-        order = np.lexsort((rows["kind"], key))
-    out, unclaimed = np.empty_like(rows), np.zeros(len(roles), np.int64)
-    order = np.arange(len(key)) if order is None else order
+    key, ends, out, bare = _grouped(runs)
     own, alike = np.array([start, end]), np.array([formats.index(each) for each in formats])
-    matched = _match(key, rows, order, roles, alike, own, out, unclaimed)
-    keys, kind, flags, tag, missing, offsets = matched
+    unclaimed = np.zeros(len(roles), np.int64)
+    keys, kind, flags, tag, missing, offsets = _match(key, ends, out, roles, alike, own, unclaimed)
     fragments = Fragments(offsets, out[: offsets[-1]], tuple(run.words for _, run in runs))
     triggered = {source for source, run in runs if run.triggered}
     built: dict[str, Collection] = {}

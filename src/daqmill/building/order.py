@@ -8,20 +8,6 @@ import numpy as np
 from daqmill.kernel import I64, kernel
 
 
-@kernel
-def _count_order(key: I64, lowest: int, span: int) -> I64:
-    starts = np.zeros(span + 1, np.int64)
-    for value in key:
-        starts[value - lowest + 1] += 1
-    for cell in range(span):
-        starts[cell + 1] += starts[cell]
-    order = np.empty(len(key), np.int64)
-    for i, value in enumerate(key):
-        order[starts[value - lowest]] = i
-        starts[value - lowest] += 1
-    return order
-
-
 def stable_order(key: I64) -> I64:
     """What a stable argsort gives."""
     bits = len(key).bit_length()
@@ -42,13 +28,24 @@ def merge(runs: Sequence[I64]) -> tuple[I64, I64 | None]:
     filled = [run for run in runs if len(run)]
     if all(a[-1] <= b[0] for a, b in pairwise(filled)):
         return key, None
-    lowest = min(int(run[0]) for run in filled)
-    span = max(int(run[-1]) for run in filled) - lowest + 1
-    # Trigger numbers are dense, so counting them costs the same for any number of sources.
-    if span <= 2 * len(key):
-        return key, _count_order(key, lowest, span)
     # A stable sort merges the runs that it finds, which is quicker while they are few.
     return key, np.argsort(key, kind="stable") if len(filled) <= 4 else stable_order(key)
+
+
+def ranks(runs: Sequence[I64]) -> tuple[I64, list[I64], int]:
+    """Rising keys, with all those of the sorted runs; each row's place in them, plus a number."""
+    filled = [run for run in runs if len(run)]
+    lowest = min((int(run[0]) for run in filled), default=0)
+    stop = max((int(run[-1]) + 1 for run in filled), default=0)
+    # Trigger numbers are dense, so they are their own places, for any number of sources.
+    if stop - lowest <= 2 * sum(map(len, filled)):
+        return np.arange(lowest, stop), [np.ascontiguousarray(run) for run in runs], lowest
+    key, order = merge(runs)
+    key = key if order is None else key[order]
+    new = np.append(True, key[1:] != key[:-1])
+    places = np.empty(len(key), np.int64)
+    places[slice(None) if order is None else order] = new.cumsum()
+    return key[new], np.split(places, np.cumsum([len(run) for run in runs[:-1]], dtype=int)), 1
 
 
 @kernel

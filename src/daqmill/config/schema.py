@@ -116,9 +116,9 @@ class Config(Components):
     @property
     def slice_size(self) -> int:
         """Each source costs two messages a slice, so many sources get larger slices."""
-        return self.build.slice_size or min(max(len(self.sources), 16), 64) * 10**6
+        return self.build.slice_size or min(len(self.sources) + 1, 4) * 16 * 10**6
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""
-        share = min(max(10**9 // len(self.sources), 32 * 10**6), 256 * 10**6)
+        share = min(max(800 * 10**6 // len(self.sources), 32 * 10**6), 256 * 10**6)
         return self.sources[source].buffer or share

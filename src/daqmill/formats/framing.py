@@ -1,13 +1,13 @@
 """What the raw outputs share that take the framing of their fragments apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from daqmill.batch import Table
 from daqmill.fragments import Fragments, offsets_of
 from daqmill.kernel import I64, U32, Bool, Out, kernel
-from daqmill.rows import FRAGMENT, FragmentRows
+from daqmill.rows import FragmentRows
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,15 @@ def framed(table: Table, spare: int = 0, bare: Bool | None = None) -> Framed:
     found = [each for each in table.collections.values() if isinstance(each, Fragments)]
     if bare is not None:
         found += [f.bare.where(bare[f.bare.rows["source"]]) for f in found if f.bare is not None]
-    if len(found) == 1:
-        offsets, rows = found[0].offsets, found[0].rows
-    else:
-        offsets = sum((each.offsets for each in found), np.zeros(len(table) + 1, np.int64))
-        rows = np.concatenate(
-            [np.empty(0, FRAGMENT), *(each.rows for each in found)], dtype=FRAGMENT
-        )
-    at = offsets_of(rows["size"])
-    words, first = np.empty(at[-1] + spare, np.uint32), 0
-    for each in found:
-        each.gather(words, at[first:], framed=True)
-        first += len(each.rows)
+    fragments = Fragments.joined(found, len(table))
     if len(found) > 1:
-        events = [np.repeat(np.arange(len(table)), np.diff(each.offsets)) for each in found]
-        order = np.lexsort((rows["source"], np.concatenate(events)))
-        rows, at = rows.take(order), at[order]
-    return Framed(offsets, rows, at, words)
+        events = np.repeat(np.arange(len(table)), np.diff(fragments.offsets))
+        rows = fragments.rows.take(np.lexsort((fragments.rows["source"], events)))
+        fragments = replace(fragments, rows=rows)
+    at = offsets_of(fragments.rows["size"])
+    words = np.empty(at[-1] + spare, np.uint32)
+    fragments.gather(words, at, framed=True)
+    return Framed(fragments.offsets, fragments.rows, at, words)
 
 
 @kernel

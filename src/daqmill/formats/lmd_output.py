@@ -1,7 +1,8 @@
 """Built events as MBS events, in the kind of LMD file that DABC reads and writes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from daqmill.formats.lmd_events import (
     SUBEVENT_HEADER_WORDS,
     TYPE_10_1,
 )
-from daqmill.fragments import Fragments, offsets_of
-from daqmill.kernel import I64, U32, Bool, Out, inline, kernel
+from daqmill.fragments import Fragments, copy_row
+from daqmill.kernel import I64, U32, Bool, Out, kernel
 from daqmill.outputs.parts import Encoder, Part
 from daqmill.outputs.raw import RawFiles
 from daqmill.outputs.sink import RunInfo
@@ -25,51 +26,65 @@ if TYPE_CHECKING:
 
 # DABC insists on these values: no largest size, no index and no count.
 _HEADER = np.array([0x7FFFFFF4, FILE_HEADER, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], np.uint32)
-
-
-@inline
-def _subevent_words(row: Any, framed: bool) -> int:
-    size = np.int64(row["size"])
-    if not framed:
-        size += SUBEVENT_HEADER_WORDS - np.int64(row["head"]) - np.int64(row["tail"])
-    return int(size)
+# Fragments of this many words, on average, are written from where they lie.
+_LARGE = 4096
 
 
 @kernel
-def _add_sizes(offsets: I64, rows: FragmentRows, framed: Bool, sizes: Out[I64]) -> None:
+def _sizes(offsets: I64, rows: FragmentRows, framed: Bool) -> I64:
+    sizes = np.empty(len(offsets) - 1, np.int64)
     for event in range(len(sizes)):
-        for i in range(offsets[event], offsets[event + 1]):
-            sizes[event] += _subevent_words(rows[i], framed[rows[i]["source"]])
-
-
-@kernel
-def _event_headers(starts: I64, key: I64, trigger: U32, out: Out[U32]) -> None:
-    for event in range(len(key)):
-        at = starts[event]
-        out[at], out[at + 1] = 2 * (starts[event + 1] - at) - 4, TYPE_10_1
-        out[at + 2], out[at + 3] = trigger[event] << 16, key[event] & 0xFFFFFFFF
-
-
-@kernel
-def _place(
-    offsets: I64, rows: FragmentRows, framed: Bool, ends: Out[I64], at: Out[I64], out: Out[U32]
-) -> None:
-    """Find where each row goes, from `ends` on, and write the headers of those that have none."""
-    for event in range(len(ends)):
-        end = ends[event]
-        for i in range(offsets[event], offsets[event + 1]):
+        size = EVENT_HEADER_WORDS
+        for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
             row = rows[i]
-            size = _subevent_words(row, framed[row["source"]])
-            at[i] = end
+            size += np.int64(row["size"])
             if not framed[row["source"]]:
-                out[end], out[end + 1], out[end + 2] = 2 * size - 4, TYPE_10_1, row["id"]
-                at[i] += SUBEVENT_HEADER_WORDS
-            end += size
-        ends[event] = end
+                size += SUBEVENT_HEADER_WORDS - np.int64(row["head"]) - np.int64(row["tail"])
+        sizes[event] = size
+    return sizes
 
 
-def _fragments(table: Table) -> list[Fragments]:
-    return [found for found in table.collections.values() if isinstance(found, Fragments)]
+@kernel
+def _encode(
+    key: I64,
+    trigger: U32,
+    sizes: I64,
+    offsets: I64,
+    rows: FragmentRows,
+    framed: Bool,
+    addresses: I64,
+    lengths: I64,
+    out: Out[U32],
+) -> None:
+    """Each event's header and then its rows. Rows of other formats get a subevent header."""
+    at = 0
+    for event in range(len(key)):
+        out[at], out[at + 1] = 2 * sizes[event] - 4, TYPE_10_1
+        out[at + 2], out[at + 3] = trigger[event] << 16, key[event] & 0xFFFFFFFF
+        at += EVENT_HEADER_WORDS
+        for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
+            row, start = rows[i], at
+            own = framed[row["source"]]
+            at = copy_row(row, addresses, lengths, own, out, at + SUBEVENT_HEADER_WORDS * (not own))
+            if at < 0:
+                raise IndexError("a fragment lies outside its buffer")
+            if not own:
+                out[start], out[start + 1] = 2 * (at - start) - 4, TYPE_10_1
+                out[start + 2] = row["id"]
+
+
+def _fragments(table: Table) -> Fragments:
+    found = [each for each in table.collections.values() if isinstance(each, Fragments)]
+    return Fragments.joined(found, len(table))
+
+
+def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
+    places = fragments.rows[["block", "start", "size"]].tolist()
+    words = [fragments.blocks[block][start : start + size] for block, start, size in places]
+    pieces = []
+    for header, (first, stop) in zip(headers, pairwise(fragments.offsets.tolist()), strict=True):
+        pieces += [header, *words[first:stop]]
+    return pieces
 
 
 class LmdEncoder(Encoder):
@@ -83,25 +98,20 @@ class LmdEncoder(Encoder):
 
     def sizes(self, table: Table) -> I64:
         """The words in each event."""
-        sizes = np.full(len(table), EVENT_HEADER_WORDS)
-        for fragments in _fragments(table):
-            _add_sizes(fragments.offsets, fragments.rows, self._framed, sizes)
-        return sizes
+        fragments = _fragments(table)
+        return _sizes(fragments.offsets, fragments.rows, self._framed)
 
     def encode(self, table: Table) -> Sequence[U32]:
-        starts = offsets_of(self.sizes(table))
-        out = np.empty(starts[-1], np.uint32)
-        _event_headers(starts, np.ascontiguousarray(table.key), self._triggers(table), out)
-        ends = starts[:-1] + EVENT_HEADER_WORDS
-        for fragments in _fragments(table):
-            at = np.full(len(fragments.rows), -1)
-            _place(fragments.offsets, fragments.rows, self._framed, ends, at, out)
-            if self._framed.all() or not self._framed.any():
-                fragments.gather(out, at, framed=bool(self._framed[0]))
-            else:
-                framed = self._framed[fragments.rows["source"]]
-                fragments.gather(out, np.where(framed, at, -1), framed=True)
-                fragments.gather(out, np.where(framed, -1, at), framed=False)
+        fragments = _fragments(table)
+        sizes = _sizes(fragments.offsets, fragments.rows, self._framed)
+        events = np.ascontiguousarray(table.key), self._triggers(table), sizes
+        rest = fragments.rows, self._framed, *fragments.memory()
+        if self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table)):
+            headers = np.empty((len(table), EVENT_HEADER_WORDS), np.uint32)
+            _encode(*events, np.zeros_like(fragments.offsets), *rest, headers.ravel())
+            return _interleaved(headers, fragments)
+        out = np.empty(sizes.sum(), np.uint32)
+        _encode(*events, fragments.offsets, *rest, out)
         return [out]
 
     def _triggers(self, table: Table) -> U32:

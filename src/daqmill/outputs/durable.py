@@ -1,10 +1,13 @@
 """Files that survive the death of their writer."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from daqmill.errors import RunError
+
+_IOV_MAX = os.sysconf("SC_IOV_MAX")
 
 
 def sync_path(path: Path) -> None:
@@ -23,6 +26,20 @@ def rename(source: Path, target: Path) -> None:
     sync_path(target.parent)
 
 
+def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
+    """Write contiguous buffers end to end, and return where they stop."""
+    views = [view for view in map(memoryview, pieces) if view.nbytes]
+    first = 0
+    while first < len(views):
+        written = os.pwritev(descriptor, views[first : first + _IOV_MAX], at)
+        at += written
+        while written and written >= views[first].nbytes:
+            written, first = written - views[first].nbytes, first + 1
+        if written:
+            views[first] = views[first].cast("B")[written:]
+    return at
+
+
 class GrowingFile:
     """A file that is appended to. Opening creates it, or cuts it back to `size`."""
 
@@ -36,15 +53,8 @@ class GrowingFile:
 
     def append(self, *pieces: Any) -> None:
         """Write contiguous buffers. If that fails, `size` stays, and the next call starts there."""
-        at = self.size
         self._dirty = True
-        for piece in pieces:
-            view = memoryview(piece)
-            rest = view.cast("B") if view.nbytes else memoryview(b"")
-            while rest:
-                written = os.pwrite(self._descriptor, rest, at)
-                rest, at = rest[written:], at + written
-        self.size = at
+        self.size = write_at(self._descriptor, pieces, self.size)
 
     def sync(self) -> None:
         if self._dirty:

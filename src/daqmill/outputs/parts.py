@@ -68,7 +68,7 @@ class FileOutput(Output):
 
     @property
     def gzipped(self) -> bool:
-        """Whether each piece is appended as a gzip member, so that any commit ends a valid file."""
+        """Whether each slice is appended as a gzip member, so that any commit ends a valid file."""
         return False
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Parts:
         return _Encoded(*self._packed(() if self._begun else self._encoder.encode(table)))
 
     def write(self, prepared: _Encoded) -> None:
-        size = _size(prepared.pieces)
+        size = _size(prepared.pieces) if self._output.gzipped else prepared.content
         if prepared.events and self._part.events and self._part.size + size > self._output.max_size:
             self._end_part()
         if prepared.events or (size and not self._begun):
@@ -188,8 +188,8 @@ class Parts:
 
     def _packed(self, pieces: Sequence[Any]) -> tuple[Sequence[Any], int]:
         content = _size(pieces)
-        if self._output.gzipped:
-            pieces = [gzip.compress(memoryview(p).cast("B"), 1, mtime=0) for p in pieces if len(p)]
+        if self._output.gzipped and content:
+            pieces = [gzip.compress(b"".join(pieces), 1, mtime=0)]
         return pieces, content
 
     def _path(self, number: int) -> Path:
