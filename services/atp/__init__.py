@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from daqmill.batch import Batch
 from daqmill.building.assemble import assemble
 from daqmill.engine import worker
 from daqmill.engine.service import CONTROLLER, Context, Post, Service, seb_of
@@ -75,12 +74,8 @@ class Atp(worker.Worker):
             build = partial(assemble, self.context.config, run, piece.start, piece.end, shares)
             self.process(piece, 0, build)
 
-    def passed_on(self, piece: pb.Slice, batch: Batch) -> None:
-        level = f"levels/{self.context.config.build.level}"
-        built = int(batch.tally[f"{level}/built"])
-        rejected = int(batch.tally.get(f"{level}/rejected", 0))
-        reply = pb.Reply(slice=piece, accepted=built - rejected, rejected=rejected)
-        self.post.send(CONTROLLER, reply=reply)
+    def passed_on(self, piece: pb.Slice) -> None:
+        self.post.send(CONTROLLER, reply=pb.Reply(slice=piece))
 
     def holds(self) -> Iterable[int]:
         since = self.post.now - _PATIENCE

@@ -11,6 +11,8 @@ from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
 # A slice that nobody has held for this many seconds is assigned again; later with each attempt.
 _LOST = 1.0
+# Nobody holds a slice while it travels, which may go as slowly as this many bytes a second.
+_SLOWEST = 100e6
 MAX_ATTEMPTS = 50
 
 
@@ -76,8 +78,11 @@ class Dispatch:
     def expire(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
         self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < DEAD}
+        travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
         for flight in self._flights.values():
-            if flight.route and now - flight.seen > _LOST * (1 + min(flight.attempt, 8) / 4):
+            whole = all(name in self._beats for name in flight.route)
+            patience = _LOST * (1 + min(flight.attempt, 8) / 4) + travel * whole
+            if flight.route and now - flight.seen > patience:
                 flight.route, flight.attempt = (), flight.attempt + 1
                 self.totals["retries_total"] += 1
                 if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:

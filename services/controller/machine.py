@@ -60,6 +60,7 @@ class Machine:
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
         self._dispatch = Dispatch([stage.pool for stage in context.plan.stages])
         self._sebs = {seb_of(name): name for name in config.sources}
+        self._live = [name for name, source in config.sources.items() if source.live]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
         self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
         if entry.anchor_source is not None:
@@ -136,7 +137,8 @@ class Machine:
             case "announce" if sender in self._sebs:
                 name = self._sebs[sender]
                 self._cutter.add(self._sources.announce(name, envelope.announce, now))
-                self._post.send(sender, acknowledge=self._sources.acknowledge(name))
+                if self._sources.misses(name):
+                    self._post.send(sender, acknowledge=self._sources.acknowledge(name))
             case "reply":
                 self._dispatch.replied(envelope.reply.slice, now)
             case "committed":
@@ -170,6 +172,8 @@ class Machine:
             self._next_beat = now + BEAT
             self._post.send(ALL, state=self._state)
             self._flush()
+            for name in self._live:
+                self._post.send(seb_of(name), acknowledge=self._sources.acknowledge(name))
         if self._state.phase == pb.State.FAILED:
             if now > self._failed_at + _CLOSING_LIMIT:
                 self._end("failed")

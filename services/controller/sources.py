@@ -14,7 +14,7 @@ _FAR_APART = 2**20
 @dataclass
 class _Source:
     heard: int = START  # its marks have arrived up to here
-    latest: Announce = field(default_factory=lambda: Announce(key=START))
+    latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
     announced: bool = False
 
 
@@ -33,17 +33,21 @@ class Sources:
             self._first_seen = now
         if announce.HasField("top"):
             self._lead = max(self._lead, min(announce.key, announce.top + 1))
-        if announce.marks_from > source.heard:
+        if self.misses(name):
             return []
         marks = zip(announce.mark_keys, announce.mark_bytes, strict=True)
         new = [mark for mark in marks if mark[0] >= source.heard]
         source.heard = max(source.heard, announce.key)
         return new
 
+    def misses(self, name: str) -> bool:
+        """Whether the marks before the latest announce have not arrived."""
+        return self._all[name].latest.marks_from > self._all[name].heard
+
     def acknowledge(self, name: str) -> Acknowledge:
-        waiting = (s.latest.full or s.heard == END for s in self._all.values())
-        pressed = self._config.sources[name].live and any(waiting)
-        return Acknowledge(heard=self._all[name].heard, lead=self._lead, pressed=pressed)
+        pressed = any(s.latest.full or s.heard == END for s in self._all.values())
+        heard = self._all[name].heard if self.misses(name) else None
+        return Acknowledge(heard=heard, lead=self._lead, pressed=pressed)
 
     @property
     def frontier(self) -> int:

@@ -54,7 +54,9 @@ class Seb(Duty):
             case "state":
                 self._obey(envelope.state)
             case "acknowledge":
-                self._heard = envelope.acknowledge.heard
+                if envelope.acknowledge.HasField("heard"):
+                    self._heard = envelope.acknowledge.heard
+                    self._announce()
                 self._silence.acknowledged(envelope.acknowledge)
             case "data_request":
                 self._send_data(envelope.sender, envelope.data_request.slice)
@@ -184,6 +186,7 @@ class Seb(Duty):
             keyless=self._reading.keyless,
         )
         self._post.send(CONTROLLER, announce=announce)
+        self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
 
     def _send_data(self, atp: str, piece: pb.Slice) -> None:
         start, end = max(piece.start - self._reach, START), min(piece.end + self._reach, END)

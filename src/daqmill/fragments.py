@@ -25,24 +25,32 @@ _memcpy = numba.extending.intrinsic(_memcpy_signature)
 
 
 @inline
-def copy_row(row: Any, addresses: I64, lengths: I64, framed: bool, out: U32, at: int) -> int:
-    """For kernels: copy a fragment to `out[at:]`, and return its end. See `Fragments.memory`."""
-    start, size, block = np.int64(row["start"]), np.int64(row["size"]), np.uint64(row["block"])
+def copy_row(row: Any, framed: bool, address: int, length: int, target: int, room: int) -> int:
+    """For kernels: copy a fragment from its block. Returns its words, or -1 if it does not fit.
+
+    It takes addresses, because Numba would count references to arrays for every row.
+    """
+    start, size = np.int64(row["start"]), np.int64(row["size"])
     if not framed:
         start += row["head"]
         size -= np.int64(row["head"]) + np.int64(row["tail"])
-    if size < 0 or block >= len(lengths) or start + size > lengths[block] or at + size > len(out):
+    if size < 0 or start + size > length or size > room:
         return -1
-    _memcpy(np.int64(out.ctypes.data) + 4 * at, addresses[block] + 4 * start, 4 * size)
-    return int(at + size)
+    _memcpy(target, address + 4 * start, 4 * size)
+    return int(size)
 
 
 @kernel
 def _gather(
     rows: FragmentRows, addresses: I64, lengths: I64, framed: bool, out: Out[U32], at: I64
 ) -> None:
+    base, last = np.int64(out.ctypes.data), np.uint64(len(lengths) - 1)
     for i in range(len(rows)):
-        if at[i] >= 0 and copy_row(rows[i], addresses, lengths, framed, out, at[i]) < 0:
+        block, target, room = min(rows[i]["block"], last), base + 4 * at[i], len(out) - at[i]
+        if (
+            at[i] >= 0
+            and copy_row(rows[i], framed, addresses[block], lengths[block], target, room) < 0
+        ):
             raise IndexError("a fragment lies outside its buffer, or does not fit its target")
 
 
@@ -57,6 +65,23 @@ def spread(offsets: I64, picked: I64) -> tuple[I64, I64]:
         for j in range(new[i + 1] - new[i]):
             items[new[i] + j] = offsets[row] + j
     return new, items
+
+
+@kernel
+def _span(rows: FragmentRows) -> tuple[int, int]:
+    first, stop = 2**62, 0
+    for row in rows:
+        first, stop = min(first, row["start"]), max(stop, np.int64(row["start"]) + row["size"])
+    return min(first, stop), stop
+
+
+def trimmed(rows: FragmentRows) -> tuple[FragmentRows, int, int]:
+    """The range of the words that `rows` point to, and rows that point into that range."""
+    first, stop = _span(rows)
+    if first:
+        rows = rows.view(np.uint8).copy().view(FRAGMENT)  # NumPy would copy field by field
+        rows["start"] -= first
+    return rows, first, stop
 
 
 def offsets_of(sizes: Any) -> I64:
@@ -98,9 +123,9 @@ class Fragments:
         _gather(self.rows, *self.memory(), framed, out, at)
 
     def memory(self) -> tuple[I64, I64]:
-        """The addresses and lengths of the blocks."""
-        addresses = np.array([block.ctypes.data for block in self.blocks], np.int64)
-        return addresses, np.array([len(block) for block in self.blocks], np.int64)
+        """The addresses and lengths of the blocks, and of an empty one for rows that name none."""
+        addresses = np.array([*(block.ctypes.data for block in self.blocks), 0], np.int64)
+        return addresses, np.array([*map(len, self.blocks), 0], np.int64)
 
     @staticmethod
     def joined(several: "Sequence[Fragments]", events: int) -> "Fragments":

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,15 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-class Place(NamedTuple):
-    device: int
-    inode: int
-    offset: int
+class _File:
+    """One descriptor for all mappings of a file."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+
+_files: weakref.WeakValueDictionary[tuple[int, int], _File] = weakref.WeakValueDictionary()
 
 
 class _Mapping:
@@ -28,12 +33,13 @@ class _Mapping:
         lead, status = offset % mmap.ALLOCATIONGRANULARITY, os.fstat(descriptor)
         if offset + size > status.st_size:
             raise OSError("it has become shorter since it was read")
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0) * populate
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate
         address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
-        self.address, self.place = address + lead, Place(status.st_dev, status.st_ino, offset)
+        self.address, self.offset, name = address + lead, offset, (status.st_dev, status.st_ino)
+        self.file = _files[name] = _files.get(name) or _File(descriptor)
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -50,12 +56,12 @@ def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8
     return np.asarray(_Mapping(descriptor, offset, size, populate))
 
 
-def place_of(memory: bytes | memoryview) -> Place | None:
-    """Where contiguous memory lies, if it is part of what `mapped` gave."""
+def place_of(memory: bytes | memoryview) -> tuple[int, int] | None:
+    """A descriptor, open while `memory` lives, and an offset; if `mapped` gave that memory."""
     owner: Any = memory
     while isinstance(owner, memoryview | np.ndarray):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if not isinstance(owner, _Mapping):
         return None
     into = np.frombuffer(memory, np.uint8).ctypes.data - owner.address
-    return owner.place._replace(offset=owner.place.offset + into)
+    return owner.file.descriptor, owner.offset + into

@@ -4,18 +4,20 @@ Queues are exclusive and the exchange is the broker's own, so nothing outlasts a
 are acknowledged on receipt, and dropped while the broker is away: only the controller retries.
 """
 
+import asyncio
 import contextlib
 import logging
 import socket
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from queue import Empty, Full, Queue
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 import pika
-from pika.exceptions import AMQPError, ChannelClosedByBroker
+from pika.adapters.asyncio_connection import AsyncioConnection
+from pika.exceptions import ChannelClosedByBroker
 
 from daqmill.errors import ConfigError, RunError
 
@@ -25,10 +27,10 @@ logging.getLogger("pika").propagate = False
 
 _EXCHANGE = "amq.direct"
 _HEARTBEAT = 10
-_RESOURCE_LOCKED = 405
+_ACCESS_REFUSED, _RESOURCE_LOCKED, _PRECONDITION_FAILED = 403, 405, 406
 # The queues of a vanished process go when the broker has missed its heartbeats.
-_LOCKED_SECONDS = 4 * _HEARTBEAT
-_BACKLOG = 1000
+_LOCKED_HEARTBEATS = 4
+_BACKLOG = 10_000
 
 
 def without_password(url: str) -> str:
@@ -65,7 +67,7 @@ def _why(error: BaseException) -> str:
     text = repr(error)
     known = {
         "ACCESS_REFUSED": "wrong user or password",
-        "NOT_ALLOWED": "no such virtual host for this user",
+        "NOT_ALLOWED": "no such virtual host for this user, or too many connections",
         "ConnectionRefused": "nothing listens there",
         "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted",
         "gaierror": "unknown host",
@@ -75,7 +77,57 @@ def _why(error: BaseException) -> str:
     return next((words for mark, words in known.items() if mark in text), text[:200])
 
 
+class _Lost(Exception):
+    """A connection or channel has ended, for the reason that is its cause."""
+
+
+class _Session:
+    """Connections on the running loop, until one of them or of their channels ends."""
+
+    def __init__(self) -> None:
+        self.blocked = False
+        self._connections: list[AsyncioConnection] = []
+        self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
+        self.done = self._outcomes.put_nowait
+
+    def end(self, _: object, error: BaseException) -> None:
+        self.done(error)
+
+    async def outcome(self) -> Any:
+        """What pika next gives to `done`."""
+        outcome = await self._outcomes.get()
+        if isinstance(outcome, BaseException):
+            raise _Lost from outcome
+        return outcome
+
+    async def channel(self, checked: pika.URLParameters) -> Any:
+        """On a connection of its own."""
+        connection = AsyncioConnection(checked, self.done, self.end, self.end)
+        self._connections.append(connection)
+        await self.outcome()
+        connection.add_on_connection_blocked_callback(self._on_alarm)
+        connection.add_on_connection_unblocked_callback(self._on_alarm)
+        connection.channel(on_open_callback=self.done).add_on_close_callback(self.end)
+        return await self.outcome()
+
+    def _on_alarm(self, _: object, frame: Any) -> None:
+        self.blocked = isinstance(frame.method, pika.spec.Connection.Blocked)
+        if self.blocked:
+            log.warning("the broker has an alarm: %s", frame.method.reason)
+
+    async def close(self) -> None:
+        for connection in self._connections:
+            if not (connection.is_closing or connection.is_closed):
+                connection.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                while not all(connection.is_closed for connection in self._connections):
+                    await self._outcomes.get()
+
+
 class Link:
+    """One thread does all its work: a message that changes threads costs more than pika does."""
+
     def __init__(
         self,
         url: str,
@@ -85,95 +137,101 @@ class Link:
     ) -> None:
         """`queues` has each queue's routing keys."""
         self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
-        # pika leaves the sockets of a lost connection's loop to the garbage collector.
-        warnings.filterwarnings("ignore", "unclosed <socket.*family=1,", ResourceWarning)
-        self._outbox: Queue[tuple[str, Iterable[bytes]] | None] = Queue(_BACKLOG)
-        self._closing, self.connected = threading.Event(), threading.Event()
-        self.locked = False  # another process has one of the queues
-        self._thread = threading.Thread(target=self._keep_up, name="broker", daemon=True)
+        self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_BACKLOG)
+        self._woken, self._locked_since, self._complained = False, 0.0, False
+        self._session, self.connected = _Session(), threading.Event()
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._keep_up())
+        self._thread = threading.Thread(target=self._run, name="broker", daemon=True)
         self._thread.start()
+
+    @property
+    def locked(self) -> bool:
+        """Whether another process has one of the queues."""
+        return bool(self._locked_since)
 
     def publish(self, key: str, bodies: Iterable[bytes]) -> None:
         """Never waits. `bodies` is read on the link's own thread."""
-        with contextlib.suppress(Full):
-            self._outbox.put_nowait((key, bodies))
+        self._outbox.append((key, bodies))
+        if not self._woken:
+            self._woken = True
+            self._soon(self._pump)
 
     def close(self) -> None:
-        self._closing.set()
-        with contextlib.suppress(Full):
-            self._outbox.put_nowait(None)
+        self._soon(self._task.cancel)
         self._thread.join(2)
 
-    def _keep_up(self) -> None:
-        complained, locked_since = False, None
-        while not self._closing.is_set():
+    def _soon(self, call: Callable[[], Any]) -> None:
+        with contextlib.suppress(RuntimeError):  # the link is closed
+            self._loop.call_soon_threadsafe(call)
+
+    def _run(self) -> None:
+        with contextlib.closing(self._loop), contextlib.suppress(asyncio.CancelledError):
             try:
-                with self._connected() as (publisher, consumer):
-                    if complained:
-                        log.info("the broker is back")
-                    complained, locked_since, self.locked = False, None, False
-                    self.connected.set()
-                    self._pump(publisher, consumer)
-            except (AMQPError, ConfigError, OSError) as error:
-                self.connected.clear()
-                reason = str(error) if isinstance(error, ConfigError) else _why(error)
-                if (
-                    isinstance(error, ChannelClosedByBroker)
-                    and error.reply_code == _RESOURCE_LOCKED
-                ):
-                    reason = f"another process serves {', '.join(self._queues)}"
-                    locked_since, self.locked = locked_since or time.monotonic(), True
-                    if time.monotonic() - locked_since > _LOCKED_SECONDS:
-                        self._fail(RunError(f"{reason}; give each builder its own `partition`"))
-                if not complained:
-                    log.warning("waiting for the broker: %s", reason)
-                complained = True
-                self._closing.wait(0.25)
-                self._drop_backlog()
+                self._loop.run_until_complete(self._task)
             except Exception as error:
                 self._fail(error)
-                return
 
-    @contextlib.contextmanager
-    def _connected(self) -> Iterator[tuple[pika.Connection, pika.Connection]]:
-        # An alarm blocks connections that publish, and the broker does not notice their end.
-        with contextlib.ExitStack() as stack:
-            publisher, consumer = (self._open(stack) for _ in range(2))
-            channel = consumer.channel()
-            for queue, keys in self._queues.items():
-                channel.queue_declare(queue, exclusive=True)
-                for key in keys:
-                    channel.queue_bind(queue, _EXCHANGE, key)
-                channel.basic_consume(
-                    queue,
-                    lambda _channel, method, _, body: self._receive(method.routing_key, body),
-                    auto_ack=True,
-                )
-            channel.add_on_cancel_callback(lambda _: consumer.abort(timeout=1))
-            publisher.add_on_connection_blocked_callback(
-                lambda _, frame: log.warning("the broker has an alarm: %s", frame.method.reason)
-            )
-            yield publisher, consumer
-
-    def _open(self, stack: contextlib.ExitStack) -> pika.Connection:
-        connection = connect(self._url)
-        stack.callback(connection.abort, timeout=1)
-        return connection
-
-    def _pump(self, publisher: pika.Connection, consumer: pika.Connection) -> None:
-        channel = publisher.channel()
-        while channel.is_open and consumer.is_open:
+    async def _keep_up(self) -> None:
+        checked = parameters(self._url)
+        while True:
+            self._session = _Session()
             try:
-                item = self._outbox.get(timeout=0.25)
-            except Empty:
-                continue
-            if item is None:
-                return
-            for body in item[1]:
-                channel.basic_publish(_EXCHANGE, item[0], body)
-        raise ConnectionResetError
+                await self._serve(self._session, checked)
+            except _Lost as lost:
+                self._judge(lost.__cause__ or lost, checked)
+            finally:
+                self.connected.clear()
+                await self._session.close()
+            await asyncio.sleep(0.25)
+            self._outbox.clear()
 
-    def _drop_backlog(self) -> None:
-        with contextlib.suppress(Empty):
-            while True:
-                self._outbox.get_nowait()
+    async def _serve(self, session: _Session, checked: pika.URLParameters) -> None:
+        # An alarm blocks connections that publish, and the broker does not notice their end.
+        self._publisher, consumer = await session.channel(checked), await session.channel(checked)
+        consumer.add_on_cancel_callback(lambda _: session.done(ConnectionResetError()))
+        for queue, keys in self._queues.items():
+            consumer.queue_declare(queue, exclusive=True, callback=session.done)
+            await session.outcome()
+            for key in keys:
+                consumer.queue_bind(queue, _EXCHANGE, key, callback=session.done)
+                await session.outcome()
+            consumer.basic_consume(queue, self._on_message, auto_ack=True, callback=session.done)
+            await session.outcome()
+        if self._complained:
+            log.info("the broker is back")
+        self._complained, self._locked_since = False, 0.0
+        self.connected.set()
+        self._pump()
+        await session.outcome()
+
+    def _judge(self, error: BaseException, checked: Any) -> None:
+        """Raises RunError where trying again cannot help."""
+        reason = f"no connection to {without_password(self._url)}: {_why(error)}"
+        if isinstance(error, ChannelClosedByBroker):
+            if error.reply_code in (_ACCESS_REFUSED, _PRECONDITION_FAILED):
+                raise RunError(
+                    f"the broker refuses: {error.reply_text}. daqmill needs a max_message_size of "
+                    "5 MiB or more, and all permissions on ^(daqmill[.:].*|amq\\.direct)$"
+                )
+            if error.reply_code == _RESOURCE_LOCKED:
+                reason = f"another process serves {', '.join(self._queues)}"
+                self._locked_since = self._locked_since or time.monotonic()
+                if time.monotonic() > self._locked_since + _LOCKED_HEARTBEATS * checked.heartbeat:
+                    raise RunError(f"{reason}; give each builder its own `partition`")
+        if not self._complained:
+            log.warning("waiting for the broker: %s", reason)
+        self._complained = True
+
+    def _on_message(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
+        try:
+            self._receive(method.routing_key, body)
+        except Exception as error:  # pika would take it for a lost connection
+            self._fail(error)
+
+    def _pump(self) -> None:
+        self._woken = False
+        while self._outbox and self.connected.is_set() and self._publisher.is_open:
+            key, bodies = self._outbox.popleft()
+            for body in () if self._session.blocked else bodies:
+                self._publisher.basic_publish(_EXCHANGE, key, body)

@@ -1,4 +1,4 @@
-"""The bus between processes: envelopes through RabbitMQ, and payloads with them or over TCP."""
+"""The bus between processes: envelopes through RabbitMQ, and payloads with them or beside them."""
 
 import hmac
 import json
@@ -19,8 +19,7 @@ from daqmill.config.schema import Config
 from daqmill.engine.amqp import Link
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
-from daqmill.engine.service import ALL, Message
-from daqmill.engine.sharing import Sharing
+from daqmill.engine.service import ALL, TAP, Message
 from daqmill.errors import RunError
 from daqmill.wire import codec
 from daqmill.wire.messages_pb2 import Envelope
@@ -53,9 +52,12 @@ class RabbitBus(Bus):
         # Only processes with the same configuration and secret understand each other.
         identity = json.dumps(config.identity, sort_keys=True).encode()
         self._seed = int.from_bytes(hmac.digest(network.secret.encode(), identity, "sha256")[:8])
-        self._port, self._sharing = None, Sharing(config)
+        self._port = None
         if network.host is not None:
-            self._port = DataPort(network.host, network.port, network.secret.encode())
+            # Only a tap is sure to read all that it gets.
+            shares, populate = config.transport == "auto", addresses[0].startswith(TAP)
+            secret = network.secret.encode()
+            self._port = DataPort(network.host, network.port, secret, shares, populate)
         # Pieces come in order, so each sender has at most one unfinished payload.
         self._pieces: dict[str, tuple[bytes, list[memoryview]]] = {}
         self._complaints: set[str] = set()
@@ -67,6 +69,8 @@ class RabbitBus(Bus):
 
     def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
         self._deliver, self._fail = deliver, fail
+        if self._port is not None:
+            self._port.start(fail)
         link = partial(Link, self._network.broker, receive=self._receive, fail=fail)
         queues = {self._prefix + address: [self._prefix + address] for address in self._addresses}
         queues[self._prefix + self._addresses[0]].append(self._prefix + ALL)
@@ -105,9 +109,7 @@ class RabbitBus(Bus):
         if size > MAX_PAYLOAD_BYTES:
             raise RunError(f"a slice has grown to {size} bytes, over 2 GiB; lower build.slice_size")
         if self._port is not None and size > _INLINE_BYTES:
-            envelope.payload.endpoint = self._port.endpoint
-            self._sharing.offer(frames, envelope.payload)
-            self._port.offer(envelope.payload.id, frames)
+            self._port.offer(envelope.payload, frames)
             self._control.publish(self._prefix + message.to, [self._body(envelope)])
         else:
             envelope.payload.checksum = codec.checksum(frames)
@@ -147,7 +149,7 @@ class RabbitBus(Bus):
             self._collect(to, envelope, memoryview(body)[_HEAD.size + size :])
         elif self._port is not None:
             then = partial(self._unpack, to, envelope, codec.decode)
-            self._port.fetch(payload.endpoint, payload.id, self._sharing.take(payload), then)
+            self._port.fetch(payload, then)
         else:
             self._complain(f"{envelope.sender} uses a data port, and this process has none")
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from daqmill.batch import Batch
 from daqmill.engine.follower import Duty, Follower
 from daqmill.engine.sandbox import Sandbox
 from daqmill.engine.service import BEAT, TAP, Context, Post, Service
@@ -75,9 +74,9 @@ class Worker(Duty):
         self._done["bytes_total"] += piece.size
         to = piece.route[stage + 1] if stage + 1 < len(piece.route) else TAP
         self.post.send(to, parcel, batch=pb.Batch(slice=piece, stage=stage + 1))
-        self.passed_on(piece, parcel.batch)
+        self.passed_on(piece)
 
-    def passed_on(self, piece: pb.Slice, batch: Batch) -> None:
+    def passed_on(self, piece: pb.Slice) -> None:
         pass
 
     def holds(self) -> Iterable[int]:

@@ -57,17 +57,21 @@ def _encode(
     out: Out[U32],
 ) -> None:
     """Each event's header and then its rows. Rows of other formats get a subevent header."""
-    at = 0
+    at, base, last = 0, np.int64(out.ctypes.data), np.uint64(len(lengths) - 1)
     for event in range(len(key)):
         out[at], out[at + 1] = 2 * sizes[event] - 4, TYPE_10_1
         out[at + 2], out[at + 3] = trigger[event] << 16, key[event] & 0xFFFFFFFF
         at += EVENT_HEADER_WORDS
         for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
             row, start = rows[i], at
-            own = framed[row["source"]]
-            at = copy_row(row, addresses, lengths, own, out, at + SUBEVENT_HEADER_WORDS * (not own))
-            if at < 0:
+            own, block = framed[row["source"]], min(row["block"], last)
+            at += 0 if own else SUBEVENT_HEADER_WORDS
+            size = copy_row(
+                row, own, addresses[block], lengths[block], base + 4 * at, len(out) - at
+            )
+            if size < 0:
                 raise IndexError("a fragment lies outside its buffer")
+            at += size
             if not own:
                 out[start], out[start + 1] = 2 * (at - start) - 4, TYPE_10_1
                 out[start + 2] = row["id"]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import resource
 import signal
 import sys
 from contextlib import ExitStack
@@ -42,6 +43,8 @@ def serve(
     """
     faulthandler.enable(2)
     keep_memory()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)

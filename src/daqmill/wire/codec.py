@@ -12,7 +12,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from daqmill.batch import Aside, Batch, Table
-from daqmill.fragments import Fragments
+from daqmill.fragments import Fragments, trimmed
 from daqmill.rows import Rows
 from daqmill.sources.source import Chunk, Damage
 from daqmill.wire.messages_pb2 import Payload
@@ -123,13 +123,8 @@ def _put_all(values: Any, group: Group, frames: list[Frame]) -> None:
 def lean(record: Any) -> Any:
     """Rows or Fragments without the bulk of the words that they do not point to."""
     if isinstance(record, Rows) and record.triggered:
-        starts = record.data["start"]
-        first = int(starts.min()) if len(starts) else 0
-        stop = int((starts + record.data["size"]).max(initial=0))
-        if first:
-            record = replace(record, data=record.data.copy())
-            record.data["start"] -= first
-        return replace(record, words=record.words[first:stop])
+        data, first, stop = trimmed(np.ascontiguousarray(record.data))
+        return Rows(record.key, data, record.words[first:stop], record.nested)
     if isinstance(record, Fragments):
         sparse = 2 * record.rows["size"].sum() < sum(len(block) for block in record.blocks)
         return record.compacted() if sparse else record

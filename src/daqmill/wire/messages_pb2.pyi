@@ -132,14 +132,10 @@ class LastData(_message.Message):
     def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., part: _Optional[int] = ..., freed: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("slice", "accepted", "rejected")
+    __slots__ = ("slice",)
     SLICE_FIELD_NUMBER: _ClassVar[int]
-    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
-    REJECTED_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
-    accepted: int
-    rejected: int
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., accepted: _Optional[int] = ..., rejected: _Optional[int] = ...) -> None: ...
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("key", "committed")
@@ -241,14 +237,14 @@ class Heartbeat(_message.Message):
     def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Payload(_message.Message):
-    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "host", "places")
+    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "port", "places")
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
-    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     checksum: int
@@ -256,18 +252,14 @@ class Payload(_message.Message):
     endpoint: str
     piece: int
     pieces: int
-    host: str
+    port: bytes
     places: _containers.RepeatedCompositeFieldContainer[Place]
-    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ..., host: _Optional[str] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ..., port: _Optional[bytes] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
 
 class Place(_message.Message):
-    __slots__ = ("frame", "device", "inode", "offset")
+    __slots__ = ("frame", "offset")
     FRAME_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_FIELD_NUMBER: _ClassVar[int]
-    INODE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     frame: int
-    device: int
-    inode: int
     offset: int
-    def __init__(self, frame: _Optional[int] = ..., device: _Optional[int] = ..., inode: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    def __init__(self, frame: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
