@@ -1,6 +1,8 @@
 """The inputs of the benchmarks, each with what a right result must be."""
 
+import mmap
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,22 @@ HIT = np.dtype([("time", "<u8"), ("channel", "<u4"), ("energy", "<u4")])
 TIMESLICE_NS, GAP_NS, SPREAD_NS = 10_000_000, 100, 50
 TYPE_10_1 = 0x0001000A
 LMD_HEADER = np.array([0x7FFFFFF4, 0x00010065, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], "<u4")
+
+
+@contextmanager
+def warm_memory(folder, size):
+    """Keep `size` bytes of free memory ready, for a timed run of any program.
+
+    A virtual machine hands large free blocks back to its host within seconds, and getting them
+    again can take longer than the run. A page that is held in each megabyte keeps them small.
+    """
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(size >> 20):
+            file.write(bytes(1 << 20))
+        with mmap.mmap(file.fileno(), 0) as memory:
+            for at in range(0, len(memory), 1 << 20):
+                memory.madvise(mmap.MADV_REMOVE, at + mmap.PAGESIZE, (1 << 20) - mmap.PAGESIZE)
+        yield
 
 
 def mbs_events(numbers, sources, payload):
@@ -50,15 +68,8 @@ class Crates:
                     file.write(mbs_events(numbers, [source], self.payload))
         return self
 
-    def touch_memory(self):
-        """Fill and free as much memory as the output takes, right before a timed run.
-
-        A virtual machine hands free pages back to its host within seconds, and getting them
-        again can take longer than the run.
-        """
-        with tempfile.TemporaryFile(dir=self.folder) as file:
-            for _ in range(self.events * self.event_bytes * 5 // 4 >> 20):
-                file.write(bytes(1 << 20))
+    def warm_memory(self):
+        return warm_memory(self.folder, self.events * self.event_bytes * 5 // 4 + 2**30)
 
     def verify(self, paths, count=None, every=1):
         """The files hold, byte for byte, every `every`th event; or the first `count` of those."""

@@ -82,8 +82,7 @@ def dabc_rate(crates, urls=None):
     def outputs():
         return sorted(crates.folder.glob("dabc*.lmd"))
 
-    crates.touch_memory()
-    with _dabc(crates.folder, "Builder", "balanced", combiner):
+    with crates.warm_memory(), _dabc(crates.folder, "Builder", "balanced", combiner):
         rate = growth_rate(crates, outputs)
     crates.verify(outputs(), count=int(0.89 * crates.events))
     for path in outputs():

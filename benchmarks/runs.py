@@ -4,13 +4,13 @@ import json
 import shutil
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import daqmill
 from benchmarks import peers
+from benchmarks.inputs import warm_memory
 from tests.system.stack import Stack, write_config
 
 
@@ -45,21 +45,13 @@ def clustering(path):
     )
 
 
-@contextmanager
-def started(config, broker, prepare):
-    """`prepare` is called once the imports are done, and before the first read."""
-    with Stack(config, *["--broker", broker] * bool(broker), quiet=True) as stack:
-        while not stack.folder.parent.exists() and stack.process.poll() is None:
-            time.sleep(0.001)
-        stack.process.suspend()
-        prepare()
-        stack.process.resume()
-        yield stack
+def started(config, broker):
+    return Stack(config, *["--broker", broker] * bool(broker), quiet=True)
 
 
-def run(config, broker, verify, prepare=lambda: None):
+def run(config, broker, verify):
     """Events a second, from the first read to the last commit."""
-    with started(config, broker, prepare) as stack:
+    with started(config, broker) as stack:
         if stack.process.wait():
             sys.exit(stack.log)
     summary = json.loads((stack.folder / "summary.json").read_text())
@@ -74,12 +66,13 @@ def build_rate(crates, broker, every=1, transport="auto"):
     def verify(folder):
         crates.verify(sorted(folder.glob("*.lmd")), every=every)
 
-    return run(config, broker, verify, crates.touch_memory)
+    with crates.warm_memory():
+        return run(config, broker, verify)
 
 
 def live_rate(crates, broker, urls):
     """A live run does not end by itself, so it is timed as DABC is."""
-    with started(building(crates, urls), broker, crates.touch_memory) as stack:
+    with crates.warm_memory(), started(building(crates, urls), broker) as stack:
         rate = peers.growth_rate(crates, lambda: stack.folder.glob("events-*"))
         stack.stop()
     crates.verify(sorted(stack.folder.glob("*.lmd")), count=int(0.89 * crates.events))
@@ -93,7 +86,8 @@ def cluster_rate(path, totals, broker):
         found = [int(np.sum(sums[name])) for name in ("events", "clusters", "clusters_energy")]
         assert found == list(totals.values())
 
-    return run(clustering(path), broker, verify)
+    with warm_memory(path.parent, 2**30):
+        return run(clustering(path), broker, verify)
 
 
 def copy_rate(files, events):

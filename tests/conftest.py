@@ -27,5 +27,6 @@ def samples():
 @pytest.fixture(scope="session")
 def broker():
     """The URL of a real RabbitMQ, which `make test` installs."""
-    with LocalBroker() as local:
+    # As RabbitMQ does by default from 4.3 on.
+    with LocalBroker("deprecated_features.permit.transient_nonexcl_queues = false") as local:
         yield local.url

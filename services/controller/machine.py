@@ -23,6 +23,7 @@ from daqmill.engine.service import (
     Post,
     Signal,
     seb_of,
+    taps,
 )
 from daqmill.errors import RunError, explain
 from daqmill.ledger import RUNNING, Cut, Entry, Ledger
@@ -58,7 +59,8 @@ class Machine:
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
         self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
-        self._dispatch = Dispatch([stage.pool for stage in context.plan.stages])
+        pools, self._taps = [stage.pool for stage in context.plan.stages], taps(config)
+        self._dispatch = Dispatch(pools + [TAP] * bool(config.writers))
         self._sebs = {seb_of(name): name for name in config.sources}
         self._live = [name for name, source in config.sources.items() if source.live]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
@@ -93,7 +95,7 @@ class Machine:
 
     @property
     def absent(self) -> list[str]:
-        return self._dispatch.absent([TAP, *self._sebs])
+        return self._dispatch.absent([*self._taps, *self._sebs])
 
     def status(self) -> dict[str, Any]:
         now = self._post.now

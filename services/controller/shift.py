@@ -11,7 +11,6 @@ from google.protobuf import json_format
 
 from daqmill.engine.service import (
     CONTROLLER,
-    TAP,
     Command,
     Context,
     Done,
@@ -23,6 +22,7 @@ from daqmill.engine.service import (
     Signal,
     ignore,
     seb_of,
+    taps,
 )
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.folders import lock, run_folder, state_folder
@@ -99,9 +99,10 @@ class Shift:
     def _absent(self) -> list[str]:
         context = self._context
         addresses = self._roster.services(self._post.now)
-        present = {*addresses, *(address.partition(".")[0] for address in addresses)}
-        wanted = [*map(seb_of, context.config.sources), *(s.pool for s in context.plan.stages), TAP]
-        return [name for name in dict.fromkeys(wanted) if name not in present]
+        wanted = [*map(seb_of, context.config.sources), *taps(context.config)]
+        pools = dict.fromkeys(stage.pool for stage in context.plan.stages)
+        served = {address.partition(".")[0] for address in addresses}
+        return [a for a in wanted if a not in addresses] + [p for p in pools if p not in served]
 
     def _hear(self, envelope: pb.Envelope) -> None:
         self._roster.hear(envelope, self._post.now)

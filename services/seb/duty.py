@@ -17,7 +17,7 @@ from .sorter import Step
 
 # Rows in one Data message, about.
 _PART_BYTES = 32 << 20
-_CHECKPOINT_SECONDS = 0.5
+_CHECKPOINT_SECONDS = 0.1
 
 
 class Seb(Duty):

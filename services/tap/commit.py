@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
 
 from .code import keep_code
+from .disk import writing
 from .history import History
 from .summary import Totals, built_by_level
 
@@ -41,23 +42,28 @@ class Prepared:
     by_sink: dict[str, Any]
 
 
+def run_info(context: Context, run: pb.Run) -> RunInfo:
+    folder, controlled = run_folder(context.config.output, run.number), context.terms is not None
+    return RunInfo(run.number, folder, run.started / 1e6, context.config, controlled)
+
+
 class Committer:
     def __init__(self, context: Context, run: pb.Run) -> None:
-        folder = run_folder(context.config.output, run.number)
-        controlled = context.terms is not None
-        self._run = RunInfo(run.number, folder, run.started / 1e6, context.config, controlled)
+        self._run = run_info(context, run)
         self._plan, self._terms = context.plan, context.terms
         self._live = any(source.live for source in context.config.sources.values())
         self._history = History(None, self._live)
         self._pictures, self._pictures_due = dict[str, Any](), 0.0
         self._journal: Journal | None = None
         self._sinks: dict[str, Sink] = {}
+        self._states: dict[str, Any] = {}  # of all sinks, those of writers too
+        self._epoch = 0
         self._key, self._status = START, ""
         self._summary: dict[str, Any] = {}
 
     def open(self) -> tuple[pb.Committed, dict[str, int]]:
         """Go back to the last commit. Also returns the events so far, by level."""
-        with self._disk():
+        with writing(self._run.folder):
             self._run.folder.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.folder)
             last = self._journal.last or {
@@ -65,9 +71,11 @@ class Committer:
                 "sinks": {},
                 "totals": None,
                 "history": None,
+                "epoch": 0,
             }
             self._key, self._totals = last["key"], Totals(self._run, self._terms, last["totals"])
             self._history = History(last["history"], self._live)
+            self._states, self._epoch = last["sinks"], last["epoch"]
             keep_code(self._run.config, self._run.folder)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[aside.SINK] = aside.AsideFile(self._run, last["sinks"].get(aside.SINK))
@@ -75,19 +83,45 @@ class Committer:
             self._record()
         return self._committed(), built_by_level(self._totals.tally)
 
+    def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
+        """A new epoch for the writers, their committed states, and the events so far."""
+        if self._journal is not None and not self._status:
+            self._epoch += 1
+            with writing(self._run.folder):
+                self._append("running")
+            states = {k: v for k, v in self._states.items() if k.startswith("outputs/")}
+            return self._epoch, states, built_by_level(self._totals.tally)
+        return 0, {}, {}
+
     def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
         batch = parcel.batch.renumbered(built)
         return Prepared(piece, parcel, {name: s.prepare(batch) for name, s in self._sinks.items()})
 
-    def commit(self, slices: Sequence[Prepared]) -> pb.Committed:
-        with self._disk():
+    def commit(self, slices: Sequence[Prepared], states: dict[str, Any]) -> pb.Committed:
+        """`states` are those of the writers after these slices."""
+        with writing(self._run.folder):
             for prepared in slices:
                 self._totals.add(prepared.piece, prepared.parcel)
                 for name, sink in self._sinks.items():
                     sink.write(prepared.by_sink[name])
-            self._key = END if slices[-1].piece.last else slices[-1].piece.end
+                self._key = END if prepared.piece.last else prepared.piece.end
+            self._states = self._states | states
             self._record()
-        return self._committed(slices[-1].parcel.seconds)
+        return self._committed(slices[-1].parcel.seconds if slices else 0)
+
+    def conclude(self) -> pb.Committed:
+        """End a run whose slices are all committed."""
+        assert self._journal is not None and self._journal.last is not None
+        with writing(self._run.folder):
+            pictures = self._committed_pictures(self._journal.last)
+            for sink in self._sinks.values():
+                sink.finish()
+            summary = self._append(self._totals.verdict())
+            self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
+        with contextlib.suppress(OSError):  # the data are whole, and must not fail for it
+            self._write_report(self._summary, pictures)
+        self._status = summary["status"]
+        return self._committed()
 
     def view(self) -> dict[str, Any]:
         """The run as of the last commit, for status. It may be called beside the other methods."""
@@ -130,22 +164,15 @@ class Committer:
 
     def _record(self) -> None:
         self._append("running")
-        if self._key == END:
-            assert self._journal is not None and self._journal.last is not None
-            pictures = self._committed_pictures(self._journal.last)
-            for sink in self._sinks.values():
-                sink.finish()
-            summary = self._append(self._totals.verdict())
-            self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
-            with contextlib.suppress(OSError):  # the data are whole, and must not fail for it
-                self._write_report(self._summary, pictures)
-            self._status = summary["status"]
+        if self._key == END and not self._run.config.writers:
+            self.conclude()
 
     def _append(self, status: str) -> dict[str, Any]:
         assert self._journal is not None
-        states = {name: sink.sync() for name, sink in self._sinks.items()}
+        self._states = self._states | {name: sink.sync() for name, sink in self._sinks.items()}
         summary = self._totals.summary(status, time.time())
-        record = {"key": self._key, "sinks": states, "totals": self._totals.save()}
+        record: dict[str, Any] = {"key": self._key, "epoch": self._epoch, "sinks": self._states}
+        record["totals"] = self._totals.save()
         if status == "running":
             counts = main_counts(summary)
             self._history.add(summary["seconds"], counts["events"], counts["accepted"])
@@ -177,19 +204,6 @@ class Committer:
     def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
         sections = self._plan.graph.config.histograms
         return {name: charts.picture(sections[name], values) for name, values in counts.items()}
-
-    @contextlib.contextmanager
-    def _disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            folder = self._run.folder.resolve()
-            disk = next(path for path in (folder, *folder.parents) if path.is_mount())
-            raise RunError(
-                f"cannot write {error.filename or folder}: {error.strerror} (the disk at {disk} "
-                f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
-                "safe; `daqmill run --resume` goes on from there"
-            ) from None
 
 
 def _write_whole(path: Path, text: str) -> None:

@@ -23,7 +23,7 @@ class Tap(Duty):
         self._built: Counter[str] = Counter()  # by level, the events before that slice
         self._early: dict[int, tuple[pb.Slice, Parcel]] = {}
         self._unwritten: list[Prepared] = []
-        self._ahead: dict[int, int] = {}  # by start, the sizes of slices between those two
+        self._ahead: dict[int, int] = {}  # by start: the sizes of numbered, uncommitted slices
         self._most_ahead = 3 * context.config.slice_size // 2
         self._viewing = False
         self._writing, self._over, self._failing = True, False, False
@@ -48,12 +48,14 @@ class Tap(Duty):
         while self._committed is not None and not self._over and self._next in self._early:
             if sum(self._ahead.values()) > self._most_ahead:
                 return
-            piece, parcel = self._early.pop(self._next)
-            prepare = partial(self._committer.prepare, piece, parcel, dict(self._built))
-            self._post.work("prepare", prepare, self._prepared)
-            self._ahead[piece.start] = piece.size
-            self._next = END if piece.last else piece.end
-            self._built.update(built_by_level(parcel.batch.tally))
+            self._number(*self._early.pop(self._next))
+
+    def _number(self, piece: pb.Slice, parcel: Parcel) -> None:
+        prepare = partial(self._committer.prepare, piece, parcel, dict(self._built))
+        self._post.work("prepare", prepare, self._prepared)
+        self._ahead[piece.start] = piece.size
+        self._next = END if piece.last else piece.end
+        self._built.update(built_by_level(parcel.batch.tally))
 
     def _prepared(self, prepared: Prepared) -> None:
         self._unwritten.append(prepared)
@@ -65,7 +67,7 @@ class Tap(Duty):
         follows = ready and self._committed and ready[0].piece.start == self._committed.key
         if follows and not self._writing and not self._over:
             self._writing, self._unwritten = True, []
-            self._post.work("write", partial(self._committer.commit, ready), self._written)
+            self._post.work("write", partial(self._committer.commit, ready, {}), self._written)
 
     def _written(self, committed: pb.Committed) -> None:
         self._writing, self._committed = False, committed

@@ -9,6 +9,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from daqmill.components import conditions
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
@@ -138,7 +139,9 @@ class Totals:
             texts = (*source["damage"], *source["gaps"], *source.get("notes", ()))
             warnings += [f"{name}: {text}" for text in texts]
             if source["lost"]:
-                warnings.append(f"{name} lost {source['lost']} buffers before they arrived")
+                udp = str(getattr(self._run.config.sources[name], "url", "")).startswith("udp:")
+                lost = f"{source['lost']:,} {'datagrams' if udp else 'buffers'}"
+                warnings.append(f"{name} lost {lost} before they arrived")
             if source["unclaimed"]:
                 warnings.append(f"{name} had {source['unclaimed']} rows without a level-1 trigger")
             if source["role"] == "optional":
@@ -154,6 +157,9 @@ class Totals:
         for name, level in tree["levels"].items():
             flags = level.get("flags", {}).items()
             warnings += [f"{n} at level {name} are flagged {flag}" for flag, n in flags if n]
+        for name, counts in tree.get("conditions", {}).items():
+            texts = tuple(text for cause, text in conditions.WARNINGS.items() if counts.get(cause))
+            warnings += [f"conditions.{name}: {text}" for text in texts]
         return warnings
 
     def _key(self, key: int) -> str:

@@ -44,7 +44,7 @@ def copy_row(row: Any, framed: bool, address: int, length: int, target: int, roo
 def _gather(
     rows: FragmentRows, addresses: I64, lengths: I64, framed: bool, out: Out[U32], at: I64
 ) -> None:
-    base, last = np.int64(out.ctypes.data), np.uint64(len(lengths) - 1)
+    base, last = int(np.int64(out.ctypes.data)), np.uint64(len(lengths) - 1)
     for i in range(len(rows)):
         block, target, room = min(rows[i]["block"], last), base + 4 * at[i], len(out) - at[i]
         if (

@@ -3,7 +3,7 @@
 import hmac
 import os
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -18,10 +18,11 @@ from daqmill.config.load import load
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import Message
+from daqmill.engine.transports import LocalPeer
 from daqmill.launch.broker import LocalBroker, free_ports
 from daqmill.mapped import mapped, place_of
 from daqmill.wire.codec import checksum
-from daqmill.wire.messages_pb2 import Envelope, Flush
+from daqmill.wire.messages_pb2 import Envelope, Flush, Payload
 from tests.system.stack import Stack, command, experiment, wait_for, write_config
 
 
@@ -50,15 +51,18 @@ class Peer:
 
 @pytest.fixture
 def peers(broker):
-    config = load(experiment("number"))
+    tables = experiment("number")
+
+    def peer(address, secret="ours", host="127.0.0.1", transport="auto"):
+        config = load(tables | {"transport": transport})
+        return Peer(stack, config, Network(broker, secret, host), address)
+
     with ExitStack() as stack:
-        yield lambda address, secret="ours", host="127.0.0.1": Peer(
-            stack, config, Network(broker, secret, host), address
-        )
+        yield peer
 
 
 def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, monkeypatch):
-    sender, receiver = peers("a"), peers("b")
+    sender, receiver = peers("a", transport="tcp"), peers("b")
     sender.reach(receiver, 1)
     payload = np.zeros(100_000)
 
@@ -67,7 +71,7 @@ def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, mon
         payload[-1] = 1
         return seal
 
-    monkeypatch.setattr("daqmill.engine.dataport.checksum", damaging)
+    monkeypatch.setattr("daqmill.engine.transports.checksum", damaging)
     sender.send(receiver, 2, payload)
     wait_for(lambda: "does not match its checksum" in caplog.text)
     arrived = sender.reach(receiver, 3, payload)
@@ -75,18 +79,27 @@ def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, mon
     assert np.array_equal(arrived[-1].payload, payload)
 
 
-@pytest.mark.parametrize("name", ["input.bin", "other.bin"])
-def test_only_input_files_are_mapped_instead_of_sent(tmp_path, broker, name):
-    source = {"format": "records", "url": str(tmp_path / "input.bin"), "fields": {"number": "<u4"}}
-    config = load(experiment("number") | {"sources": {"a": source}})
-    np.arange(100_000, dtype="u4").tofile(tmp_path / name)
-    with ExitStack() as stack, (tmp_path / name).open() as file:
-        sender, receiver = (Peer(stack, config, Network(broker, host="127.0.0.1"), n) for n in "ab")
+@pytest.mark.parametrize("transports", [("auto", "auto"), ("auto", "tcp"), ("tcp", "auto")])
+def test_memory_is_shared_where_both_can_and_else_sent(tmp_path, peers, transports):
+    sender, receiver = (peers(n, transport=t) for n, t in zip("ab", transports, strict=True))
+    np.arange(100_000, dtype="u4").tofile(tmp_path / "input")
+    with (tmp_path / "input").open() as file:
         numbers = mapped(file.fileno(), 400, 300_000).view("u4")[7:]
-        arrived = sender.reach(receiver, 1, [numbers, np.ones(50_000)])[-1].payload
+    arrived = sender.reach(receiver, 1, [numbers, np.ones(50_000)])[-1].payload
     assert np.array_equal(arrived[0], np.arange(107, 75_100))
     assert np.array_equal(arrived[1], np.ones(50_000))
-    assert place_of(arrived[0].data) == (place_of(numbers.data) if name == "input.bin" else None)
+    shared = "tcp" not in transports
+    assert place_of(arrived[0].data) == (place_of(numbers.data) if shared else None)
+    assert (place_of(arrived[1].data) is not None) == shared
+
+
+def test_a_fault_in_the_receiver_is_reported(peers, monkeypatch):
+    sender, receiver = peers("a"), peers("b")
+    sender.reach(receiver, 1)
+    monkeypatch.setattr("daqmill.wire.codec.decode", lambda _: 1 / 0)
+    for payload in np.ones(3), np.ones(50_000):
+        sender.send(receiver, 2, payload)
+        wait_for(lambda: isinstance(receiver.inbox.get(timeout=60), ZeroDivisionError))
 
 
 def test_a_process_with_another_secret_is_not_heard(peers, caplog):
@@ -96,15 +109,24 @@ def test_a_process_with_another_secret_is_not_heard(peers, caplog):
 
 
 def test_the_data_port_serves_only_those_with_the_secret():
-    port = DataPort("127.0.0.1", 0, b"ours")
-    port.offer(b"first", [b"private"])
-    port.offer(b"second", [b"also private"])
+    port = DataPort("127.0.0.1", 0, b"ours", shares=True, populate=False)
+    port.start(print)
+    payloads = [Payload(id=os.urandom(16)) for _ in range(3)]
+    for number, payload in enumerate(payloads):
+        port.offer(payload, [b"private %d" % number])
+
+    def request(number, secret):
+        return payloads[number].id + hmac.digest(secret, payloads[number].id, "sha256")
+
     with zmq.Context() as context, context.socket(zmq.DEALER) as client:
-        client.connect(port.endpoint)
-        client.send_multipart([b"first"])
-        client.send_multipart([b"first", hmac.digest(b"theirs", b"first", "sha256"), b""])
-        client.send_multipart([b"second", hmac.digest(b"ours", b"second", "sha256"), b""])
-        assert client.recv_multipart()[1:] == [b"also private"]
+        client.connect(payloads[0].endpoint)
+        for each in payloads[0].id, request(0, b"theirs"), request(1, b"ours"):
+            client.send(each)
+        assert client.recv_multipart()[1:] == [b"private 1"]
+    with closing(LocalPeer(payloads[0].port, False)) as peer:
+        assert peer.fetch(request(2, b"ours")) == [b"private 2"]
+        with pytest.raises(ConnectionError):
+            peer.fetch(request(0, b"theirs"))
 
 
 def test_a_data_port_beyond_loopback_needs_a_secret(tmp_path):
@@ -151,6 +173,13 @@ def test_no_password_is_shown_anywhere(tmp_path, broker):
     assert not [
         text for text in (*titles, *files, wrong.stderr, malformed.stderr) if password in text
     ]
+
+
+def test_a_broker_that_refuses_large_messages_fails_the_run_and_is_quoted(tmp_path):
+    tables = experiment("number", events=100_000) | {"transport": "broker"}
+    refusal = pytest.raises(daqmill.RunError, match=r"larger than configured max size.*5 MiB")
+    with LocalBroker("max_message_size = 20000") as local, refusal:
+        daqmill.run(write_config(tmp_path, tables), broker=local.url)
 
 
 def test_amqps_works_and_checks_the_certificate(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from daqmill.config.load import load
 from daqmill.errors import ConfigError
 from daqmill.rows import EMPTY, FOLLOWS, Kind
 from tests.formats.lmd_bytes import (
@@ -183,3 +184,10 @@ def test_fuzz_one_wrong_word_never_costs_other_events_unnoticed(at, word, size):
     words[at] = word
     rows, flaws = decode_all(source("number", format="lmd", url="unused"), packed(words), size)
     assert 4 * sum(map(len, events_of(rows))) + sum(f.stop - f.start for f in flaws) == 20 * 48
+
+
+def test_crates_that_disagree_on_kinds_are_refused():
+    sources = {name: {"format": "lmd", "url": f"{name}.lmd"} for name in "ab"}
+    sources["a"]["kinds"] = {"3": "scaler"}
+    with pytest.raises(ConfigError, match=r"sources\.b\.kinds is not that of a"):
+        load({"build": {"by": "number"}, "sources": sources})

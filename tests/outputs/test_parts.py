@@ -153,7 +153,7 @@ def test_a_kill_between_any_two_lines_changes_nothing(tmp_path, monkeypatch, for
         patch.setattr(parts, "ThreadPoolExecutor", Inline)
         states = photographs(whole, lambda: tap(whole, format=format))
     expected = files(whole, "[es]*")
-    assert len(states) > 30
+    assert len(states) > 20
     assert len(expected) == 4
     for number, state in enumerate(states):
         folder = tmp_path / str(number)

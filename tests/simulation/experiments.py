@@ -23,7 +23,7 @@ class Experiment:
         build = {"slice_size": f"{rng.choice([1, 2, 4, 100])} kB"}
         if self.by == "time":
             build["timeslice"] = f"{rng.choice([70, 1000, 4000])} ns"
-        replicas = {pool: rng.choice([1, 1, 2, 3]) for pool in pools}
+        replicas = {pool: rng.choice([1, 1, 2, 3]) for pool in [*pools, "tap"]}
         return configure(
             folder, self.by, self.sources, build=build, replicas=replicas, **self.tables
         )

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 from daqmill.services.controller.machine import Machine
+from daqmill.services.tap.lead import Lead
 
+from daqmill.engine import segments
 from daqmill.outputs.durable import GrowingFile
 from daqmill.rows import END
 from tests.simulation.experiments import by_number, by_time
@@ -88,11 +90,31 @@ def keep_what_was_not_committed(monkeypatch):
     monkeypatch.setattr(GrowingFile, "__init__", careless)
 
 
+def reuse_memory_that_is_still_read(monkeypatch):
+    def is_free(segment):
+        segment.memory[:] = 0  # whatever it holds next; zeros point nowhere outside an array
+        return True
+
+    monkeypatch.setattr(segments._Segment, "is_free", is_free)
+
+
+def trust_a_writer_that_has_died(monkeypatch):
+    fence = Lead._fence
+    monkeypatch.setattr(Lead, "_fence", lambda self: self._fences or fence(self))
+
+
 @pytest.mark.parametrize(
-    "break_a_rule", [flush_before_commit, flush_without_lag, keep_what_was_not_committed]
+    "break_a_rule",
+    [
+        flush_before_commit,
+        flush_without_lag,
+        keep_what_was_not_committed,
+        reuse_memory_that_is_still_read,
+        trust_a_writer_that_has_died,
+    ],
 )
 def test_a_broken_rule_is_caught(break_a_rule, monkeypatch):
     break_a_rule(monkeypatch)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, KeyError)):
         for seed in range(100):
             simulate(seed)

@@ -11,6 +11,7 @@ from unittest import mock
 import daqmill
 from daqmill import preflight
 from daqmill.engine.loop import perform
+from daqmill.engine.segments import Segments, borrowed
 from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Message, Signal, Work, ignore
 from daqmill.folders import run_folder
 from daqmill.launch import roles
@@ -53,9 +54,10 @@ class Process:
 
 class World:
     def __init__(self, config, seed=0, faults=None, clock=None, copy=False):
-        """With `copy`, payloads go through the codec as they would between processes."""
+        """With `copy`, payloads go through the codec and shared memory, as between processes."""
         self.config, self.faults, self.copy = config, faults or Faults(), copy
         self.random, self.clock = random.Random(seed), clock or Clock()
+        self.segments = Segments()
         self.plan = preflight.check(config)
         self.agenda, self.order = [], itertools.count()
         self.processes, self.exit, self.outage_until = {}, None, 0
@@ -86,6 +88,7 @@ class World:
 
             stack.enter_context(mock.patch("secrets.token_hex", lambda _: next(replicas)))
             stack.enter_context(mock.patch("daqmill.engine.worker.SANDBOX_FROM_ATTEMPT", 10**6))
+            stack.enter_context(mock.patch("daqmill.engine.segments._LEAST_BYTES", 64))
             stack.enter_context(mock.patch("os.fsync"))
             stack.enter_context(mock.patch.object(Journal, "append", torn))
             stack.callback(lambda: [self.bury(p) for p in list(self.processes.values())])
@@ -203,8 +206,8 @@ class World:
 
     def send(self, message):
         if self.copy and message.payload is not None:
-            frames = [bytes(frame) for frame in codec.encode(message.payload)]
-            message = replace(message, payload=codec.decode(frames))
+            with self.segments.lend(codec.encode(message.payload)) as lent:
+                message = replace(message, payload=codec.decode(borrowed(*lent, populate=False)))
         for to in list(self.processes) if message.to == ALL else [message.to]:
             if self.clock.now < self.outage_until or self.happens(self.faults.drop):
                 continue

@@ -19,6 +19,7 @@ from tests.system.stack import Stack, experiment, wait_for, write_config
 
 FAULTS = int(os.environ.get("FAULTS", 24))
 RATE = 2000
+SETUPS = [("number", "broker", 1), ("time", "tcp", 1), ("time", "auto", 2)]
 
 
 def control(broker, *arguments):
@@ -70,13 +71,16 @@ def faults(roles, rng):
         yield from sorted(deck, key=lambda fault: FAULTS < 99 and fault != ("broker", "kill"))
 
 
-@pytest.mark.parametrize(("by", "transport"), [("number", "broker"), ("time", "tcp")])
-def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport):
+@pytest.mark.parametrize(("by", "transport", "taps"), SETUPS)
+def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
     rng, done = random.Random(f"{by} {os.environ.get('SEED', 0)}"), Counter()
     period = {"period": f"{10**6 // RATE} us"} if by == "time" else {"max_size": "200 B"}
+    if transport == "auto":  # small payloads would go through the broker, and not shared memory
+        period["hits"] = 20
     tables = experiment(by, ("a", "b", "c"), events="endless", missing=0.01, **period)
     tables |= {"transport": transport, "replicas": {"atp": 2}}
     calm = write_config(tmp_path / "calm", tables)
+    tables["replicas"] = {"atp": 2, "tap": taps}
     # Two sources are live, and set the pace. The third is read like a file.
     tables["sources"]["c"]["buffer"] = "4 MB"
     for name in "ab":
@@ -86,7 +90,9 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport):
     config = write_config(tmp_path, tables)
     with LocalBroker() as broker, Stack(config, "--broker", broker.url) as stack:
         stack.wait_for_commits()
-        for _, (target, how) in zip(range(FAULTS // 2), faults(roles, rng), strict=False):
+        for _, (target, how) in zip(
+            range(-(-FAULTS // len(SETUPS))), faults(roles, rng), strict=False
+        ):
             time.sleep(rng.uniform(0, 0.5))
             if target == "broker":
                 strike_broker(broker, how, rng)

@@ -79,7 +79,7 @@ def _match(
         if start == stop:
             continue
         head = rows[np.uint64(start)]
-        kind, tag, usual = head["kind"], np.int64(head["tag"]), stop - start == len(roles)
+        kind, tag, usual = head["kind"], int(np.int64(head["tag"])), stop - start == len(roles)
         if usual:  # one unmarked row from each source, and all with one tag
             for i in range(np.uint64(len(roles))):
                 row = rows[np.uint64(start) + i]
@@ -95,7 +95,7 @@ def _match(
             previous = tag = -1
             for i in range(np.uint64(start), np.uint64(stop)):
                 row = rows[i]
-                source, mark = np.int64(row["source"]), row["mark"]
+                source, mark = int(np.int64(row["source"])), row["mark"]
                 if not mark & _HIT:
                     format = np.uint64(formats[np.uint64(source)])
                     if agreed_at[format] != start:

@@ -100,7 +100,8 @@ def serve(
         list[str],
         typer.Argument(
             metavar="ROLE...",
-            help="controller, seb, seb:SOURCE, atp, unfolder, mapper, mapper:POOL, folder or tap.",
+            help="controller, seb, seb:SOURCE, atp, unfolder, mapper, mapper:POOL, folder, tap; "
+            "with several taps also tap:0, tap:1 and so on.",
         ),
     ],
     config: ConfigFile,

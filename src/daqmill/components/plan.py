@@ -15,6 +15,7 @@ from daqmill.components.wiring import wire
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 from daqmill.guard import Guard
+from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import RunInfo, Sink
 
 
@@ -30,13 +31,19 @@ class Plan:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
         return Runner(self.graph, self.stages, self.reach, pool)
 
+    def outputs(self, run: RunInfo, states: Mapping[str, Any], writer: str = "") -> dict[str, Sink]:
+        """Open the outputs, or one writer's files of them, each with its state by the same name."""
+        sinks, run = {}, self._as_seen(run)
+        for name, output in self.graph.config.outputs.items():
+            own = f"{name}.{writer}" if writer else name
+            key = f"outputs/{own}"
+            sinks[key] = output.open(own, self.collections[name], run, states.get(key))
+        return sinks
+
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
-        """Open the outputs, processors and histograms, each with its state by the same name."""
-        config, sinks = self.graph.config, {}
-        run = replace(run, config=config, number=as_recorded(run.config, run.number)[1])
-        for name, output in config.outputs.items():
-            key = f"outputs/{name}"
-            sinks[key] = output.open(name, self.collections[name], run, states.get(key))
+        """Open the processors and histograms; and the outputs, unless writers have them."""
+        config = self.graph.config
+        sinks, run = {} if config.writers else self.outputs(run, states), self._as_seen(run)
         for node in self.graph.nodes:
             if node.kind == "processor":
                 key = f"processors/{node.name}"
@@ -46,6 +53,10 @@ class Plan:
                 config.histograms, run.folder, states.get("histograms")
             )
         return sinks
+
+    def _as_seen(self, run: RunInfo) -> RunInfo:
+        number, roles = as_recorded(run.config, run.number)[1], (s.role for s in self.stages)
+        return replace(run, config=self.graph.config, number=number, roles=tuple(roles))
 
 
 def compile_plan(config: Config) -> Plan:
@@ -72,6 +83,10 @@ def _check_pools(config: Config, stages: list[Stage]) -> None:
     for name, factory in config.factories.items():
         if factory.pool == "atp":
             raise ConfigError(f"factories.{name}.pool: to run it in the ATP, list it in `stages`")
+    for name, output in config.outputs.items():
+        if config.writers and not isinstance(output, FileOutput):
+            raise ConfigError(f"outputs.{name}: format {output.format} needs replicas.tap = 1")
+    pools.add("tap")
     for name in config.replicas:
         if name not in pools:
             raise ConfigError(f"replicas: unknown key {name!r}; {suggest(name, pools)}")

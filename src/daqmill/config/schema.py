@@ -82,7 +82,8 @@ class Config(Components):
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
     """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool. By
-    default 1, but one `mapper` for each core, up to 4."""
+    default 1, but one `mapper` for each core, up to 4. With `tap` above 1, so many taps write
+    files side by side; that number is fixed for a run."""
 
     _folder: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()
@@ -95,6 +96,19 @@ class Config(Components):
         for name, source in self.sources.items():
             if source.role != "required" and self.build.by == "time":
                 raise ValueError(f"sources.{name}.role: roles apply only when building by number")
+        return self
+
+    @model_validator(mode="after")
+    def _sources_of_a_format_agree(self) -> Self:
+        firsts: dict[str, str] = {}
+        for name, source in self.sources.items() if self.build.by == "number" else ():
+            first = firsts.setdefault(source.format, name)
+            for key in source.agreed:
+                if getattr(source, key) != getattr(self.sources[first], key):
+                    raise ValueError(
+                        f"sources.{name}.{key} is not that of {first}, so their fragments would "
+                        f"not meet; give all {source.format} sources the same `{key}`"
+                    )
         return self
 
     @property
@@ -111,11 +125,18 @@ class Config(Components):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for all processes of a run, and when it is resumed."""
         tables = json.loads(json.dumps(self._given, default=str))
-        return {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
+        tables = {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
+        return tables | ({"replicas": {"tap": len(self.writers)}} if self.writers else {})
+
+    @property
+    def writers(self) -> list[str]:
+        """The names of the taps that write the outputs, if there are several."""
+        count = self.replicas.get("tap", 1)
+        return [str(number) for number in range(count)] if count > 1 else []
 
     @property
     def slice_size(self) -> int:
-        """Each source costs two messages a slice, so many sources get larger slices."""
+        """Each source costs two messages a slice, so several sources get larger slices."""
         return self.build.slice_size or min(len(self.sources) + 1, 4) * 16 * 10**6
 
     def buffer(self, source: str) -> int:

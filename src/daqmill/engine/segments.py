@@ -11,6 +11,7 @@ import mmap
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -31,6 +32,7 @@ _UNUSED_SECONDS = 5
 class _Segment:
     def __init__(self, size: int) -> None:
         self.descriptor, self.used = os.memfd_create("daqmill"), 0.0
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.memory = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
 
@@ -81,9 +83,7 @@ class Segments:
     def trim(self) -> None:
         """Let go of those that have not been needed lately."""
         with self._lock:
-            for segment in [s for s in self._all if time.monotonic() > s.used + _UNUSED_SECONDS]:
-                self._all.remove(segment)
-                os.close(segment.descriptor)
+            self._all = [s for s in self._all if time.monotonic() < s.used + _UNUSED_SECONDS]
 
     def _free(self, size: int) -> _Segment:
         for segment in self._all:

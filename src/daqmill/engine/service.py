@@ -29,6 +29,11 @@ def seb_of(source: str) -> str:
     return f"seb.{source}"
 
 
+def taps(config: Config) -> list[str]:
+    """The addresses of the tap, and of the writers that it leads."""
+    return [TAP, *(f"{TAP}.{name}" for name in config.writers)]
+
+
 @dataclass(frozen=True)
 class Message:
     """As an instruction it is to be sent; as an event it has arrived."""
@@ -102,7 +107,7 @@ class Context:
 
     config: Config
     plan: Plan
-    name: str = ""  # the source of an SEB, or the pool of a worker
+    name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
     replica: str = ""  # tells a worker from all others, past and present
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched

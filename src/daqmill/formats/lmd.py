@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from fractions import Fraction
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import awkward as ak
 import numpy as np
@@ -67,9 +67,12 @@ def _opening(data: U8) -> tuple[_State, int] | None:
 
 class LmdSource(EncodedSource):
     kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Annotated[str, AfterValidator(_label)]] = {}
-    """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`."""
+    """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`. The same for
+    all LMD sources, when building by number."""
     sampled: bool = False
     """Accept an MBS stream server, although it sends only some of the events."""
+
+    agreed: ClassVar[tuple[str, ...]] = ("kinds",)
 
     def set_defaults(self) -> None:
         if self.triggered:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,7 +34,7 @@ _LARGE = 4096
 def _sizes(offsets: I64, rows: FragmentRows, framed: Bool) -> I64:
     sizes = np.empty(len(offsets) - 1, np.int64)
     for event in range(len(sizes)):
-        size = EVENT_HEADER_WORDS
+        size = np.int64(EVENT_HEADER_WORDS)
         for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
             row = rows[i]
             size += np.int64(row["size"])
@@ -57,7 +57,7 @@ def _encode(
     out: Out[U32],
 ) -> None:
     """Each event's header and then its rows. Rows of other formats get a subevent header."""
-    at, base, last = 0, np.int64(out.ctypes.data), np.uint64(len(lengths) - 1)
+    at, base, last = 0, int(np.int64(out.ctypes.data)), np.uint64(len(lengths) - 1)
     for event in range(len(key)):
         out[at], out[at + 1] = 2 * sizes[event] - 4, TYPE_10_1
         out[at + 2], out[at + 3] = trigger[event] << 16, key[event] & 0xFFFFFFFF
@@ -105,11 +105,11 @@ class LmdEncoder(Encoder):
         fragments = _fragments(table)
         return _sizes(fragments.offsets, fragments.rows, self._framed)
 
-    def encode(self, table: Table) -> Sequence[U32]:
+    def encode(self, table: Table) -> Sequence[Any]:
         fragments = _fragments(table)
         sizes = _sizes(fragments.offsets, fragments.rows, self._framed)
         events = np.ascontiguousarray(table.key), self._triggers(table), sizes
-        rest = fragments.rows, self._framed, *fragments.memory()
+        rest: Any = fragments.rows, self._framed, *fragments.memory()
         if self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table)):
             headers = np.empty((len(table), EVENT_HEADER_WORDS), np.uint32)
             _encode(*events, np.zeros_like(fragments.offsets), *rest, headers.ravel())

@@ -24,6 +24,8 @@ class LocalBroker:
     def __init__(self, settings: str = "") -> None:
         """`settings` are further lines for rabbitmq.conf."""
         server = shutil.which("rabbitmq-server")
+        if server == "/usr/sbin/rabbitmq-server":  # a wrapper, which would run it as another user
+            server = shutil.which("/usr/lib/rabbitmq/bin/rabbitmq-server")
         if server is None:
             raise ConfigError(
                 "--broker local needs rabbitmq-server (4.x) on the PATH; or give an amqp:// URL"
@@ -35,7 +37,6 @@ class LocalBroker:
             f"listeners.tcp.1 = 127.0.0.1:{port}\n"
             "distribution.listener.interface = 127.0.0.1\n"
             f"default_user = daqmill\ndefault_pass = {password}\n"
-            "deprecated_features.permit.transient_nonexcl_queues = false\n"
             f"{settings}\n"
         )
         (self._folder / "plugins").write_text("[].\n")
@@ -47,6 +48,8 @@ class LocalBroker:
             "RABBITMQ_DIST_PORT": str(cluster),
             "RABBITMQ_NODENAME": "daqmill@localhost",
             "RABBITMQ_CONFIG_FILE": str(self._folder / "rabbitmq.conf"),
+            "RABBITMQ_CONF_ENV_FILE": str(self._folder / "none"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._folder / "none.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self._folder / "data"),
             "RABBITMQ_PID_FILE": str(self._folder / "pid"),

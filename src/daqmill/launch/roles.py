@@ -20,7 +20,7 @@ def needed(config: Config, plan: Plan) -> list[str]:
     for role, pool in dict.fromkeys((stage.role, stage.pool) for stage in plan.stages):
         count = config.replicas.get(pool, mappers if pool == "mapper" else 1)
         roles += [role if pool == role else f"{role}:{pool}"] * count
-    return [*roles, "tap"]
+    return [*roles, "tap", *(f"tap:{name}" for name in config.writers)]
 
 
 def expand(names: list[str], config: Config, plan: Plan, spares: bool = False) -> list[str]:

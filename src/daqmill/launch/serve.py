@@ -21,6 +21,7 @@ from daqmill.engine.watchdog import Watchdog
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
 from daqmill.monitor.access import LOOPBACK, is_loopback
+from daqmill.sources.clocks import check_clocks
 
 if TYPE_CHECKING:
     from daqmill.monitor.api import Scaler
@@ -46,6 +47,7 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
+    check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None

@@ -28,7 +28,7 @@ def rename(source: Path, target: Path) -> None:
 
 def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
     """Write contiguous buffers end to end, and return where they stop."""
-    views = [view for view in map(memoryview, pieces) if view.nbytes]
+    views = [view for piece in pieces if (view := memoryview(piece)).nbytes]
     first = 0
     while first < len(views):
         written = os.pwritev(descriptor, views[first : first + _IOV_MAX], at)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from daqmill.batch import Batch
-from daqmill.config.section import AnyCase, Name, Section
+from daqmill.config.section import AnyCase, Listed, Name, Section
 
 if TYPE_CHECKING:
     from daqmill.config.schema import Config
@@ -48,6 +48,7 @@ class RunInfo:
     started: float  # Unix time
     config: "Config"
     controlled: bool = False  # run control started it
+    roles: tuple[str, ...] = ("atp",)  # of the stages that a slice passes
 
 
 class Output(Section):
@@ -56,10 +57,11 @@ class Output(Section):
     format: Annotated[str, AnyCase]
     level: Name = "event"
     """The level whose events are the rows."""
-    collections: tuple[str, ...] | None = None
+    collections: Annotated[tuple[str, ...], Listed] | None = None
     """The collections to write; all by default."""
     select: str | tuple[str, ...] | None = None
-    """"accepted", "all" or trigger names; required once there are triggers."""
+    """"accepted", "all", or names of triggers and of kinds such as "scaler"; required once there
+    are triggers."""
 
     def wanted(self, available: list[str], config: "Config") -> list[str]:
         """Which of the collections at its level this output writes.

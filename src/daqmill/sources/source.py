@@ -83,12 +83,14 @@ class Source(Section):
     collection: Name | None = None
     """The collection that the rows go to; `hits` or `fragments` by default."""
     buffer: Size | None = None
-    """What the SEB may hold; by default a share of 1 GB, between 32 MB and 256 MB."""
+    """What the SEB may hold; by default a share of 800 MB, between 32 MB and 256 MB."""
     timeout: Duration = 5 * SECOND
     """How long a live source may be silent, while others send, before building goes on."""
 
     # The one value of `build.by` that the format has keys for, if it has not both.
     only_by: ClassVar[str | None] = None
+    # The keys on which all sources of the format must agree, when building by number.
+    agreed: ClassVar[tuple[str, ...]] = ()
 
     _folder: Path = PrivateAttr()
     _by: str = PrivateAttr()

@@ -10,7 +10,7 @@ from daqmill.sources.decoder import Decoder, Window, damage_of, step
 from daqmill.sources.links import Link
 from daqmill.sources.source import Chunk, Damage
 
-WAIT_SECONDS = 0.01
+WAIT_SECONDS = 0.025
 
 
 def restart_gaps(where: str, position: Any) -> tuple[str, ...]:

@@ -7,8 +7,17 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Step(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WRITING: _ClassVar[Step]
+    FINISHED: _ClassVar[Step]
+    SETTLED: _ClassVar[Step]
+WRITING: Step
+FINISHED: Step
+SETTLED: Step
+
 class Envelope(_message.Message):
-    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat")
+    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +33,9 @@ class Envelope(_message.Message):
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
     run: Run
     sender: str
     payload: Payload
@@ -39,7 +51,10 @@ class Envelope(_message.Message):
     committed: Committed
     state: State
     heartbeat: Heartbeat
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+    offer: Offer
+    orders: Orders
+    written: Written
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("number", "started")
@@ -164,6 +179,61 @@ class Committed(_message.Message):
     status: str
     events: int
     def __init__(self, key: _Optional[int] = ..., seconds: _Optional[float] = ..., status: _Optional[str] = ..., events: _Optional[int] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("slice", "epoch")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    epoch: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Orders(_message.Message):
+    __slots__ = ("process", "epoch", "states", "committed", "known", "slices", "step")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    epoch: int
+    states: str
+    committed: int
+    known: _containers.RepeatedScalarFieldContainer[int]
+    slices: _containers.RepeatedCompositeFieldContainer[Numbered]
+    step: Step
+    def __init__(self, process: _Optional[str] = ..., epoch: _Optional[int] = ..., states: _Optional[str] = ..., committed: _Optional[int] = ..., known: _Optional[_Iterable[int]] = ..., slices: _Optional[_Iterable[_Union[Numbered, _Mapping]]] = ..., step: _Optional[_Union[Step, str]] = ...) -> None: ...
+
+class Numbered(_message.Message):
+    __slots__ = ("start", "built")
+    class BuiltEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    START_FIELD_NUMBER: _ClassVar[int]
+    BUILT_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    built: _containers.ScalarMap[str, int]
+    def __init__(self, start: _Optional[int] = ..., built: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Written(_message.Message):
+    __slots__ = ("process", "epoch", "start", "states", "step")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    epoch: int
+    start: int
+    states: str
+    step: Step
+    def __init__(self, process: _Optional[str] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., states: _Optional[str] = ..., step: _Optional[_Union[Step, str]] = ...) -> None: ...
 
 class State(_message.Message):
     __slots__ = ("phase", "anchor", "end", "failure", "terms", "pauses")

@@ -12,19 +12,26 @@ VERSION = 1
 # A mark, the version, and the sizes of the description and the frames.
 _HEAD = struct.Struct("<3sBIQ")
 _MAX_BYTES = 1 << 32
+END_MARK = bytes(_HEAD.size)
+
+
+def pieces(value: Any) -> list[codec.Frame]:
+    """A record. Its first piece is as long as END_MARK, which reads as the end of the file."""
+    frames = codec.encode(value)
+    head, body = codec.described(frames).SerializeToString(), codec.padded(frames)
+    return [_HEAD.pack(b"DQM", VERSION, len(head), sum(map(len, body))), head, *body]
 
 
 def write(file: IO[bytes], value: Any) -> None:
-    frames = codec.encode(value)
-    head, body = codec.described(frames).SerializeToString(), codec.padded(frames)
-    file.write(_HEAD.pack(b"DQM", VERSION, len(head), sum(map(len, body))) + head)
-    file.writelines(body)
+    file.writelines(pieces(value))
     file.flush()
 
 
 def read(file: IO[bytes]) -> Any:
     """The next value. Raises EOFError at the end or in a torn record, and Corrupt in a bad one."""
-    mark, version, head, size = _HEAD.unpack(_exactly(file, _HEAD.size))
+    if (start := _exactly(file, _HEAD.size)) == END_MARK:
+        raise EOFError
+    mark, version, head, size = _HEAD.unpack(start)
     if (mark, version) != (b"DQM", VERSION) or head + size > _MAX_BYTES:
         raise codec.Corrupt(f"not a record of version {VERSION}")
     try:

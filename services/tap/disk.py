@@ -1,0 +1,22 @@
+"""What a tap says when it cannot write."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from daqmill.errors import RunError
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = folder.resolve()
+        disk = next(path for path in (folder, *folder.parents) if path.is_mount())
+        raise RunError(
+            f"cannot write {error.filename or folder}: {error.strerror} (the disk at {disk} "
+            f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
+            "safe; `daqmill run --resume` goes on from there"
+        ) from None

@@ -1,0 +1,41 @@
+"""The spool of a live source gives back what was appended, whatever its files held before."""
+
+import pytest
+from daqmill.services.seb import spool
+from daqmill.services.seb.spool import Spool
+
+
+def replayed(folder, position):
+    again = Spool(folder, 500, position)
+    return again, list(iter(again.replay, None))
+
+
+@pytest.mark.parametrize("size", [lambda n: 100, lambda n: n * 37 % 300])
+def test_files_are_used_again_and_nothing_old_comes_back(tmp_path, size):
+    writer, start, held = Spool(tmp_path, 500, None), [0, 0], []
+    for number in range(60):
+        held.append(bytes([number]) * size(number))
+        writer.append(held[-1])
+        if number % 7 == 6:
+            start, held = writer.position, []
+            writer.trim(start)
+        reader, found = replayed(tmp_path, start)
+        reader.close()
+        assert found == held
+    writer.close()
+    assert len(list(tmp_path.iterdir())) < 6 < writer.position[0]
+
+
+def test_a_record_without_its_head_is_not_there_and_is_written_over(tmp_path, monkeypatch):
+    writer, write_at = Spool(tmp_path, 500, None), spool.write_at
+    writer.append("whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(spool, "write_at", lambda *a: write_at(*a) if len(a[1]) > 1 else 0)
+        writer.append("the process dies before this has its head" * 3)
+    writer.close()
+    successor, found = replayed(tmp_path, None)
+    successor.append("next")
+    successor.close()
+    reader, later = replayed(tmp_path, None)
+    reader.close()
+    assert (found, later) == (["whole"], ["whole", "next"])
