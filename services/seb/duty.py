@@ -129,7 +129,7 @@ class Seb(Duty):
         order = Order(anchor)
         if self._live and reading and not reading.replayed and anchor is not None:
             finish = state.HasField("end") and self._silence.drained(state.end)
-            order = Order(anchor, *self._silence.floor(), finish)
+            order = Order(anchor, *self._silence.floor(), finish, self._silence.quiet)
         self._busy = True
         self._post.work(
             "read", partial(self._intake.read, order), partial(self._got, self._post.now)

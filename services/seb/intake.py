@@ -5,7 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 from daqmill.config.schema import Config
 from daqmill.folders import lock, run_folder, state_folder
@@ -21,6 +21,8 @@ from .spool import Spool
 _LIVE_BYTES, _FIRST_BYTES, _MOST_BYTES = 4 << 20, 1 << 20, 16 << 20
 # After this many chunks without a physics event, any event's key will do as the first.
 _PATIENCE = 4
+# What the sorter is fed: a chunk, and the floor, absence and quiet of an Order.
+_Record: TypeAlias = tuple[Chunk, int, bool, float]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Order:
     floor: int = START
     absent: bool = False
     finish: bool = False  # a live source is not to be waited for any longer
+    quiet: float = 0.0  # the seconds for which it has been listened to in vain
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Intake:
             self._size, position = position
         self._position = position
         self._reader: Reader | None = None
-        self._backlog: deque[tuple[Chunk, int, bool]] = deque()
+        self._backlog: deque[_Record] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
 
     def read(self, order: Order) -> Reading:
@@ -81,10 +84,10 @@ class Intake:
         heard = False
         waiting = self._decided and not self._started and not self._source.live
         if not self._ended and not waiting:
-            chunk, floor, absent = self._next(order)
+            chunk, floor, absent, _ = record = self._next(order)
             heard, self._ended = len(chunk.rows) > 0, chunk.last
             if _eventful(chunk, floor):
-                self._backlog.append((chunk, floor, absent))
+                self._backlog.append(record)
             if not self._decided:
                 insist = chunk.last or absent or len(self._backlog) >= _PATIENCE
                 self._first = self._sorter.counter.first_value(chunk.rows, insist)
@@ -93,8 +96,8 @@ class Intake:
         if self._decided and not self._started and order.anchor is not None:
             self._start(order.anchor)
         while self._started and self._backlog:
-            chunk, floor, absent = self._backlog.popleft()
-            steps.append((self._sorter.feed(chunk, floor, absent), chunk.progress))
+            record = self._backlog.popleft()
+            steps.append((self._sorter.feed(*record), record[0].progress))
         if self._started and self._ended and not steps:
             ending = Chunk(self.template, self._sorter.position, last=True)
             steps.append((self._sorter.feed(ending), 1.0))
@@ -104,7 +107,7 @@ class Intake:
             self._keyless,
             heard,
             counter.pending,
-            sum(chunk.rows.nbytes for chunk, _, _ in self._backlog),
+            sum(chunk.rows.nbytes for chunk, *_ in self._backlog),
             self._ended,
             replayed=self._reader is None,
         )
@@ -123,9 +126,9 @@ class Intake:
             counter.start_at(anchor.key)
         self._started = True
 
-    def _next(self, order: Order) -> tuple[Chunk, int, bool]:
+    def _next(self, order: Order) -> _Record:
         if self._spool is None:
-            return self._from_file(), START, False
+            return self._from_file(), START, False, 0.0
         record = None if self._reader else self._spool.replay()
         if record is None:
             chunk = self._open().read(self._size)
@@ -134,13 +137,13 @@ class Intake:
             floor = order.floor if order.floor > self._sorter.watermark else START
             if order.absent and len(chunk.rows):
                 floor = START
-            record = (chunk, floor, order.absent and floor > START)
+            record = (chunk, floor, order.absent and floor > START, order.quiet)
             if not _eventful(chunk, floor):
                 return record
             self._spool.append(record)
-        chunk, floor, absent = record
+        chunk, floor, absent, quiet = record
         self._position = chunk.position
-        return replace(chunk, position=[self._spool.position, chunk.position]), floor, absent
+        return replace(chunk, position=[self._spool.position, chunk.position]), floor, absent, quiet
 
     def _from_file(self) -> Chunk:
         """Chunks grow while their rows fit. The position has the size, so that they repeat."""

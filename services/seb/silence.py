@@ -22,7 +22,7 @@ class Silence:
         self._by_clock = config.build.by == "number" and source.disorder is None
         self._expected = config.build.by == "number" and source.role != "optional"
         self._tops: deque[tuple[float, int]] = deque()
-        self._now = self._quiet = self._left_behind = self._beam_until = 0.0
+        self._now = self.quiet = self._left_behind = self._beam_until = 0.0
         self._lead, self._top = START, START
         self._pressed = False
 
@@ -33,7 +33,7 @@ class Silence:
 
     def listened(self, seconds: float, heard: bool, top: int | None) -> None:
         self._now += seconds
-        self._quiet = 0.0 if heard else self._quiet + seconds
+        self.quiet = 0.0 if heard else self.quiet + seconds
         if top is not None and top > self._top:
             self._top = top
             self._tops.append((self._now, top))
@@ -59,4 +59,4 @@ class Silence:
     def drained(self, end: int) -> bool:
         """Whether a source has had its time to send all rows below the run's end."""
         behind = self._expected and self._top + 1 < end
-        return self._quiet > (self._timeout if behind else _DISORDER_SECONDS)
+        return self.quiet > (self._timeout if behind else _DISORDER_SECONDS)

@@ -25,6 +25,8 @@ from daqmill.wire.codec import lean
 OVERHEAD = 1024
 _WINDOW_STEPS = 64
 _LISTED = 20
+# A pause is not timed well enough to count shorter turns.
+_LEAST_TURN = SECOND // 2
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,16 @@ class Sorter:
             self.watermark, self._middle, self._bytes = checkpoint["keys"]
             self.position = checkpoint["position"]
 
-    def feed(self, chunk: Chunk, floor: int = START, absent: bool = False) -> Step:
-        """A live source's SEB may raise the watermark to `floor`, calling the source `absent`."""
+    def feed(
+        self, chunk: Chunk, floor: int = START, absent: bool = False, quiet: float = 0.0
+    ) -> Step:
+        """A live source's SEB may raise the watermark to `floor`, calling the source `absent`.
+
+        It had heard nothing for `quiet` seconds before this chunk.
+        """
         before, position = self._checkpoint(), self.watermark
+        if self._by_time and len(chunk.rows) and self.report["read"]:
+            chunk = self._after_pause(chunk, int(quiet * SECOND))
         runs, asides = list[Rows](), self._note(chunk)
         rows = self._good_rows(chunk.rows, before, asides)
         if len(rows):
@@ -122,6 +131,16 @@ class Sorter:
             self.report,
             self._suspects[0].before if self._suspects else self._checkpoint(),
         )
+
+    def _after_pause(self, chunk: Chunk, pause: int) -> Chunk:
+        """A clock's counter goes on turning, so the pause tells which turn it is in."""
+        turn = self.counter.turn
+        if 4 * pause > turn:
+            self.counter.expect(self._middle + pause)
+        if 2 * pause > turn and turn < _LEAST_TURN:
+            gap = f"after a pause of {pause / SECOND:.2f} s, its times may be whole turns off"
+            return replace(chunk, gaps=(*chunk.gaps, f"{gap}; its counter is too narrow"))
+        return chunk
 
     def _checkpoint(self) -> dict[str, Any]:
         return {

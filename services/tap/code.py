@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from daqmill.components.user_files import imported_from
 from daqmill.config.schema import Config
 
 NAME = "code"
@@ -18,12 +19,8 @@ def keep_code(config: Config, folder: Path) -> None:
     homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {""}
     files = {(config.folder / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")}
     beside = {path.parent for path in files}
-    roots = {entry for entry in sys.path if Path(entry).resolve() in beside}
-    for name, module in list(sys.modules.items()) if files else ():
-        origin = str(getattr(module, "__dict__", {}).get("__file__"))
-        ending = f"/{name.replace('.', '/')}{'/__init__' * origin.endswith('/__init__.py')}.py"
-        if origin.endswith(ending) and origin.removesuffix(ending) in roots:
-            files.add(Path(origin).resolve())
+    for entry in (entry for entry in sys.path if Path(entry).resolve() in beside):
+        files |= {path.resolve() for path in imported_from(Path(entry)).values()}
     top = os.path.commonpath(beside) if beside else ""
     copies = {Path(os.path.relpath(path, top)): path for path in files if path.is_relative_to(top)}
     for home in homes:

@@ -194,6 +194,7 @@ def test_amqps_works_and_checks_the_certificate(tmp_path, monkeypatch):
     config = write_config(tmp_path, experiment("number", events=1000) | {"transport": "broker"})
     with LocalBroker(settings) as local:
         url = f"{local.url.replace('amqp:', 'amqps:').rpartition(':')[0]}:{port}/"
+        wait_for(lambda: port in [c.laddr.port for c in psutil.net_connections()])
         with pytest.raises(daqmill.ConfigError, match="certificate is not trusted"):
             daqmill.run(config, broker=url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))

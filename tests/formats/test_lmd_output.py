@@ -71,6 +71,15 @@ def test_events_come_out_byte_for_byte(events):
     assert LmdEncoder(configured(".")).encode(parsed(events))[0].tolist() == plain(events)[12:]
 
 
+def test_large_fragments_are_written_from_where_they_lie(tmp_path):
+    words = np.arange(9000).tolist()
+    events = [event(n, [subevent(s, words[n:]) for s in range(n % 5)]) for n in range(1, 400)]
+    table = parsed(events)
+    pieces = LmdEncoder(configured(".")).encode(table)
+    assert np.shares_memory(pieces[1], table.collections["fragments"].blocks[0])
+    assert written(tmp_path, events).read_bytes() == packed(plain(events))
+
+
 def test_a_file_has_the_header_that_dabc_wants(tmp_path):
     assert written(tmp_path, simple(9)).read_bytes() == packed(plain(simple(9)))
 

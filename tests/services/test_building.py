@@ -239,3 +239,17 @@ def test_the_outermost_numbers_of_a_shuffled_file_are_not_taken_for_wild(tmp_pat
     events, run = build(tmp_path, "number", {"a": numbered([*numbers[:-9], 9000, *numbers[-9:]])})
     assert [event["key"] for event in events] == list(range(2000))
     assert [aside["data"]["key"] for aside in run.set_aside] == [9000]
+
+
+@pytest.mark.parametrize(("bits", "status"), [(30, "complete"), (27, "degraded")])
+def test_a_live_counter_is_followed_through_pauses_of_several_turns(tmp_path, bits, status):
+    clock, spills = Clock(), [0.0, 0.8, 4.1, 9.0]
+    times = [int(spill * 1e9) + 1000 * hit for spill in spills for hit in range(1, 20)]
+    script = [Readout(time % 2**bits, at=0.5 + time / 1e9) for time in times]
+    source = {"script": script, "clock": clock, "tick": "1 ns", "bits": bits}
+    run = World(configure(tmp_path, "time", {"a": source}, **GAP), clock=clock).run()
+    assert run.summary["status"] == status
+    if status == "complete":
+        assert run.table()["key"].to_pylist() == [1000 * time for time in times]
+    else:
+        assert "its counter is too narrow" in run.summary["warnings"][0]

@@ -109,7 +109,8 @@ def by_time(rng, clock=None):
         own = [Readout((t - offset) % 2**bits, energy=e) for t, i, e in hits if i == index]
         keys = {"tick": "1 ns", "bits": bits, "offset": f"{offset} ns"}
         script = shuffled(rng, own, rng.choice([0, 3]))
-        sources[name] = source(rng, script, clock, "25 us", **keys)
+        # A live counter is taken to go on turning with the wall clock, which these do not.
+        sources[name] = source(rng, script, clock if bits == 40 else None, "25 us", **keys)
     events = []
     for index, (time, source_index, energy) in enumerate(hits):
         if not index or time - hits[index - 1][0] > GAP:

@@ -74,18 +74,21 @@ def test_a_cut_gzip_file_gives_what_it_holds(tmp_path):
     assert keys(chunks(reader, 100_001, read[1].position)) == keys(read[2:])
 
 
-def test_mappings_hold_no_descriptor_and_go_with_their_rows(tmp_path):
+def test_mappings_share_one_descriptor_and_go_with_their_rows(tmp_path):
     (tmp_path / "a").write_bytes(counting(0, 10**6))
 
     def mappings():
         return Path("/proc/self/maps").read_text().count(str(tmp_path))
 
     read = chunks(records(tmp_path, "a"), 400_008)
-    assert mappings() > 0
-    assert not any(fd.resolve() == tmp_path / "a" for fd in Path("/proc/self/fd").iterdir())
+
+    def descriptors():
+        return sum(fd.resolve() == tmp_path / "a" for fd in Path("/proc/self/fd").iterdir())
+
+    assert mappings() > 1 == descriptors()
     assert np.array_equal(np.concatenate([c.rows.data["x"] for c in read]), np.arange(10**6))
     del read
-    assert mappings() == 0
+    assert mappings() == descriptors() == 0
 
 
 def test_a_file_that_shrank_or_went_fails_the_run(tmp_path):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import daqmill
@@ -35,14 +36,38 @@ def test_the_events_are_the_same_on_every_bus_transport_and_replica_count(tmp_pa
     config = write_config(tmp_path, tables)
     reference = daqmill.run(config)
     assert reference.summary["events"] > 29_000 > reference.summary["accepted"] > 0
-    pools = ["atp", "mapper"] + ["unfolder", "folder"] * (by == "time")
-    for url, transport in [(None, "auto"), (broker, "tcp"), (broker, "broker")]:
-        for replicas, size in [(1, "16 MB"), (3, "100 kB")]:
-            settings = [f"replicas.{pool}={replicas}" for pool in pools]
-            settings += [f"transport={transport}", f"build.slice_size={size}"]
-            run = daqmill.run(config, settings=settings, broker=url)
-            assert outputs(run) == outputs(reference), (url, settings)
-            assert run.summary["levels"] == reference.summary["levels"]
+    pools = ["atp", "mapper", "tap"] + ["unfolder", "folder"] * (by == "time")
+    for url, transport, replicas, size in [
+        (None, "auto", 3, "100 kB"),
+        (broker, "auto", 1, "16 MB"),
+        (broker, "tcp", 2, "100 kB"),
+        (broker, "broker", 2, "16 MB"),
+    ]:
+        settings = [f"replicas.{pool}={replicas}" for pool in pools]
+        settings += [f"transport={transport}", f"build.slice_size={size}"]
+        run = daqmill.run(config, settings=settings, broker=url)
+        assert outputs(run) == outputs(reference), (url, settings)
+        assert run.summary["levels"] == reference.summary["levels"]
+
+
+def test_several_taps_share_the_files_and_keep_one_order(tmp_path):
+    tables = experiment("number", events=20_000)
+    tables["build"]["slice_size"] = "100 kB"
+    tables["outputs"] = {f: {"format": f, "select": "accepted"} for f in ("lmd", "parquet")}
+    tables["processors"] = {"entries": {"use": f"{USER_CODE}:Entries", "select": "accepted"}}
+    tables["histograms"] = {"sizes": {"x": "size", "bins": 40, "range": [0, 40]}}
+    config = write_config(tmp_path, tables)
+    one, three = (daqmill.run(config, settings=[f"replicas.tap={n}"]) for n in (1, 3))
+    assert outputs(three) == outputs(one)
+    assert three.histograms == one.histograms
+    assert (
+        json.loads((three.folder / "entries.json").read_text())
+        == one.table("parquet")["entry"].to_pylist()
+    )
+    shares = [
+        pq.read_metadata(three.folder / f"parquet.{n}-0000.parquet").num_rows for n in range(3)
+    ]
+    assert min(shares) > 0 and sum(shares) == one.summary["accepted"]
 
 
 def test_a_payload_larger_than_the_brokers_limit_goes_through_it(tmp_path, broker):

@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import re
 import time
@@ -55,3 +56,18 @@ class Gated:
 
     def __call__(self, keys):
         return keys.key
+
+
+@daqmill.processor
+class Entries:
+    def begin(self, run):
+        self.state = []
+
+    def parallel(self, keys):
+        return keys.key
+
+    def ordered(self, results, keys):
+        self.state += keys.entry.tolist()
+
+    def end(self, run):
+        (run.folder / "entries.json").write_text(json.dumps(self.state))

@@ -1,6 +1,6 @@
 """Clusters of hits on adjacent channels."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import awkward as ak
 import numpy as np
@@ -17,7 +17,12 @@ _LAST = 2**63 - 1
 
 
 @factory(native=True, fields=("channel", "energy"))
-def clusters(hits: ak.Array, *, channel: str = "channel", energy: str = "energy") -> ak.Array:
+def clusters(
+    hits: ak.Array,
+    *,
+    channel: Annotated[str, "The field of integers that must be adjacent."] = "channel",
+    energy: Annotated[str, "The field to sum and to weight by."] = "energy",
+) -> ak.Array:
     """`source`, `energy`, `centroid` and `size` of each run of channels, by source and channel."""
     offsets, items = arrays.lists(hits.layout)
     channels, energies = arrays.column(items, channel), arrays.column(items, energy)

@@ -26,9 +26,15 @@ def _reach(gap: int, reach: int | None) -> int:
 
 @unfolder(native=True, reach=lambda gap, reach: _reach(gap, reach) + gap + 1)
 def gap(
-    keys: ak.Array, *, gap: Length, reach: Length | None = None, **collections: ak.Array
+    keys: ak.Array,
+    *,
+    gap: Annotated[Length, "The longest time between two hits of an event."],
+    reach: Annotated[
+        Length | None, "How far a chain is followed past a timeslice edge; 100 gaps by default."
+    ] = None,
+    **collections: ak.Array,
 ) -> dict[str, Any]:
-    """A chain across a timeslice edge stays whole unless it goes on to `reach` past the edge."""
+    """An event is a chain of hits, each at most `gap` after the one before."""
     timed = {name: Timed.of(hits) for name, hits in collections.items()}
     hits = merged(timed)
     start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")

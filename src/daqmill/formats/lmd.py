@@ -66,6 +66,8 @@ def _opening(data: U8) -> tuple[_State, int] | None:
 
 
 class LmdSource(EncodedSource):
+    """GSI's list-mode data, from files or MBS servers."""
+
     kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Annotated[str, AfterValidator(_label)]] = {}
     """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`. The same for
     all LMD sources, when building by number."""

@@ -108,15 +108,14 @@ class LmdEncoder(Encoder):
     def encode(self, table: Table) -> Sequence[Any]:
         fragments = _fragments(table)
         sizes = _sizes(fragments.offsets, fragments.rows, self._framed)
-        events = np.ascontiguousarray(table.key), self._triggers(table), sizes
-        rest: Any = fragments.rows, self._framed, *fragments.memory()
-        if self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table)):
-            headers = np.empty((len(table), EVENT_HEADER_WORDS), np.uint32)
-            _encode(*events, np.zeros_like(fragments.offsets), *rest, headers.ravel())
-            return _interleaved(headers, fragments)
-        out = np.empty(sizes.sum(), np.uint32)
-        _encode(*events, fragments.offsets, *rest, out)
-        return [out]
+        key, triggers = np.ascontiguousarray(table.key), self._triggers(table)
+        large = self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table))
+        # Without any rows, the kernel writes just the events' headers.
+        offsets = np.zeros_like(fragments.offsets) if large else fragments.offsets
+        out = np.empty(EVENT_HEADER_WORDS * len(table) if large else sizes.sum(), np.uint32)
+        rows, memory = fragments.rows, fragments.memory()
+        _encode(key, triggers, sizes, offsets, rows, self._framed, *memory, out)
+        return _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
 
     def _triggers(self, table: Table) -> U32:
         """Other formats number their trigger types otherwise; the kind of event is kept."""
@@ -129,5 +128,7 @@ class LmdEncoder(Encoder):
 
 
 class LmdOutput(RawFiles):
+    """Raw fragments in LMD files, as DABC and Go4 read them."""
+
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
         return LmdEncoder(run.config)

@@ -60,8 +60,8 @@ class Output(Section):
     collections: Annotated[tuple[str, ...], Listed] | None = None
     """The collections to write; all by default."""
     select: str | tuple[str, ...] | None = None
-    """"accepted", "all", or names of triggers and of kinds such as "scaler"; required once there
-    are triggers."""
+    """`"accepted"`, `"all"`, or names of triggers and of kinds such as `"scaler"`; required once
+    there are triggers."""
 
     def wanted(self, available: list[str], config: "Config") -> list[str]:
         """Which of the collections at its level this output writes.

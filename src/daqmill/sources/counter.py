@@ -27,6 +27,7 @@ class Counter:
         self._tick = source.tick if by_time else Fraction(1)
         self._offset, self._bits = in_keys(source.offset), source.bits
         disorder = None if source.disorder is None else in_keys(source.disorder)
+        self.turn = floor(2**self._bits * self._tick)  # in keys
         # In keys: the longest step that is believed on its own.
         self.jump = max(_JUMP_IN_NUMBERS, disorder or 0)
         if by_time:
@@ -98,6 +99,10 @@ class Counter:
 
     def start_at(self, key: int) -> None:
         self._now["last"] = self._now["top"] = self._now["bottom"] = self._ticks(key)
+
+    def expect(self, key: int) -> None:
+        """The next value is taken in the turn that is nearest to `key`."""
+        self._now["last"] = max(self._ticks(key), self._now["last"])
 
     def catch_up(self, key: int) -> None:
         """Other sources have come to `key`, so this counter has too, whatever it was last."""

@@ -71,15 +71,16 @@ class Source(Section):
     role: Annotated[Literal["required", "level1", "optional"], AnyCase] = "required"
     """By number: a level1 source defines which events exist; an optional one may skip triggers."""
     tick: Tick = Fraction(1)
-    """By time: the unit of the raw time stamp."""
+    """By time: the unit of the raw time stamp, or the clock's rate, unless the format knows it."""
     offset: int | str = 0
     """Added to every key: a time, or an integer when building by number."""
     origin: Origin | None = None
     """By time: the date and time at which the counter was zero, or "shared" with the others."""
     bits: Annotated[int, Field(ge=2, le=64)] = 64
-    """Where the counter wraps."""
+    """Where the counter wraps, unless the format knows it."""
     disorder: int | str | None = None
-    """How far out of order rows may be: a time, or an integer when building by number."""
+    """How far out of order rows may be: a time, or an integer when building by number. By default,
+    half the `buffer` for a file, and 1 s for a live source."""
     collection: Name | None = None
     """The collection that the rows go to; `hits` or `fragments` by default."""
     buffer: Size | None = None
