@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.timing import cpu_seconds
 from daqmill.launch.broker import LocalBroker, free_ports
 from tests.monitor.shifts import Up, chromium, crates, fetch
 from tests.system.stack import wait_for
@@ -40,16 +41,6 @@ class FrontEnd(threading.Thread):
             self.socket.sendall(np.array([1e9 * (self.last_sent - self._zero), mark], "<u8"))
             marked += mark
             time.sleep(0.005)
-
-
-def cpu_seconds(processes):
-    """The scheduler's own count, which is finer than clock ticks."""
-    total = 0
-    for process in processes:
-        for thread in Path(f"/proc/{process.pid}/task").iterdir():
-            with suppress(OSError):
-                total += int((thread / "schedstat").read_text().split()[0])
-    return total / 1e9
 
 
 def live(folder):

@@ -3,6 +3,8 @@
 import argparse
 import resource
 import time
+from contextlib import suppress
+from pathlib import Path
 
 
 def _cpu_seconds():
@@ -50,3 +52,13 @@ def heading(*cells):
     print()
     row(*cells)
     print("|---|" + "--:|" * (len(cells) - 1))
+
+
+def cpu_seconds(processes):
+    """The scheduler's own count, which is finer than clock ticks."""
+    total = 0
+    for process in processes:
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            with suppress(OSError):
+                total += int((thread / "schedstat").read_text().split()[0])
+    return total / 1e9

@@ -27,10 +27,11 @@ class _Flight:
 
 
 class Dispatch:
-    def __init__(self, pools: Sequence[str]) -> None:
-        """`pools` has the pool of each stage."""
-        self._pools = pools
+    def __init__(self, pools: Sequence[str], needed: Sequence[str]) -> None:
+        """`pools` has the pool of each stop of a slice; `needed` the other services' addresses."""
+        self._pools, self._needed = pools, needed
         self._beats: dict[str, tuple[float, str]] = {}
+        self._count()
         self._flights: dict[int, _Flight] = {}
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
         self.totals = dict.fromkeys(names, 0.0)
@@ -38,17 +39,25 @@ class Dispatch:
     def __len__(self) -> int:
         return len(self._flights)
 
+    def _count(self) -> None:
+        sizes = Counter(pool for _, pool in self._beats.values() if pool)
+        self.alive = len(self._beats)
+        self.absent = [name for name in self._needed if name not in self._beats]
+        self.absent += [pool for pool in dict.fromkeys(self._pools) if pool not in sizes]
+        self._room = len(self._pools) + 2 + 2 * max(sizes.values(), default=1)
+
     @property
     def has_room(self) -> bool:
         """Enough slices to keep every stage, and the largest pool, busy."""
-        sizes = Counter(pool for _, pool in self._beats.values() if pool)
-        return len(self) < len(self._pools) + 2 + 2 * max(sizes.values(), default=1)
+        return len(self) < self._room
 
     def add(self, cut: Cut, now: float) -> None:
         self._flights[cut.start] = _Flight(cut, cut.attempt, born=now)
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
-        self._beats[sender] = (now, beat.pool)
+        before, self._beats[sender] = self._beats.get(sender), (now, beat.pool)
+        if before is None or before[1] != beat.pool:
+            self._count()
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if sender == TAP:
@@ -70,14 +79,10 @@ class Dispatch:
             self.totals["bytes_total"] += flight.cut.size
         return [flight.cut for flight in flights]
 
-    def absent(self, addresses: Sequence[str]) -> list[str]:
-        """Those of `addresses`, and the pools, that nobody serves."""
-        alive = self._beats.keys() | {pool for _, pool in self._beats.values()}
-        return [name for name in dict.fromkeys([*addresses, *self._pools]) if name not in alive]
-
     def expire(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
         self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < DEAD}
+        self._count()
         travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
         for flight in self._flights.values():
             whole = all(name in self._beats for name in flight.route)

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 _ABSENT_LIMIT, _ABSENT_NOTICE = 600, 5
 # how long a jam must last to be believed; and how long the tap gets to close a failed run.
 _JAM_LIMIT, _CLOSING_LIMIT = 2, 3
+# Every service gets a copy of a Flush. All together get at most so many a second.
+_FLUSHES = 2000
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class Machine:
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
         self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
-        pools, self._taps = [stage.pool for stage in context.plan.stages], taps(config)
-        self._dispatch = Dispatch(pools + [TAP] * bool(config.writers))
         self._sebs = {seb_of(name): name for name in config.sources}
+        pools = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
+        self._dispatch = Dispatch(pools, [*taps(config), *self._sebs])
         self._live = [name for name, source in config.sources.items() if source.live]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
         self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
@@ -69,11 +71,11 @@ class Machine:
             self._state.anchor.CopyFrom(pb.Anchor(key=entry.anchor_key, source=entry.anchor_source))
         self._committed: int | None = None  # unknown until the tap has said
         self._events, self._view = 0, dict[str, Any]()
-        self._recording = self._stop_wanted = self._ending = False
+        self._recording = self._stop_wanted = self._ending = self._flush_wanted = False
         self._pause_wanted = bool(entry.pauses % 2)
         self._began = now - (opened.at - entry.started / 1e6)
         self._next_beat = self._complete_at = self._noticed_at = self._moved_at = now
-        self._failed_at = self._committed_at = now
+        self._failed_at = self._committed_at = self._next_flush = now
         for cut in opened.cuts:
             self._cutter.skip_to(cut.end, cut.last)
             self._dispatch.add(cut, now)
@@ -95,7 +97,7 @@ class Machine:
 
     @property
     def absent(self) -> list[str]:
-        return self._dispatch.absent([*self._taps, *self._sebs])
+        return self._dispatch.absent
 
     def status(self) -> dict[str, Any]:
         now = self._post.now
@@ -155,7 +157,7 @@ class Machine:
             self._cutter.skip_to(committed.key, committed.key == END)
             if cuts := self._dispatch.commit(committed.key, self._post.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
-            self._flush()
+            self._flush_wanted = True
         if committed.status:
             self._end(committed.status)
 
@@ -165,6 +167,8 @@ class Machine:
         return END if committed == END else max(committed - self._reach, START)
 
     def _flush(self) -> None:
+        self._flush_wanted = False
+        self._next_flush = self._post.now + self._dispatch.alive / _FLUSHES
         if self._committed is not None:
             self._post.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
@@ -176,6 +180,8 @@ class Machine:
             self._flush()
             for name in self._live:
                 self._post.send(seb_of(name), acknowledge=self._sources.acknowledge(name))
+        elif self._flush_wanted and now >= self._next_flush:
+            self._flush()
         if self._state.phase == pb.State.FAILED:
             if now > self._failed_at + _CLOSING_LIMIT:
                 self._end("failed")

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Buffer:
         self.checkpoint: dict[str, Any] | None = None
 
     def add(self, step: Step, progress: float | None) -> None:
-        marks = [mark for run in step.runs for mark in self._marks_of(run)]
+        marks = list(chain.from_iterable(map(self._marks_of, step.runs, step.sizes)))
         if step.asides:
             marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
         specials = [
@@ -62,8 +62,7 @@ class Buffer:
         if top < self.flushed:
             self.flush(self.flushed)
 
-    def _marks_of(self, run: Rows) -> list[tuple[int, int]]:
-        size = run.nbytes
+    def _marks_of(self, run: Rows, size: int) -> list[tuple[int, int]]:
         count = max(size // self._coarsest, min(size // _MARK_BYTES, len(run) // _MARK_ROWS))
         count = min(len(run), max(_MARKS_A_RUN, count))
         keys = run.key[np.arange(1, count + 1) * len(run) // count - 1]

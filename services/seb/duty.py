@@ -18,6 +18,8 @@ from .sorter import Step
 # Rows in one Data message, about.
 _PART_BYTES = 32 << 20
 _CHECKPOINT_SECONDS = 0.1
+# While they read on, all SEBs together announce at most so often a second.
+_ANNOUNCES = 1000
 
 
 class Seb(Duty):
@@ -36,6 +38,7 @@ class Seb(Duty):
         self._stop_at: int | None = None
         self._busy, self._closed = False, False
         self._heard_at, self._full_seconds = post.now, 0.0
+        self._announced: tuple[float, object] = (-1.0, None)
         self._saved: tuple[float, object] = (post.now, None)
         post.work("read", self._open, self._opened)
 
@@ -136,7 +139,6 @@ class Seb(Duty):
         )
 
     def _got(self, began: float, reading: Reading) -> None:
-        before = self._news()
         self._busy, self._reading = False, reading
         self._heard_at = self._post.now if reading.heard else self._heard_at
         for self._step, progress in reading.steps:
@@ -145,9 +147,11 @@ class Seb(Duty):
         top = self._step.top if self._step else None
         self._silence.listened(self._post.now - began, reading.heard, top)
         self._answer_stop()
-        if self._news() != before:
-            self._announce()
         self._read()
+        when, told = self._announced
+        due = self._post.now >= when + len(self._context.config.sources) / _ANNOUNCES
+        if self._news() != told and (due or not self._busy):
+            self._announce()
 
     def _news(self) -> tuple[object, ...]:
         start = self._reading and (self._reading.first, self._reading.keyless)
@@ -171,6 +175,7 @@ class Seb(Duty):
     def _announce(self) -> None:
         if self._reading is None:
             return
+        self._announced = (self._post.now, self._news())
         marks = self._buffer.marks(self._heard, self._watermark)
         announce = pb.Announce(
             key=self._watermark,
@@ -207,7 +212,7 @@ class Seb(Duty):
     def _flush(self, key: int) -> None:
         if key <= self._buffer.flushed:
             return
-        buffer, was_full = self._buffer, self._full
+        buffer = self._buffer
         buffer.flush(key)
         when, saved = self._saved
         due = self._post.now >= when + _CHECKPOINT_SECONDS
@@ -215,8 +220,6 @@ class Seb(Duty):
             self._saved = (self._post.now, buffer.checkpoint)
             save = partial(self._intake.save, buffer.checkpoint, buffer.recalled, buffer.flushed)
             self._post.work("read", save, ignore)
-        if was_full:
-            self._announce()
 
 
 def _in_parts(runs: list[Rows]) -> list[tuple[Rows, ...]]:

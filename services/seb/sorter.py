@@ -34,6 +34,7 @@ class Step:
     """What one chunk adds to the buffer."""
 
     runs: list[Rows]
+    sizes: list[int]  # of the runs
     asides: list[Aside]
     asides_at: int  # the key under which the asides travel
     watermark: int  # every row below this key is known
@@ -119,8 +120,10 @@ class Sorter:
         known = self.report["read"] > 0
         if known:
             self.report = self.report | {"worst_lateness": self.counter.worst}
+        whole = len(runs) == 1 and len(runs[0]) == len(rows) == len(chunk.rows)
         return Step(
             runs,
+            [chunk.rows.nbytes] if whole else [_share(run) for run in runs],
             asides,
             position,
             self.watermark,
@@ -253,6 +256,12 @@ class Sorter:
     def _set_aside(self, rows: Rows, cause: str, detail: str, asides: list[Aside]) -> None:
         if len(rows):
             asides.append(Aside(cause, self._name, detail, as_records(rows)))
+
+
+def _share(rows: Rows) -> int:
+    """The bytes of some of a chunk's rows. Its words must not count once for each such run."""
+    own = 4 * int(rows.data["size"].sum()) if rows.triggered else 0
+    return rows.nbytes - rows.words.nbytes + own
 
 
 def _where(rows: Rows, keep: Bool) -> Rows:

@@ -253,3 +253,12 @@ def test_a_live_counter_is_followed_through_pauses_of_several_turns(tmp_path, bi
         assert run.table()["key"].to_pylist() == [1000 * time for time in times]
     else:
         assert "its counter is too narrow" in run.summary["warnings"][0]
+
+
+@pytest.mark.parametrize("reach", [100, 1000])
+def test_heavy_disorder_does_not_fill_the_buffer(tmp_path, reach):
+    rng = random.Random(1)
+    numbers = sorted(range(8000), key=lambda number: number + reach * rng.random())
+    script = [Readout(number, ((0,) * 40,)) for number in numbers]
+    events, _ = build(tmp_path, "number", {"a": {"script": script, "buffer": "800 kB"}})
+    assert [event["key"] for event in events] == list(range(8000))

@@ -137,7 +137,8 @@ class Config(Components):
     @property
     def slice_size(self) -> int:
         """Each source costs two messages a slice, so several sources get larger slices."""
-        return self.build.slice_size or min(len(self.sources) + 1, 4) * 16 * 10**6
+        count = len(self.sources)
+        return self.build.slice_size or max(16 * min(count + 1, 4), 2 * min(count, 128)) * 10**6
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""
