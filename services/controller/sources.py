@@ -24,6 +24,8 @@ class Sources:
         self._all = {name: _Source() for name in config.sources}
         self._first_seen: float | None = None
         self._lead = START
+        self.frontier = START  # every row below this key is known
+        self.held = START  # the same, but lower while a restarted SEB gets its rows back
 
     def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
         """Returns the marks that are new."""
@@ -33,11 +35,13 @@ class Sources:
             self._first_seen = now
         if announce.HasField("top"):
             self._lead = max(self._lead, min(announce.key, announce.top + 1))
+        self.held = min([each.latest.key for each in self._all.values()])
         if self.misses(name):
             return []
         marks = zip(announce.mark_keys, announce.mark_bytes, strict=True)
         new = [mark for mark in marks if mark[0] >= source.heard]
         source.heard = max(source.heard, announce.key)
+        self.frontier = min([each.heard for each in self._all.values()])
         return new
 
     def misses(self, name: str) -> bool:
@@ -48,16 +52,6 @@ class Sources:
         pressed = any(s.latest.full or s.heard == END for s in self._all.values())
         heard = self._all[name].heard if self.misses(name) else None
         return Acknowledge(heard=heard, lead=self._lead, pressed=pressed)
-
-    @property
-    def frontier(self) -> int:
-        """Every row below this key is known."""
-        return min(source.heard for source in self._all.values())
-
-    @property
-    def held(self) -> int:
-        """As `frontier`, but lower while a restarted SEB gets its rows back."""
-        return min(source.latest.key for source in self._all.values())
 
     @property
     def stop_at(self) -> int | None:

@@ -17,7 +17,8 @@ from .sorter import Step
 
 # Rows in one Data message, about.
 _PART_BYTES = 32 << 20
-_CHECKPOINT_SECONDS = 0.1
+# Seconds between checkpoints. Only a checkpoint lets a live source's spool be used again.
+_FILE_CHECKPOINT, _LIVE_CHECKPOINT = 2.0, 0.1
 # While they read on, all SEBs together announce at most so often a second.
 _ANNOUNCES = 1000
 
@@ -215,7 +216,7 @@ class Seb(Duty):
         buffer = self._buffer
         buffer.flush(key)
         when, saved = self._saved
-        due = self._post.now >= when + _CHECKPOINT_SECONDS
+        due = self._post.now >= when + (_LIVE_CHECKPOINT if self._live else _FILE_CHECKPOINT)
         if self._intake and buffer.checkpoint and buffer.checkpoint is not saved and due:
             self._saved = (self._post.now, buffer.checkpoint)
             save = partial(self._intake.save, buffer.checkpoint, buffer.recalled, buffer.flushed)

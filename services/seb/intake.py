@@ -1,8 +1,11 @@
 """All of an SEB's I/O: the source, the spool and the checkpoint."""
 
+import os
 import shutil
+import threading
 import time
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -21,6 +24,8 @@ from .spool import Spool
 _LIVE_BYTES, _FIRST_BYTES, _MOST_BYTES = 4 << 20, 1 << 20, 16 << 20
 # After this many chunks without a physics event, any event's key will do as the first.
 _PATIENCE = 4
+# Files read at once by the SEBs of one process. More threads would only fight for the GIL.
+_READERS = threading.Semaphore(os.cpu_count() or 1)
 # What the sorter is fed: a chunk, and the floor, absence and quiet of an Order.
 _Record: TypeAlias = tuple[Chunk, int, bool, float]
 
@@ -51,7 +56,7 @@ class Reading:
 class Intake:
     def __init__(self, config: Config, name: str, run: int) -> None:
         self._config, self._source = config, config.sources[name]
-        self._most = max(min(_MOST_BYTES, config.buffer(name) // 16), 1)
+        self._most = max(min(_MOST_BYTES, config.buffer(name) // 8), 1)
         self._size = min(_LIVE_BYTES if self._source.live else _FIRST_BYTES, self._most)
         self._folder = state_folder(run_folder(config.output, run)) / f"seb-{name}"
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -81,6 +86,10 @@ class Intake:
 
     def read(self, order: Order) -> Reading:
         """Take one chunk. A live source is read on even while the anchor is unknown."""
+        with nullcontext() if self._source.live else _READERS:
+            return self._read(order)
+
+    def _read(self, order: Order) -> Reading:
         heard = False
         waiting = self._decided and not self._started and not self._source.live
         if not self._ended and not waiting:
