@@ -20,7 +20,7 @@ log: text  # or json
 services:
   # No CPU limit: a throttled service misses its heartbeats, and its slices are done again.
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 512Mi}
     limits: {memory: 2Gi}
   nodeSelector: {}
   tolerations: []
@@ -39,7 +39,7 @@ services:
     seccompProfile: {type: RuntimeDefault}
   terminationGracePeriodSeconds: 60
 
-# `storage` also takes `className`, or `existingClaim` in place of both.
+# `storage` also takes `className` and `accessMode`, or `existingClaim` in place of size and class.
 controller:
   storage: {size: 1Gi}
 tap:

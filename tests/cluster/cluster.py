@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/daqmill"
 HELM = ROOT / ".tools/helm/bin/helm"
 # So that two releases fit on a small node.
-SMALL = {"resources": {"requests": {"cpu": "20m"}}}
+SMALL = {"resources": {"requests": {"cpu": "20m", "memory": "256Mi"}}}
 
 
 def call(*command, check=True, input=None):

@@ -140,6 +140,18 @@ def test_broken_code_is_mended_by_an_upgrade_and_a_new_release_goes_on_counting(
         wait_for(lambda: not namespace.get("pods")["items"])
 
 
+def test_two_taps_write_one_run_and_outlast_the_loss_of_one(namespace):
+    config = experiment(namespace.folder, "a", {"seconds": 0}, events="endless", rate=2000)
+    release = install(namespace, config, settings=["replicas.tap=2"])
+    release.daqmill("start")
+    release.wait_for_commits()
+    namespace.kubectl("delete", "pod", "daq-writer-1-0", "--now")
+    release.wait_for_commits()
+    run = release.stop()
+    assert {path.name[:8] for path in run.folder.glob("*.parquet")} == {"events.0", "events.1"}
+    assert_true(run, config)
+
+
 def test_mappers_follow_the_load(namespace):
     # For its first 40 s, the run has work for three mappers.
     slow = {"seconds": 3e-3, "until": 40_000}

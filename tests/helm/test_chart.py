@@ -23,6 +23,7 @@ EXAMPLES = [
     if not path.with_name("pyproject.toml").exists()
 ]
 SIMULATED = 'build.by = "time"\nsources.a.format = "simulator"\n'
+OUTPUT = 'outputs.slices = { format = "parquet", level = "timeslice" }\n'
 UDP = """build.by = "time"
 [sources.card]
 format = "records"
@@ -158,6 +159,21 @@ def test_a_pool_has_its_own_resources_and_the_configuration_s_replicas():
         policy = json.loads(deployment["metadata"]["annotations"]["daqmill/scaling"])
         assert (policy["least"], policy["most"]) == bounds
         assert "replicas" not in deployment["spec"]
+
+
+@pytest.mark.parametrize("mode", ["ReadWriteOnce", "ReadWriteMany"])
+def test_several_taps_share_one_volume_and_if_need_be_its_node(mode, tmp_path):
+    objects = render(
+        config=SIMULATED + OUTPUT + "replicas.tap = 2", tap={"storage": {"accessMode": mode}}
+    )
+    config, found = configuration(objects, tmp_path), pods(objects)
+    assert set(roles.needed(config, compile_plan(config))) == found.keys() > {"tap:0", "tap:1"}
+    (claim,) = objects["StatefulSet", "daq-tap"]["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["accessModes"] == [mode]
+    shared = {"name": "data", "persistentVolumeClaim": {"claimName": "data-daq-tap-0"}}
+    assert shared in found["tap:0"]["volumes"] and shared in found["tap:1"]["volumes"]
+    together = {role for role, pod in found.items() if pod["affinity"]}
+    assert together == ({"tap", "tap:0", "tap:1"} if mode == "ReadWriteOnce" else set())
 
 
 def test_only_the_controller_reaches_the_api_and_only_for_its_own_deployments():

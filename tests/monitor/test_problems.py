@@ -33,6 +33,7 @@ def of_b(**keys):
         (of_b(health="full"), "buffer of source b is nearly full"),
         (of_b(lost_rate=2), "Source b is losing data"),
         ({"absent": ["seb.b"]}, "The SEB of source b does not answer"),
+        ({"absent": ["tap.1"]}, "The tap service 1 does not answer"),
         ({"absent": ["tap", "atp"], "broker_connected": False}, "no connection to the broker"),
         ({"stalled_seconds": 75}, "Nothing has been written for 1 min 15 s"),
         ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed. The failures are in fit"),

@@ -24,10 +24,8 @@ What the chart reads from the run configuration, as JSON:
   {{- $partition := regexReplaceAll "^([0-9])" (replace "." "_" .Release.Name) "r${1}" | trunc 48 -}}
   {{- $settings = append $settings (printf "partition=%q" $partition) -}}
 {{- end -}}
-{{- $services := list -}}
-{{- range list "controller" "tap" -}}
-  {{- $services = append $services (dict "part" . "role" . "own" (list (get $.Values .))) -}}
-{{- end -}}
+{{- $taps := include "daqmill.taps" (list $ ((include "daqmill.lower" ($top.replicas | default dict) | fromJson).tap | default 1 | int)) -}}
+{{- $services := concat (list (dict "part" "controller" "role" "controller" "own" (list .Values.controller))) (fromJsonArray $taps) -}}
 
 {{- $sources := required "config: it has no [sources]; give it with --set-file config=FILE" $top.sources -}}
 {{- range $name, $_ := .Values.sources -}}
@@ -80,6 +78,27 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- $checksum := list $files $settings | toJson | sha256sum -}}
 {{- dict "files" $files "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
+{{- end -}}
+
+{{/* From (list $ COUNT): the tap and, if there are to be several, the writers that share its volume. */}}
+{{- define "daqmill.taps" -}}
+{{- $count := last . -}}
+{{- $ := first . -}}
+{{- $own := list $.Values.tap -}}
+{{- $writers := list -}}
+{{- if gt $count 1 -}}
+  {{- if ne $.Values.tap.storage.accessMode "ReadWriteMany" -}}
+    {{- $labels := dict "app.kubernetes.io/instance" $.Release.Name "daqmill/role" "tap" -}}
+    {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $labels) -}}
+    {{- $own = append $own (dict "affinity" (dict "podAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (list $together)))) -}}
+  {{- end -}}
+  {{- $claim := $.Values.tap.storage.existingClaim | default (printf "data-%s-0" (include "daqmill.name" (list $ "tap"))) -}}
+  {{- range until $count -}}
+    {{- $shared := append $own (dict "storage" (dict "existingClaim" $claim)) -}}
+    {{- $writers = append $writers (dict "part" (print "writer-" .) "role" (print "tap:" .) "own" $shared) -}}
+  {{- end -}}
+{{- end -}}
+{{- prepend $writers (dict "part" "tap" "role" "tap" "own" $own) | toJson -}}
 {{- end -}}
 
 {{/* Pods whose volume is wrong would wait for it, and say so only in their events. */}}

@@ -40,7 +40,7 @@ spec:
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
-        accessModes: [ReadWriteOnce]
+        accessModes: [{{ $values.storage.accessMode | default "ReadWriteOnce" }}]
         resources: {requests: {storage: {{ $values.storage.size }}}}
         {{- if hasKey $values.storage "className" }}
         storageClassName: {{ $values.storage.className | quote }}

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from daqmill.config.schema import MAX_REPLICAS
 from daqmill.config.units import SECOND, Duration
 from daqmill.engine.loop import Engine
-from daqmill.engine.service import CONTROLLER, Command
+from daqmill.engine.service import CONTROLLER, TAP, Command
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.monitor.observer import Observer
 from daqmill.wire.messages_pb2 import Terms
@@ -86,6 +86,8 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
     @router.post("/api/scale")
     def scale(body: Scale) -> Any:
         pools = {stage.pool for stage in observer.context.plan.stages}
+        if body.pool == TAP:
+            raise ConfigError("taps cannot be scaled; set replicas.tap, and restart the services")
         if body.pool not in pools:
             raise ConfigError(f"there is no pool {body.pool!r}; {suggest(body.pool, pools)}")
         if scaler is None:

@@ -191,7 +191,7 @@ def _source(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
 
 
 def _box(name: str, job: str, lines: list[str], absent: list[str]) -> Html:
-    down = name in absent
+    down = any(address.partition(".")[0] == name for address in absent)
     figures = [_badge("DOWN", "bad")] if down else [tag("div", line) for line in lines]
     return tag("div", tag("b", name), tag("small", job), *figures, class_="box")
 

@@ -26,8 +26,8 @@ def _of_services(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "broker", "There is no connection to the broker. Building waits for it."
         return
     for name in status["absent"]:
-        role, _, source = name.partition(".")
-        who = f"SEB of source {source}" if source else f"{role} service"
+        role, _, which = name.partition(".")
+        who = f"SEB of source {which}" if role == "seb" else f"{role} service {which}".rstrip()
         yield f"absent {name}", f"The {who} does not answer. Building waits for it."
 
 
