@@ -8,8 +8,6 @@ import numpy as np
 from pydantic import model_validator
 
 from daqmill.batch import Table
-from daqmill.components.schedule import schedule
-from daqmill.components.wiring import wire
 from daqmill.config.section import AnyCase
 from daqmill.errors import RunError
 from daqmill.formats import prdf_buffers as buffers
@@ -37,7 +35,7 @@ class PrdfEncoder(Encoder):
     def __init__(self, output: "PrdfOutput", run: RunInfo) -> None:
         self._output = output
         self._own = np.array([source.format == "prdf" for source in run.config.sources.values()])
-        self._stages = np.array([STAGES[role] << 28 for role in _roles(run)], np.uint32)
+        self._stages = np.array([STAGES[role] << 28 for role in (*run.roles, "tap")], np.uint32)
         # For events in which no PRDF source has a part.
         self._header = [EVENT_HEADER_WORDS, 0, 0, run.number, int(run.started), UNIX_TIME, 0, 0]
         # PRDF and MBS front ends send begin and end events of their own.
@@ -110,12 +108,6 @@ class PrdfEncoder(Encoder):
             pieces += buffers.pack(events, last + 1 - first, marker, self._output.compression)
             first, start = last + 1, ends[last]
         return pieces
-
-
-def _roles(run: RunInfo) -> list[str]:
-    """The services that every event passes after its SEBs."""
-    legs, _ = schedule(wire(run.config))
-    return [*(leg.pool if leg.pool in STAGES else "mapper" for leg in legs), "tap"]
 
 
 class PrdfOutput(RawOutput, FileOutput):
