@@ -6,18 +6,18 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peers, runs
+from benchmarks import peers, plot, runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.launch.broker import LocalBroker
 
-# Each input is 1 to 2.4 GB.
-PAYLOADS = {"64 B": (64, 3_000_000), "1 kB": (1024, 500_000), "50 kB": (50_000, 12_000)}
-HITS = {8: 6_000_000, 200: 400_000}
+# Each input is 1.5 to 4.8 GB.
+PAYLOADS = {"64 B": (64, 8_000_000), "1 kB": (1024, 1_000_000), "50 kB": (50_000, 24_000)}
+HITS = {8: 12_000_000, 200: 800_000}
 
 
 class Report:
     def __init__(self, options, broker):
-        self.options, self.broker = options, broker
+        self.options, self.broker, self.ratios = options, broker, {}
         print("| workload | peer | one process | x peer | x copy | services | x peer | x copy |")
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
 
@@ -30,6 +30,8 @@ class Report:
         for broker in (None, self.broker):
             rate = self.median(partial(ours, broker)) if broker or one_process else 0
             ratio = f"{rate / peer:.1f}" if peer else ""
+            if peer:
+                self.ratios.setdefault(name, []).append(rate / peer)
             cells += [f"{rate:,.0f}", ratio, f"{rate / copy:.2f}"] if rate else [""] * 3
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -41,6 +43,7 @@ class Report:
         name, rate = f"4 x {size}", partial(runs.build_rate, crates)
         self.row(name, rate, peer, copy)
         if size == "50 kB":
+            self.row(f"{name}, two taps", partial(rate, taps=2), peer, copy)
             self.row(f"{name}, 10% kept", partial(rate, every=10), peer, copy)
         if peers.DABC and not self.options.files_only:
             peer = self.median(partial(served, crates, partial(peers.dabc_rate, crates)))
@@ -50,7 +53,7 @@ class Report:
 
             self.row(f"{name}, from TCP servers", live, peer, copy)
         if size == "50 kB" and not self.options.files_only:
-            small = Crates(folder, crates.events // 6, payload).write()
+            small = Crates(folder, crates.events // 12, payload).write()
             rate = partial(runs.build_rate, small, transport="broker")
             self.row(f"{name}, through the broker", rate, None, copy, one_process=False)
             kept = partial(rate, every=10)
@@ -82,13 +85,16 @@ def main():
     parser.add_argument("--files-only", action="store_true", help="without the slower transports")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="of the inputs")
-    parser.add_argument("--folder", default="/dev/shm", help="for 7 GB of inputs and outputs")
+    parser.add_argument("--folder", default="/dev/shm", help="for 12 GB of inputs and outputs")
+    parser.add_argument("--plot", metavar="FILE", help="draw the ratios to the peers")
     options = parser.parse_args()
     with LocalBroker() as broker:
         report = Report(options, broker.url)
         for name in options.only:
             with tempfile.TemporaryDirectory(dir=options.folder) as folder:
                 workloads[name][0](report, Path(folder), workloads[name][1])
+    if options.plot and report.ratios:
+        plot.draw(report.ratios, options.plot)
 
 
 main()

@@ -71,20 +71,29 @@ class Crates:
     def warm_memory(self):
         return warm_memory(self.folder, self.events * self.event_bytes * 5 // 4 + 2**30)
 
-    def verify(self, paths, count=None, every=1):
-        """The files hold, byte for byte, every `every`th event; or the first `count` of those."""
-        wanted = np.arange(every, self.events + 1, every, dtype="u4")[:count]
-        for path in paths:
-            words = np.memmap(path, "<u4", "r", LMD_HEADER.nbytes, (path.stat().st_size - 48) // 4)
-            held = len(words) * 4 // self.event_bytes
-            assert count or len(words) * 4 % self.event_bytes == 0, f"{path} ends inside an event"
-            assert count or held <= len(wanted), f"{path} has too many events"
-            for numbers in self._pieces(wanted[:held]):
-                events = mbs_events(numbers, range(self.sources), self.payload).ravel()
-                assert np.array_equal(words[: len(events)], events), f"{path} has wrong events"
-                words = words[len(events) :]
-            wanted = wanted[held:]
-        assert not len(wanted), f"{len(wanted)} events are missing"
+    def verify(self, *series, count=None, every=1):
+        """The files hold, byte for byte, every `every`th event; or the first `count` of those.
+
+        Each series of files is in order, and each event is in one of them.
+        """
+        wanted, found = np.arange(every, self.events + 1, every, dtype="u4")[:count], []
+        for paths in series:
+            numbers = np.concatenate([self._checked(path, cut=bool(count)) for path in paths])
+            assert (np.diff(numbers.astype(int)) > 0).all(), f"{paths[0]} is out of order"
+            found.append(numbers)
+        assert np.array_equal(np.sort(np.concatenate(found))[:count], wanted), "wrong events"
+
+    def _checked(self, path, cut):
+        """The numbers of a file's events, once their bytes are found right."""
+        held, rest = divmod(path.stat().st_size - LMD_HEADER.nbytes, self.event_bytes)
+        assert cut or not rest, f"{path} ends inside an event"
+        if held < 1:
+            return np.empty(0, "u4")
+        events = np.memmap(path, "<u4", "r", LMD_HEADER.nbytes, (held, self.event_bytes // 4))
+        for some in self._pieces(events):
+            right = mbs_events(some[:, 3], range(self.sources), self.payload)
+            assert np.array_equal(some, right), f"{path} has wrong bytes"
+        return np.array(events[:, 3])
 
     def _pieces(self, numbers):
         step = max(1, 2**20 // self.event_bytes)

@@ -14,10 +14,11 @@ from benchmarks.inputs import warm_memory
 from tests.system.stack import Stack, write_config
 
 
-def building(crates, urls=None, every=1, transport="auto"):
+def building(crates, urls=None, every=1, transport="auto", taps=1):
     urls = urls or [file.name for file in crates.files]
     tables = {
         "transport": transport,
+        "replicas": {"tap": taps},
         "build": {"by": "number"},
         "sources": {f"crate{i}": {"format": "lmd", "url": url} for i, url in enumerate(urls)},
         "outputs": {"events": {"format": "lmd", "select": "accepted"}},
@@ -60,11 +61,12 @@ def run(config, broker, verify):
     return summary["events"] / summary["seconds"]
 
 
-def build_rate(crates, broker, every=1, transport="auto"):
-    config = building(crates, every=every, transport=transport)
+def build_rate(crates, broker, every=1, transport="auto", taps=1):
+    config = building(crates, every=every, transport=transport, taps=taps)
 
     def verify(folder):
-        crates.verify(sorted(folder.glob("*.lmd")), every=every)
+        series = [sorted(folder.glob(f"events.{tap}-*.lmd")) for tap in range(taps)]
+        crates.verify(*series if taps > 1 else [sorted(folder.glob("*.lmd"))], every=every)
 
     with crates.warm_memory():
         return run(config, broker, verify)
@@ -92,11 +94,15 @@ def cluster_rate(path, totals, broker):
 
 def copy_rate(files, events):
     """Events a second, if it took no more than copying the input to one new file."""
-    target, began = files[0].with_name("copy"), time.perf_counter()
-    with target.open("wb") as copy:
+    target = files[0].with_name("copy")
+    with (
+        warm_memory(target.parent, sum(p.stat().st_size for p in files)),
+        target.open("wb") as copy,
+    ):
+        began = time.perf_counter()
         for path in files:
             with path.open("rb") as file:
                 shutil.copyfileobj(file, copy, 1 << 20)
-    seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - began
     target.unlink()
     return events / seconds

@@ -83,7 +83,10 @@ def simulated(sources, workers):
         tables = experiment("number", [f"s{n}" for n in range(sources)])
         size = load(tables).slice_size
         for source in tables["sources"].values():
-            source |= {"events": 150 * size // SCALE // sources // 104, "buffer": f"{256 * 10**6 // SCALE} B"}
+            source |= {
+                "events": 150 * size // SCALE // sources // 104,
+                "buffer": f"{256 * 10**6 // SCALE} B",
+            }
             source["disorder"] = 1
         tables["build"]["slice_size"] = f"{size // SCALE} B"
         tables |= {

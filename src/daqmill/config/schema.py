@@ -51,10 +51,11 @@ class Build(Section):
     by: Annotated[Literal["time", "number"], AnyCase]
     """Merge hits into timeslices, or group fragments by trigger number."""
     timeslice: Duration = SECOND // 100
-    """Their length. They lie on a grid from time 0, and only those with a hit exist."""
+    """By time: the length of a timeslice. They lie on a grid from time 0, and only those with a
+    hit exist."""
     slice_size: Size | None = None
-    """The most data in one unit of work; the events do not depend on it. By default 1 MB for
-    each source, from 16 MB to 64 MB."""
+    """The most data in one unit of work; the events do not depend on it. By default 32 MB for one
+    source, 48 MB for two, and for more 64 MB or 2 MB each, up to 256 MB."""
 
     @property
     def grid(self) -> int:
