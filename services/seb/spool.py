@@ -49,6 +49,7 @@ class Spool:
     def append(self, record: Any) -> None:
         try:
             if self._offset >= self._segment_bytes:
+                self._reuse(self._path(self._number + 1))
                 self._turn()
             head, *rest = records.pieces((self._number, record))
             # The head goes last, since it takes the place of the end mark.
@@ -76,11 +77,13 @@ class Spool:
     def _open(self) -> IO[bytes]:
         return os.fdopen(os.open(self._path(self._number), os.O_RDWR | os.O_CREAT, 0o644), "rb")
 
-    def _turn(self) -> None:
-        self._file.close()
-        self._number, self._offset = self._number + 1, 0
+    def _reuse(self, path: Path) -> None:
         if self._spares:
             with self._spares[-1].open("r+b") as spare:
                 spare.write(records.END_MARK)
-            self._spares.pop().rename(self._path(self._number))
+            self._spares.pop().rename(path)
+
+    def _turn(self) -> None:
+        self._file.close()
+        self._number, self._offset = self._number + 1, 0
         self._file = self._open()

@@ -39,3 +39,16 @@ def test_a_record_without_its_head_is_not_there_and_is_written_over(tmp_path, mo
     reader, later = replayed(tmp_path, None)
     reader.close()
     assert (found, later) == (["whole"], ["whole", "next"])
+
+
+def test_a_trim_during_the_replay_loses_nothing(tmp_path):
+    writer, sent = Spool(tmp_path, 500, None), [bytes([number]) * 200 for number in range(20)]
+    for record in sent:
+        writer.append(record)
+    writer.close()
+    successor, found = Spool(tmp_path, 500, None), []
+    for record in iter(successor.replay, None):
+        found.append(record)
+        successor.trim(successor.position)
+    successor.close()
+    assert found == sent
