@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from daqmill.engine.service import DEAD, TAP
 from daqmill.errors import RunError
 from daqmill.ledger import Cut
+from daqmill.rows import START
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
 # A slice that nobody has held for this many seconds is assigned again; later with each attempt.
@@ -33,6 +34,7 @@ class Dispatch:
         self._beats: dict[str, tuple[float, str]] = {}
         self._count()
         self._flights: dict[int, _Flight] = {}
+        self._turns: dict[str, int] = {}  # by writer, the end of the last slice that it was given
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
         self.totals = dict.fromkeys(names, 0.0)
 
@@ -104,6 +106,8 @@ class Dispatch:
             if not flight.route and cut.end <= below:
                 flight.route = [self._most_available(pool) for pool in self._pools]
                 flight.passed, flight.seen = 0, now
+                if self._pools[-1] == TAP:
+                    self._turns[flight.route[-1]] = cut.end
                 yield Slice(
                     start=cut.start,
                     end=cut.end,
@@ -114,6 +118,7 @@ class Dispatch:
                 )
 
     def _most_available(self, pool: str) -> str:
+        """Idle writers take turns: only with a slice does one close a file at its `max_time`."""
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
         workers = (name for name, beat in self._beats.items() if beat[1] == pool)
-        return min(workers, key=lambda name: (load[name], name))
+        return min(workers, key=lambda name: (load[name], self._turns.get(name, START), name))

@@ -84,14 +84,17 @@ class Committer:
         return self._committed(), built_by_level(self._totals.tally)
 
     def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
-        """A new epoch for the writers, their committed states, and the events so far."""
-        if self._journal is not None and not self._status:
-            self._epoch += 1
-            with writing(self._run.folder):
-                self._append("running")
-            states = {k: v for k, v in self._states.items() if k.startswith("outputs/")}
-            return self._epoch, states, built_by_level(self._totals.tally)
-        return 0, {}, {}
+        """A new epoch for the writers, their committed states, and the events so far.
+
+        It repeats the last record, since what is in memory may be half of a commit that failed.
+        """
+        if self._journal is None or (last := self._journal.last) is None or self._status:
+            return 0, {}, {}
+        self._epoch = last["epoch"] + 1
+        with writing(self._run.folder):
+            self._journal.append(last | {"epoch": self._epoch})
+        states = {k: v for k, v in last["sinks"].items() if k.startswith("outputs/")}
+        return self._epoch, states, built_by_level(self._totals.tally)
 
     def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
         batch = parcel.batch.renumbered(built)

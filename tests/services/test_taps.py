@@ -1,0 +1,51 @@
+"""What several taps need beyond one."""
+
+from collections import Counter
+
+import pytest
+from daqmill.services.controller.dispatch import Dispatch
+from daqmill.services.tap.commit import Committer
+
+from daqmill import preflight
+from daqmill.batch import Batch
+from daqmill.engine.service import TAP, Context
+from daqmill.errors import RunError
+from daqmill.folders import run_folder
+from daqmill.ledger import Cut
+from daqmill.outputs import aside
+from daqmill.outputs.journal import last_record
+from daqmill.rows import END, START
+from daqmill.wire import messages_pb2 as pb
+from daqmill.wire.payloads import Parcel
+from tests.simulation.scripted import configure
+
+
+def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch):
+    def full(_):
+        monkeypatch.undo()
+        raise OSError(28, "No space left on device")
+
+    config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 2})
+    committer = Committer(Context(config, preflight.check(config)), pb.Run(number=1))
+    committer.open()
+    before = last_record(run_folder(tmp_path, 1))
+    parcel = Parcel(Batch(1, START, 5, {}, {}), {})
+    prepared = committer.prepare(pb.Slice(start=START, end=5), parcel, {})
+    monkeypatch.setattr(aside.AsideFile, "sync", full)
+    with pytest.raises(RunError, match="No space"):
+        committer.commit([prepared], {"outputs/events.0": "not committed"})
+    epoch, states, _ = committer.fence()
+    committer.close()
+    assert (epoch, states) == (1, {})
+    assert last_record(run_folder(tmp_path, 1)) == before | {"epoch": 1}
+
+
+def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time():
+    dispatch, turns = Dispatch([TAP], []), Counter()
+    for writer in "tap.0", "tap.1", "tap.2":
+        dispatch.heartbeat(writer, pb.Heartbeat(pool=TAP), 0)
+    for start in range(6):
+        dispatch.add(Cut(start, start + 1, False, 1), 0)
+        turns.update(piece.route[0] for piece in dispatch.assign(END, 0))
+        dispatch.commit(start + 1, 0)
+    assert list(turns.values()) == [2, 2, 2]
