@@ -15,6 +15,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MFD_CLOEXEC = 1
+
+
+def _failure() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _File:
@@ -36,7 +41,7 @@ class _Mapping:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate
         address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
         if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _failure()
         weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
         self.address, self.offset, name = address + lead, offset, (status.st_dev, status.st_ino)
         self.file = _files[name] = _files.get(name) or _File(descriptor)
@@ -54,6 +59,14 @@ def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8
     `populate` is quicker if all of it will be read, and wasted if not.
     """
     return np.asarray(_Mapping(descriptor, offset, size, populate))
+
+
+def nameless_file() -> int:
+    """The descriptor of an empty file in memory. Conda's Pythons lack `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(b"daqmill", _MFD_CLOEXEC)
+    if descriptor == -1:
+        raise _failure()
+    return descriptor
 
 
 def place_of(memory: bytes | memoryview) -> tuple[int, int] | None:

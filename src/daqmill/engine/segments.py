@@ -17,7 +17,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from daqmill.mapped import mapped, place_of
+from daqmill.mapped import mapped, nameless_file, place_of
 from daqmill.wire import codec
 from daqmill.wire.codec import Frame
 from daqmill.wire.messages_pb2 import Payload
@@ -31,7 +31,7 @@ _UNUSED_SECONDS = 5
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        self.descriptor, self.used = os.memfd_create("daqmill"), 0.0
+        self.descriptor, self.used = nameless_file(), 0.0
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.memory = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
