@@ -46,6 +46,15 @@ def test_messages_and_work_of_the_last_run_are_ignored_in_the_next():
     assert Exit() in tell(SECOND, state=State(phase=State.ENDED))
 
 
+def test_a_payload_that_cannot_be_decoded_fails_its_own_run_only():
+    service, tell = follower(heard := [])
+    tell(SECOND, state=State())
+    for run in FIRST, SECOND:
+        envelope = Envelope(run=run, flush=Flush(key=1))
+        beats = service.handle(Message("it", envelope, failure=f"in run {run.number}"), 0)
+    assert (heard, [beat.envelope.heartbeat.failure for beat in beats]) == ([], ["in run 2"])
+
+
 def test_an_error_in_its_work_goes_with_every_heartbeat():
     def fail():
         raise RunError("no luck")

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import daqmill
 from daqmill.config.load import load
+from daqmill.engine import amqp
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import Message
@@ -100,6 +101,29 @@ def test_a_fault_in_the_receiver_is_reported(peers, monkeypatch):
     for payload in np.ones(3), np.ones(50_000):
         sender.send(receiver, 2, payload)
         wait_for(lambda: isinstance(receiver.inbox.get(timeout=60), ZeroDivisionError))
+
+
+def test_a_payload_that_can_never_be_decoded_arrives_as_a_failure(peers, monkeypatch):
+    sender, receiver = peers("a"), peers("b")
+    monkeypatch.setattr("daqmill.wire.codec._dtype", lambda text: np.dtype("no such type"))
+    for key, payload in enumerate([np.ones(3), np.ones(50_000)], 1):
+        failure = sender.reach(receiver, key, payload)[-1].failure
+        assert failure.startswith("from a to b, a payload does not decode")
+
+
+def test_a_connection_that_ends_while_it_is_set_up_is_made_again(peers, monkeypatch):
+    outcome = amqp._Session.outcome
+
+    async def too_late(session):
+        monkeypatch.undo()
+        connection = await outcome(session)
+        connection.close()
+        return connection
+
+    monkeypatch.setattr(amqp._Session, "outcome", too_late)
+    peer = peers("a")
+    wait_for(lambda: peer.bus.connected or not peer.inbox.empty())
+    assert peer.inbox.empty()
 
 
 def test_a_process_with_another_secret_is_not_heard(peers, caplog):

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import pika
 from pika.adapters.asyncio_connection import AsyncioConnection
-from pika.exceptions import ChannelClosedByBroker
+from pika.exceptions import ChannelClosedByBroker, ChannelWrongStateError, ConnectionWrongStateError
 
 from daqmill.errors import ConfigError, RunError
 
@@ -73,6 +73,7 @@ def _why(error: BaseException) -> str:
         "gaierror": "unknown host",
         "StreamLost": "the connection was lost",
         "ConnectionReset": "the connection was lost",
+        "WrongState": "the connection was lost",
     }
     return next((words for mark, words in known.items() if mark in text), text[:200])
 
@@ -178,7 +179,8 @@ class Link:
             self._session = _Session()
             try:
                 await self._serve(self._session, checked)
-            except _Lost as lost:
+            # pika may have read on, past the answer that was awaited, to the connection's end.
+            except (_Lost, ChannelWrongStateError, ConnectionWrongStateError) as lost:
                 self._judge(lost.__cause__ or lost, checked)
             finally:
                 self.connected.clear()

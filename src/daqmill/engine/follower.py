@@ -64,7 +64,10 @@ class Follower:
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
         self._post.now = now
-        if isinstance(event, Message) and not self._closed:
+        if isinstance(event, Message) and event.failure:
+            if event.envelope.run == self._post.run and not self._idle:
+                self._fail(event.failure)
+        elif isinstance(event, Message) and not self._closed:
             self._receive(event.envelope, event.payload)
         elif isinstance(event, Done) and self._post.owns(event):
             self._done(event)
@@ -119,8 +122,12 @@ class Follower:
             done.work.then(done.result)
         elif self._closed:
             self._post.exit()
-        elif not self._failure:
-            self._failure, self._next_beat = explain(done.error), 0.0
+        else:
+            self._fail(explain(done.error))
+
+    def _fail(self, reason: str) -> None:
+        if not self._failure:
+            self._failure, self._next_beat = reason, 0.0
 
     def _close(self) -> None:
         self._closed = True

@@ -172,6 +172,8 @@ class RabbitBus(Bus):
     ) -> None:
         try:
             self._deliver(Message(to, envelope, decode(frames)))
+        except codec.Undecodable as error:
+            self._deliver(Message(to, envelope, failure=f"from {envelope.sender} to {to}, {error}"))
         except codec.Corrupt as error:
             log.warning("from %s: %s; its slice will be tried again", envelope.sender, error)
 

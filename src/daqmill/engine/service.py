@@ -41,6 +41,7 @@ class Message:
     to: str
     envelope: Envelope
     payload: Any = None
+    failure: str = ""  # why it has arrived without its payload, as every repeat of it would
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class Corrupt(ValueError):
     """The bytes are not what was sent or stored."""
 
 
+class Undecodable(Corrupt):
+    """If the bytes are what was sent, sending them again cannot help."""
+
+
 def encode(value: Any) -> list[Frame]:
     tree, frames = Value(), list[Frame]([b""])
     _put(value, tree, frames)
@@ -40,7 +44,7 @@ def encode(value: Any) -> list[Frame]:
 
 
 def decode(frames: Sequence[Frame]) -> Any:
-    """The value, whose arrays refer to `frames`. Raises Corrupt."""
+    """The value, whose arrays refer to `frames`. Raises Undecodable."""
     try:
         return _get(Value.FromString(bytes(frames[0])), frames)
     except (
@@ -52,7 +56,7 @@ def decode(frames: Sequence[Frame]) -> Any:
         TypeError,
         ValueError,
     ) as error:
-        raise Corrupt(f"a payload does not decode: {error!r}") from error
+        raise Undecodable(f"a payload does not decode: {error!r}") from error
 
 
 def described(frames: Sequence[Frame]) -> Payload:
