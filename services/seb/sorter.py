@@ -25,8 +25,8 @@ from daqmill.wire.codec import lean
 OVERHEAD = 1024
 _WINDOW_STEPS = 64
 _LISTED = 20
-# A pause is not timed well enough to count shorter turns.
-_LEAST_TURN = SECOND // 2
+# How well a pause is timed, either way. Turns shorter than that cannot be counted.
+_PAUSE_SLACK = SECOND // 4
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,8 @@ class Sorter:
         """A clock's counter goes on turning, so the pause tells which turn it is in."""
         turn = self.counter.turn
         if 4 * pause > turn:
-            self.counter.expect(self._middle + pause)
-        if 2 * pause > turn and turn < _LEAST_TURN:
+            self.counter.expect(int(chunk.rows.key[0]), self._middle + pause, _PAUSE_SLACK)
+        if 2 * pause > turn and turn < 2 * _PAUSE_SLACK:
             gap = f"after a pause of {pause / SECOND:.2f} s, its times may be whole turns off"
             return replace(chunk, gaps=(*chunk.gaps, f"{gap}; its counter is too narrow"))
         return chunk

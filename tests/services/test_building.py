@@ -262,3 +262,11 @@ def test_heavy_disorder_does_not_fill_the_buffer(tmp_path, reach):
     script = [Readout(number, ((0,) * 40,)) for number in numbers]
     events, _ = build(tmp_path, "number", {"a": {"script": script, "buffer": "800 kB"}})
     assert [event["key"] for event in events] == list(range(8000))
+
+
+def test_rows_that_are_only_held_up_on_their_way_are_not_taken_for_a_pause(tmp_path):
+    clock, times = Clock(), [10**7 * hit for hit in range(1, 500)]
+    script = [Readout(t % 2**32, at=4.0 if 1e9 < t < 4e9 else t / 1e9) for t in times]
+    source = {"script": script, "clock": clock, "tick": "1 ns", "bits": 32}
+    run = World(configure(tmp_path, "time", {"a": source}, **GAP), clock=clock).run()
+    assert run.table()["key"].to_pylist() == [1000 * time for time in times]

@@ -100,9 +100,17 @@ class Counter:
     def start_at(self, key: int) -> None:
         self._now["last"] = self._now["top"] = self._now["bottom"] = self._ticks(key)
 
-    def expect(self, key: int) -> None:
-        """The next value is taken in the turn that is nearest to `key`."""
-        self._now["last"] = max(self._ticks(key), self._now["last"])
+    def expect(self, value: int, key: int, slack: int) -> None:
+        """Take the next `value` in the turn that is nearest to `key`.
+
+        Unless it misses that by over `slack`, and follows the last more closely: then its rows
+        were only held up on their way.
+        """
+        last = int(self._now["last"])
+        due = max(self._ticks(key), last)
+        miss, step = (abs(self._nearest(value, near) - near) for near in (due, last))
+        if miss <= step or miss * self._tick <= slack:
+            self._now["last"] = due
 
     def catch_up(self, key: int) -> None:
         """Other sources have come to `key`, so this counter has too, whatever it was last."""
