@@ -50,6 +50,14 @@ def test_the_events_are_the_same_on_every_bus_transport_and_replica_count(tmp_pa
         assert run.summary["levels"] == reference.summary["levels"]
 
 
+def test_settings_may_be_a_dict_of_what_a_notebook_has(tmp_path):
+    config = write_config(tmp_path, experiment("number", events=1000))
+    sources = {name: {"events": np.int64(7)} for name in "ab"}
+    settings = {"output": tmp_path / 'my "runs"', "build.slice_size": "1 MB", "sources": sources}
+    run = daqmill.run(config, settings=settings)
+    assert (run.summary["events"], run.folder.parent) == (7, settings["output"])
+
+
 def test_several_taps_share_the_files_and_keep_one_order(tmp_path):
     tables = experiment("number", events=20_000)
     tables["build"]["slice_size"] = "100 kB"
