@@ -163,7 +163,11 @@ class Intake:
 
     def _open(self) -> Reader:
         if self._reader is None:
+            opened = self._folder / "opened"
+            if self._position is None and self._source.live and opened.exists():
+                self._position = self._source.blank_position
             self._reader = self._source.open(self._position)
+            opened.touch()
         return self._reader
 
     def save(self, checkpoint: dict[str, Any], recalled: list[Rows], flushed: int) -> None:

@@ -101,6 +101,21 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     assert [aside.data.hex.to_list() for step in steps for aside in step.asides] == [["07"]]
 
 
+def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = os.open(tmp_path / "pipe", os.O_RDWR)
+    keys = {"format": "records", "url": "pipe", "tick": "1 ps", "fields": {"time": ">u2"}}
+    config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
+    for half_a_record in b"\0", b"\1\0\2":
+        os.write(writer, half_a_record)
+        intake = Intake(config, "a", 1)
+        reading = intake.read(Order(Anchor(source="a", key=1)))
+        intake.close(False)
+    os.close(writer)
+    report = reading.steps[-1][0].report
+    assert (report["read"], ["aligned = true" in gap for gap in report["gaps"]]) == (0, [True])
+
+
 def test_a_character_device_is_read():
     board, device = os.openpty()
     tty.setraw(device)

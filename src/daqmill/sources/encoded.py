@@ -120,6 +120,10 @@ class EncodedSource(Source):
             self._check_dates(self.epoch, paths, state)
         return self.empty(state)
 
+    @property
+    def blank_position(self) -> Any:
+        return None if module_of(self.url) else {"state": None}
+
     def open(self, position: Any = None) -> Reader:
         reader = self._transport(position)
         return _Rebased(reader, self.ticks_removed) if self.ticks_removed else reader

@@ -200,6 +200,11 @@ class Source(Section):
         missing or of another format. It opens no connection.
         """
 
+    @property
+    def blank_position(self) -> Any:
+        """That of a live source which was opened before, but gave no chunk that was kept."""
+        return None
+
     @abstractmethod
     def open(self, position: Any = None) -> Reader:
         """A reader at the start, or at the `position` of an earlier chunk."""
