@@ -98,8 +98,8 @@ def test_the_fpga_example_reads_what_its_board_sends():
     datagrams = Datagrams(np.frombuffer(b"".join(sent), np.uint8), np.cumsum([0, *map(len, sent)]))
     source = load(EXAMPLES / "fpga/experiment.toml").sources["board"]
     decoded, pulses = source.decode_datagrams(datagrams, None), np.arange(40_000) // 2
-    assert (decoded.lost, decoded.flaws, source.bits, source.tick) == (0, (), 24, 8000)
-    assert np.array_equal(decoded.rows.key, 1000 * pulses % 2**24)
+    assert (decoded.lost, decoded.flaws, source.bits, source.tick) == (0, (), 32, 8000)
+    assert np.array_equal(decoded.rows.key, 1000 * (pulses - 5000) % 2**32)
     assert np.array_equal(decoded.rows.data["adc"], pulses % 4096)
 
 

@@ -11,9 +11,9 @@ def datagrams(count: int) -> Iterator[bytes]:
     for number in range(count):
         data = struct.pack(">HHH", 0xDA7A, 7, (65_500 + number) % 2**16)
         for pulse in range(100 * number, 100 * number + 100):
-            clock = (1000 * pulse % 2**24).to_bytes(3)
+            clock = 1000 * (pulse - 5000) % 2**32
             data += b"".join(
-                struct.pack(">B3sH", channel, clock, pulse % 4096) for channel in (0, 1)
+                struct.pack(">BIH", channel, clock, pulse % 4096) for channel in (0, 1)
             )
         yield data + zlib.crc32(data).to_bytes(4)
 

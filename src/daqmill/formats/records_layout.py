@@ -95,7 +95,8 @@ class Layout:
         fields = [self.stored[name] for name in names]
         formats, offsets = [f.dtype for f in fields], [f.offset for f in fields]
         spec: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": self.size}
-        return data.view(np.dtype(spec))
+        dtype: np.dtype[np.void] = np.dtype(spec)
+        return data.view(dtype)
 
 
 def _cut(words: NDArray[Any], low: int, width: int, signed: bool) -> NDArray[Any]:
