@@ -57,7 +57,9 @@ class Intake:
     def __init__(self, config: Config, name: str, run: int) -> None:
         self._config, self._source = config, config.sources[name]
         self._most = max(min(_MOST_BYTES, config.buffer(name) // 8), 1)
-        self._size = min(_LIVE_BYTES if self._source.live else _FIRST_BYTES, self._most)
+        # Rows may take several times their bytes in the file, and a few chunks must fit the buffer.
+        first = min(_FIRST_BYTES, self._most // 4 + 1)
+        self._size = min(_LIVE_BYTES, self._most) if self._source.live else first
         self._folder = state_folder(run_folder(config.output, run)) / f"seb-{name}"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
