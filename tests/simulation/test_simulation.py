@@ -91,11 +91,13 @@ def keep_what_was_not_committed(monkeypatch):
 
 
 def reuse_memory_that_is_still_read(monkeypatch):
-    def is_free(segment):
-        segment.memory[:] = 0  # whatever it holds next; zeros point nowhere outside an array
-        return True
+    is_free = segments._Segment.is_free
 
-    monkeypatch.setattr(segments._Segment, "is_free", is_free)
+    def wiped(segment):
+        segment.memory[:] = 0  # another payload in its place could lead a kernel out of its arrays
+        return is_free(segment)
+
+    monkeypatch.setattr(segments._Segment, "is_free", wiped)
 
 
 def trust_a_writer_that_has_died(monkeypatch):
