@@ -16,7 +16,7 @@ NAME = "code"
 
 def keep_code(config: Config, folder: Path) -> None:
     """The files and modules that `use` names, and what those files import from beside them."""
-    homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {""}
+    homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {"", "__main__"}
     files = {(config.folder / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")}
     beside = {path.parent for path in files}
     for entry in (entry for entry in sys.path if Path(entry).resolve() in beside):

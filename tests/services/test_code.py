@@ -1,3 +1,5 @@
+import sys
+
 import daqmill
 
 
@@ -25,3 +27,20 @@ def test_a_run_keeps_the_code_that_it_ran_and_no_other(tmp_path):
     code = run.folder / "code"
     kept = {str(path.relative_to(code)): path.read_text() for path in code.rglob("*.*")}
     assert kept == {name: text for name, text in files.items() if "unused" not in name}
+
+
+def test_a_function_of_a_notebook_runs_although_it_has_no_file_to_keep(tmp_path, monkeypatch):
+    def big(keys):
+        return keys.key > 6
+
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)
+    monkeypatch.setattr(sys.modules["__main__"], "big", big, raising=False)
+    run = daqmill.run(
+        {
+            "output": tmp_path,
+            "build": {"by": "number"},
+            "sources": {"a": {"format": "simulator", "events": 10}},
+            "triggers": {"big": {"use": "__main__:big"}},
+        }
+    )
+    assert 0 < run.summary["accepted"] < 10
