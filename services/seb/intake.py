@@ -11,10 +11,11 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from daqmill.config.schema import Config
+from daqmill.errors import RunError
 from daqmill.folders import lock, run_folder, state_folder
 from daqmill.rows import END, START, Rows
 from daqmill.sources.source import Chunk, Reader, finish
-from daqmill.wire import records
+from daqmill.wire import codec, records
 from daqmill.wire.messages_pb2 import Anchor
 
 from .sorter import Sorter, Step
@@ -65,10 +66,7 @@ class Intake:
         self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
         self.template, self.began = self._source.template(), time.time()
         self._checkpoint = self._folder / "checkpoint"
-        saved: dict[str, Any] = {"sorter": None, "recalled": [], "flushed": START, "first": None}
-        if self._checkpoint.exists():
-            with self._checkpoint.open("rb") as file:
-                saved = records.read(file)
+        saved = self._saved()
         self.recalled: list[Rows] = saved["recalled"]
         self.flushed: int = saved["flushed"]
         self._first: int | None = saved["first"]
@@ -85,6 +83,18 @@ class Intake:
         self._reader: Reader | None = None
         self._backlog: deque[_Record] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
+
+    def _saved(self) -> Any:
+        """A checkpoint is not synced, so a power cut may tear it. A file is then read afresh."""
+        try:
+            with self._checkpoint.open("rb") as file:
+                return records.read(file)
+        except FileNotFoundError:
+            pass
+        except (EOFError, codec.Corrupt):
+            if self._source.live:
+                raise RunError(f"{self._checkpoint} is damaged; start a new run") from None
+        return {"sorter": None, "recalled": [], "flushed": START, "first": None}
 
     def read(self, order: Order) -> Reading:
         """Take one chunk. A live source is read on even while the anchor is unknown."""

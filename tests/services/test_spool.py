@@ -2,7 +2,12 @@
 
 import pytest
 from daqmill.services.seb import spool
+from daqmill.services.seb.intake import Intake, Order
 from daqmill.services.seb.spool import Spool
+
+from daqmill.errors import RunError
+from daqmill.wire.messages_pb2 import Anchor
+from tests.simulation.scripted import Clock, Readout, configure
 
 
 def replayed(folder, position):
@@ -52,3 +57,17 @@ def test_a_trim_during_the_replay_loses_nothing(tmp_path):
         successor.trim(successor.position)
     successor.close()
     assert found == sent
+
+
+def test_after_a_torn_checkpoint_a_file_is_read_afresh_and_a_live_source_says_so(tmp_path):
+    sources = {"file": [Readout(7)], "live": {"script": [Readout(7)], "clock": Clock()}}
+    config = configure(tmp_path, "number", sources)
+    for name in sources:
+        (folder := tmp_path / f"run-000001/.state/seb-{name}").mkdir(parents=True)
+        (folder / "checkpoint").touch()
+    intake = Intake(config, "file", 1)
+    [(step, _)] = intake.read(Order(Anchor(source="file", key=7))).steps
+    intake.close(False)
+    assert step.runs[0].key.tolist() == [7]
+    with pytest.raises(RunError, match="checkpoint is damaged"):
+        Intake(config, "live", 1)
