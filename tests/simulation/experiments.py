@@ -24,9 +24,9 @@ class Experiment:
         if self.by == "time":
             build["timeslice"] = f"{rng.choice([70, 1000, 4000])} ns"
         replicas = {pool: rng.choice([1, 1, 2, 3]) for pool in [*pools, "tap"]}
-        return configure(
-            folder, self.by, self.sources, build=build, replicas=replicas, **self.tables
-        )
+        output = {"format": "arrow", "max_size": rng.choice(["10 kB", "1 GB", "1 GB"])}
+        tables = {"build": build, "replicas": replicas, "outputs": {"events": output}}
+        return configure(folder, self.by, self.sources, **tables, **self.tables)
 
     def found(self, run):
         events = run.table("events").to_pylist()

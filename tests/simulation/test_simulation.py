@@ -49,6 +49,7 @@ def simulate(seed):
             world.at(rng.uniform(0, 2), world.stop)
         run = world.run()
         assert not world.exit.failure, world.exit.failure
+        assert not list(run.folder.glob("events*.part"))
         found, asides = experiment.found(run), run.set_aside
     assert found == (experiment.truth[: len(found)] if stopped else experiment.truth)
     sources = run.summary["sources"].values()
