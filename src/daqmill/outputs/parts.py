@@ -64,7 +64,7 @@ class FileOutput(Output):
     max_size: Size = 10**9
     """A new file is begun before one grows past this size."""
     max_time: Duration | None = None
-    """A file is closed once it has been open for this long."""
+    """A file that has been open for this long is closed when more data come."""
 
     @property
     def gzipped(self) -> bool:
