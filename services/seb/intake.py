@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from daqmill.config.schema import Config
@@ -25,6 +26,7 @@ from .spool import Spool
 _LIVE_BYTES, _FIRST_BYTES, _MOST_BYTES = 4 << 20, 1 << 20, 16 << 20
 # After this many chunks without a physics event, any event's key will do as the first.
 _PATIENCE = 4
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
 # Files read at once by the SEBs of one process. More threads would only fight for the GIL.
 _READERS = threading.Semaphore(os.cpu_count() or 1)
 # What the sorter is fed: a chunk, and the floor, absence and quiet of an Order.
@@ -66,6 +68,7 @@ class Intake:
         self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
         self.template, self.began = self._source.template(), time.time()
         self._checkpoint = self._folder / "checkpoint"
+        self._opened = self._folder / "opened"  # has the boot in which the source first was
         saved = self._saved()
         self.recalled: list[Rows] = saved["recalled"]
         self.flushed: int = saved["flushed"]
@@ -76,7 +79,10 @@ class Intake:
         self._spool: Spool | None = None
         if self._source.live:
             spooled, position = position or (None, None)
-            self._spool = Spool(self._folder, config.buffer(name) // 8, spooled)
+            rebooted = self._opened.exists() and self._opened.read_text() != _BOOT.read_text()
+            self._spool = Spool(self._folder, config.buffer(name) // 8, spooled, holes=rebooted)
+            if rebooted:
+                self._sorter.report = self._sorter.report | {"rebooted": True}
         elif position:
             self._size, position = position
         self._position = position
@@ -175,11 +181,12 @@ class Intake:
 
     def _open(self) -> Reader:
         if self._reader is None:
-            opened = self._folder / "opened"
-            if self._position is None and self._source.live and opened.exists():
+            again = self._opened.exists()
+            if again and self._position is None and self._source.live:
                 self._position = self._source.blank_position
             self._reader = self._source.open(self._position)
-            opened.touch()
+            if not again:
+                self._opened.write_text(_BOOT.read_text())
         return self._reader
 
     def save(self, checkpoint: dict[str, Any], recalled: list[Rows], flushed: int) -> None:

@@ -19,8 +19,11 @@ class Spool:
     each record has its file's number, and an end mark behind it.
     """
 
-    def __init__(self, folder: Path, segment_bytes: int, position: list[int] | None) -> None:
-        self._folder, self._segment_bytes = folder, segment_bytes
+    def __init__(
+        self, folder: Path, segment_bytes: int, position: list[int] | None, holes: bool = False
+    ) -> None:
+        """After a power cut there may be `holes`: a file then ends at its first bad record."""
+        self._folder, self._segment_bytes, self._holes = folder, segment_bytes, holes
         self._number, self._offset = position or (0, 0)
         self._spares: list[Path] = []
         self._file = self._open()
@@ -35,7 +38,10 @@ class Spool:
         try:
             number, record = records.read(self._file)
         except codec.Corrupt as error:
-            raise RunError(f"{self._path(self._number)}, byte {self._offset}: {error}") from None
+            if not self._holes:
+                where = f"{self._path(self._number)}, byte {self._offset}"
+                raise RunError(f"{where}: {error}") from None
+            number = None
         except EOFError:
             number = None
         if number == self._number:

@@ -80,10 +80,11 @@ class Totals:
         tree = self._tree()
         for name, source in tree["sources"].items():
             fates = sum(source[fate] for fate in ("built", "set_aside", "unclaimed", "after_end"))
-            if fates != source["read"]:
+            if fates != source["read"] and not source.get("rebooted"):
                 raise RunError(f"the counts of source {name} do not balance: {source}")
         harmed = any(
-            source["lost"] or source["gaps"] or (source["absent"] and source["role"] != "optional")
+            any(map(source.get, ("lost", "gaps", "rebooted")))
+            or (source["absent"] and source["role"] != "optional")
             for source in tree["sources"].values()
         )
         incomplete = any(level.get("incomplete") for level in tree["levels"].values())
@@ -142,6 +143,9 @@ class Totals:
                 udp = str(getattr(self._run.config.sources[name], "url", "")).startswith("udp:")
                 lost = f"{source['lost']:,} {'datagrams' if udp else 'buffers'}"
                 warnings.append(f"{name} lost {lost} before they arrived")
+            if source.get("rebooted"):
+                loss = "rows that were not committed may be lost, and missing from `read`"
+                warnings.append(f"{name}: its host was restarted; {loss}")
             if source["unclaimed"]:
                 warnings.append(f"{name} had {source['unclaimed']} rows without a level-1 trigger")
             if source["role"] == "optional":

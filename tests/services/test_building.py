@@ -270,3 +270,28 @@ def test_rows_that_are_only_held_up_on_their_way_are_not_taken_for_a_pause(tmp_p
     source = {"script": script, "clock": clock, "tick": "1 ns", "bits": 32}
     run = World(configure(tmp_path, "time", {"a": source}, **GAP), clock=clock).run()
     assert run.table()["key"].to_pylist() == [1000 * time for time in times]
+
+
+@pytest.mark.parametrize("rebooted", [True, False])
+def test_a_spool_with_holes_is_accepted_only_after_a_power_cut(tmp_path, rebooted):
+    clock = Clock()
+    source = live(clock, "number", range(400), disorder=0) | {"buffer": "1 MB"}
+    world = World(configure(tmp_path, "number", {"a": source}), clock=clock)
+
+    def cut_the_power():
+        for process in list(world.processes.values()):
+            world.crash(process)
+        [opened] = tmp_path.rglob("opened")
+        if rebooted:
+            opened.write_text("an earlier boot")
+        for path in opened.parent.glob("spool-*"):
+            path.write_bytes(b"?" * path.stat().st_size)
+
+    world.at(2, cut_the_power)
+    run = world.run()
+    if rebooted:
+        assert run.table()["key"].to_pylist() == list(range(400))  # this source can say it again
+        assert run.summary["status"] == "degraded"
+        assert "a: its host was restarted" in run.summary["warnings"][0]
+    else:
+        assert "spool-" in world.exit.failure

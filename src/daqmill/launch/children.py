@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from multiprocessing import Pipe, get_context
 from typing import Any
 
@@ -91,6 +92,7 @@ def checked(config: Config, lifeline: Lifeline) -> list[str]:
         plugins.load("services", name)
     child = Child("check", lambda: roles.needed(config, preflight.check(config)), lifeline)
     try:
+        import_module("pyarrow.compute")  # on the other core meanwhile, and not in the first slice
         needed: list[str] | None = child.result()
     finally:
         child.kill()
