@@ -37,8 +37,12 @@ def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None
             "sources": {"a": source, "b": source},
             "unfolders": {"events": unfolder},
             "factories": factories,
+            "triggers": {
+                field: {"use": "multiplicity", "distinct": field, "at_least": 1}
+                for field in ("source", "channel")
+            },
             "folders": {"totals": {"use": "sum", "inputs": ["hits", *factories]}},
-            "outputs": {"totals": {"format": "parquet", "level": "timeslice"}},
+            "outputs": {"totals": {"format": "parquet", "level": "timeslice", "select": "all"}},
         }
     )
 

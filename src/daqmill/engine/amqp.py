@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 logging.getLogger("pika").propagate = False
 
 _EXCHANGE = "amq.direct"
-_HEARTBEAT = 10
+_HEARTBEAT, _CONNECT_SECONDS = 10, 5
 _ACCESS_REFUSED, _RESOURCE_LOCKED, _PRECONDITION_FAILED = 403, 405, 406
 # The queues of a vanished process go when the broker has missed its heartbeats.
 _LOCKED_HEARTBEATS = 4
@@ -49,6 +49,7 @@ def parameters(url: str) -> pika.URLParameters:
             f"the broker {without_password(url)} is not 'local' or a valid amqp:// or amqps:// URL"
         ) from None
     found.heartbeat = found.heartbeat or _HEARTBEAT
+    found.socket_timeout = _CONNECT_SECONDS
     return found
 
 
@@ -57,8 +58,8 @@ def connect(url: str) -> pika.Connection:
     checked = parameters(url)
     try:
         # pika would take a thread and several sockets to find that nothing listens.
-        socket.create_connection((checked.host, checked.port), timeout=5).close()
-        return pika.Connection(checked, timeout=5)
+        socket.create_connection((checked.host, checked.port), timeout=_CONNECT_SECONDS).close()
+        return pika.Connection(checked, timeout=_CONNECT_SECONDS)
     except Exception as error:  # pika passes on whatever its connection workflow raised
         raise ConfigError(f"no connection to {without_password(url)}: {_why(error)}") from None
 
@@ -71,6 +72,8 @@ def _why(error: BaseException) -> str:
         "ConnectionRefused": "nothing listens there",
         "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted",
         "gaierror": "unknown host",
+        "Timeout": "it does not answer",
+        "No route": "there is no route to it",
         "StreamLost": "the connection was lost",
         "ConnectionReset": "the connection was lost",
         "WrongState": "the connection was lost",
