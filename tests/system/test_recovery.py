@@ -66,6 +66,14 @@ def test_user_code_that_fails_costs_only_its_event(tmp_path, broker, how, detail
     assert how == "exit" or "user_code.py" in aside["detail"]
 
 
+def test_a_stall_in_the_search_for_a_bad_event_costs_no_good_one(tmp_path):
+    stalled = tmp_path / "stalled"
+    tables = faulty("exit", at=3456, stalled=str(stalled), timeout="1 s")
+    run = daqmill.run(write_config(tmp_path, tables))
+    assert stalled.exists()
+    assert [aside["data"]["key"] for aside in run.set_aside] == [3456]
+
+
 @pytest.mark.parametrize(("how", "events"), [("raise", 5000), ("raise", 7), ("crash", 5000)])
 def test_user_code_that_fails_on_everything_fails_the_run(tmp_path, how, events):
     settings = [f"sources.{name}.events={events}" for name in "ab"]

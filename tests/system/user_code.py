@@ -26,8 +26,11 @@ def several(hits):
 
 
 @daqmill.factory
-def faulty(keys, *, how: str, at: int = -1):
-    """Fails on the event `at`, or on all."""
+def faulty(keys, *, how: str, at: int = -1, stalled: str = ""):
+    """Fails on the event `at`, or on all. With `stalled`, it also stalls once on a good event."""
+    if stalled and len(keys) == 1 and keys.key[0] == at + 1 and not Path(stalled).exists():
+        Path(stalled).touch()
+        time.sleep(60)
     if len(keys) and (at < 0 or ak.any(keys.key == at)):
         if how == "raise":
             raise ValueError("no good")

@@ -3,6 +3,8 @@
 The worker starts a keeper: a fresh process that never imports user code, and so can fork safely.
 For each batch the keeper forks a trial, watches which call it is in, and after a death forks
 another that splits that call, until the events at fault are known and the stage is through.
+A stalled machine or a kill from outside can end any trial, so an event is at fault only if it has
+ended two.
 """
 
 import faulthandler
@@ -18,7 +20,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from daqmill.batch import Batch
 from daqmill.components.plan import compile_plan
@@ -31,6 +33,11 @@ from daqmill.wire import records
 
 DEATHS_IN_A_ROW = 5
 _UNUSED_SECONDS = 60
+
+
+class _Death(NamedTuple):
+    call: Call | None  # None outside user code
+    reason: str
 
 
 class Sandbox:
@@ -80,18 +87,29 @@ def cause_of_death(exit_code: int) -> str:
 def _keep(requests: IO[bytes], answers: IO[bytes]) -> None:
     worker, lifeline = os.getppid(), Lifeline()
     while True:
-        request = records.read(requests)
-        deaths: dict[Call, str] = {}
-        answer = None
-        while answer is None:
-            answer = _try(request, deaths, worker, lifeline) or _hopeless(deaths)
-        records.write(answers, answer[0])
+        records.write(answers, _answer(records.read(requests), worker, lifeline))
+
+
+def _answer(request: dict[str, Any], worker: int, lifeline: Lifeline) -> Batch | str:
+    """The result of the stage, or why the run fails."""
+    deaths: dict[Call, str] = {}
+    suspects: set[Call | None] = set()
+    while isinstance(found := _try(request, deaths, worker, lifeline), _Death):
+        name, first, stop = found.call or (request["pool"], 0, 0)
+        if stop - first <= 1 and found.call not in suspects:
+            suspects.add(found.call)
+            continue
+        if first == stop:
+            return f"{name} failed without any event. {found.reason}"
+        deaths[name, first, stop] = found.reason
+        if all((name, first - n, first - n + 1) in deaths for n in range(DEATHS_IN_A_ROW)):
+            return f"{name} failed on {DEATHS_IN_A_ROW} events in a row. {found.reason}"
+    return found
 
 
 def _try(
     request: dict[str, Any], deaths: dict[Call, str], worker: int, lifeline: Lifeline
-) -> tuple[Batch | str] | None:
-    """The answer, or None with one more entry in `deaths`."""
+) -> Batch | str | _Death:
     board = mmap.mmap(-1, 1024)
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
         arguments = (request, deaths, board, result, stack, lifeline)
@@ -105,24 +123,14 @@ def _try(
         call, seconds, began = json.loads(board[:].split(b"\0")[0] or "[null, null, 0]")
         if trial.exitcode == 0 and call is None:
             result.seek(0)
-            return (records.read(result),)
+            answer: Batch | str = records.read(result)
+            return answer
         stack.seek(0)
         if seconds is not None and time.monotonic() - began >= seconds:
             reason = f"It did not return within its timeout of {seconds:g} s."
         else:
             reason = f"It ended its process ({cause_of_death(trial.exitcode)})."
-        reason = f"{reason}\n{stack.read()}".rstrip()
-    if call is None or call[1] == call[2]:
-        return (f"{call[0] if call else request['pool']} failed without any event. {reason}",)
-    deaths[call[0], call[1], call[2]] = reason
-    return None
-
-
-def _hopeless(deaths: dict[Call, str]) -> tuple[str] | None:
-    (name, row, _), reason = next(reversed(deaths.items()))
-    if all((name, row - back, row - back + 1) in deaths for back in range(DEATHS_IN_A_ROW)):
-        return (f"{name} failed on {DEATHS_IN_A_ROW} events in a row. {reason}",)
-    return None
+        return _Death(call and tuple(call), f"{reason}\n{stack.read()}".rstrip())
 
 
 def _trial(
@@ -146,11 +154,11 @@ def _trial(
 
 
 def _post(board: mmap.mmap, stack: IO[str], call: Call | None, seconds: float | None) -> None:
+    # A timer that has gone off ends the process here, while the board still names its call.
+    faulthandler.cancel_dump_traceback_later()
     text = json.dumps([call, seconds, time.monotonic()]).encode() + b"\0"
     board[: len(text)] = text
-    if seconds is None:
-        faulthandler.cancel_dump_traceback_later()
-    else:
+    if seconds is not None:
         faulthandler.dump_traceback_later(seconds, exit=True, file=stack)
 
 
