@@ -1,14 +1,16 @@
-"""Who is alive, which slices are in flight, and where each goes."""
+"""Which slices are in flight, and where each goes."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from daqmill.engine.service import DEAD, TAP
+from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.ledger import Cut
 from daqmill.rows import START
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
+
+from .roster import Member, Roster
 
 # A slice that nobody has held for this many seconds is assigned again; later with each attempt.
 _LOST = 1.0
@@ -28,11 +30,8 @@ class _Flight:
 
 
 class Dispatch:
-    def __init__(self, pools: Sequence[str], needed: Sequence[str]) -> None:
-        """`pools` has the pool of each stop of a slice; `needed` the other services' addresses."""
-        self._pools, self._needed = pools, needed
-        self._beats: dict[str, tuple[float, str]] = {}
-        self._count()
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._flights: dict[int, _Flight] = {}
         self._turns: dict[str, int] = {}  # by writer, the end of the last slice that it was given
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
@@ -41,29 +40,20 @@ class Dispatch:
     def __len__(self) -> int:
         return len(self._flights)
 
-    def _count(self) -> None:
-        sizes = Counter(pool for _, pool in self._beats.values() if pool)
-        self.alive = len(self._beats)
-        self.absent = [name for name in self._needed if name not in self._beats]
-        self.absent += [pool for pool in dict.fromkeys(self._pools) if pool not in sizes]
-        self._room = len(self._pools) + 2 + 2 * max(sizes.values(), default=1)
-
     @property
     def has_room(self) -> bool:
         """Enough slices to keep every stage, and the largest pool, busy."""
-        return len(self) < self._room
+        return len(self) < len(self._roster.stops) + 2 + 2 * self._roster.largest_pool
 
     def add(self, cut: Cut, now: float) -> None:
         self._flights[cut.start] = _Flight(cut, cut.attempt, born=now)
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
-        before, self._beats[sender] = self._beats.get(sender), (now, beat.pool)
-        if before is None or before[1] != beat.pool:
-            self._count()
+        self._roster.hear(sender, Member(now, beat.pool, beat.gauges))
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if sender == TAP:
-                flight.passed = len(self._pools)
+                flight.passed = len(self._roster.stops)
             elif sender in flight.route:
                 flight.passed = max(flight.passed, flight.route.index(sender))
 
@@ -83,11 +73,10 @@ class Dispatch:
 
     def expire(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
-        self._beats = {name: beat for name, beat in self._beats.items() if now - beat[0] < DEAD}
-        self._count()
+        self._roster.expire(now)
         travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
         for flight in self._flights.values():
-            whole = all(name in self._beats for name in flight.route)
+            whole = all(name in self._roster.members for name in flight.route)
             patience = _LOST * (1 + min(flight.attempt, 8) / 4) + travel * whole
             if flight.route and now - flight.seen > patience:
                 flight.route, flight.attempt = (), flight.attempt + 1
@@ -104,9 +93,9 @@ class Dispatch:
         for flight in self._flights.values():
             cut = flight.cut
             if not flight.route and cut.end <= below:
-                flight.route = [self._most_available(pool) for pool in self._pools]
+                flight.route = [self._most_available(pool) for pool in self._roster.stops]
                 flight.passed, flight.seen = 0, now
-                if self._pools[-1] == TAP:
+                if self._roster.stops[-1] == TAP:
                     self._turns[flight.route[-1]] = cut.end
                 yield Slice(
                     start=cut.start,
@@ -120,5 +109,5 @@ class Dispatch:
     def _most_available(self, pool: str) -> str:
         """Idle writers take turns: only with a slice does one close a file at its `max_time`."""
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
-        workers = (name for name, beat in self._beats.items() if beat[1] == pool)
+        workers = (name for name, each in self._roster.members.items() if each.pool == pool)
         return min(workers, key=lambda name: (load[name], self._turns.get(name, START), name))

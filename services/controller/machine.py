@@ -14,7 +14,6 @@ from daqmill.engine.service import (
     ALL,
     BEAT,
     CONTROLLER,
-    TAP,
     Context,
     Done,
     Event,
@@ -23,7 +22,6 @@ from daqmill.engine.service import (
     Post,
     Signal,
     seb_of,
-    taps,
 )
 from daqmill.errors import RunError, explain
 from daqmill.ledger import RUNNING, Cut, Entry, Ledger
@@ -32,6 +30,7 @@ from daqmill.wire import messages_pb2 as pb
 
 from .cutter import Cutter
 from .dispatch import Dispatch
+from .roster import Roster
 from .sources import Sources
 
 log = logging.getLogger(__name__)
@@ -62,8 +61,8 @@ class Machine:
         self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
         self._sebs = {seb_of(name): name for name in config.sources}
-        pools = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
-        self._dispatch = Dispatch(pools, [*taps(config), *self._sebs])
+        self.roster = Roster(context)  # of those that have taken up this run
+        self._dispatch = Dispatch(self.roster)
         self._live = [name for name, source in config.sources.items() if source.live]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
         self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
@@ -94,10 +93,6 @@ class Machine:
         if self._stop_wanted or self._ending or self._state.phase != pb.State.RUNNING:
             return "draining"
         return "paused" if self._pause_wanted else "running"
-
-    @property
-    def absent(self) -> list[str]:
-        return self._dispatch.absent
 
     def status(self) -> dict[str, Any]:
         now = self._post.now
@@ -168,7 +163,7 @@ class Machine:
 
     def _flush(self) -> None:
         self._flush_wanted = False
-        self._next_flush = self._post.now + self._dispatch.alive / _FLUSHES
+        self._next_flush = self._post.now + len(self.roster.members) / _FLUSHES
         if self._committed is not None:
             self._post.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
@@ -188,7 +183,7 @@ class Machine:
             return
         if ticked:
             self._dispatch.expire(now)
-        absent = self.absent
+        absent = self.roster.absent
         if ticked:
             self._watch(absent)
         if not self._recording:

@@ -22,7 +22,6 @@ from daqmill.engine.service import (
     Signal,
     ignore,
     seb_of,
-    taps,
 )
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.folders import lock, run_folder, state_folder
@@ -31,7 +30,7 @@ from daqmill.terms import agreed
 from daqmill.wire import messages_pb2 as pb
 
 from .machine import Machine, Opened
-from .roster import Roster
+from .roster import Member, Roster
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,8 @@ class Shift:
     address = CONTROLLER
 
     def __init__(self, context: Context) -> None:
-        self._context, self._post, self._roster = context, Post(CONTROLLER), Roster()
+        self._context, self._post = context, Post(CONTROLLER)
+        self._roster = Roster(context)  # whatever run they follow
         self._machine: Machine | None = None
         self._last: Machine | None = None
         self._failure = ""
@@ -55,6 +55,8 @@ class Shift:
         self._post.now = now
         if isinstance(event, Message) and event.envelope.HasField("heartbeat"):
             self._hear(event.envelope)
+        elif event is Signal.TICK:
+            self._roster.expire(now)
         elif isinstance(event, Command):
             self._obey(event)
         elif isinstance(event, Done) and self._post.owns(event):
@@ -77,35 +79,29 @@ class Shift:
     def status(self) -> dict[str, Any]:
         """As JSON. The tap's view is that of the current run, or else of the last."""
         config, latest = self._context.config, self._machine or self._last
-        absent = self._absent()
+        absent = self._roster.absent
         if self._machine:
             state = self._machine.phase
-            absent = [name for name in absent if name in self._machine.absent]
+            absent = [name for name in absent if name in self._machine.roster.absent]
         elif self._closing:
             state = "draining"
         else:
             state = "failed" if self._failure else "idle" if absent or self._opening else "ready"
+        members = sorted(self._roster.members.items())
         status = {
             "partition": config.partition,
             "state": state,
             "busy": self._machine is not None or self._opening,
             "failure": self._failure,
             "absent": absent,
-            "services": self._roster.services(self._post.now),
+            "services": {name: dict(each.gauges) for name, each in members},
             "run": None,
         }
         return status | (latest.status() if latest else {})
 
-    def _absent(self) -> list[str]:
-        context = self._context
-        addresses = self._roster.services(self._post.now)
-        wanted = [*map(seb_of, context.config.sources), *taps(context.config)]
-        pools = dict.fromkeys(stage.pool for stage in context.plan.stages)
-        served = {address.partition(".")[0] for address in addresses}
-        return [a for a in wanted if a not in addresses] + [p for p in pools if p not in served]
-
     def _hear(self, envelope: pb.Envelope) -> None:
-        self._roster.hear(envelope, self._post.now)
+        pool = envelope.sender.partition(".")[0]  # a heartbeat names none between runs
+        self._roster.hear(envelope.sender, Member(self._post.now, pool, envelope.heartbeat.gauges))
         if self._machine is None and not self._opening and not envelope.heartbeat.idle:
             ended = Post(CONTROLLER, envelope.run)
             ended.send(envelope.sender, state=pb.State(phase=pb.State.ENDED))
@@ -154,7 +150,7 @@ class Shift:
             self._answer(command)
         elif machine is None:
             self._opening = True
-            opening = partial(self._open, command.terms, self._absent())
+            opening = partial(self._open, command.terms, self._roster.absent)
             self._post.work("ledger", opening, partial(self._opened, command))
         else:
             self._stop_wanted |= command.verb == "stop"

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 from daqmill.services.controller.dispatch import Dispatch
+from daqmill.services.controller.roster import Roster
 from daqmill.services.tap.commit import Committer
 
 from daqmill import preflight
@@ -40,12 +41,14 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     assert last_record(run_folder(tmp_path, 1)) == before | {"epoch": 1}
 
 
-def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time():
-    dispatch, turns = Dispatch([TAP], []), Counter()
+def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
+    config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 3})
+    dispatch, turns = Dispatch(Roster(Context(config, preflight.check(config)))), Counter()
+    dispatch.heartbeat("atp.1", pb.Heartbeat(pool="atp"), 0)
     for writer in "tap.0", "tap.1", "tap.2":
         dispatch.heartbeat(writer, pb.Heartbeat(pool=TAP), 0)
     for start in range(6):
         dispatch.add(Cut(start, start + 1, False, 1), 0)
-        turns.update(piece.route[0] for piece in dispatch.assign(END, 0))
+        turns.update(piece.route[-1] for piece in dispatch.assign(END, 0))
         dispatch.commit(start + 1, 0)
     assert list(turns.values()) == [2, 2, 2]
