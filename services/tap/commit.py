@@ -21,7 +21,7 @@ from daqmill.monitor.words import main_counts
 from daqmill.outputs import aside
 from daqmill.outputs.durable import rename
 from daqmill.outputs.journal import Journal
-from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
@@ -29,10 +29,12 @@ from daqmill.wire.payloads import Parcel
 from .code import keep_code
 from .disk import writing
 from .history import History
+from .sinks import Sinks
 from .summary import Totals, built_by_level
 
 # Live histograms are renewed so seldom that it takes at most this share of a core.
 _VIEW_SHARE = 0.005
+_NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": None}
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,7 @@ class Committer:
         self._history = History(None, self._live)
         self._pictures, self._pictures_due = dict[str, Any](), 0.0
         self._journal: Journal | None = None
-        self._sinks: dict[str, Sink] = {}
-        self._states: dict[str, Any] = {}  # of all sinks, those of writers too
-        self._epoch = 0
+        self._sinks = Sinks()
         self._key, self._status = START, ""
         self._summary: dict[str, Any] = {}
 
@@ -66,21 +66,14 @@ class Committer:
         with writing(self._run.folder):
             self._run.folder.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.folder)
-            last = self._journal.last or {
-                "key": START,
-                "sinks": {},
-                "totals": None,
-                "history": None,
-                "epoch": 0,
-            }
+            last = self._last
             self._key, self._totals = last["key"], Totals(self._run, self._terms, last["totals"])
             self._history = History(last["history"], self._live)
-            self._states, self._epoch = last["sinks"], last["epoch"]
             keep_code(self._run.config, self._run.folder)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[aside.SINK] = aside.AsideFile(self._run, last["sinks"].get(aside.SINK))
-            self._sinks |= self._plan.sinks(self._run, last["sinks"])
-            self._record()
+            self._sinks.update(self._plan.sinks(self._run, last["sinks"]))
+            self._record({})
         return self._committed(), built_by_level(self._totals.tally)
 
     def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
@@ -90,36 +83,31 @@ class Committer:
         """
         if self._journal is None or (last := self._journal.last) is None or self._status:
             return 0, {}, {}
-        self._epoch = last["epoch"] + 1
+        epoch = last["epoch"] + 1
         with writing(self._run.folder):
-            self._journal.append(last | {"epoch": self._epoch})
+            self._journal.append(last | {"epoch": epoch})
         states = {k: v for k, v in last["sinks"].items() if k.startswith("outputs/")}
-        return self._epoch, states, built_by_level(self._totals.tally)
+        return epoch, states, built_by_level(self._totals.tally)
 
     def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
-        batch = parcel.batch.renumbered(built)
-        return Prepared(piece, parcel, {name: s.prepare(batch) for name, s in self._sinks.items()})
+        return Prepared(piece, parcel, self._sinks.prepare(parcel.batch.renumbered(built)))
 
     def commit(self, slices: Sequence[Prepared], states: dict[str, Any]) -> pb.Committed:
         """`states` are those of the writers after these slices."""
         with writing(self._run.folder):
             for prepared in slices:
                 self._totals.add(prepared.piece, prepared.parcel)
-                for name, sink in self._sinks.items():
-                    sink.write(prepared.by_sink[name])
+                self._sinks.write(prepared.by_sink)
                 self._key = END if prepared.piece.last else prepared.piece.end
-            self._states = self._states | states
-            self._record()
+            self._record(states)
         return self._committed(slices[-1].parcel.seconds if slices else 0)
 
     def conclude(self) -> pb.Committed:
         """End a run whose slices are all committed."""
-        assert self._journal is not None and self._journal.last is not None
         with writing(self._run.folder):
-            pictures = self._committed_pictures(self._journal.last)
-            for sink in self._sinks.values():
-                sink.finish()
-            summary = self._append(self._totals.verdict())
+            pictures = self._committed_pictures(self._last)
+            self._sinks.finish()
+            summary = self._append(self._totals.verdict(), {})
             self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
         with contextlib.suppress(OSError):  # the data are whole, and must not fail for it
             self._write_report(self._summary, pictures)
@@ -155,34 +143,37 @@ class Committer:
         return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")
 
     def close(self) -> None:
-        for sink in self._sinks.values():
-            sink.close()
+        self._sinks.close()
         if self._journal:
             self._journal.close()
-        self._sinks, self._journal = {}, None
+        self._sinks, self._journal = Sinks(), None
+
+    @property
+    def _last(self) -> dict[str, Any]:
+        assert self._journal is not None
+        return self._journal.last or _NO_RECORD
 
     def _committed(self, seconds: float = 0) -> pb.Committed:
         events = self._summary["events"]
         return pb.Committed(key=self._key, seconds=seconds, status=self._status, events=events)
 
-    def _record(self) -> None:
-        self._append("running")
+    def _record(self, states: dict[str, Any]) -> None:
+        self._append("running", states)
         if self._key == END and not self._run.config.writers:
             self.conclude()
 
-    def _append(self, status: str) -> dict[str, Any]:
+    def _append(self, status: str, states: dict[str, Any]) -> dict[str, Any]:
         assert self._journal is not None
-        self._states = self._states | {name: sink.sync() for name, sink in self._sinks.items()}
+        states = self._last["sinks"] | states | self._sinks.sync()
         summary = self._totals.summary(status, time.time())
-        record: dict[str, Any] = {"key": self._key, "epoch": self._epoch, "sinks": self._states}
+        record = {"key": self._key, "epoch": self._last["epoch"], "sinks": states}
         record["totals"] = self._totals.save()
         if status == "running":
             counts = main_counts(summary)
             self._history.add(summary["seconds"], counts["events"], counts["accepted"])
         self._journal.append(record | {"history": self._history.save(), "summary": summary})
         self._summary = summary
-        for sink in self._sinks.values():
-            sink.settle()
+        self._sinks.settle()
         return summary
 
     @property
