@@ -1,15 +1,16 @@
 """Keeps a copy of the user's code with the run that it ran on."""
 
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from daqmill.components.user_files import imported_from
 from daqmill.config.schema import Config
+from daqmill.outputs.durable import rename
 
 NAME = "code"
 
@@ -26,10 +27,20 @@ def keep_code(config: Config, folder: Path) -> None:
     for home in homes:
         if not home.endswith(".py") and (spec := find_spec(home)) and spec.has_location:
             copies[Path(f"{home}{Path(str(spec.origin)).suffix}")] = Path(str(spec.origin))
-    for target, path in copies.items():
-        if path.is_file() and not (copy := folder / NAME / target).exists():
+    texts = {target: path.read_bytes() for target, path in copies.items() if path.is_file()}
+    # A resumed run may have other code, and then keeps both.
+    places = (folder / (NAME if n == 1 else f"{NAME}-{n}") for n in count(1))
+    place = next(place for place in places if _agrees(place, texts))
+    for target, text in texts.items():
+        if not (copy := place / target).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy.with_suffix(".tmp")).replace(copy)
+            copy.with_suffix(".tmp").write_bytes(text)
+            rename(copy.with_suffix(".tmp"), copy)
+
+
+def _agrees(place: Path, texts: dict[Path, bytes]) -> bool:
+    kept = [target for target in texts if (place / target).exists()]
+    return all((place / target).read_bytes() == texts[target] for target in kept)
 
 
 def _uses(tables: Any) -> Iterator[str]:

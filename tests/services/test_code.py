@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 import daqmill
 
 
@@ -27,6 +29,23 @@ def test_a_run_keeps_the_code_that_it_ran_and_no_other(tmp_path):
     code = run.folder / "code"
     kept = {str(path.relative_to(code)): path.read_text() for path in code.rglob("*.*")}
     assert kept == {name: text for name, text in files.items() if "unused" not in name}
+
+
+def test_a_run_that_is_resumed_with_mended_code_keeps_both(tmp_path):
+    broken, mended = (f"def big(keys): return keys.{field} > 3" for field in ("kye", "key"))
+    config = {
+        "output": tmp_path / "out",
+        "build": {"by": "number"},
+        "sources": {"a": {"format": "simulator", "events": 10}},
+        "triggers": {"big": {"use": f"{tmp_path}/analysis.py:big"}},
+    }
+    (tmp_path / "analysis.py").write_text(broken)
+    with pytest.raises(daqmill.RunError, match="big failed"):
+        daqmill.run(config)
+    (tmp_path / "analysis.py").write_text(mended)
+    run = daqmill.run(config, resume=True)
+    kept = {path.parent.name: path.read_text() for path in run.folder.glob("code*/*")}
+    assert kept == {"code": broken, "code-2": mended}
 
 
 def test_a_function_of_a_notebook_runs_although_it_has_no_file_to_keep(tmp_path, monkeypatch):
