@@ -34,7 +34,7 @@ def test_a_run_stops_at_its_limit_and_keeps_how_it_was_taken(up):
 
 
 def test_settings_last_for_one_run(up):
-    up.control.wait(up.start(duration="0.1 s", settings=["triggers.odd.prescale=7"]))
+    up.control.wait(up.start(duration="0.1 s", settings={"triggers.odd.prescale": 7}))
     run = up.opened(up.control.wait(up.start(duration="0.1 s"))["run"])
     assert run.summary["configuration"]["triggers"]["odd"]["prescale"] == 2
 

@@ -48,7 +48,7 @@ def test_a_shift_with_a_dying_source_and_a_second_partition(tmp_path, broker):
         assert balanced(main.opened(1))["status"] == "complete"
 
         fast = [f"sources.{name}.rate=10000" for name in (good, dying)]
-        assert main.start(without=[lent], settings=fast) == 2
+        assert main.start(without=lent, settings=fast) == 2
         assert other.start(type="pedestal") == 1
         status = main.when(lambda status: status["sources"][dying]["health"] == "silent")
         assert status["sources"][lent]["health"] == "left out"

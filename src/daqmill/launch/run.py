@@ -1,22 +1,20 @@
 """`daqmill.run`."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
-
-import numpy as np
 
 from daqmill.config.load import load
 from daqmill.errors import RunError
 from daqmill.launch.supervisor import take_run
 from daqmill.outputs.reading import Run
+from daqmill.settings import Settings, as_text
 
 
 def run(
     config: str | PathLike[str] | Mapping[str, Any],
     *,
-    settings: Mapping[str, Any] | Iterable[str] = (),
+    settings: Settings = (),
     broker: str | None = None,
     resume: bool = False,
 ) -> Run:
@@ -26,24 +24,7 @@ def run(
     `daqmill run`. `settings` is `{"build.timeslice": "1 ms"}` or `["build.timeslice=1ms"]`.
     Raises ConfigError before a run is made, and RunError if it fails.
     """
-    if isinstance(settings, Mapping):
-        settings = _as_text(settings)
-    elif isinstance(settings, str):
-        settings = [settings]
-    folder, failure = take_run(load(config, settings), broker, resume, lambda _: None)
+    folder, failure = take_run(load(config, as_text(settings)), broker, resume, lambda _: None)
     if failure:
         raise RunError(f"{folder.name} failed: {failure}")
     return Run(folder)
-
-
-def _as_text(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Strings, numbers and lists are written in TOML as in JSON."""
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _as_text(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=_plain)}"
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
+from daqmill.settings import Settings, as_text
 
 # How long `wait` bears with a controller that is being restarted.
 _PATIENCE = 60
@@ -48,12 +49,16 @@ class Control:
         comment: str = "",
         events: int | None = None,
         duration: str | None = None,
-        settings: Iterable[str] = (),
+        settings: Settings = (),
         without: Iterable[str] = (),
     ) -> int:
-        """Start a run, and return its number. `duration` is a time, such as "10 min"."""
+        """Start a run, and return its number.
+
+        `duration` is a time, such as "10 min", and `settings` are as for `daqmill.run`.
+        """
+        left_out = [without] if isinstance(without, str) else [*without]
         terms = {"type": type, "comment": comment, "events": events, "duration": duration}
-        return self._command("start", terms | {"settings": [*settings], "without": [*without]})
+        return self._command("start", terms | {"settings": as_text(settings), "without": left_out})
 
     def stop(self) -> int:
         """Returns the run's number at once; the run then drains."""
