@@ -31,7 +31,7 @@ docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
 test: $(HELM) $(PROMETHEUS) $(RABBITMQ)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
 	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster
