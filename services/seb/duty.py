@@ -133,7 +133,8 @@ class Seb(Duty):
         order = Order(anchor)
         if self._live and reading and not reading.replayed and anchor is not None:
             finish = state.HasField("end") and self._silence.drained(state.end)
-            order = Order(anchor, *self._silence.floor(), finish, self._silence.quiet)
+            silence = self._silence
+            order = Order(anchor, *silence.floor(), finish, silence.quiet, silence.missed)
         self._busy = True
         self._post.work(
             "read", partial(self._intake.read, order), partial(self._got, self._post.now)

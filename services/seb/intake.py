@@ -21,6 +21,7 @@ from daqmill.wire.messages_pb2 import Anchor
 
 from .sorter import Sorter, Step
 from .spool import Spool
+from .turns import Timing
 
 # What is asked of a live source at once; and of a file, at first and at most.
 _LIVE_BYTES, _FIRST_BYTES, _MOST_BYTES = 4 << 20, 1 << 20, 16 << 20
@@ -29,8 +30,8 @@ _PATIENCE = 4
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 # Files read at once by the SEBs of one process. More threads would only fight for the GIL.
 _READERS = threading.Semaphore(os.cpu_count() or 1)
-# What the sorter is fed: a chunk, and the floor, absence and quiet of an Order.
-_Record: TypeAlias = tuple[Chunk, int, bool, float]
+# What the sorter is fed: a chunk, the floor and absence of an Order, and the chunk's timing.
+_Record: TypeAlias = tuple[Chunk, int, bool, Timing]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Order:
     absent: bool = False
     finish: bool = False  # a live source is not to be waited for any longer
     quiet: float = 0.0  # the seconds for which it has been listened to in vain
+    missed: float = 0.0  # and those in which the other sources moved on
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class Intake:
         while self._started and self._backlog:
             record = self._backlog.popleft()
             steps.append((self._sorter.feed(*record), record[0].progress))
+            if self._sorter.watermark == END and not record[0].last:
+                self._give_up()
         if self._started and self._ended and not steps:
             ending = Chunk(self.template, self._sorter.position, last=True)
             steps.append((self._sorter.feed(ending), 1.0))
@@ -138,6 +142,14 @@ class Intake:
             self._ended,
             replayed=self._reader is None,
         )
+
+    def _give_up(self) -> None:
+        """The sorter has ended the source. Left open, it would hold up its front end."""
+        self._ended = True
+        self._backlog.clear()
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
 
     @property
     def _decided(self) -> bool:
@@ -155,7 +167,7 @@ class Intake:
 
     def _next(self, order: Order) -> _Record:
         if self._spool is None:
-            return self._from_file(), START, False, 0.0
+            return self._from_file(), START, False, Timing()
         record = None if self._reader else self._spool.replay()
         if record is None:
             chunk = self._open().read(self._size)
@@ -164,13 +176,15 @@ class Intake:
             floor = order.floor if order.floor > self._sorter.watermark else START
             if order.absent and len(chunk.rows):
                 floor = START
-            record = (chunk, floor, order.absent and floor > START, order.quiet)
+            timing = Timing(self._source.now(), order.quiet, order.missed)
             if not _eventful(chunk, floor):
-                return record
+                return chunk, floor, False, timing
+            record = (chunk, floor, order.absent and floor > START, *timing)
             self._spool.append(record)
-        chunk, floor, absent, quiet = record
+        chunk, floor, absent, *seconds = record
         self._position = chunk.position
-        return replace(chunk, position=[self._spool.position, chunk.position]), floor, absent, quiet
+        chunk = replace(chunk, position=[self._spool.position, chunk.position])
+        return chunk, floor, absent, Timing(*seconds)
 
     def _from_file(self) -> Chunk:
         """Chunks grow while their rows fit. The position has the size, so that they repeat."""

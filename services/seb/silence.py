@@ -47,6 +47,11 @@ class Silence:
     def absent(self) -> bool:
         return self._left_behind > self._timeout
 
+    @property
+    def missed(self) -> float:
+        """For how long the others have moved on past its counter. Their lead is told late."""
+        return self._left_behind and _DISORDER_SECONDS + (0 if self.absent else self._left_behind)
+
     def floor(self) -> tuple[int, bool]:
         """The key that the watermark may be raised to, and whether that is for absence."""
         if self.absent:

@@ -3,6 +3,8 @@
 It is a function of the chunks alone, so a restarted SEB that reads them again holds the same rows.
 """
 
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from daqmill.building.order import stable_order
 from daqmill.building.records import as_records
 from daqmill.config.schema import Config
 from daqmill.config.units import SECOND
+from daqmill.errors import RunError
 from daqmill.kernel import I64, Bool
 from daqmill.rows import END, START, Rows
 from daqmill.sources.counter import Counter
@@ -21,12 +24,15 @@ from daqmill.sources.source import Chunk, in_keys
 from daqmill.sources.unwrap import GOOD, OUT_OF_RANGE, UNCONFIRMED
 from daqmill.wire.codec import lean
 
+from .turns import SLACK, Timing, Turns
+
+_log = logging.getLogger(__name__)
+
 # What a chunk costs to hold, beside its arrays.
 OVERHEAD = 1024
 _WINDOW_STEPS = 64
 _LISTED = 20
-# How well a pause is timed, either way. Turns shorter than that cannot be counted.
-_PAUSE_SLACK = SECOND // 4
+_UNTIMED = Timing()
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,8 @@ class Sorter:
             self._disorder = SECOND
         self._patient = self._disorder is None and not source.live
         self.counter = Counter(config, name)
+        self._turns = Turns() if source.live and source.bits < 64 else None
+        self._alone, self._astray, self._counted = len(config.sources) == 1, False, source.counted
         self._window = _Window(config.buffer(name) // 2)
         self._suspects: list[_Suspects] = []
         self._recent: list[I64] = []  # the keys of runs above the watermark, to spot repeats
@@ -96,31 +104,36 @@ class Sorter:
             self._window.steps, self.report = checkpoint["window"], checkpoint["report"]
             self.watermark, self._middle, self._bytes = checkpoint["keys"]
             self.position = checkpoint["position"]
+            self._turns = self._turns and Turns(**checkpoint["turns"])
 
     def feed(
-        self, chunk: Chunk, floor: int = START, absent: bool = False, quiet: float = 0.0
+        self, chunk: Chunk, floor: int = START, absent: bool = False, timing: Timing = _UNTIMED
     ) -> Step:
-        """A live source's SEB may raise the watermark to `floor`, calling the source `absent`.
-
-        It had heard nothing for `quiet` seconds before this chunk.
-        """
+        """A live source's SEB may raise the watermark to `floor`, calling the source `absent`."""
         before, position = self._checkpoint(), self.watermark
-        if self._by_time and len(chunk.rows) and self.report["read"]:
-            chunk = self._after_pause(chunk, int(quiet * SECOND))
-        runs, asides = list[Rows](), self._note(chunk)
-        rows = self._good_rows(chunk.rows, before, asides)
-        if len(rows):
-            self._middle = int(rows.key[len(rows) // 2])
-            self._admit(rows, runs, asides)
+        runs, asides, good, previous = list[Rows](), self._note(chunk), 0, self.counter.last
+        turns = self._turns if len(chunk.rows) else None
+        for raw in self._in_turns(turns, chunk, timing, asides) if turns else [chunk.rows]:
+            if len(rows := self._good_rows(raw, before, asides)):
+                self._middle, good, keys = int(rows.key[len(rows) // 2]), good + len(rows), rows.key
+                self._admit(rows, runs, asides)
+        if self._patient and 8 * self.counter.worst > self.counter.turn:
+            raise RunError(
+                f"source {self._name} goes back by {self.counter.worst / self.counter.turn:.0%} of "
+                "its counter's range, so it was reset or had no rows for over half a turn; read "
+                "the parts in separate runs, or set `disorder` if rows are that far out of order"
+            )
+        if turns and good:
+            turns.end(timing.at, self.counter, keys, previous)
         if absent and floor > self.watermark:
             self._record_absence(floor)
-        self._resolve(runs, asides, heard=len(rows) > 0, last=chunk.last)
-        self._advance(chunk, floor)
+        self._resolve(runs, asides, heard=good > 0, last=chunk.last)
+        self._advance(chunk, END if self._astray else floor)
         self.position = chunk.position
         known = self.report["read"] > 0
         if known:
             self.report = self.report | {"worst_lateness": self.counter.worst}
-        whole = len(runs) == 1 and len(runs[0]) == len(rows) == len(chunk.rows)
+        whole = len(runs) == 1 and len(runs[0]) == len(chunk.rows)
         return Step(
             runs,
             [chunk.rows.nbytes] if whole else [_share(run) for run in runs],
@@ -135,20 +148,62 @@ class Sorter:
             self._suspects[0].before if self._suspects else self._checkpoint(),
         )
 
-    def _after_pause(self, chunk: Chunk, pause: int) -> Chunk:
-        """A clock's counter goes on turning, so the pause tells which turn it is in."""
-        turn = self.counter.turn
-        if 4 * pause > turn:
-            self.counter.expect(int(chunk.rows.key[0]), self._middle + pause, _PAUSE_SLACK)
-        if 2 * pause > turn and turn < 2 * _PAUSE_SLACK:
-            gap = f"after a pause of {pause / SECOND:.2f} s, its times may be whole turns off"
-            return replace(chunk, gaps=(*chunk.gaps, f"{gap}; its counter is too narrow"))
-        return chunk
+    def _in_turns(
+        self, turns: Turns, chunk: Chunk, timing: Timing, asides: list[Aside]
+    ) -> Iterator[Rows]:
+        """A live chunk in pieces. Before each, the counter is put in the turn that it begins in."""
+        counter, rows, pause = self.counter, chunk.rows, int(timing.quiet * SECOND)
+        turns.begin(timing, counter)
+        if self._by_time and self.report["read"] > len(rows) and 4 * pause > counter.turn:
+            counter.expect(int(rows.key[0]), self._middle + pause, SLACK)
+            if 2 * pause > counter.turn < 2 * SLACK and self._ends(timing.quiet, rows, asides):
+                return
+        fresh = bool(timing.quiet or chunk.gaps) or turns.watch == 1
+        while turns.watch:
+            saved = counter.save()
+            key, verdict, _ = counter.keys(rows, self.watermark)
+            counter.restore(saved)
+            verdict = np.full(len(key), GOOD) if verdict is None else verdict
+            telling = (verdict == GOOD) | (verdict == UNCONFIRMED)
+            if rows.triggered:
+                telling &= np.isin(rows.data["kind"], self._counted)
+            at = np.flatnonzero(telling)
+            found = len(at) and turns.find(key[at], verdict[at] == GOOD, counter, timing.at, fresh)
+            if not found:
+                break
+            first, lacking = int(at[found[0]]), found[1]
+            if first:
+                yield rows[:first]
+            rows, fresh = rows[first:], False
+            if lacking is None:
+                if self._ends(turns.away, rows, asides):
+                    return
+                lacking, turns.watch = int(key[first] < counter.last), 0
+            for suspects in [] if first else self._suspects:  # one that jumped last began the turn
+                key_now = suspects.rows.key + suspects.last * (lacking * counter.turn)
+                suspects.rows = replace(suspects.rows, key=key_now)
+            counter.go_on_at(int(key[first]) + lacking * counter.turn)
+        yield rows
+
+    def _ends(self, seconds: float, rows: Rows, asides: list[Aside]) -> bool:
+        """The turn of `rows` is unknown, so they would meet the wrong rows of any other source."""
+        gap = f"after {seconds:.2f} s without rows, its counter is too narrow to tell its turn; "
+        if self._alone:
+            gap += "later keys may be short by whole turns"
+        else:
+            gap += "it is not read any further. Start a new run, if you can with more `bits`"
+            _log.error("source %s: %s", self._name, gap)
+            for doubtful in (*(suspects.rows for suspects in self._suspects), rows):
+                self._set_aside(doubtful, "wild", "the turn of its counter is unknown", asides)
+            self._suspects, self._astray = [], True
+        self.report = self.report | {"gaps": [*self.report["gaps"][: _LISTED - 1], gap]}
+        return self._astray
 
     def _checkpoint(self) -> dict[str, Any]:
         return {
             "position": self.position,
             "counter": self.counter.save(),
+            "turns": self._turns and dict(vars(self._turns)),
             "window": list(self._window.steps),
             "keys": [self.watermark, self._middle, self._bytes],
             "report": self.report,
@@ -203,7 +258,10 @@ class Sorter:
         top = self.counter.top + (self.counter.jump if self._by_time else 0)
         top = max(top, self._end_of_chain(self.counter.top, 1)) if last else top
         bottom = self._end_of_chain(self.counter.bottom, -1) - self.counter.jump
+        unsettled = self._turns and self._turns.watch and self.counter.pending is not None
         for suspects in list(self._suspects):
+            if unsettled and not last and suspects.last.any():
+                continue  # it may be the first row of another turn
             key, waited = suspects.rows.key, self._bytes - suspects.since
             expired = last or (
                 waited > self._window.size if self._patient else heard and waited > 0
@@ -240,6 +298,8 @@ class Sorter:
         if since < until:
             self.report = self.report | {"absent": [*ranges, [since, until]]}
         self.counter.catch_up(until - 1)
+        if self._turns:
+            self._turns.skipped()
 
     def _advance(self, chunk: Chunk, floor: int) -> None:
         if len(chunk.rows) or chunk.damage:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.building.order import cells, merge, stable_order
+from daqmill.errors import RunError
 from daqmill.rows import END, Kind
 from daqmill.sources.counter import Counter
 from daqmill.sources.source import Chunk
@@ -80,7 +81,11 @@ def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
     sorter, watermark, placed = Sorter(config, "a", None), -END, 0
     sorter.counter.start_at(0)
     for index, chunk in enumerate([*chunks, []]):
-        step = sorter.feed(Chunk(config.sources["a"].rows(chunk), index, index == len(chunks)))
+        try:
+            step = sorter.feed(Chunk(config.sources["a"].rows(chunk), index, index == len(chunks)))
+        except RunError:
+            assert disorder is None and 8 * sorter.counter.worst > sorter.counter.turn
+            return
         for run in step.runs:
             assert watermark <= run.key[0] <= run.key[-1] < END
             assert run.key.tolist() == sorted(run.key.tolist())

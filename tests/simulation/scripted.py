@@ -35,6 +35,9 @@ class Scripted(Source):
     def live(self):
         return self.clock is not None
 
+    def now(self):
+        return self.clock.now
+
     @property
     def triggered(self):
         return self._by == "number"

@@ -23,7 +23,7 @@ _MARGIN = 10**17
 class Counter:
     def __init__(self, config: Config, name: str) -> None:
         source, self._name = config.sources[name], name
-        by_time = config.build.by == "time"
+        self.by_time = by_time = config.build.by == "time"
         self._tick = source.tick if by_time else Fraction(1)
         self._offset, self._bits = in_keys(source.offset), source.bits
         disorder = None if source.disorder is None else in_keys(source.disorder)
@@ -38,7 +38,12 @@ class Counter:
         now["numerator"], now["denominator"] = self._tick.as_integer_ratio()
         now["least"], now["most"] = self._ticks(START + _MARGIN), self._ticks(END - _MARGIN)
         now["jump"] = min(-(-self.jump // self._tick), 2**62)
+        now["counted"] = sum(1 << kind for kind in source.counted)
         now["adaptive"] = by_time and disorder is None and not source.live
+
+    @property
+    def last(self) -> int:
+        return self._key(self._now["last"])
 
     @property
     def top(self) -> int:
@@ -111,6 +116,10 @@ class Counter:
         miss, step = (abs(self._nearest(value, near) - near) for near in (due, last))
         if miss <= step or miss * self._tick <= slack:
             self._now["last"] = due
+
+    def go_on_at(self, key: int) -> None:
+        """Take the next value in the turn that is nearest to `key`."""
+        self._now["last"], self._now["is_pending"] = self._ticks(key), False
 
     def catch_up(self, key: int) -> None:
         """Other sources have come to `key`, so this counter has too, whatever it was last."""

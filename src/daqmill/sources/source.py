@@ -1,5 +1,6 @@
 """What an SEB may rely on from a source of any format."""
 
+import time
 from abc import abstractmethod
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,7 +19,7 @@ from pydantic import (
 
 from daqmill.config.section import AnyCase, Name, Section
 from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds, time_text
-from daqmill.rows import Rows
+from daqmill.rows import Kind, Rows
 from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
 
 
@@ -92,6 +93,8 @@ class Source(Section):
     only_by: ClassVar[str | None] = None
     # The keys on which all sources of the format must agree, when building by number.
     agreed: ClassVar[tuple[str, ...]] = ()
+    # The kinds of event that its trigger counter numbers. The others may count on their own.
+    counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS,)
 
     _folder: Path = PrivateAttr()
     _by: str = PrivateAttr()
@@ -167,6 +170,10 @@ class Source(Section):
     def live(self) -> bool:
         """Whether the data can be read only once."""
         return False
+
+    def now(self) -> float:
+        """The wall clock, in seconds, against which a live source's counter turns."""
+        return time.time()
 
     @property
     def counts_from(self) -> str | None:

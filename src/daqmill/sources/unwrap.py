@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daqmill.kernel import I64, U8, Out, inline, kernel
-from daqmill.rows import FOLLOWS, PHYSICS, FragmentRows
+from daqmill.rows import FOLLOWS, FragmentRows
 
 # What is known of a row's key.
 GOOD = 0
@@ -29,6 +29,7 @@ COUNTER = np.dtype(
             "most",
             "jump",  # a longer step needs the rows after it to agree
             "adaptive",  # a forward step like the recent ones needs no agreement
+            "counted",  # a bit for each kind of event that this counter numbers
             "step",  # the size of recent steps
             "last",  # the last good value
             "pending",  # an unconfirmed value, if `is_pending`
@@ -49,10 +50,12 @@ def _distance(raw: int, origin: int, shift: int) -> int:
 
 
 @inline
-def _vote(raw: I64, rows: FragmentRows, at: int, step: int, jump: int, shift: int) -> int:
+def _vote(
+    raw: I64, rows: FragmentRows, at: int, step: int, jump: int, shift: int, counted: int
+) -> int:
     against = voters = 0
     for i in range(at + 1, len(raw)):
-        if len(rows) and (rows[i]["mark"] & FOLLOWS or rows[i]["kind"] != PHYSICS):
+        if len(rows) and (rows[i]["mark"] & FOLLOWS or not counted >> rows[i]["kind"] & 1):
             continue
         onward = _distance(raw[i], raw[at], shift)
         against += onward < -jump if step > 0 else onward > -(step // 2)
@@ -66,7 +69,7 @@ def _vote(raw: I64, rows: FragmentRows, at: int, step: int, jump: int, shift: in
 
 @kernel
 def steady(raw: I64, rows: FragmentRows, counter: Out[Counter], key: Out[I64]) -> bool:
-    """What `unwrap` does, several times faster, if all is physics that rises in short steps.
+    """What `unwrap` does, several times faster, if all is counted and rises in short steps.
 
     Otherwise it returns False, and leaves the counter as it was.
     """
@@ -84,8 +87,9 @@ def steady(raw: I64, rows: FragmentRows, counter: Out[Counter], key: Out[I64]) -
         longest = max(longest, np.uint64(raw[i] - raw[i - np.uint64(1)]))
     if longest > min(jump, np.uint64(half)) or float(longest) * len(raw) > 2.0**62:
         return False
+    counted = c["counted"]
     for row in rows:
-        if row["kind"] != PHYSICS:
+        if not counted >> row["kind"] & 1:
             return False
     for i in range(np.uint64(len(raw))):
         key[i] = (raw[i] - start) * numerator + origin
@@ -101,14 +105,14 @@ def unwrap(
 ) -> tuple[int, bool]:
     """Fill `key`, and the zeroed `verdict`. Returns how many are not good, and if keys never fall.
 
-    `rows` is empty for hits. Events that are not physics may count on their own: they move
-    nothing, and get a key near the last one, not below `floor`.
+    `rows` is empty for hits. Events of a kind that is not counted move nothing, and get a key
+    near the last one, not below `floor`.
     """
     c = counter[0]
     shift, jump, least, most = c["shift"], c["jump"], c["least"], c["most"]
     numerator, denominator, offset = c["numerator"], c["denominator"], c["offset"]
     last, top, bottom, worst, size = c["last"], c["top"], c["bottom"], c["worst"], c["step"]
-    is_pending, adaptive = c["is_pending"] != 0, c["adaptive"] != 0
+    is_pending, adaptive, counted = c["is_pending"] != 0, c["adaptive"] != 0, c["counted"]
     halvings = int(np.log2(denominator))  # most ticks are such fractions, and need no division
     doubtful, ordered, previous, found = 0, True, np.int64(-(2**63)), GOOD
     for i in range(len(raw)):
@@ -117,7 +121,7 @@ def unwrap(
             doubtful += found != GOOD
             continue
         step, found = _distance(raw[i], last, shift), GOOD
-        special = len(rows) > 0 and rows[i]["kind"] != PHYSICS
+        special = len(rows) > 0 and not counted >> rows[i]["kind"] & 1
         if step > jump or step < -jump:
             if special:
                 step = 0
@@ -127,7 +131,7 @@ def unwrap(
                     last, step, is_pending = c["pending"], onward, False
                     top, bottom = max(top, last), min(bottom, last)
                 if abs(step) > jump and not (adaptive and 0 < step // 16 <= size):
-                    found = _vote(raw, rows, i, step, jump, shift)
+                    found = _vote(raw, rows, i, step, jump, shift, counted)
         value = last + step
         if value < least or value > most:
             value, found = last, OUT_OF_RANGE
