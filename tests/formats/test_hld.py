@@ -226,6 +226,16 @@ def test_fragments_of_other_formats_and_events_without_any_can_be_read_back(samp
     assert fragments_of(back) == fragments_of(run.arrays("table"))
     assert back.key.to_list() == list(range(1, 203)) and len(back.fragments[-1]) == 0
     assert (back.tag[0], back.tag[1]) == (14, 1)
+    assert back.kind[:2].to_list() == ["other", "physics"]
+
+
+def test_status_events_are_no_physics_and_keep_their_numbers(tmp_path):
+    types = {1: 1, 2: 14, 500: 14, 900: 9, 901: 1, 902: 1}
+    events = [event(subevent(n, type=t), subevent(n, id=2, type=t)) for n, t in types.items()]
+    run, _ = build(tmp_path, {"a": written(tmp_path, "a", events, kinds={"9": "scaler"})}, "hld")
+    found = run.arrays("table")
+    assert found.key.to_list() == list(types)
+    assert found.kind.to_list() == ["physics", "other", "other", "scaler", "physics", "physics"]
 
 
 @pytest.mark.skipif(not shutil.which("hldprint"), reason="DABC's hldprint is not on the PATH")

@@ -5,18 +5,20 @@ A fragment keeps its header as it was read, and has its payload in native order.
 first fragment of an event also holds the event's header.
 """
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
+from daqmill.formats.kinds import Label, kinds_by_type
 from daqmill.kernel import I64, U8, U32, Out, inline, kernel
 from daqmill.rows import (
     EMPTY,
     FOLLOWS,
     FRAGMENT,
     MAX_FRAGMENT_BYTES,
-    PHYSICS,
     FragmentRows,
+    Kind,
     Rows,
 )
 from daqmill.sources.decoder import (
@@ -34,6 +36,7 @@ from daqmill.sources.encoded import EncodedSource
 EVENT_HEADER_WORDS = 8
 SUBEVENT_HEADER_WORDS = 4
 EVENT_DECODING = 0x00030001
+STATUS_TRIGGER = 14
 # Bits of a fragment's `status`.
 BROKEN_SUBEVENT, EVENT_ERROR = 1, 2
 
@@ -146,10 +149,16 @@ def _check_units(data: U8, bounds: I64, counts: Out[I64]) -> None:
 
 @kernel
 def _fill(
-    words: Out[U32], sizes: I64, head: int, mask: int, key: Out[I64], rows: Out[FragmentRows]
+    words: Out[U32],
+    sizes: I64,
+    head: int,
+    mask: int,
+    kinds: U8,
+    key: Out[I64],
+    rows: Out[FragmentRows],
 ) -> None:
     """Rows for events with a header of `head` words, or for units without theirs."""
-    at = count = 0
+    at, count, kind = 0, 0, kinds[0]
     for size in sizes:
         start, end, event_id = at, at + size // 4, header_word(words, at, 2) if head else 0
         number = previous = -1
@@ -160,14 +169,15 @@ def _fill(
             same = (number ^ trigger >> 8) & mask == 0
             follows = number >= 0 and (head > 0 or (same and identity != previous))
             number, previous = number if follows else trigger >> 8, identity
-            kind = header_word(words, at, 1) >> 4 & 15 or event_id & 15 or 1
+            type = header_word(words, at, 1) >> 4 & 15 or event_id & 15 or 1
+            kind = kind if follows else kinds[np.uint64(type)]
             key[count], row = number, rows[count]
             row["start"], row["size"], row["id"] = start, stop - start, identity & 0x7FFFFFFF
             row["status"] = BROKEN_SUBEVENT * (identity >> 31) | EVENT_ERROR * (event_id >> 31)
-            row["tag"] = kind | (trigger & 0xFF) << 16 | _OTHER_NUMBER * (follows and not same)
+            row["tag"] = type | (trigger & 0xFF) << 16 | _OTHER_NUMBER * (follows and not same)
             row["head"] = at - start + SUBEVENT_HEADER_WORDS
             row["tail"] = stop - at - (length + 3) // 4
-            row["block"], row["source"], row["kind"] = 0, 0, PHYSICS
+            row["block"], row["source"], row["kind"] = 0, 0, kind
             row["mark"] = FOLLOWS if follows else 0
             if not (follows or identity) and length == _SUBEVENT_BYTES and stop == end:
                 row["mark"] = EMPTY
@@ -178,7 +188,13 @@ def _fill(
 class HldSource(EncodedSource):
     """HADES list-mode data, from files or from TRB3 boards by UDP."""
 
+    kinds: dict[Annotated[int, Field(ge=1, lt=16)], Label] = {}
+    """The kind of event that a trigger type stands for, such as `{ 13 = "other" }`. The same for
+    all HLD sources."""
+
     only_by: ClassVar[str] = "number"
+    agreed: ClassVar[tuple[str, ...]] = ("kinds",)
+    counted: ClassVar[tuple[Kind, ...]] = tuple(Kind)
     takes_datagrams: ClassVar[bool] = True
 
     def set_defaults(self) -> None:
@@ -224,7 +240,8 @@ class HldSource(EncodedSource):
     def _rows(self, data: U8, starts: I64, stops: I64, head: int, count: int) -> Rows:
         key, rows = np.empty(count, np.int64), np.empty(count, FRAGMENT)
         words = joined(data, starts, stops).view(np.uint32)
-        _fill(words, stops - starts, head, 2 ** min(self.bits, 24) - 1, key, rows)
+        kinds = kinds_by_type(16, {STATUS_TRIGGER: Kind.OTHER}, self.kinds)
+        _fill(words, stops - starts, head, 2 ** min(self.bits, 24) - 1, kinds, key, rows)
         return Rows(key, rows, words)
 
     def _skipped(self, numbers: I64, state: Any) -> tuple[int, Any]:

@@ -12,6 +12,7 @@ from daqmill.formats.hld import (
     EVENT_DECODING,
     EVENT_ERROR,
     EVENT_HEADER_WORDS,
+    STATUS_TRIGGER,
     SUBEVENT_HEADER_WORDS,
     header_word,
     swap_payload,
@@ -23,7 +24,6 @@ from daqmill.outputs.sink import RunInfo
 from daqmill.rows import PHYSICS, FragmentRows
 
 _RUN_START, _RUN_STOP, _DATA = 0x00010002, 0x00010003, 0x2000
-_STATUS_TRIGGER = 14
 _RUN_NUMBER_ZERO = 1_200_000_000  # Unix time
 _WORDS_OF_32_BITS = 0x00020001
 
@@ -98,7 +98,7 @@ class HldEncoder(Encoder):
         # Other formats have more trigger types than these 4 bits hold, and mean others by them.
         kinds = table.tag & np.uint32(0xFFFF)
         kinds[(kinds == 0) | (kinds > 15)] = 1
-        kinds[table.kind != PHYSICS] = _STATUS_TRIGGER
+        kinds[table.kind != PHYSICS] = STATUS_TRIGGER
         added = (EVENT_HEADER_WORDS + SUBEVENT_HEADER_WORDS) * len(table)
         added += (SUBEVENT_HEADER_WORDS + 1) * len(found.rows) + 1
         out = np.empty(len(found.words) + added, np.uint32)

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import awkward as ak
 import numpy as np
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from daqmill.errors import suggest
 from daqmill.formats import lmd_events as mbs
+from daqmill.formats.kinds import Label, kinds_by_type
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64, U8
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
@@ -22,7 +22,6 @@ from daqmill.sources.mbs import STREAM_PORT, TRANSPORT_PORT, MbsClient, samples
 KINDS = {12: Kind.SPILL_ON, 13: Kind.SPILL_OFF, 14: Kind.BEGIN_OF_RUN, 15: Kind.END_OF_RUN}
 STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")])
 
-_LABELS = {kind.label: kind for kind in Kind}
 _MAX_FILE_HEADER_BYTES = 1 << 20
 _STAMP_MARKS = (0x03E1, 0x04E1, 0x05E1, 0x06E1)
 # White Rabbit counts TAI from 1970, which has been 37 s ahead of UTC since 2017.
@@ -37,13 +36,6 @@ class _State(NamedTuple):
     skip: int = 0  # what is left of a file's index
     tail: int = 0  # see `unbuffer`
     number: int = -1
-
-
-def _label(text: str) -> str:
-    label = text.lower().replace("_", " ")
-    if label not in _LABELS:
-        raise ValueError(f"{text!r} is no kind of event; {suggest(label, _LABELS)}")
-    return label
 
 
 def _opening(data: U8) -> tuple[_State, int] | None:
@@ -68,13 +60,14 @@ def _opening(data: U8) -> tuple[_State, int] | None:
 class LmdSource(EncodedSource):
     """GSI's list-mode data, from files or MBS servers."""
 
-    kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Annotated[str, AfterValidator(_label)]] = {}
+    kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Label] = {}
     """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`. The same for
     all LMD sources, when building by number."""
     sampled: bool = False
     """Accept an MBS stream server, although it sends only some of the events."""
 
     agreed: ClassVar[tuple[str, ...]] = ("kinds",)
+    counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS, Kind.SCALER, Kind.SLOW_CONTROL, Kind.OTHER)
 
     def set_defaults(self) -> None:
         if self.triggered:
@@ -164,9 +157,7 @@ class LmdSource(EncodedSource):
 
     def _events(self, data: U8) -> tuple[Rows, int, tuple[Flaw, ...]]:
         """The rows of the sound little-endian events that `data` starts with, and their bytes."""
-        kinds = np.full(2**16, PHYSICS, np.uint8)
-        for trigger, kind in (KINDS | {t: _LABELS[k] for t, k in self.kinds.items()}).items():
-            kinds[trigger] = kind
+        kinds = kinds_by_type(2**16, KINDS, self.kinds)
         rows = mbs.fragments(data[: len(data) & -4].view(np.uint32), kinds)
         used = rows.words.nbytes
         if self.triggered:
