@@ -203,6 +203,13 @@ def test_after_a_restart_there_is_a_gap_and_rows_are_not_repeated():
         until(reader, keys)
 
 
+@pytest.mark.parametrize("given", [alone("count"), tables(a=use("count"))])
+def test_there_is_a_gap_even_if_nothing_was_kept_before_the_restart(given):
+    position = validate(given, Path.cwd()).sources["only"].blank_position
+    with opened(given, position) as reader:
+        assert "while its SEB restarted" in reader.read(1000).gaps[0]
+
+
 def test_what_was_sent_before_a_failure_is_delivered():
     with opened(tables(a=use("count"), b=use("broken", inputs={"items": "a"}))) as reader:
         assert keys(until(reader, keys)) == [0]

@@ -100,7 +100,7 @@ class _Reader:
         finish: Callable[[], bool] = bool,
     ) -> None:
         self._running, self._where, self._read, self._finish = running, where, read, finish
-        self._first = position["first"] if position else None
+        self._first = position.get("first") if position else None
         self._heard = False
 
     def read(self, size: int) -> Chunk:

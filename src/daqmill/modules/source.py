@@ -67,6 +67,10 @@ class ModuleSource(Source):
     def template(self) -> Rows:
         return Rows(np.empty(0, np.int64), np.empty(0, self._dtype))
 
+    @property
+    def blank_position(self) -> Any:
+        return {"first": None}
+
     def open(self, position: Any = None) -> Reader:
         return read_rows(self.graph("source"), self.template(), self._rows, position)
 

@@ -30,7 +30,8 @@ class EncodedSource(Source):
     """A format supplies `empty` and `decode`, and may add `recognise` and `decode_datagrams`.
 
     All four are pure. `state` is JSON: None at first, and then what the last call returned, also
-    across files and connections. A decoder never raises on bad bytes: it reports flaws.
+    across files and connections. A decoder reports bad bytes as flaws. It raises RunError
+    only if sound bytes show that all further rows would be wrong.
     """
 
     url: str
@@ -122,7 +123,7 @@ class EncodedSource(Source):
 
     @property
     def blank_position(self) -> Any:
-        return None if module_of(self.url) else {"state": None}
+        return {"state": None}
 
     def open(self, position: Any = None) -> Reader:
         reader = self._transport(position)
