@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daqmill.errors import ConfigError
+from daqmill.errors import ConfigError, RunError
 from daqmill.sources.decoder import Datagrams
 from tests.sources.reading import chunks, damage, decode_all, listed, rows_of, source
 
@@ -80,11 +80,11 @@ def test_each_row_gets_the_fields_of_its_header_and_a_trailer_is_passed_over():
     ]
 
 
-@pytest.mark.parametrize(("order", "warned"), [("<", True), (">", False)])
-def test_a_sequence_in_the_other_byte_order_is_pointed_out(order, warned):
+def test_a_sequence_in_the_other_byte_order_is_refused():
     datagrams = [struct.pack(">HB", number, 0) for number in (1, 2, 3, 4, 5, 6, 300)]
-    decoded = decoded_datagrams(datagrams, header={"sequence": f"{order}u2"}, fields={"time": "u1"})
-    assert decoded.lost and ("other byte order" in "".join(decoded.notes)) == warned
+    assert decoded_datagrams(datagrams, header={"sequence": ">u2"}, fields={"time": "u1"}).lost
+    with pytest.raises(RunError, match="other byte order"):
+        decoded_datagrams(datagrams, header={"sequence": "<u2"}, fields={"time": "u1"})
 
 
 def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import struct
+from contextlib import suppress
 
 import awkward as ak
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import daqmill
-from daqmill.errors import ConfigError
+from daqmill.errors import ConfigError, RunError
 from tests.sources.reading import chunks, damage, decode_all, mangled, rows_of, source
 
 SECOND = 640_000_000  # ticks
@@ -44,7 +45,7 @@ def times(data, **keys):
 
 
 byte = st.integers(0, 255)
-hits = st.tuples(st.integers(0, 10 * SECOND), byte, byte, st.integers(0, 1023))
+hits = st.tuples(st.integers(0, SECOND), byte, byte, st.integers(0, 1023))
 chunked = st.lists(st.tuples(st.integers(0, 3), st.lists(hits, max_size=5)), min_size=1, max_size=8)
 
 
@@ -145,16 +146,16 @@ def test_edges_have_their_input_direction_and_fine_time():
 
 
 def test_time_goes_on_where_the_counters_wrap():
-    ticks = [10 * SECOND * i + j for i in range(30) for j in (5000, 0)]
+    ticks = [6 * SECOND * i + j for i in range(30) for j in (5000, 0)]
     assert times(b"".join(chunk(pixel(time)) for time in ticks)) == ticks
-    ticks = [50 * SECOND * i for i in range(9)]
+    ticks = [25 * SECOND * i for i in range(9)]
     data = b"".join(chunk(edge(time)) for time in ticks)
     assert times(data, signal="tdc") == [time * 3125 // 2 for time in ticks]
 
 
 @pytest.mark.parametrize("mark", [global_time, lambda time: [edge(time)]])
 def test_hits_of_a_sparse_run_follow_global_times_and_edges(mark):
-    ticks = [3 * SECOND, 20 * SECOND, 65 * SECOND, 110 * SECOND]
+    ticks = [3 * SECOND, 20 * SECOND, 45 * SECOND, 70 * SECOND]
     data = chunk(pixel(0)) + b"".join(chunk(*mark(time - 999), pixel(time)) for time in ticks)
     assert times(data) == [0, *ticks]
 
@@ -212,14 +213,40 @@ any_chunks = st.lists(st.lists(words, max_size=6).map(lambda some: chunk(*some))
 )
 def test_fuzz_what_follows_damage_is_still_read(data, size, signal):
     last = chunk(pixel(5, tot=777), edge(6, counter=777), chip=9)
-    rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal)
-    assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
-    assert len(decoded(data, size, signal)[0]) <= len(data) // 8
+    with suppress(RunError):  # only a global time that leaps is refused
+        rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal, sparse=True)
+        assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
+    with suppress(RunError):
+        assert len(decoded(data, size, signal)[0]) <= len(data) // 8
 
 
-@pytest.mark.parametrize(("seconds", "clocked", "warned"), [(20, 0, 1), (20, 1, 0), (2, 0, 0)])
-def test_pixels_too_sparse_to_count_the_turns_get_a_warning(tmp_path, seconds, clocked, warned):
-    later = [*global_time(seconds * SECOND)] * clocked + [pixel(seconds * SECOND)]
-    (tmp_path / "x").write_bytes(chunk(*global_time(0), pixel(16)) + chunk(*later))
-    read = chunks(source("time", tmp_path, format="tpx3", url="x"), 1000)
-    assert sum("26.8 s" in note for each in read for note in each.notes) == warned
+@pytest.mark.parametrize("word", [pixel, edge])
+@pytest.mark.parametrize("size", [1, 9])
+@pytest.mark.parametrize("shares", [(0, 0.01, 0.75, 0.76), (0, 0.75, 1.2, 2), (0, 0.01, 0.4)])
+def test_words_too_sparse_to_count_the_turns_are_refused_unless_the_user_vouches(
+    word, size, shares
+):
+    turn, signal = (2**34, "pixels") if word is pixel else (2**36, "tdc")
+    ticks = [int(share * turn) & -16 for share in shares]
+    words = list(map(word, ticks))
+    data = b"".join(chunk(*words[at : at + size]) for at in range(0, len(words), size))
+    with pytest.raises(RunError, match="sparse = true"):
+        times(data, signal=signal)
+    expected = ticks if word is pixel else [time * 3125 // 2 for time in ticks]
+    assert times(data, signal=signal, sparse=True) == expected
+
+
+def test_one_wild_pixel_is_no_gap():
+    ticks = [16, 9 * SECOND, 32, 48]
+    assert times(b"".join(chunk(pixel(time)) for time in ticks)) == ticks
+
+
+def test_acquisitions_that_each_start_from_zero_are_refused():
+    one = chunk(*global_time(0), pixel(16), *global_time(60 * SECOND), pixel(60 * SECOND))
+    with pytest.raises(RunError, match="separate runs"):
+        times(one + one)
+
+
+def test_a_live_source_must_say_which_signal_it_keeps():
+    with pytest.raises(ConfigError, match="signal"):
+        source("time", format="tpx3", url="tcp://127.0.0.1:1")

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import model_validator
 
 from daqmill.config.units import Size
+from daqmill.errors import RunError
 from daqmill.formats.records_layout import Fields, Layout
 from daqmill.kernel import I64, U8
 from daqmill.rows import Rows
@@ -117,14 +118,15 @@ class RecordsSource(EncodedSource):
             Flaw(start, stop, self._misfit(stop - start))
             for start, stop in zip(starts[~good].tolist(), stops[~good].tolist(), strict=True)
         )
-        lost, notes = 0, tuple[str, ...]()
+        lost = 0
         if _SEQUENCE in self._header.names and headed.any():
             numbers = self._header.column(joined(data, starts[headed], firsts[headed]), _SEQUENCE)
             lost, state = count_lost(numbers.astype(np.int64), self._header.width(_SEQUENCE), state)
-            notes = self._swapped(numbers) if lost else ()
+            if lost:
+                self._check_byte_order(numbers)
         headers = joined(data, starts[good], firsts[good]) if self._shared else data[:0]
         rows = self._rows(joined(data, firsts[good], ends[good]), headers, counts[good])
-        return Decoded(rows, len(data), state, flaws, lost, notes)
+        return Decoded(rows, len(data), state, flaws, lost)
 
     def _misfit(self, size: int) -> str:
         return (
@@ -132,15 +134,13 @@ class RecordsSource(EncodedSource):
             f"{self._record.size} and a `trailer` of {self.trailer or 0}"
         )
 
-    def _swapped(self, numbers: Any) -> tuple[str, ...]:
-        """A warning, if the sequence numbers count up in the other byte order."""
+    def _check_byte_order(self, numbers: Any) -> None:
         steps = np.diff(numbers.byteswap())
-        if len(steps) < _TELLING_STEPS or np.mean(steps == 1) <= 0.5 or numbers.itemsize == 1:
-            return ()
-        return (
-            f"`{_SEQUENCE}` counts in the other byte order, so all fields may be misread; "
-            'write types like ">u2" for big-endian, and "<u2" for little-endian',
-        )
+        if len(steps) >= _TELLING_STEPS and np.mean(steps == 1) > 0.5 and numbers.itemsize > 1:
+            raise RunError(
+                f"{self.url}: `{_SEQUENCE}` counts in the other byte order; write types like "
+                '">u2" for big-endian, and "<u2" for little-endian'
+            )
 
     def _rows(self, records: U8, headers: U8, counts: I64) -> Rows:
         """`counts` says how many records each of the `headers` has."""

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from daqmill.config.section import AnyCase, Listed
+from daqmill.config.units import SECOND
+from daqmill.errors import RunError
 from daqmill.kernel import I64, U8, Bool, Out, inline, kernel
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, runs, word_at
@@ -24,10 +26,11 @@ _PIXEL_BITS, _TDC_BITS, _GLOBAL_BITS = 34, 36, 52  # where each kind of time wra
 _NEAR = 2**30  # ticks, 1.7 s: global time words come once a second, if they are switched on
 
 # The state: the time of the latest word, the widest kind of time seen, what is taken off every
-# time, the first half of a global time and its chip, whether there have been TDC edges, and whether
-# pixels alone have moved the clock by over a quarter of a turn.
-_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES, _SPARSE = range(7)
-_FIRST_STATE = (0, 0, 0, 0, -1, 0, 0)
+# time, the first half of a global time and its chip, whether there have been TDC edges, whether the
+# clock has leapt, and from where.
+_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES, _LEAP, _LEFT = range(8)
+_FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0)
+_NO_LEAP, _ONE_WORD, _CONFIRMED = range(3)
 
 _OUTSIDE, _CUT, _UNKNOWN, _COUNTING = 1, 2, 3, 4
 _REASONS = {
@@ -41,8 +44,9 @@ _UNREAD_EDGES = (
     'another source with signal = "tdc"'
 )
 _LOST_TURNS = (
-    "its words lie seconds apart, so times may be wrong by multiples of 26.8 s; "
-    "switch on the global time words"
+    "its time leaps at {:.1f} s, so the turns of the 26.8 s counter cannot be counted. Switch on "
+    "the global time words, or set sparse = true if its words are always under 25 s apart; read "
+    "acquisitions that each start from zero in separate runs"
 )
 
 
@@ -66,13 +70,32 @@ def _widen(state: Out[I64], value: int, width: int) -> None:
     state[_WIDTH] = width
 
 
+@inline
+def _usual(step: int, width: int) -> bool:
+    return bool(np.uint64(step + _NEAR) <= np.uint64((1 << width - 2) + _NEAR))
+
+
 @kernel
-def _follow(state: Out[I64], value: int, width: int) -> int:
-    """Move the clock to a time that wraps at `width` bits, by the shortest way."""
+def _move(state: Out[I64], value: int, width: int, sparse: bool) -> int:
+    """Move the clock to a time that wraps at `width` bits: by the shortest way, or else forward.
+
+    A leap is confirmed by the next word, unless that returns to where the clock was.
+    """
+    before = state[_NOW]
+    now = _nearest(value, before + sparse * ((1 << width - 1) - _NEAR), width)
+    if state[_LEAP] == _ONE_WORD:
+        state[_LEAP] = _NO_LEAP if abs(now - state[_LEFT]) < _NEAR else _CONFIRMED
+    elif not (state[_LEAP] or sparse or _usual(now - before, width)):
+        state[_LEAP], state[_LEFT] = _ONE_WORD, before
+    state[_NOW] = now
+    return int(now)
+
+
+@kernel
+def _follow(state: Out[I64], value: int, width: int, sparse: bool) -> int:
     if width > state[_WIDTH]:
         _widen(state, value, width)
-    state[_NOW] = _nearest(value - state[_SHIFT], state[_NOW], width)
-    return int(state[_NOW])
+    return _move(state, value - state[_SHIFT], width, sparse)
 
 
 @kernel
@@ -93,6 +116,7 @@ def _chunk_end(data: U8, at: int, final: bool) -> int:
 def _decode(
     data: U8,
     final: bool,
+    sparse: bool,
     chips: Bool,
     state: Out[I64],
     key: Out[I64],
@@ -111,17 +135,21 @@ def _decode(
         if end < 0:
             break
         cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
-        before, odd, pixels_alone = state[_NOW], False, state[_WIDTH] > 0
+        before, leap, odd = state[_NOW], state[_LEAP], False
         now, wanted = before, len(pixels) > 0 and chips[chip]
+        steady = state[_WIDTH] > 0 and not leap
         at += 8
         while at + 8 <= end and not (cut and odd):
             word = word_at(data, at + 4, False) << 32 | word_at(data, at, False)
             kind = word >> 56 & 0xFF
             if kind >> 4 == 0xB:
                 time = ((word & 0xFFFF) << 18 | word >> 26 & 0x3FFF0) - (word >> 16 & 15)
-                if not state[_WIDTH]:
-                    now = _follow(state, time, _PIXEL_BITS)
-                now = state[_NOW] = _nearest(time, now, _PIXEL_BITS)
+                nearest = _nearest(time, now, _PIXEL_BITS)
+                if steady and _usual(nearest - now, _PIXEL_BITS):
+                    now = state[_NOW] = nearest
+                else:
+                    now = _follow(state, time + state[_SHIFT], _PIXEL_BITS, sparse)
+                    steady = not state[_LEAP]
                 if wanted:
                     key[np.uint64(count)], pixel = now, pixels[np.uint64(count)]
                     pixel["chip"], pixel["tot"] = chip, word >> 20 & 0x3FF
@@ -129,8 +157,8 @@ def _decode(
                     pixel["y"] = word >> 45 & 0xFC | word >> 44 & 3
                     count += 1
             elif kind == 0x6F or kind == 0x6A or kind == 0x6E or kind == 0x6B:
-                now, state[_HAS_EDGES] = _follow(state, word >> 8 & 2**36 - 2, _TDC_BITS), 1
-                pixels_alone = False
+                now, state[_HAS_EDGES] = _follow(state, word >> 8 & 2**36 - 2, _TDC_BITS, sparse), 1
+                steady = not state[_LEAP]
                 if len(edges) and chips[chip]:
                     edge, fine = edges[count], (word >> 5 & 15) - 1
                     edge["chip"], edge["counter"] = chip, word >> 44 & 0xFFF
@@ -142,8 +170,8 @@ def _decode(
                 state[_LOW], state[_LOW_CHIP] = word >> 16 & 0xFFFFFFFF, chip
             elif kind == 0x45 and chip == state[_LOW_CHIP]:
                 time = (word >> 16 & 0xFFFF) << 36 | state[_LOW] << 4
-                now, state[_LOW_CHIP] = _follow(state, time, _GLOBAL_BITS), -1
-                pixels_alone = False
+                now, state[_LOW_CHIP] = _follow(state, time, _GLOBAL_BITS, False), -1
+                steady = not state[_LEAP]
             elif not 0x40 <= kind < 0x80:
                 bad[at : at + 8], odd = _COUNTING if kind >> 4 == 0xA else _UNKNOWN, True
             at += 8
@@ -152,8 +180,8 @@ def _decode(
         # Some of the words in a garbled chunk pass for times, and must not turn the clock.
         if odd and before and abs(now - before) > _NEAR:
             state[_NOW] = before
-        elif pixels_alone and abs(now - before) >> (_PIXEL_BITS - 2):
-            state[_SPARSE] = 1
+        if odd or cut:
+            state[_LEAP] = leap
         at = end
     return at, count
 
@@ -167,6 +195,8 @@ class Tpx3Source(EncodedSource):
         None, min_length=1
     )
     """The chips to read; all by default. Each chip of a quad repeats every TDC edge."""
+    sparse: bool = False
+    """Without global time words: vouch that pixels are always under 25 s apart, or edges 105 s."""
 
     only_by: ClassVar[str] = "time"
 
@@ -178,6 +208,12 @@ class Tpx3Source(EncodedSource):
     def _edges_have_their_unit(self) -> Self:
         if self.signal == "tdc" and self.model_fields_set & {"tick", "bits"}:
             raise ValueError("TDC edges are read in picoseconds; remove `tick` and `bits`")
+        return self
+
+    @model_validator(mode="after")
+    def _drops_no_edges_unasked(self) -> Self:
+        if self.live and "signal" not in self.model_fields_set:
+            raise ValueError('signal: is missing; a live source keeps only "pixels" or only "tdc"')
         return self
 
     @property
@@ -199,10 +235,15 @@ class Tpx3Source(EncodedSource):
         pixels, edges = np.empty(0 if tdc else room, PIXEL), np.empty(room if tdc else 0, EDGE)
         chips = np.zeros(256, np.bool_)
         chips[list(self.chips) if self.chips else slice(None)] = True
-        used, count = _decode(data, window.final, chips, clock, key, pixels, edges, bad)
+        used, count = _decode(
+            data, window.final, self.sparse, chips, clock, key, pixels, edges, bad
+        )
+        if clock[_LEAP] == _CONFIRMED or (clock[_LEAP] and window.final):
+            seconds = float(int(clock[_LEFT]) * _TICK / SECOND)
+            raise RunError(f"{self.url}: {_LOST_TURNS.format(seconds)}")
         risen = clock > (state or _FIRST_STATE)
         unread = bool(risen[_HAS_EDGES]) and "signal" not in self.model_fields_set
-        notes = (_UNREAD_EDGES,) * unread + (_LOST_TURNS,) * bool(risen[_SPARSE])
+        notes = (_UNREAD_EDGES,) * unread
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
