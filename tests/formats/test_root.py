@@ -59,6 +59,21 @@ def test_branches_of_one_name_are_refused(tmp_path):
         tap.write(events(0, 1, collections=collections))
 
 
+@pytest.mark.parametrize(
+    ("container", "name", "value", "words"),
+    [
+        ("ttree", "adc[2]", 1, r"'x_adc\[2\]'.*rename it"),
+        *(("rntuple", name, 1, f"'x.{name}'.*rename it") for name in ["a b", "a.b", "a/b", ""]),
+        ("rntuple", "raw", b"ab", "'x.raw' has the type large_binary"),
+        ("rntuple", "at", np.datetime64(1, "ns"), "'x.at' has the type timestamp"),
+    ],
+)
+def test_what_would_not_be_read_again_is_refused_at_once(tmp_path, container, name, value, words):
+    tap = Tap(tmp_path, ["x"], events={"format": "root", "container": container})
+    with pytest.raises(RunError, match=words):
+        tap.write(events(0, 1, collections={"x": ak.Array([[{name: value}]])}))
+
+
 @pytest.mark.skipif(not shutil.which("root"), reason="ROOT is not on the PATH")
 def test_root_reads_both_containers_in_every_compression(tmp_path):
     codecs = ["none", "lz4", "zstd", "zlib", "lzma"]

@@ -1,5 +1,6 @@
 """ROOT files, with a TTree or an RNTuple. uproot writes them, so ROOT need not be installed."""
 
+import re
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from daqmill.config.section import AnyCase
 from daqmill.formats.root_branches import Branch, branches, column
 from daqmill.fragments import offsets_of
 from daqmill.outputs.columns import FLAGS, KINDS, About, bits_of, names_of
-from daqmill.outputs.schemas import is_list
+from daqmill.outputs.schemas import is_list, is_number
 from daqmill.outputs.spool import GROUP_BYTES, TableOutput
 
 
@@ -95,6 +96,8 @@ def _write_tree(file: Any, about: About, schema: pa.Schema, tables: Iterable[pa.
     names = Counter([*(branch.name for branch in found), *set(counters.values())])
     if twice := [name for name, count in names.items() if count > 1]:
         raise TypeError(f"two branches would be called {twice[0]!r}; rename one")
+    if sized := [name for name in names if re.search(r"\[\d+\]", name)]:
+        raise TypeError(f"the branch {sized[0]!r} would be read as an array; rename it")
     types = {name: ak.type(array).content for name, array in _arrays(found).items()}
     tree = file.mktree(f"{about.level}s", types, counter_name=counters.get)
     for table in tables:
@@ -124,17 +127,26 @@ def _read_tree(tree: Any, about: About, schema: pa.Schema, start: int, stop: int
     return pa.table([read(field) for field in schema], schema)
 
 
-def _storable(field: pa.Field) -> pa.Field:
-    """An RNTuple has no labels, and no type for what is always absent."""
+def _storable(field: pa.Field, within: str = "") -> pa.Field:
+    """An RNTuple has no labels, and no type for what is always absent. Raises TypeError."""
+    # uproot writes any name, and ROOT then opens nothing of the RNTuple.
+    if not re.fullmatch(r"[^\0- ./\\\x7f]+", field.name):
+        raise TypeError(
+            f"{within + field.name!r}: an RNTuple's names are not empty, and have no space, dot "
+            "or slash; rename it"
+        )
     kind = field.type
     if kind == pa.null():
         kind = pa.float64()
     elif pa.types.is_dictionary(kind):
         kind = kind.value_type
     elif pa.types.is_struct(kind):
-        kind = pa.struct(map(_storable, kind))
+        kind = pa.struct(_storable(inner, f"{within}{field.name}.") for inner in kind)
     elif is_list(kind):
-        kind = pa.large_list(_storable(kind.value_field))
+        item = _storable(kind.value_field.with_name(field.name), within)
+        kind = pa.large_list(item.with_name(kind.value_field.name))
+    elif kind == pa.float16() or not (is_number(kind) or kind in (pa.string(), pa.large_string())):
+        raise TypeError(f"{within + field.name!r} has the type {kind}")
     return pa.field(field.name, kind, field.nullable)
 
 
