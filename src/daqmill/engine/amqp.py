@@ -69,6 +69,7 @@ def _why(error: BaseException) -> str:
     known = {
         "ACCESS_REFUSED": "wrong user or password",
         "NOT_ALLOWED": "no such virtual host for this user, or too many connections",
+        "CONNECTION_FORCED": "it has closed the connection",
         "ConnectionRefused": "nothing listens there",
         "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted",
         "gaierror": "unknown host",

@@ -58,8 +58,8 @@ class RabbitBus(Bus):
             shares, populate = config.transport == "auto", addresses[0].startswith(TAP)
             secret = network.secret.encode()
             self._port = DataPort(network.host, network.port, secret, shares, populate)
-        # Pieces come in order, so each sender has at most one unfinished payload.
-        self._pieces: dict[str, tuple[bytes, list[memoryview]]] = {}
+        # Only a queue keeps its order, so a sender has at most one unfinished payload in each.
+        self._pieces: dict[tuple[str, str], tuple[bytes, list[memoryview]]] = {}
         self._complaints: set[str] = set()
         self._links: set[Link] = set()
 
@@ -154,14 +154,14 @@ class RabbitBus(Bus):
             self._complain(f"{envelope.sender} uses a data port, and this process has none")
 
     def _collect(self, to: str, envelope: Envelope, piece: memoryview) -> None:
-        payload = envelope.payload
-        name, pieces = self._pieces.pop(envelope.sender, (b"", []))
+        payload, route = envelope.payload, (envelope.sender, to)
+        name, pieces = self._pieces.pop(route, (b"", []))
         pieces = [*pieces, piece] if name == payload.id else [piece]
         if len(pieces) == payload.pieces:
             frames = codec.split(b"".join(pieces), payload.sizes)
             self._unpack(to, envelope, partial(codec.verified, payload), frames)
         elif len(pieces) == payload.piece + 1:
-            self._pieces[envelope.sender] = (payload.id, pieces)
+            self._pieces[route] = (payload.id, pieces)
 
     def _unpack(
         self,
