@@ -4,6 +4,7 @@ import hmac
 import os
 import subprocess
 from contextlib import ExitStack, closing
+from itertools import chain
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -178,6 +179,27 @@ def test_fuzz_a_changed_message_is_never_delivered(peers):
             assert receiver.inbox.get().payload.tolist() == [0, 1, 2, 3]
 
     check()
+
+
+def test_pieces_for_two_services_of_one_process_may_overtake_each_other(peers, monkeypatch):
+    monkeypatch.setattr("daqmill.engine.rabbit._PIECE_BYTES", 1000)
+    sender, receiver = peers("a", host=None), peers("b", host=None)
+    sent = []
+    sender.bus._bulk.publish = lambda key, pieces: sent.append([(key, body) for body in pieces])
+    for to in "bc":
+        sender.bus.send(Message(to, Envelope(sender="a"), np.arange(200)))
+    wait_for(lambda: len(sent) == 2)
+    for key, body in chain(*zip(*sent, strict=True)):
+        receiver.bus._receive(key, body)
+    assert [receiver.inbox.get_nowait().to for _ in sent] == ["b", "c"]
+
+
+def test_a_local_broker_takes_no_settings_from_its_host(monkeypatch):
+    monkeypatch.setenv("RABBITMQ_DEFAULT_USER", "somebody")
+    monkeypatch.setattr(LocalBroker, "start", lambda _: None)
+    with LocalBroker() as local:
+        assert "RABBITMQ_DEFAULT_USER" not in local.environment
+        assert local.environment["RABBITMQ_CONFIG_FILES"].startswith(local.environment["HOME"])
 
 
 def test_no_password_is_shown_anywhere(tmp_path, broker):

@@ -20,17 +20,23 @@ _START_SECONDS = 120
 _SCRIPT = 'epmd & ("$0"; kill -s KILL 0) & read -r _; rm -rf "$1"; kill -s KILL 0'
 
 
+def _server() -> str:
+    server = shutil.which("rabbitmq-server")
+    # A system's package has a wrapper there, which runs it as another user and is on few PATHs.
+    if server is None or Path(server).parent.resolve() == Path("/usr/sbin").resolve():
+        server = shutil.which("/usr/lib/rabbitmq/bin/rabbitmq-server") or server
+    if server is None:
+        raise ConfigError(
+            "--broker local needs rabbitmq-server, which Debian and conda-forge have under that "
+            "name; install it, or give an amqp:// URL"
+        )
+    return server
+
+
 class LocalBroker:
     def __init__(self, settings: str = "") -> None:
         """`settings` are further lines for rabbitmq.conf."""
-        server = shutil.which("rabbitmq-server")
-        if server == "/usr/sbin/rabbitmq-server":  # a wrapper, which would run it as another user
-            server = shutil.which("/usr/lib/rabbitmq/bin/rabbitmq-server")
-        if server is None:
-            raise ConfigError(
-                "--broker local needs rabbitmq-server (4.x) on the PATH; or give an amqp:// URL"
-            )
-        self._server, self._folder = server, Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
+        self._server, self._folder = _server(), Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
         (port, names, cluster), password = free_ports(3), secrets.token_hex(16)
         self.url = f"amqp://daqmill:{password}@127.0.0.1:{port}/"
         (self._folder / "rabbitmq.conf").write_text(
@@ -40,14 +46,17 @@ class LocalBroker:
             f"{settings}\n"
         )
         (self._folder / "plugins").write_text("[].\n")
-        self.environment = os.environ | {
-            "PATH": f"{Path(server).parent}{os.pathsep}{os.environ['PATH']}",
+        # The settings of this host's own broker, in variables or in /etc, would override ours.
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("RABBITMQ_")}
+        self.environment |= {
+            "PATH": f"{Path(self._server).parent}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(self._folder),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(names),
             "RABBITMQ_DIST_PORT": str(cluster),
             "RABBITMQ_NODENAME": "daqmill@localhost",
             "RABBITMQ_CONFIG_FILE": str(self._folder / "rabbitmq.conf"),
+            "RABBITMQ_CONFIG_FILES": str(self._folder / "none.d"),
             "RABBITMQ_CONF_ENV_FILE": str(self._folder / "none"),
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._folder / "none.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._folder / "plugins"),
