@@ -50,6 +50,9 @@ RUN = {"run": RUN_ORIGIN}
         ("time,hv\n2025-03-18T12:00:00.000Z,1500.5\n2025-03-18T17:31+05:30,1400\n", RUN),
         ('"#","Date Time, GMT-04:00",hv\n1,3/18/25 8:00 AM,1500.5\n2,3/18/25 8:01 AM,1400', RUN),
         ("Time (UTC),hv\n18 Mar 2025 12:00 PM,1500.5\n18 Mar 2025 12:01 PM,1400\n", RUN),
+        ("Tag;Uhr;hv\n18.03.25;13:00;1500,5\n18.03.25;13:01;1400\n", RUN | {"column": "Uhr"}),
+        ("Date;Hour;hv\n18.03.2025;13:00;1500,5\n18.03.2025;13:01;1400\n", RUN),
+        ("time;hv\n0;1500,5 V\n60;1400 V\n", {}),
         ("time,hv\n250318-1300,1500.5\n250318-1301,1400\n", RUN | {"date_format": "%y%m%d-%H%M"}),
     ],
 )
@@ -77,6 +80,8 @@ def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
         ("Time (days),hv\n0,1\n", {}, "its times are in 'days'"),
         ("Date,hv\n45734.5,1\n", {}, "line 2: .* a spreadsheet's count of days"),
         ("Timestamp,hv\n45734.5,1\n", RUN, "line 2: .* a spreadsheet's count of days"),
+        ("time,id,hv\n0,A,1\n0,B,2\n1,A,1\n1,B,2\n", {}, "2 of its 4 rows share their time"),
+        ("time,hv\n2025-03-18 13:00,1\nMax,1\n", RUN, "line 3: 'Max' .* delete it"),
         ("time,hv\n13:00:00,1\n", RUN, 'line 2: .* add a column "date"'),
         ("time,hv\n2025-03-18 13:00,1\n2025-02-30 13:00,1\n", RUN, "line 3: .* is no date"),
     ],
@@ -84,6 +89,22 @@ def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
 def test_an_ambiguous_or_wrong_log_is_refused_with_the_cause(tmp_path, text, keys, message):
     with pytest.raises(ConfigError, match=f"conditions.slow.url: .*log.csv: .*{message}"):
         read(tmp_path, text, **keys)
+
+
+@pytest.mark.parametrize("cell", ["OL", "---"])
+def test_a_meter_out_of_range_gives_no_reading(tmp_path, cell):
+    assert np.isnan(read(tmp_path, f"time,hv\n0,1\n1,{cell}\n")[1]["hv"]).tolist() == [False, True]
+
+
+def test_a_log_may_begin_empty_and_may_not_change_its_unit(tmp_path):
+    growing, text = opened(tmp_path, RUN_ORIGIN), ""
+    for line in "Date;Time;hv\n", "18.03.2025;13:00;2 V\n":
+        (tmp_path / "log.csv").write_text(text := text + line)
+        log = growing.read(growing=True)
+    assert contents(log) == ([0], {"hv": [2]})
+    (tmp_path / "log.csv").write_text(text + "18.03.2025;13:01;900 mV\n")
+    with pytest.raises(ConfigError, match="'900 mV' is not a number"):
+        growing.read(growing=True)
 
 
 def test_a_log_that_grows_reads_as_it_would_whole(tmp_path):

@@ -26,7 +26,8 @@ _TIME = re.compile(
     r"((unix|epoch|utc|local|elapsed)_?)?(date|(date_?)?time(_?stamp)?|elapsed|epoch|utc)"
     r"(_([mμun]?s|sec|seconds|min|h|unix|epoch|local|(utc|gmt)[\d_]*))?"
 )
-_CLOCK_ALONE = re.compile(r"\d\d?:\d\d")
+_CLOCK_ALONE = re.compile(r"\d\d?:\d\d.*")
+_DAY_ALONE = re.compile(r"\d{1,4}([-./ ])\w+\1\d\d(\d\d)?|\d{4}([-./])\d\d?\3\d")
 _PLAIN = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "-  ")
 
 
@@ -81,7 +82,7 @@ class LogFile:
             log = self._rows(body, self._header.line, first=True)
             if gone := self._log.columns.keys() - log.columns.keys():
                 raise ValueError(f"no longer has the column {min(gone)!r}")
-            self._log = _in_order(log)
+            self._log = _with_distinct_keys(_in_order(log), self._by)
         self._text = text
 
     def _rows(self, text: str, lines_before: int, first: bool) -> Log:
@@ -90,12 +91,46 @@ class LogFile:
         keys = columns.pop(_name(header.titles[header.key]))
         if first:
             spelling.heed(header.titles[header.key], units)
-        if "date" in columns and len(keys.text) and _CLOCK_ALONE.match(keys.text[0].as_py()):
-            days = columns.pop("date").text
-            keys = Cells(pc.binary_join_element_wise(days, keys.text, " "), keys.lines)
+        keys = _with_other_half(keys, columns)
+        columns = {name: spelling.without_unit(name, cells) for name, cells in columns.items()}
         spelling.find_decimal_mark([*columns.values(), keys])
         readings = {name: spelling.readings(name, cells) for name, cells in columns.items()}
         return Log(spelling.keys(keys), readings)
+
+
+def _with_other_half(keys: Cells, columns: dict[str, Cells]) -> Cells:
+    """A day and a time of day that stand in two columns are joined, and leave `columns`."""
+    if not len(keys.text):
+        columns.pop("date", None)
+        return keys
+
+    def is_like(pattern: re.Pattern[str], cells: Cells) -> bool:
+        return bool(pattern.fullmatch(cells.text[0].as_py()))
+
+    days = [n for n, cells in columns.items() if n == "date" or is_like(_DAY_ALONE, cells)]
+    clocks = [n for n, cells in columns.items() if is_like(_CLOCK_ALONE, cells)]
+    if is_like(_CLOCK_ALONE, keys) and (len(days) == 1 or "date" in days):
+        halves = columns.pop("date" if "date" in days else days[0]).text, keys.text
+    elif is_like(_DAY_ALONE, keys) and len(clocks) == 1:
+        halves = keys.text, columns.pop(clocks[0]).text
+    else:
+        return keys
+    return Cells(pc.binary_join_element_wise(*halves, " "), keys.lines)
+
+
+def _with_distinct_keys(log: Log, by: str) -> Log:
+    """Of rows with one key the last holds. That is no way to read a log that is full of them."""
+    hidden = np.zeros(max(len(log.key) - 1, 0), np.bool_)
+    for values in log.columns.values():
+        earlier = values[:-1]
+        hidden |= np.asarray((earlier != values[1:]) & (earlier == earlier))  # NaN is no reading
+    count = np.count_nonzero(hidden & (log.key[1:] == log.key[:-1]))
+    if count > 1 and 2 * count >= len(log.key):
+        raise ValueError(
+            f"{count} of its {len(log.key)} rows share their {by} with a different row; give each "
+            "sensor a column or a log of its own, and save times with their seconds"
+        )
+    return log
 
 
 def _joined(log: Log, more: Log) -> Log:

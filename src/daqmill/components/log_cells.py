@@ -19,8 +19,9 @@ from daqmill.config.units import exact_picoseconds
 from daqmill.kernel import I64
 from daqmill.rows import END
 
-NO_READING = re.compile(r"|-|n/?a|nan|null|none|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+NO_READING = re.compile(r"-*|ol|n/?a|nan|null|none|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?|[-+]?inf", re.IGNORECASE)
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*( ?[°%][A-Za-z]*| [^\W\d]\S*)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _DAYS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"]
 _DAYS += [
@@ -37,6 +38,7 @@ _MOMENT = (
 )
 _UNITS = {"sec": "s", "second": "s", "msec": "ms", "millisecond": "ms", "minute": "min"}
 _UNITS |= {"min": "min", "hr": "h", "hour": "h", "unix": "s", "epoch": "s", "utc": "s"}
+_NO_ROW = "if that row is no reading, delete it or begin it with #"
 _UNIX = datetime(1970, 1, 1, tzinfo=UTC)
 _DAY_ZERO = date(1899, 12, 30)  # of spreadsheets
 _MICROSECOND = timedelta(microseconds=1)
@@ -84,6 +86,7 @@ class Spelling:
         self._mark: str | None = section.decimal
         self._days = _DAYS
         self._kinds: dict[str, type] = {}
+        self._units: dict[str, str] = {}  # by column, what follows each of its numbers
         self._title = self._unit = self._zone = ""
 
     def heed(self, title: str, units: str) -> None:
@@ -93,6 +96,17 @@ class Spelling:
         self._title, self._unit = title, "" if unit in ("time", "stamp", "timestamp") else unit
         if zone := re.search(r"(?i)(UTC|GMT) ?([-+]\d\d?(:?\d\d)?)?", f"{title} {units}"):
             self._zone = zone[0]
+
+    def without_unit(self, name: str, cells: Cells) -> Cells:
+        """For a column in which every reading is like "22.5 °C"."""
+        if name not in self._units and name not in self._kinds:
+            texts = (text for text in _distinct(cells.text)[0] if not NO_READING.fullmatch(text))
+            found = (_WITH_UNIT.fullmatch(text) for text in texts)
+            if (first := next(found, None)) and all(f and f[1] == first[1] for f in found):
+                self._units[name] = first[1]
+        if unit := self._units.get(name):
+            return Cells(pc.replace_substring(cells.text, unit, ""), cells.lines)
+        return cells
 
     def find_decimal_mark(self, columns: Iterable[Cells]) -> None:
         """The mark that some number proves. Without proof it is a point, but "1,234" is refused."""
@@ -121,7 +135,7 @@ class Spelling:
                 return np.asarray(numbers.cast(pa.float64()))
             if name in self._kinds:
                 row = np.asarray(numbers.is_null()).argmax()
-                raise cells.fault(row, "is not a number, unlike others in its column")
+                raise cells.fault(row, "is not a number, unlike others in its column; empty it")
             self._kinds[name] = str
         return ak.Array(cells.text.to_pylist())
 
@@ -153,7 +167,7 @@ class Spelling:
         numbers = [Decimal(text or "nan") for text in texts]
         for row, number in enumerate(numbers):
             if not number.is_finite():
-                raise cells.fault(row, f"is not a {self._by}")
+                raise cells.fault(row, f"is not a {self._by}; {_NO_ROW}")
         if self._by == "number":
             return [round(number) for number in numbers]
         if self._is_spreadsheet_date(float(numbers[0])):
@@ -236,6 +250,7 @@ class Spelling:
         if most < len(texts):
             alone = re.match(r"\d\d?:\d\d", texts[most])
             fix = 'add a column "date"' if alone else "say how it is spelt in `date_format`"
+            fix = _NO_ROW if most else fix
             raise cells.fault((places == most).argmax(), f"is no date and time; {fix}")
         first, *others = fitting = [s for s, read in readings.items() if len(read) == most]
         if any(readings[other] != readings[first] for other in others):
