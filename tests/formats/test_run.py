@@ -134,6 +134,23 @@ def test_what_cannot_be_replayed_is_refused(by_number, setting, message):
         check(load(replay(config, first), [setting.format(folder=first.folder)]))
 
 
+def test_a_replay_does_not_mix_old_results_with_new_parameters(by_time):
+    def linear(of):
+        return {"use": "linear", "inputs": [of]}
+
+    config = by_time[0] | {"outputs": {"events": {"format": "arrow", "select": "all"}}}
+    factories = {"adc": linear("hits"), "kev": linear("adc"), "mev": linear("kev")}
+    first = daqmill.run(config | {"factories": factories})
+    again = replay(config, daqmill.run(replay(config, first)), factories=factories)
+    check(load(again))
+    with pytest.raises(ConfigError, match=r"unfolders.events.gap: .* split with another value"):
+        check(load(again, ["unfolders.events.gap=20 ns"]))
+    again["factories"] = {name: factories[name] for name in ("adc", "kev")}
+    with pytest.raises(ConfigError, match=r"factories.adc: the recorded 'mev' was made from"):
+        check(load(again))
+    check(load(again, ['outputs.events.collections=["kev"]']))
+
+
 def test_it_must_be_the_only_source(by_number):
     config = replay(*by_number)
     config["sources"] |= simulated()

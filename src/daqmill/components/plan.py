@@ -9,6 +9,7 @@ from daqmill.building.ready import ReadySource, as_recorded
 from daqmill.components.graph import Graph
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.processors import ProcessorSink
+from daqmill.components.provenance import check_replay, provenance
 from daqmill.components.runner import Runner
 from daqmill.components.schedule import ROLES, Stage, schedule
 from daqmill.components.wiring import wire
@@ -56,7 +57,9 @@ class Plan:
 
     def _as_seen(self, run: RunInfo) -> RunInfo:
         number, roles = as_recorded(run.config, run.number)[1], (s.role for s in self.stages)
-        return replace(run, config=self.graph.config, number=number, roles=tuple(roles))
+        config = self.graph.config
+        made = {each.level: provenance(self.graph, each.level) for each in config.outputs.values()}
+        return replace(run, config=config, number=number, roles=tuple(roles), provenance=made)
 
 
 def compile_plan(config: Config) -> Plan:
@@ -64,6 +67,7 @@ def compile_plan(config: Config) -> Plan:
     config = as_recorded(config)[0]
     graph = wire(config)
     stages, reach = schedule(graph)
+    check_replay(graph)
     if (
         reach
         and config.build.level == "timeslice"

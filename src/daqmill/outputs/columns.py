@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ class About:
     triggers: list[str]
     collections: list[str]
     origin: str | None = None  # the date and time of key 0
+    # By collection, the others of its level that went into it.
+    made_from: dict[str, list[str]] = field(default_factory=dict)
+    # The numbers among the parameters of the unfolder that made the events.
+    unfolded_with: dict[str, float] = field(default_factory=dict)
     version: int = VERSION
 
     def json(self) -> str:
@@ -116,7 +120,7 @@ def _plain_to_arrow(layout: Any, start: int, stop: int) -> pa.Array:
         return pa.array(np.ascontiguousarray(layout.data[start:stop]))
     if layout.is_record:
         fields = zip(layout.fields, layout.contents, strict=True)
-        return _records({name: _plain_to_arrow(field, start, stop) for name, field in fields})
+        return _records({name: _plain_to_arrow(each, start, stop) for name, each in fields})
     offsets = layout.offsets.data[start : stop + 1]
     items = _plain_to_arrow(layout.content, offsets[0], offsets[-1])
     return _lists(offsets - offsets[0] if offsets[0] else offsets, items)
@@ -140,7 +144,7 @@ def to_arrow(table: Table, about: About) -> pa.RecordBatch:
     collections = dict(table.collections)
     if (recorded := collections.pop(AS_RECORDED, None)) is not None:
         records = collection_to_arrow(recorded)
-        columns |= {field.name: records.field(field.name) for field in records.type}
+        columns |= {each.name: records.field(each.name) for each in records.type}
         if about.triggers:
             columns["triggers"] = columns["triggers"].cast(names_of(table.flags[:0, None], []).type)
     for name, collection in collections.items():

@@ -1,7 +1,7 @@
 """What the tap may rely on from anything that it writes to."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
@@ -49,6 +49,7 @@ class RunInfo:
     config: "Config"
     controlled: bool = False  # run control started it
     roles: tuple[str, ...] = ("atp",)  # of the stages that a slice passes
+    provenance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by level
 
 
 class Output(Section):

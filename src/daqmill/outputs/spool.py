@@ -54,7 +54,7 @@ class TableOutput(FileOutput):
         about = About(
             run.number, build.by, self.level, build.timeslice, sources, triggers, collections
         )
-        origin = run_origin(config)
+        about, origin = replace(about, **run.provenance.get(self.level, {})), run_origin(config)
         return _Spooler(self, replace(about, origin=origin.isoformat()) if origin else about)
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
