@@ -13,6 +13,7 @@ from daqmill.components import conditions
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
+from daqmill.outputs.aside import NAME as ASIDE_FILE
 from daqmill.outputs.sink import RunInfo
 from daqmill.sources.clocks import utc_origin
 from daqmill.wire.messages_pb2 import Slice, Terms
@@ -28,6 +29,12 @@ def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
     return {p[1]: int(count) for p, count in paths if p[0] == "levels" and p[2:] == ["built"]}
 
 
+def _gist(detail: str) -> str:
+    """The line of a traceback that names the error."""
+    lines = (line for line in detail.splitlines() if not line.startswith((" ", "Traceback")))
+    return next(lines, "")[:200]
+
+
 @cache
 def _versions() -> dict[str, str]:
     packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
@@ -36,7 +43,7 @@ def _versions() -> dict[str, str]:
 
 class Totals:
     def __init__(self, run: RunInfo, terms: Terms | None, saved: dict[str, Any] | None) -> None:
-        saved = saved or {"tally": {}, "reports": {}, "streaks": {}}
+        saved = saved or {"tally": {}, "reports": {}, "streaks": {}, "errors": {}}
         self._run, self._configuration = run, run.config.model_dump(mode="json")
         self._terms = MessageToDict(terms or Terms())
         origin = utc_origin(run.config)
@@ -45,9 +52,11 @@ class Totals:
         self._reports: dict[str, dict[str, Any]] = saved["reports"]
         # By component: its failures since it last worked, and the latest traceback.
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
+        self._errors: dict[str, str] = saved["errors"]  # by component, its first
 
     def save(self) -> dict[str, Any]:
-        return {"tally": self.tally, "reports": self._reports, "streaks": self._streaks}
+        failures = {"streaks": self._streaks, "errors": self._errors}
+        return {"tally": self.tally, "reports": self._reports} | failures
 
     def add(self, piece: Slice, parcel: Parcel) -> None:
         """Raises RunError if a component fails on everything."""
@@ -58,6 +67,7 @@ class Totals:
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
                 self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
+                self._errors.setdefault(aside.origin, _gist(aside.detail))
             elif aside.cause != "damaged":
                 counts[f"sources/{aside.origin}/set_aside"] += len(aside.data)
         self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
@@ -161,6 +171,10 @@ class Totals:
         for name, level in tree["levels"].items():
             flags = level.get("flags", {}).items()
             warnings += [f"{n} at level {name} are flagged {flag}" for flag, n in flags if n]
+        for name, error in self._errors.items():
+            warnings.append(
+                f"events on which {name} failed are in {ASIDE_FILE}; the first: {error}"
+            )
         for name, counts in tree.get("conditions", {}).items():
             texts = tuple(text for cause, text in conditions.WARNINGS.items() if counts.get(cause))
             warnings += [f"conditions.{name}: {text}" for text in texts]

@@ -5,11 +5,17 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class ConfigError(Exception):
+class _Foreseen(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython and Jupyter show this in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class ConfigError(_Foreseen):
     """The configuration, or something that it names, is wrong. Exit status 2."""
 
 
-class RunError(Exception):
+class RunError(_Foreseen):
     """The run cannot go on, and trying again would not help. Exit status 1."""
 
 
@@ -33,7 +39,7 @@ def user_traceback(error: BaseException) -> str:
 
 def explain(error: Exception) -> str:
     """Why a run failed. Only an error that nobody foresaw gets a traceback."""
-    if isinstance(error, ConfigError | RunError):
+    if isinstance(error, _Foreseen):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror

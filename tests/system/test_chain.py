@@ -58,6 +58,18 @@ def test_settings_may_be_a_dict_of_what_a_notebook_has(tmp_path):
     assert (run.summary["events"], run.folder.parent) == (7, settings["output"])
 
 
+def test_a_table_in_settings_replaces_a_parameter_or_adds_a_component(tmp_path):
+    tables = experiment("time", events=10)
+    tables["factories"] |= {"old": {"use": "linear", "gain": {"7": 2.0}}}
+    settings = {"factories": {"old": {"by": "source", "gain": {0: 3.0, 1: 4.0}}}}
+    settings["factories.new"] = {"use": "linear", "inputs": ["old"]}
+    settings["factories.old.gain"] = {0: 5.0, 1: 6.0}
+    run = daqmill.run(write_config(tmp_path, tables), settings=settings)
+    factories = run.summary["configuration"]["factories"]
+    assert factories["old"]["gain"] == {"0": 5.0, "1": 6.0}
+    assert (factories["old"]["by"], factories["new"]["inputs"]) == ("source", ["old"])
+
+
 def test_several_taps_share_the_files_and_keep_one_order(tmp_path):
     tables = experiment("number", events=20_000)
     tables["build"]["slice_size"] = "100 kB"

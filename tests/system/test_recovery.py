@@ -63,6 +63,8 @@ def test_user_code_that_fails_costs_only_its_event(tmp_path, broker, how, detail
     assert (aside["origin"], aside["data"]["key"]) == ("next", 3456)
     assert [len(fragment["words"]) for fragment in aside["data"]["fragments"]] == [16, 16]
     assert detail in aside["detail"]
+    [warning] = run.summary["warnings"]
+    assert "set-aside.jsonl" in warning and detail in warning
     assert how == "exit" or "user_code.py" in aside["detail"]
 
 

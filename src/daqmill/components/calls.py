@@ -44,10 +44,12 @@ def rows(result: Any, count: int) -> Layout:
     """A wrong length would hold for some events by chance, so it fails the run, not an event."""
     if isinstance(result, Mapping):
         return arrays.records(**{name: rows(field, count) for name, field in result.items()})
+    if result is None:
+        raise RunError("returned nothing; is `return` missing?")
     if not isinstance(result, ak.Array | np.ndarray | list) or getattr(result, "ndim", 1) == 0:
         raise RunError(
             f"must return an array with a row for each event, not {type(result).__name__}; "
-            "if it is written for one event, declare per_event=True"
+            "reduce with axis=1 or, if it is written for one event, declare per_event=True"
         )
     layout = result.layout if isinstance(result, ak.Array) else ak.to_layout(result)
     if layout.length != count and count:
@@ -61,8 +63,8 @@ def verdicts(result: Any, count: int) -> Layout:
         layout = ak.fill_none(layout, False, axis=0, highlevel=False)
     layout = arrays.direct(layout)
     if count and not (layout.is_numpy and layout.dtype == np.bool_ and layout.data.ndim == 1):
-        raise RunError(
-            f"must return True or False for each event, not {layout.form.type}; "
-            "reduce lists with ak.any(..., axis=1)"
+        fix = (
+            "reduce lists with ak.any(..., axis=1)" if layout.is_list else "compare it with a limit"
         )
+        raise RunError(f"must return True or False for each event, not {layout.form.type}; {fix}")
     return layout

@@ -62,6 +62,8 @@ def fill(node: Node, work: Work) -> None:
             raise RunError(
                 f"{quantity!r} has several fields; name one of {', '.join(values.fields)}"
             )
+        if str(values.type).rstrip("]").endswith("string"):
+            raise RunError(f"{quantity!r} is text, and a histogram needs numbers")
         quantities.append(values)
     if len({wanted.source for wanted in node.inputs.values()} - {None}) == 2:
         quantities = ak.unzip(ak.cartesian(quantities, axis=1))  # two sources' hits, in all pairs

@@ -58,6 +58,8 @@ def describe(error: ValidationError, prefix: str = "") -> str:
         rule = fault["msg"].replace("valid tuple", "list").replace("valid dictionary", "table")
         if not prefix and [rival["loc"][-1:] for _, rival in rivals] == [("int",), ("str",)]:
             rule = 'must be a time such as "100 ns", or an integer when building by number'
+        if fault["loc"][-1:] == ("[key]",) and fault["type"] == "int_parsing":
+            rule = "its keys must be numbers, such as those of channels"
         message = f"{rule[0].lower()}{rule[1:]}, not {fault['input']!r:.60}"
     key = ".".join(filter(None, [prefix, *path]))
     return f"{key}: {message}" if key else message
@@ -145,7 +147,10 @@ def apply_setting(setting: str, tables: dict[str, Any]) -> None:
     for depth, part in enumerate(parents):
         name = part if depth else _spelling(table, part)
         if depth == 1 and name not in table:
-            raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, table)}")
+            adding = f"to add it, set {parents[0]}.{name} to a whole table"
+            raise ConfigError(
+                f"--set {key}: {name!r} is unknown; {suggest(name, table)} ({adding})"
+            )
         table = table.setdefault(name, {})
         if not isinstance(table, dict):
             raise ConfigError(f"--set {key}: {name!r} is not a table")

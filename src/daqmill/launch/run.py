@@ -1,5 +1,6 @@
 """`daqmill.run`."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -9,6 +10,8 @@ from daqmill.errors import RunError
 from daqmill.launch.supervisor import take_run
 from daqmill.outputs.reading import Run
 from daqmill.settings import Settings, as_text
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -27,4 +30,9 @@ def run(
     folder, failure = take_run(load(config, as_text(settings)), broker, resume, lambda _: None)
     if failure:
         raise RunError(f"{folder.name} failed: {failure}")
-    return Run(folder)
+    taken = Run(folder)
+    if taken.summary["status"] == "degraded":
+        log.warning("%s is degraded; its `summary` has the counts", folder.name)
+    for warning in taken.summary["warnings"]:
+        log.warning("%s: %s", folder.name, warning)
+    return taken
