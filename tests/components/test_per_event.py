@@ -55,6 +55,18 @@ def test_a_float_is_not_cut_off_to_fit_an_integer(style):
         daqmill.call(scaled, hits=EVENTS)
 
 
+@STYLES
+def test_an_integer_is_not_wrapped_to_fit_its_type(style):
+    @daqmill.factory(**style)
+    def scaled(hits, *, gain: int) -> Iterator[np.uint8]:
+        for hit in hits:
+            yield np.int64(hit.energy) * gain
+
+    assert ak.max(daqmill.call(scaled, hits=EVENTS, gain=4)) == 236
+    with pytest.raises(OverflowError):
+        daqmill.call(scaled, hits=EVENTS, gain=5)
+
+
 def test_batch_random_numbers_have_the_right_moments():
     events = np.zeros(20_000)
     normal = daqmill.call(lambda x, random: random.normal(3, 2), x=events)

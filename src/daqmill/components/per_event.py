@@ -136,8 +136,16 @@ class _Plain:
         fields = list(zip(*items, strict=True)) if result.fields else [tuple(items)]
         fields = fields or [()] * len(result.dtypes)
         result.refuse_fractions(map(_has_floats, fields))
-        made = [np.array(values, of) for values, of in zip(fields, result.dtypes, strict=True)]
+        made = [
+            # NumPy refuses a Python integer that does not fit, but wraps one of its own.
+            np.array([*map(int, values)] if _is_narrow(of) else values, of)
+            for values, of in zip(fields, result.dtypes, strict=True)
+        ]
         return result.assemble(made, offsets_of(sizes))
+
+
+def _is_narrow(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iu" and dtype != np.int64
 
 
 def _has_floats(values: tuple[Any, ...]) -> bool:
@@ -153,14 +161,19 @@ def loop(first, count, offsets, {columns}, {arguments}):
         {body}
     return count
 """
+_NO_FIT = "a value does not fit the integer type that is declared for it"
 _ONE = """at = event
         item = function({values})
-        {store}"""
+        {store}
+        if not ({fits}):
+            raise OverflowError(_NO_FIT)"""
 _LIST = """at = offsets[event]
         for item in function({values}):
             if at == len(column0):
                 return event
             {store}
+            if not ({fits}):
+                raise OverflowError(_NO_FIT)
             at += 1
         offsets[event + 1] = at"""
 
@@ -190,13 +203,17 @@ class _Compiled:
         store = (
             f"{', '.join(f'{column}[at]' for column in columns)}{',' * bool(result.fields)} = item"
         )
+        items = [f"item[{place}]" for place in range(len(columns))] if result.fields else ["item"]
+        stored = zip(columns, items, result.dtypes, strict=True)
+        fits = " and ".join(f"{c}[at] == {item}" for c, item, of in stored if _is_narrow(of))
+        body = _LIST if result.many else _ONE
         source = _LOOP.format(
             columns=", ".join(columns),
             arguments=", ".join(f"a{place}" for place in range(len(values))),
             seed=seed,
-            body=(_LIST if result.many else _ONE).format(values=", ".join(values), store=store),
+            body=body.format(values=", ".join(values), store=store, fits=fits or True),
         )
-        scope = {"function": self._function}
+        scope = {"function": self._function, "_NO_FIT": _NO_FIT}
         exec(source, scope)
         return numba.njit(scope["loop"], nogil=True)
 
@@ -212,11 +229,12 @@ class _Compiled:
                 columns = [np.concatenate([c, np.empty_like(c)]) for c in columns]
         except numba.core.errors.NumbaError as error:
             raise RunError(f"Numba cannot compile it:\n{error}") from None
-        for signature in self._function.nopython_signatures:
-            item = signature.return_type
-            item = item.iterator_type.yield_type if result.many else item
-            types = item.types if result.fields else [item]
-            result.refuse_fractions(isinstance(of, numba.types.Float) for of in types)
+        finally:  # a fraction does not fit either, and is the better reason
+            for signature in self._function.nopython_signatures:
+                item = signature.return_type
+                item = item.iterator_type.yield_type if result.many else item
+                types = item.types if result.fields else [item]
+                result.refuse_fractions(isinstance(of, numba.types.Float) for of in types)
         if result.many and count > 100:
             self._items_an_event = int(1.25 * offsets[-1] / count) + 1
         return result.assemble(
