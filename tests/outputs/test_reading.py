@@ -29,6 +29,13 @@ def tap(request, tmp_path):
     return Tap(tmp_path, ["hits"], events={"format": request.param, "max_size": "17 kB"})
 
 
+def test_awkward_reads_a_parquet_file_by_itself(tmp_path):
+    folder = Tap(tmp_path, ["hits"], events=PARQUET).write(hits(0)).finish()
+    found = ak.from_parquet(folder / "events-0000.parquet")
+    assert found.kind.to_list() == ["physics"] * 100
+    assert ak.flatten(found.hits.energy).to_list() == list(range(100))
+
+
 def test_parts_are_read_as_one_table(tap):
     run = daqmill.open(tap.write(*map(hits, range(0, 500, 100))).finish())
     assert len(run.parts("events")) > 1

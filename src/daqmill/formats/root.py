@@ -14,7 +14,7 @@ import pyarrow as pa
 from daqmill.config.section import AnyCase
 from daqmill.formats.root_branches import Branch, branches, column
 from daqmill.fragments import offsets_of
-from daqmill.outputs.columns import FLAGS, KINDS, About, bits_of, names_of
+from daqmill.outputs.columns import FLAGS, KINDS, About, bits_of, kinds_to_arrow, names_of
 from daqmill.outputs.schemas import is_list, is_number
 from daqmill.outputs.spool import GROUP_BYTES, TableOutput
 
@@ -61,7 +61,7 @@ def _branches(table: pa.Table, about: About) -> Iterator[Branch]:
     for field in table.schema:
         name, array = field.name, table[field.name].combine_chunks()
         if name == "kind":
-            yield Branch(name, np.asarray(array.indices).view(np.uint8))
+            yield Branch(name, np.asarray(array.indices).astype(np.uint8))
         elif name == "flags":
             yield Branch(name, bits_of(array, FLAGS)[:, 0])
         elif name == "triggers":
@@ -113,7 +113,7 @@ def _read_tree(tree: Any, about: About, schema: pa.Schema, start: int, stop: int
 
     def read(field: pa.Field) -> pa.Array:
         if field.name == "kind":
-            return pa.DictionaryArray.from_arrays(values["kind"].view(np.int8), KINDS)
+            return kinds_to_arrow(values["kind"])
         if field.name == "flags":
             return names_of(values["flags"][:, None], FLAGS)
         if field.name == "triggers":
@@ -174,5 +174,4 @@ def _read_rntuple(events: Any, _: About, schema: pa.Schema, start: int, stop: in
 def _labels(kinds: pa.Array) -> pa.Array:
     import pyarrow.compute as pc
 
-    places = pc.index_in(kinds, pa.array(KINDS, kinds.type))
-    return pa.DictionaryArray.from_arrays(places.cast(pa.int8()), KINDS)
+    return kinds_to_arrow(pc.index_in(kinds, pa.array(KINDS, kinds.type)))

@@ -61,6 +61,11 @@ class About:
         return cls.parse((schema.metadata or {}).get(b"daqmill"), path)
 
 
+def kinds_to_arrow(kinds: Any) -> pa.Array:
+    """Awkward reads no narrower indices than these."""
+    return pa.DictionaryArray.from_arrays(np.asarray(kinds, np.int32), KINDS)
+
+
 def _lists(offsets: Any, items: pa.Array) -> pa.Array:
     lists = pa.large_list(pa.field("item", items.type, nullable=False))
     return pa.LargeListArray.from_arrays(offsets, items, lists)
@@ -131,7 +136,7 @@ def to_arrow(table: Table, about: About) -> pa.RecordBatch:
         "entry": pa.array(table.entry),
         "index": pa.array(table.index),
         "key": pa.array(table.key),
-        "kind": pa.DictionaryArray.from_arrays(table.kind.view(np.int8), KINDS, safe=False),
+        "kind": kinds_to_arrow(table.kind),
         "missing": names_of(table.missing, list(about.sources)),
         "flags": names_of(table.flags[:, None], FLAGS),
     }

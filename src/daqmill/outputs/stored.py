@@ -12,7 +12,7 @@ from daqmill import plugins
 from daqmill.building.ready import ReadySource, ready_table
 from daqmill.errors import RunError
 from daqmill.fragments import Fragments
-from daqmill.outputs.columns import KINDS, About, collection_to_arrow
+from daqmill.outputs.columns import About, collection_to_arrow, kinds_to_arrow
 from daqmill.outputs.spool import TableOutput
 from daqmill.rows import EMPTY, FOLLOWS, Rows
 from daqmill.sources.decoder import Decoded, Window
@@ -72,7 +72,7 @@ def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
     return pa.table(
         {
             "key": rows.key[starts],
-            "kind": pa.DictionaryArray.from_arrays(data["kind"][starts].view(np.int8), KINDS),
+            "kind": kinds_to_arrow(data["kind"][starts]),
             "tag": data["tag"][starts],
             "fragments": collection_to_arrow(fragments.where(data["mark"] & EMPTY == 0)),
         }
