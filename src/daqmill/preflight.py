@@ -1,19 +1,23 @@
 """Everything that can be checked before a run."""
 
 import os
+from pathlib import Path
 
 from daqmill.components.fields import check_fields, own_fields
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.check import check_modules
+from daqmill.sources import files
 from daqmill.sources.clocks import check_clocks
+from daqmill.sources.encoded import EncodedSource
 
 
 def check(config: Config) -> Plan:
     """Look at the sources, the components and the output folder. Raises ConfigError."""
     check_modules(config)
     _check_sources(config)
+    _check_files_differ(config)
     check_clocks(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -38,3 +42,17 @@ def _check_sources(config: Config) -> None:
                 f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
                 f"({', '.join(theirs)}); give one of them its own `collection`"
             )
+
+
+def _check_files_differ(config: Config) -> None:
+    """Rows that are read twice coincide with themselves."""
+    readers: dict[tuple[Path, str], str] = {}
+    for name, source in config.sources.items():
+        if isinstance(source, EncodedSource) and not source.live:
+            manner = repr(source.model_dump(exclude={"url", "offset", "role", "collection"}))
+            for path in files.find(config.folder, source.url):
+                if (other := readers.setdefault((path, manner), name)) != name:
+                    raise ConfigError(
+                        f"sources.{name}.url: {other} reads {path} too; correct one of the two "
+                        "or, to read it twice, name a link to it"
+                    )

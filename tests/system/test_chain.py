@@ -172,6 +172,15 @@ def test_four_lmd_files_are_built_byte_for_byte(tmp_path, samples):
     assert (run.folder / "events-0000.lmd").read_bytes()[48:] == events.tobytes()
 
 
+def test_one_file_is_not_read_by_two_sources(tmp_path):
+    tables = experiment("number", ["a"], events=10) | {"triggers": {}, "factories": {}}
+    folder = daqmill.run(
+        write_config(tmp_path, tables | {"outputs": {"e": {"format": "lmd"}}})
+    ).folder
+    with pytest.raises(daqmill.ConfigError, match=r"sources.s1.url: s0 reads .*e-0000.lmd too"):
+        daqmill.run(lmd_run(tmp_path, [folder / "e-0000.lmd", folder / "*.lmd"], "arrow"))
+
+
 def test_a_truncated_file_gives_its_good_events_and_the_offset(tmp_path):
     tables = experiment("number", ["a"], events=1000) | {"triggers": {}, "factories": {}}
     tables["outputs"] = {"events": {"format": "lmd"}}
