@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from daqmill.launch.broker import LocalBroker
 
-os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1]}/.tools/rabbitmq/bin"
+os.environ["PATH"] = f"{Path(__file__).parents[1]}/.tools/rabbitmq/bin:{os.environ['PATH']}"
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -9,19 +9,16 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from daqmill.components import conditions
-from daqmill.config.units import SECOND
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
-from daqmill.outputs.aside import NAME as ASIDE_FILE
 from daqmill.outputs.sink import RunInfo
 from daqmill.sources.clocks import utc_origin
 from daqmill.wire.messages_pb2 import Slice, Terms
 from daqmill.wire.payloads import Parcel
 
+from .warnings import warnings_of
+
 VERSION = 1
-# A source that ends before this share of the run's keys gets a warning.
-_ENDS_EARLY = 0.95
 
 
 def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
@@ -119,7 +116,7 @@ class Totals:
             "terms": self._terms,
             "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
-            "warnings": self._warnings(tree),
+            "warnings": list(warnings_of(tree, config, self._errors)),
         }
         about = {"configuration": self._configuration, "folder": str(config.folder)}
         return top | tree | about | {"versions": _versions()}
@@ -141,44 +138,3 @@ class Totals:
         for source in sources.values():
             source.pop("began", None)
         return tree
-
-    def _warnings(self, tree: dict[str, Any]) -> list[str]:
-        sources, warnings = tree["sources"], []
-        start = min((s["first"] for s in sources.values() if "first" in s), default=0)
-        end = max((s["last"] for s in sources.values() if "last" in s), default=0)
-        for name, source in sources.items():
-            texts = (*source["damage"], *source["gaps"], *source.get("notes", ()))
-            warnings += [f"{name}: {text}" for text in texts]
-            if source["lost"]:
-                udp = str(getattr(self._run.config.sources[name], "url", "")).startswith("udp:")
-                lost = f"{source['lost']:,} {'datagrams' if udp else 'buffers'}"
-                warnings.append(f"{name} lost {lost} before they arrived")
-            if source.get("rebooted"):
-                loss = "rows that were not committed may be lost, and missing from `read`"
-                warnings.append(f"{name}: its host was restarted; {loss}")
-            if source["unclaimed"]:
-                warnings.append(f"{name} had {source['unclaimed']} rows without a level-1 trigger")
-            if source["role"] == "optional":
-                continue
-            for since, until in source["absent"]:
-                span = f"{self._key(max(since, start))} to {self._key(until)}"
-                warnings.append(f"{name} was silent from {span}")
-            if "last" not in source:
-                warnings.append(f"{name} gave no data")
-            elif source["last"] - start < _ENDS_EARLY * (end - start) and source["built"] > 100:
-                ends = f"{self._key(source['last'])}, and the run at {self._key(end)}"
-                warnings.append(f"{name} ends at {ends}")
-        for name, level in tree["levels"].items():
-            flags = level.get("flags", {}).items()
-            warnings += [f"{n} at level {name} are flagged {flag}" for flag, n in flags if n]
-        for name, error in self._errors.items():
-            warnings.append(
-                f"events on which {name} failed are in {ASIDE_FILE}; the first: {error}"
-            )
-        for name, counts in tree.get("conditions", {}).items():
-            texts = tuple(text for cause, text in conditions.WARNINGS.items() if counts.get(cause))
-            warnings += [f"conditions.{name}: {text}" for text in texts]
-        return warnings
-
-    def _key(self, key: int) -> str:
-        return f"{key / SECOND:.6g} s" if self._run.config.build.by == "time" else f"number {key}"

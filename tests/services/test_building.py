@@ -70,8 +70,9 @@ def test_counters_of_different_widths_wrap_and_still_match(tmp_path, first):
 
 def test_a_source_that_misses_the_last_numbers_before_a_wrap_still_matches(tmp_path):
     a = {"script": numbered(n % 2**16 for n in range(65533, 65600)), "bits": 16}
-    events, _ = build(tmp_path, "number", {"b": a | {"script": a["script"][4:]}, "a": a})
+    events, run = build(tmp_path, "number", {"b": a | {"script": a["script"][4:]}, "a": a})
     assert column(events, "missing") == {number: ["b"] for number in range(65533, 65537)}
+    assert run.summary["warnings"] == ["b is missing from 4 events"]
 
 
 @pytest.mark.parametrize("first", [0x2BFF00, 0x2AFF00])
@@ -105,6 +106,16 @@ def test_a_source_that_is_off_by_one_is_flagged_where_the_trigger_types_differ(t
     assert (run.summary["status"], run.summary["warnings"]) == ("complete", [])
 
 
+def test_a_source_that_takes_part_in_some_scaler_events_only_is_named(tmp_path):
+    def script(*scalers):
+        return numbered([1, 3, 5]) + numbered(scalers, kind=Kind.SCALER)
+
+    sources = {"every": script(2, 4), "some": script(2), "none": script()}
+    _, run = build(tmp_path, "number", sources)
+    [warning] = run.summary["warnings"]
+    assert warning.startswith("some has a part in only 1 of 2 scaler events")
+
+
 @pytest.mark.parametrize("apart", [5000, 10**7])
 def test_sources_that_never_match_stop_the_run_and_name_the_offset(tmp_path, apart):
     sources = {"a": numbered(range(1, 2000)), "b": numbered(range(apart + 1, apart + 2000))}
@@ -128,6 +139,7 @@ def test_rows_behind_the_stated_disorder_are_set_aside_as_late(tmp_path):
     events, run = build(tmp_path, "number", {"a": source})
     assert len(events) == 69
     assert [(aside["cause"], aside["data"]["key"]) for aside in run.set_aside] == [("late", 10)]
+    assert "a: the keys of 1 of 70 rows were late or wild" in run.summary["warnings"][0]
 
 
 @pytest.mark.parametrize("at", [0, 50, 98])

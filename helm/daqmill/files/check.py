@@ -26,9 +26,10 @@ def status_once(control: Control, seconds: float, settled: tuple[str, ...]) -> d
 def test(control: Control) -> None:
     status_once(control, 60, ("ready", "running", "paused"))
     ended = control.wait(control.start(type="test", comment="helm test", duration="5 s"))
-    if ended["status"] != "complete":
-        sys.exit(f"run {ended['run']} is {ended['status']}. {ended['failure']}")
     summary = control.status()["summary"]
+    if ended["status"] != "complete":
+        reasons = ended["failure"] or "; ".join(summary["warnings"])
+        sys.exit(f"run {ended['run']} is {ended['status']}: {reasons}")
     for name, source in summary["sources"].items():
         print(f"{name}: {source['read']} rows read, {source['built']} built")
         if not source["built"] or source["read"] != sum(source[fate] for fate in FATES):

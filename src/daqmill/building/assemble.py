@@ -11,7 +11,8 @@ from daqmill.building.events import ROLES, build_events
 from daqmill.building.ready import as_recorded, ready_source, ready_table
 from daqmill.building.timeslices import build_timeslices
 from daqmill.config.schema import Config
-from daqmill.rows import PHYSICS, Kind, Rows
+from daqmill.kernel import U8
+from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.wire.payloads import Parcel, Part
 
 
@@ -46,6 +47,9 @@ def assemble(
         for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
             tally[f"sources/{name}/built"] -= count
             tally[f"sources/{name}/unclaimed"] = count
+        if (table.kind != PHYSICS).any():
+            for name, parts in zip(config.sources, shares, strict=True):
+                tally.update(_readouts_by_kind(f"sources/{name}", parts, start, end))
     first, stop = table.key.searchsorted((start, end))
     if first:
         table = replace(table, entry=table.entry - first, index=table.entry - first)
@@ -63,6 +67,17 @@ def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:
         counts[f"{level}/incomplete"] = len(missing)
         bits = np.unpackbits(missing, axis=1, bitorder="little").sum(axis=0).tolist()
         counts |= {f"sources/{s}/missing": n for s, n in zip(config.sources, bits, strict=False)}
+    return counts | _by_kind(level, kind)
+
+
+def _readouts_by_kind(path: str, parts: Sequence[Part], start: int, end: int) -> dict[str, int]:
+    runs = (rows for part in parts for rows in part.runs if rows.triggered)
+    own = [rows.data[slice(*rows.key.searchsorted((start, end)))] for rows in runs]
+    kinds = [data["kind"][data["mark"] & FOLLOWS == 0] for data in own]
+    return _by_kind(path, np.concatenate(kinds)) if kinds else {}
+
+
+def _by_kind(path: str, kind: U8) -> dict[str, int]:
     kinds, numbers = np.unique(kind[kind != PHYSICS], return_counts=True)
-    labels = (f"{level}/kinds/{Kind(each).label}" for each in kinds.tolist())
-    return counts | dict(zip(labels, numbers.tolist(), strict=True))
+    labels = (f"{path}/kinds/{Kind(each).label}" for each in kinds.tolist())
+    return dict(zip(labels, numbers.tolist(), strict=True))

@@ -11,6 +11,7 @@ import typer
 from daqmill.cli import app
 from daqmill.cli.options import DEGRADED, Settings, Url
 from daqmill.errors import RunError
+from daqmill.monitor.words import printable
 
 if TYPE_CHECKING:
     from daqmill.monitor.client import Control
@@ -154,5 +155,8 @@ def _wait(control: "Control", run: int) -> None:
         raise
     if entry["status"] == "failed":
         raise RunError(f"run {run} failed: {entry['failure']}")
+    if (status := control.status())["run"] == run:
+        for warning in status["summary"]["warnings"]:
+            print(f"warning: {printable(warning)}")
     print(f"run {run} is {entry['status']}: {entry['events']:,} events")
     raise typer.Exit(DEGRADED if entry["status"] == "degraded" else 0)

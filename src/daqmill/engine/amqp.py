@@ -35,8 +35,8 @@ _BACKLOG = 10_000
 
 def without_password(url: str) -> str:
     """The scheme, host and virtual host only."""
-    scheme, _, rest = url.rpartition("://")
-    return f"{scheme[:5]}://{rest.rpartition('@')[2].partition('?')[0]}"
+    scheme, slashes, rest = url.rpartition("://")
+    return f"{scheme[:5]}{slashes}{rest.rpartition('@')[2].partition('?')[0]}"
 
 
 def parameters(url: str) -> pika.URLParameters:
