@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daqmill
+from daqmill.errors import ConfigError
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, hits, output, times
 
 
@@ -96,6 +97,20 @@ def test_tantalum_gives_the_published_pixel_clusters(samples, tmp_path):
     tables = [batch.tables["event"] for batch in result.batches]
     sizes = np.concatenate([ak.flatten(table.collections["clusters"]["size"]) for table in tables])
     assert (len(sizes), np.sum(sizes == 1), np.sum(sizes)) == (108_990, 8_377, 505_721)
+
+
+@pytest.mark.parametrize(
+    ("unfolder", "level"),
+    [
+        ({"use": "gap", "gap": "100 ns"}, "event"),
+        ({"use": "chunks", "size": 9}, "event"),
+        ({"use": "gap", "gap": "1 us"}, "timeslice"),
+    ],
+)
+def test_events_that_would_cut_pixel_clusters_are_refused(tmp_path, unfolder, level):
+    clusters = {"use": "pixel_clusters", "window": "200 ns", "level": level}
+    with pytest.raises(ConfigError, match=r"factories\.clusters\.window: .* would cut"):
+        chain(tmp_path, unfolders={"events": unfolder}, factories={"clusters": clusters})
 
 
 def test_a_pixel_cluster_lies_at_the_weighted_mean_of_its_hits():

@@ -13,7 +13,7 @@ from daqmill.kernel import I64, inline
 _MAX_PIXELS = 1 << 28
 
 
-@factory(native=True, fields=("weight",))
+@factory(native=True, fields=("weight",), spans="window")
 def pixel_clusters(
     hits: ak.Array,
     *,

@@ -25,6 +25,7 @@ class Declaration:
     outputs: Sequence[str] | None = None
     reach: str | int | Callable[..., int] | None = None  # a function gets the parameters
     fields: Sequence[str] = ()  # the parameters that name a field of its first input
+    spans: str | None = None  # the parameter that says how far apart hits may belong together
     native: bool = False  # takes unsigned and strided fields as they are
     fallible: bool = True  # may fail on an event, whose raw data must then be at hand
 
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     outputs: Sequence[str]
     reach: str | int | Callable[..., int]
     fields: Sequence[str]
+    spans: str
     native: bool
     fallible: bool
 

@@ -119,6 +119,8 @@ def _add_component(graph: Graph, node: Node) -> None:
     node.reach = _reach(node, node.code, graph.config)
     if node.reach and (level.intervals or level.ancestors not in ((), (TIMESLICE,))):
         raise ConfigError(f"{node.where}.reach: the events of {level.name!r} have no siblings")
+    if span := node.code.declared.spans:
+        _check_span(graph, level, f"{node.where}.{span}", node.code.values[span])
     if node.kind == "folder":
         if node.level not in graph.levels[node.child].ancestors:
             raise ConfigError(
@@ -155,6 +157,19 @@ def _add_component(graph: Graph, node: Node) -> None:
             raise ConfigError(f"{node.where}: {also} makes {name!r} at level {home.name!r} too")
         home.makers[name] = node
     graph.nodes.append(node)
+
+
+def _check_span(graph: Graph, level: Level, where: str, span: int) -> None:
+    """No built-in may cut between hits that are `span` apart."""
+    fix = 'run it on the events of use = "gap", with a gap at least as long'
+    if level.name == TIMESLICE:
+        raise ConfigError(f"{where}: the edges of timeslices would cut its clusters; {fix}")
+    for name in level.name, *level.ancestors:
+        maker = graph.levels[name].maker
+        if maker and maker.code and not maker.code.foreign:
+            values = maker.code.values
+            if "size" in values or values.get("gap", span) < span:
+                raise ConfigError(f"{where}: {maker.where} would cut its clusters; {fix}")
 
 
 def _sink_level(graph: Graph, name: str, where: str, select: Select | None) -> Level:
