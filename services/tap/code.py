@@ -45,6 +45,6 @@ def _agrees(place: Path, texts: dict[Path, bytes]) -> bool:
 
 def _uses(tables: Any) -> Iterator[str]:
     for key, value in tables.items() if isinstance(tables, dict) else ():
-        if key.lower() == "use" and isinstance(value, str):
+        if str(key).lower() == "use" and isinstance(value, str):
             yield value
         yield from _uses(value)
