@@ -142,7 +142,7 @@ def test_fuzz_records_account_for_every_byte(content, size):
     assert sum(flaw.stop - flaw.start for flaw in flaws) == len(content) % 3
 
 
-@given(st.lists(st.binary(max_size=12), min_size=1))
+@given(st.lists(st.binary(max_size=12), min_size=1, unique=True))
 def test_fuzz_datagrams_are_read_whole_or_set_aside(datagrams):
     layout = {"fields": {"time": "<u2"}, "header": {"sequence": ">u2", "x": "pad 1"}}
     decoded, data = decoded_datagrams(datagrams, **layout), b"".join(datagrams)

@@ -7,7 +7,6 @@ import pytest
 from daqmill import RunError
 from daqmill.sources import udp
 from daqmill.sources.address import Address
-from daqmill.sources.decoder import count_lost
 from tests.sources.reading import damage, free_port, keys, source, until
 
 
@@ -44,6 +43,15 @@ def test_holes_in_the_sequence_are_counted_and_bad_datagrams_set_aside(connect):
     assert (lost(read), damage(read)[0].raw) == (2, b"\3bad")
 
 
+def test_a_datagram_that_comes_twice_is_read_once(connect):
+    reader, send = connect(header={"sequence": "u1"})
+    for number in 1, 2, 3, 2:
+        send(struct.pack("<BI", number, number))
+    read = until(reader, damage)
+    assert (keys(read), lost(read)) == ([1, 2, 3], 0)
+    assert "came twice" in damage(read)[0].detail
+
+
 def test_only_the_first_bad_datagram_is_logged(connect, monkeypatch):
     logged = []
     monkeypatch.setattr(udp._log, "warning", lambda _, text: logged.append(text))
@@ -78,18 +86,3 @@ def test_beyond_its_limit_every_datagram_is_either_read_or_counted(connect, monk
     received = keys(read)[::250]
     assert keys(read) == np.repeat(received, 250).tolist() and received == sorted(set(received))
     assert lost(read) > 0 and len(received) + lost(read) == 1500
-
-
-@pytest.mark.parametrize(
-    ("numbers", "highest", "expected"),
-    [
-        ([5, 6, 9], None, (2, 9)),
-        ([7, 6, 6, 8], 5, (0, 8)),
-        ([7, 7], 5, (1, 7)),
-        ([4], 5, (0, 5)),
-        ([65535, 1], 65534, (1, 1)),
-        ([5000, 0, 2], 4999, (1, 2)),
-    ],
-)
-def test_sequence_numbers_may_wrap_repeat_overtake_and_restart(numbers, highest, expected):
-    assert count_lost(np.array(numbers), 16, highest) == expected

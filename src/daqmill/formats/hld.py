@@ -26,12 +26,12 @@ from daqmill.sources.decoder import (
     Decoded,
     Flaw,
     Window,
-    count_lost,
     flaws_of,
     joined,
     word_at,
 )
 from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.sequence import follow
 
 EVENT_HEADER_WORDS = 8
 SUBEVENT_HEADER_WORDS = 4
@@ -245,13 +245,15 @@ class HldSource(EncodedSource):
         return Rows(key, rows, words)
 
     def _skipped(self, numbers: I64, state: Any) -> tuple[int, Any]:
-        """How many triggers never came. The state has the highest number, and the latest."""
+        """How many triggers never came. The state has that of `follow`, and the latest number."""
         if self.role == "optional" or not len(numbers):
             return 0, state
-        highest, latest = state or (None, int(numbers[0]))
+        known, latest = state or (None, int(numbers[0]))
         numbers = np.append(latest, numbers)
         # A wild number would count as a great loss.
         near = (np.diff(numbers) + _NEIGHBOURS) % 2 ** min(self.bits, 24) <= 2 * _NEIGHBOURS
         sure = numbers[np.append(near, False) | np.append(False, near)]
-        lost, highest = count_lost(sure, self.bits, highest) if len(sure) else (0, highest)
-        return lost, [highest, int(numbers[-1])]
+        lost = 0
+        if len(sure):
+            lost, _, known = follow(sure, np.zeros_like(sure), min(self.bits, 24), known)
+        return lost, [known, int(numbers[-1])]

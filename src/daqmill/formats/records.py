@@ -11,10 +11,12 @@ from daqmill.errors import RunError
 from daqmill.formats.records_layout import Fields, Layout
 from daqmill.kernel import I64, U8
 from daqmill.rows import Rows
-from daqmill.sources.decoder import Datagrams, Decoded, Flaw, Window, count_lost, joined
+from daqmill.sources.decoder import Datagrams, Decoded, Flaw, Window, joined
 from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.sequence import checksums, follow
 
 _SEQUENCE = "sequence"
+_TWICE = "a datagram came twice"
 # Of this many steps between sequence numbers or more, most must be 1 in the right byte order.
 _TELLING_STEPS = 4
 
@@ -121,9 +123,16 @@ class RecordsSource(EncodedSource):
         lost = 0
         if _SEQUENCE in self._header.names and headed.any():
             numbers = self._header.column(joined(data, starts[headed], firsts[headed]), _SEQUENCE)
-            lost, state = count_lost(numbers.astype(np.int64), self._header.width(_SEQUENCE), state)
+            sums, bits = (
+                checksums(data, starts[headed], stops[headed]),
+                self._header.width(_SEQUENCE),
+            )
+            lost, copies, state = follow(numbers.astype(np.int64), sums, bits, state)
             if lost:
                 self._check_byte_order(numbers)
+            twice = np.flatnonzero(headed)[copies & good[headed]]
+            flaws += tuple(Flaw(int(starts[at]), int(stops[at]), _TWICE) for at in twice)
+            good[twice] = False
         headers = joined(data, starts[good], firsts[good]) if self._shared else data[:0]
         rows = self._rows(joined(data, firsts[good], ends[good]), headers, counts[good])
         return Decoded(rows, len(data), state, flaws, lost)

@@ -11,8 +11,6 @@ from daqmill.sources.source import Damage
 
 # A window is not grown beyond this. It leaves room for the framing of the largest fragment.
 MAX_WINDOW_BYTES = 2 * MAX_FRAGMENT_BYTES
-# A sequence number at most this far behind was overtaken; further behind, the sender restarted.
-_OVERTAKEN = 64
 
 
 @dataclass(frozen=True)
@@ -99,18 +97,6 @@ def runs(marked: Bool) -> list[list[int]]:
         return []
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
     return list(edges.reshape(-1, 2).tolist())
-
-
-def count_lost(numbers: I64, bits: int, highest: int | None) -> tuple[int, int]:
-    """How many sequence numbers above `highest` are absent, and the highest one now."""
-    before = int(numbers[0]) - 1 if highest is None else highest
-    shift = 64 - min(bits, 62)
-    steps = np.diff(numbers & (2 ** (64 - shift) - 1), prepend=before) << shift >> shift
-    ahead = np.cumsum(np.where(steps < -_OVERTAKEN, 1, steps))
-    if ahead.max() <= 0:
-        return 0, before
-    lost = int(ahead.max()) - len(np.unique(ahead[ahead > 0]))
-    return lost, int(numbers[ahead.argmax()]) % 2 ** (64 - shift)
 
 
 @kernel

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from daqmill.sources.sequence import checksums, follow
+
+
+@pytest.mark.parametrize("together", [1, 1000])
+@pytest.mark.parametrize(
+    ("sent", "bits", "lost", "copies"),
+    [
+        ([5, 6, 9], 16, 2, []),
+        ([5, 4, 7, 6, 6, 8], 16, 0, [4]),
+        ([65534, 65535, 65537], 16, 1, []),
+        ([100, 101, 40_102, 40_103], 16, 40_000, []),
+        ([*range(100), 300, 301], 8, 200, []),
+        ([*range(100), 355], 8, 255, []),
+        ([*range(40), 52], 4, 12, []),
+        ([4999, 5000, 2**16, 2**16 + 2], 16, 1, []),
+        ([4999, 5000, 2**32 + 4, 2**32 + 5], 32, 3, []),
+        ([2**63 - 2, 2**63 - 1], 64, 0, []),
+    ],
+)
+def test_numbers_may_wrap_repeat_overtake_and_restart(sent, bits, lost, copies, together):
+    """`sent` tells the datagrams apart, and they carry only its low bits."""
+    state, total, found = None, 0, []
+    for at in range(0, len(sent), together):
+        some = np.array(sent[at : at + together])
+        more, twice, state = follow(some & (2 ** min(bits, 63) - 1), some, bits, state)
+        total, found = total + more, found + twice.tolist()
+    assert (total, np.flatnonzero(found).tolist()) == (lost, copies)
+
+
+def test_checksums_tell_the_order_of_bytes():
+    data, starts = np.frombuffer(b"abcbacabc", np.uint8), np.array([0, 3, 6])
+    first, swapped, same = checksums(data, starts, starts + 3)
+    assert first == same != swapped
