@@ -22,8 +22,9 @@ def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None
     fields = {"time": "u8"} | dict.fromkeys(("channel", "energy", "x", "y", "chip", "tot"), kind)
     hits = np.ones(100, list(fields.items()))
     hits["time"] = np.arange(100) * 1000
-    hits.tofile(folder / "hits.bin")
-    source = {"format": "records", "url": f"{folder}/hits.bin", "fields": fields, "tick": "1 ns"}
+    source = {"format": "records", "fields": fields, "tick": "1 ns"}
+    for name in "ab":
+        hits.tofile(folder / name)
     factories = {
         "calibrated": {"use": "linear"},
         "raw_clusters": {"use": "clusters"},
@@ -34,7 +35,7 @@ def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None
         {
             "output": str(folder / "out"),
             "build": {"by": "time"},
-            "sources": {"a": source, "b": source},
+            "sources": {name: source | {"url": str(folder / name)} for name in "ab"},
             "unfolders": {"events": unfolder},
             "factories": factories,
             "triggers": {

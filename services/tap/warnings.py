@@ -62,7 +62,7 @@ def _absences(name: str, tree: dict[str, Any], config: Config) -> Iterator[str]:
     elif source["last"] - start < _ENDS_EARLY * (end - start) and source["built"] > 100:
         yield f"{name} ends at {key(source['last'])}, and the run at {key(end)}"
     elif source["missing"] and not source["absent"]:
-        yield f"{name} is missing from {source['missing']:,} events"
+        yield f"{name} is missing from {source['missing']:,} event{'s' * (source['missing'] > 1)}"
     # No source has to take part in these, but one that does should do so every time.
     for kind, count in source.get("kinds", {}).items():
         built = tree["levels"]["event"]["kinds"][kind]

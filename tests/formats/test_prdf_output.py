@@ -74,7 +74,8 @@ def test_two_real_sources_give_the_packets_of_the_real_builder_in_one_frame(samp
 
 
 def test_events_do_not_depend_on_slices_replicas_or_collections(samples, tmp_path):
-    sources = real(samples, *PAIR, PAIR[0])
+    (tmp_path / "again.prdf").symlink_to(samples / "prdf" / PAIR[0])
+    sources = real(samples, *PAIR, tmp_path / "again.prdf")
     _, whole = build(tmp_path, sources, "prdf")
     sources["s1"]["collection"] = "others"
     _, parts = build(tmp_path, sources, "prdf", "4 kB", {"replicas": {"atp": 2}}, max_size="50 kB")

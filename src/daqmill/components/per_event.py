@@ -228,7 +228,8 @@ class _Compiled:
             while (done := self._loop(done, count, offsets, *columns, *arguments)) < count:
                 columns = [np.concatenate([c, np.empty_like(c)]) for c in columns]
         except numba.core.errors.NumbaError as error:
-            raise RunError(f"Numba cannot compile it:\n{error}") from None
+            why = str(error).partition("\nDuring: Pass")[0]  # the rest is about the loop around it
+            raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
         finally:  # a fraction does not fit either, and is the better reason
             for signature in self._function.nopython_signatures:
                 item = signature.return_type

@@ -54,7 +54,7 @@ class RunSource(ReadySource):
                 by_tap[series.partition(".")[2]].append(_file(path))
             return list(by_tap.values())
         if not reading.is_run(folder):
-            raise ConfigError(f"{folder}: not a run folder; name one, such as out/run-000001")
+            raise ConfigError(f"{folder}: not a run folder like out/run-000001; name one, or files")
         run = reading.Run(folder)
         name = run.output(self.output)
         if not run.table_format(name):

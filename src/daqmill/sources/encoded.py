@@ -173,6 +173,8 @@ class EncodedSource(Source):
             raise ConfigError(f"{self.url}: 64 bits of this `tick` do not reach the origin")
         if self._run_origin and not (stamp and abs(stamp - self.ticks_removed) * self.tick > END):
             return
+        if paths and stamp is None:
+            raise ConfigError(f'{self.url}: it begins without time stamps; try build.by = "number"')
         try:
             since = timedelta(seconds=float(stamp * self.tick / SECOND)) if stamp else None
             day = (epoch + since if since else datetime.now()).date()
