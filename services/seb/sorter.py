@@ -92,6 +92,8 @@ class Sorter:
         self.counter = Counter(config, name)
         self._turns = Turns() if source.live and source.bits < 64 else None
         self._alone, self._astray, self._counted = len(config.sources) == 1, False, source.counted
+        # Then any break in its numbers is a loss.
+        self._has_every_number = not self._by_time and source.role != "optional"
         self._window = _Window(config.buffer(name) // 2)
         self._suspects: list[_Suspects] = []
         self._recent: list[I64] = []  # the keys of runs above the watermark, to spot repeats
@@ -112,6 +114,8 @@ class Sorter:
         """A live source's SEB may raise the watermark to `floor`, calling the source `absent`."""
         before, position = self._checkpoint(), self.watermark
         runs, asides, good, previous = list[Rows](), self._note(chunk), 0, self.counter.last
+        if self._turns:
+            self._turns.lossy |= bool(chunk.gaps or chunk.lost or self._has_every_number)
         turns = self._turns if len(chunk.rows) else None
         for raw in self._in_turns(turns, chunk, timing, asides) if turns else [chunk.rows]:
             if len(rows := self._good_rows(raw, before, asides)):
@@ -153,12 +157,12 @@ class Sorter:
     ) -> Iterator[Rows]:
         """A live chunk in pieces. Before each, the counter is put in the turn that it begins in."""
         counter, rows, pause = self.counter, chunk.rows, int(timing.quiet * SECOND)
-        turns.begin(timing, counter)
+        fresh = turns.begin(timing, counter) or bool(chunk.gaps)
         if self._by_time and self.report["read"] > len(rows) and 4 * pause > counter.turn:
             counter.expect(int(rows.key[0]), self._middle + pause, SLACK)
-            if 2 * pause > counter.turn < 2 * SLACK and self._ends(timing.quiet, rows, asides):
+            uncountable = counter.turn < 2 * min(pause, SLACK)
+            if uncountable and self._ends(turns, timing.quiet, rows, asides):
                 return
-        fresh = bool(timing.quiet or chunk.gaps) or turns.watch == 1
         while turns.watch:
             saved = counter.save()
             key, verdict, _ = counter.keys(rows, self.watermark)
@@ -168,27 +172,32 @@ class Sorter:
             if rows.triggered:
                 telling &= np.isin(rows.data["kind"], self._counted)
             at = np.flatnonzero(telling)
-            found = len(at) and turns.find(key[at], verdict[at] == GOOD, counter, timing.at, fresh)
-            if not found:
+            slip = len(at) and turns.find(key[at], verdict[at] == GOOD, counter, timing.at, fresh)
+            if not slip:
                 break
-            first, lacking = int(at[found[0]]), found[1]
+            first, lacking = int(at[slip.row]), slip.lacking
             if first:
                 yield rows[:first]
             rows, fresh = rows[first:], False
             if lacking is None:
-                if self._ends(turns.away, rows, asides):
+                if self._ends(turns, turns.away, rows, asides):
                     return
                 lacking, turns.watch = int(key[first] < counter.last), 0
+            elif not (turns.lossy or (slip.went_back and lacking == 1)):
+                self._add_gap(
+                    f"it seems to have dropped rows while it was not read for {turns.away:.1f} s, "
+                    "so its clock was set by the wall clock; rows near there may be in a wrong turn"
+                )
             for suspects in [] if first else self._suspects:  # one that jumped last began the turn
                 key_now = suspects.rows.key + suspects.last * (lacking * counter.turn)
                 suspects.rows = replace(suspects.rows, key=key_now)
             counter.go_on_at(int(key[first]) + lacking * counter.turn)
         yield rows
 
-    def _ends(self, seconds: float, rows: Rows, asides: list[Aside]) -> bool:
-        """The turn of `rows` is unknown, so they would meet the wrong rows of any other source."""
+    def _ends(self, turns: Turns, seconds: float, rows: Rows, asides: list[Aside]) -> bool:
+        """The turn of `rows` is unknown. After a loss they would meet the wrong rows of others."""
         gap = f"after {seconds:.2f} s without rows, its counter is too narrow to tell its turn; "
-        if self._alone:
+        if self._alone or not turns.lossy:
             gap += "later keys may be short by whole turns"
         else:
             gap += "it is not read any further. Start a new run, if you can with more `bits`"
@@ -196,8 +205,11 @@ class Sorter:
             for doubtful in (*(suspects.rows for suspects in self._suspects), rows):
                 self._set_aside(doubtful, "wild", "the turn of its counter is unknown", asides)
             self._suspects, self._astray = [], True
-        self.report = self.report | {"gaps": [*self.report["gaps"][: _LISTED - 1], gap]}
+        self._add_gap(gap)
         return self._astray
+
+    def _add_gap(self, gap: str) -> None:
+        self.report = self.report | {"gaps": [*self.report["gaps"][: _LISTED - 1], gap]}
 
     def _checkpoint(self) -> dict[str, Any]:
         return {

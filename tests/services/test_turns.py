@@ -1,8 +1,13 @@
 """Live counters that wrap, across time in which their SEB does not read."""
 
+import numpy as np
 import pytest
+from daqmill.services.seb.sorter import Sorter
+from daqmill.services.seb.turns import Timing
 
 from daqmill.engine.service import seb_of
+from daqmill.rows import END, Rows
+from daqmill.sources.source import Chunk
 from tests.simulation.scripted import Clock, Readout, configure
 from tests.simulation.world import World
 
@@ -24,7 +29,7 @@ def run(folder, by, bits, fault, until, heard, names=("wide", "narrow")):
         ]
         for name, width in (("wide", 64), ("narrow", bits))
     }
-    keys = {"clock": clock, "tick": "1 ns", "timeout": "1 h"}
+    keys = {"clock": clock, "tick": "1 ns", "timeout": "1 h", "socket": True}
     sources = {name: keys | {"script": scripts[name]} for name in names}
     sources["narrow"]["bits"] = bits
     world = World(configure(folder, by, sources, **(GAP if by == "time" else {})), clock=clock)
@@ -82,6 +87,49 @@ def test_a_lone_source_goes_on_with_a_gap(tmp_path):
     heard = lambda at: not 2.5 < at < 11  # noqa: E731
     summary, sent = run(tmp_path, "number", 8, "stalled", 11, heard, ["narrow"])
     assert (summary["sources"]["narrow"]["built"], summary["status"]) == (sent, "degraded")
+
+
+def sorted_keys(folder, bits, nanoseconds, arrivals, away):
+    """The keys and gaps from a sorter that reads little at a time, and not at all while `away`."""
+    live = {"clock": Clock(), "tick": "1 ns"}
+    config = configure(folder, "time", {"wide": live, "narrow": live | {"bits": bits}}, **GAP)
+    sorter, keys, read, now, quiet = Sorter(config, "narrow", None), [], 0, 0.0, 0.0
+    sorter.counter.start_at(int(nanoseconds[0]) * 1000)
+    while read < len(arrivals) and sorter.watermark < END:
+        now = away[1] if away[0] < now + 0.05 < away[1] else now + 0.05
+        raw = nanoseconds[read : min(arrivals.searchsorted(now), read + 200)] % 2**bits
+        if len(raw):
+            chunk = Chunk(Rows(raw, np.zeros(len(raw), [("energy", "u2")])), read)
+            keys += [run.key for run in sorter.feed(chunk, timing=Timing(now, quiet)).runs]
+        read, quiet = read + len(raw), 0.0 if len(raw) else quiet + 0.05
+    return np.sort(np.concatenate(keys)) // 1000, sorter.report["gaps"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("spill", "speed"), [(2, 1), (3.5, 1), (3.5, 0.5), (2, 3)])
+def test_rows_that_were_only_held_up_keep_their_times(tmp_path, seed, spill, speed):
+    """Whatever the beam's spills are, and also if the sender is not in real time."""
+    rng = np.random.default_rng(seed)
+    times = np.cumsum(rng.exponential(1 / 200, 9000))
+    times = times[times % 3.5 < spill]
+    sent, since = (times * 1e9).astype(np.int64), rng.uniform(4, 7)
+    keys, gaps = sorted_keys(tmp_path, 32, sent, times / speed, (since, since + rng.uniform(1, 25)))
+    assert (keys.tolist(), gaps) == (sent.tolist(), [])
+
+
+def test_a_sender_that_batches_its_rows_is_read_on(tmp_path):
+    times = np.arange(400) / 50
+    sent = (times * 1e9).astype(np.int64)
+    keys, _ = sorted_keys(tmp_path, 27, sent, np.ceil(times * 6) / 6, (0, 0))
+    assert len(keys) == len(sent)
+
+
+def test_a_spilled_source_that_drops_rows_unseen_gets_a_gap_and_its_turn_back(tmp_path):
+    times = np.arange(5000) / 200
+    times = times[(times % 3.5 < 2) & ((times < 8) | (times > 18))]
+    sent = (times * 1e9).astype(np.int64)
+    keys, gaps = sorted_keys(tmp_path, 32, sent, times, (8, 18))
+    assert keys[-1] == sent[-1] and "set by the wall clock" in gaps[0]
 
 
 def test_a_file_with_a_pause_of_over_half_a_turn_is_refused(tmp_path):

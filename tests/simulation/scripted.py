@@ -30,6 +30,7 @@ class Scripted(Source):
     script: Any = Field((), exclude=True)
     clock: Any = Field(None, exclude=True)  # makes it live
     endless: bool = False
+    socket: bool = False  # it reports a gap when it is opened again
 
     @property
     def live(self):
@@ -78,6 +79,7 @@ class Scripted(Source):
 class Reader:
     def __init__(self, source, position):
         self.source, self.position = source, position
+        self.gaps = ("restarted",) if source.socket and position else ()
 
     def read(self, size):
         source, start = self.source, self.position
@@ -86,7 +88,8 @@ class Reader:
             stop = bisect_right(source.script, source.clock.now, start, stop, key=lambda r: r.at)
         self.position = stop
         last = stop == len(source.script) and not source.endless
-        return Chunk(source.rows(source.script[start:stop]), stop, last)
+        gaps, self.gaps = self.gaps, ()
+        return Chunk(source.rows(source.script[start:stop]), stop, last, gaps=gaps)
 
     def close(self):
         pass

@@ -22,6 +22,9 @@ from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds, time
 from daqmill.rows import Kind, Rows
 from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
 
+# Taken once, so that setting the system's clock moves nothing.
+_BOOTED = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
 
 @dataclass(frozen=True)
 class Damage:
@@ -173,7 +176,7 @@ class Source(Section):
 
     def now(self) -> float:
         """The wall clock, in seconds, against which a live source's counter turns."""
-        return time.time()
+        return _BOOTED + time.clock_gettime(time.CLOCK_BOOTTIME)
 
     @property
     def counts_from(self) -> str | None:
