@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import daqmill
 from daqmill.errors import ConfigError, RunError
+from daqmill.sources.decoder import Window
 from tests.sources.reading import chunks, damage, decode_all, mangled, rows_of, source
 
 SECOND = 640_000_000  # ticks
@@ -146,16 +147,16 @@ def test_edges_have_their_input_direction_and_fine_time():
 
 
 def test_time_goes_on_where_the_counters_wrap():
-    ticks = [6 * SECOND * i + j for i in range(30) for j in (5000, 0)]
+    ticks = [10 * SECOND * i + j for i in range(30) for j in (5000, 0)]
     assert times(b"".join(chunk(pixel(time)) for time in ticks)) == ticks
-    ticks = [25 * SECOND * i for i in range(9)]
+    ticks = [50 * SECOND * i for i in range(9)]
     data = b"".join(chunk(edge(time)) for time in ticks)
     assert times(data, signal="tdc") == [time * 3125 // 2 for time in ticks]
 
 
 @pytest.mark.parametrize("mark", [global_time, lambda time: [edge(time)]])
 def test_hits_of_a_sparse_run_follow_global_times_and_edges(mark):
-    ticks = [3 * SECOND, 20 * SECOND, 45 * SECOND, 70 * SECOND]
+    ticks = [3 * SECOND, 20 * SECOND, 65 * SECOND, 110 * SECOND]
     data = chunk(pixel(0)) + b"".join(chunk(*mark(time - 999), pixel(time)) for time in ticks)
     assert times(data) == [0, *ticks]
 
@@ -222,7 +223,7 @@ def test_fuzz_what_follows_damage_is_still_read(data, size, signal):
 
 @pytest.mark.parametrize("word", [pixel, edge])
 @pytest.mark.parametrize("size", [1, 9])
-@pytest.mark.parametrize("shares", [(0, 0.01, 0.75, 0.76), (0, 0.75, 1.2, 2), (0, 0.01, 0.4)])
+@pytest.mark.parametrize("shares", [(0, 0.01, 0.75, 0.76), (0, 0.75, 1.2, 2)])
 def test_words_too_sparse_to_count_the_turns_are_refused_unless_the_user_vouches(
     word, size, shares
 ):
@@ -236,9 +237,21 @@ def test_words_too_sparse_to_count_the_turns_are_refused_unless_the_user_vouches
     assert times(data, signal=signal, sparse=True) == expected
 
 
-def test_one_wild_pixel_is_no_gap():
-    ticks = [16, 9 * SECOND, 32, 48]
-    assert times(b"".join(chunk(pixel(time)) for time in ticks)) == ticks
+@pytest.mark.parametrize("bit", [30, 31, 32, 33])
+@pytest.mark.parametrize("start", [SECOND, 20 * SECOND])
+def test_one_wild_pixel_moves_no_other(bit, start):
+    ticks = [start + 16 * i for i in range(9)]
+    found = times(chunk(*(pixel(time ^ (i == 4) << bit) for i, time in enumerate(ticks))))
+    assert found[:4] + found[5:] == ticks[:4] + ticks[5:]
+
+
+@pytest.mark.parametrize(("seconds", "warned"), [(2, False), (8, True), (20, True)])
+def test_a_live_source_goes_on_after_a_pause(seconds, warned):
+    live = source("time", format="tpx3", url="tcp://127.0.0.1:1", signal="pixels")
+    ticks = [16, 32, *(seconds * SECOND + 16 * i for i in range(3))]
+    data = np.frombuffer(chunk(*map(pixel, ticks)), np.uint8)
+    found = live.decode(Window(data, 0, True), None)
+    assert (found.rows.key[-2:].tolist(), bool(found.notes)) == (ticks[-2:], warned)
 
 
 def test_acquisitions_that_each_start_from_zero_are_refused():

@@ -24,13 +24,15 @@ _MAGIC = int.from_bytes(b"TPX3", "little")
 _TICK = Fraction(3125, 2)  # picoseconds
 _PIXEL_BITS, _TDC_BITS, _GLOBAL_BITS = 34, 36, 52  # where each kind of time wraps, in ticks
 _NEAR = 2**30  # ticks, 1.7 s: global time words come once a second, if they are switched on
+_CLOSE = 2**26  # ticks, 0.1 s
 
 # The state: the time of the latest word, the widest kind of time seen, what is taken off every
-# time, the first half of a global time and its chip, whether there have been TDC edges, whether the
-# clock has leapt, and from where.
-_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES, _LEAP, _LEFT = range(8)
-_FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0)
-_NO_LEAP, _ONE_WORD, _CONFIRMED = range(3)
+# time, the first half of a global time and its chip, and whether there have been TDC edges.
+_NOW, _WIDTH, _SHIFT, _LOW, _LOW_CHIP, _HAS_EDGES = range(6)
+# The width of the latest word if the clock leapt at it, and from where; whether it has leapt by
+# over a quarter of a turn, and from where it has gone back.
+_LEAP, _LEFT, _FAR, _BACK = range(6, 10)
+_FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0, 0, 0)
 
 _OUTSIDE, _CUT, _UNKNOWN, _COUNTING = 1, 2, 3, 4
 _REASONS = {
@@ -44,9 +46,12 @@ _UNREAD_EDGES = (
     'another source with signal = "tdc"'
 )
 _LOST_TURNS = (
-    "its time leaps at {:.1f} s, so the turns of the 26.8 s counter cannot be counted. Switch on "
-    "the global time words, or set sparse = true if its words are always under 25 s apart; read "
-    "acquisitions that each start from zero in separate runs"
+    "its words lie seconds apart, so times may be wrong by multiples of 26.8 s; "
+    "switch on the global time words"
+)
+_WENT_BACK = (
+    "its time goes back at {:.1f} s. Read acquisitions that each start from zero in separate runs. "
+    "For pauses of under 25 s, set sparse = true; longer ones need the global time words"
 )
 
 
@@ -70,32 +75,30 @@ def _widen(state: Out[I64], value: int, width: int) -> None:
     state[_WIDTH] = width
 
 
-@inline
-def _usual(step: int, width: int) -> bool:
-    return bool(np.uint64(step + _NEAR) <= np.uint64((1 << width - 2) + _NEAR))
-
-
 @kernel
-def _move(state: Out[I64], value: int, width: int, sparse: bool) -> int:
-    """Move the clock to a time that wraps at `width` bits: by the shortest way, or else forward.
-
-    A leap is confirmed by the next word, unless that returns to where the clock was.
-    """
-    before = state[_NOW]
-    now = _nearest(value, before + sparse * ((1 << width - 1) - _NEAR), width)
-    if state[_LEAP] == _ONE_WORD:
-        state[_LEAP] = _NO_LEAP if abs(now - state[_LEFT]) < _NEAR else _CONFIRMED
-    elif not (state[_LEAP] or sparse or _usual(now - before, width)):
-        state[_LEAP], state[_LEFT] = _ONE_WORD, before
-    state[_NOW] = now
-    return int(now)
+def _move(state: Out[I64], value: int, width: int) -> None:
+    """Move the clock by the shortest way. A leap is undone if the next word returns."""
+    before, left, leap = state[_NOW], state[_LEFT], state[_LEAP]
+    if leap and abs(_nearest(value, left, width) - left) < _CLOSE:
+        before = left
+    elif leap and before < left:
+        state[_BACK] = max(left, 1)
+        before += 1 << leap if leap < _GLOBAL_BITS else 0  # a live run takes it for a pause
+    now = state[_NOW] = _nearest(value, before, width)
+    state[_LEAP], state[_LEFT] = width if abs(now - before) > _NEAR else 0, before
+    state[_FAR] |= abs(now - before) >> (width - 2) > 0
 
 
 @kernel
 def _follow(state: Out[I64], value: int, width: int, sparse: bool) -> int:
     if width > state[_WIDTH]:
         _widen(state, value, width)
-    return _move(state, value - state[_SHIFT], width, sparse)
+    if sparse:
+        ahead = state[_NOW] + (1 << width - 1) - _NEAR
+        state[_NOW], state[_LEAP] = _nearest(value - state[_SHIFT], ahead, width), 0
+    else:
+        _move(state, value - state[_SHIFT], width)
+    return int(state[_NOW])
 
 
 @kernel
@@ -136,6 +139,7 @@ def _decode(
             break
         cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
         before, leap, odd = state[_NOW], state[_LEAP], False
+        far, back = state[_FAR], state[_BACK]
         now, wanted = before, len(pixels) > 0 and chips[chip]
         steady = state[_WIDTH] > 0 and not leap
         at += 8
@@ -145,7 +149,7 @@ def _decode(
             if kind >> 4 == 0xB:
                 time = ((word & 0xFFFF) << 18 | word >> 26 & 0x3FFF0) - (word >> 16 & 15)
                 nearest = _nearest(time, now, _PIXEL_BITS)
-                if steady and _usual(nearest - now, _PIXEL_BITS):
+                if steady and abs(nearest - now) <= _NEAR:
                     now = state[_NOW] = nearest
                 else:
                     now = _follow(state, time + state[_SHIFT], _PIXEL_BITS, sparse)
@@ -181,7 +185,7 @@ def _decode(
         if odd and before and abs(now - before) > _NEAR:
             state[_NOW] = before
         if odd or cut:
-            state[_LEAP] = leap
+            state[_LEAP], state[_FAR], state[_BACK] = 0, far, back
         at = end
     return at, count
 
@@ -238,12 +242,12 @@ class Tpx3Source(EncodedSource):
         used, count = _decode(
             data, window.final, self.sparse, chips, clock, key, pixels, edges, bad
         )
-        if clock[_LEAP] == _CONFIRMED or (clock[_LEAP] and window.final):
-            seconds = float(int(clock[_LEFT]) * _TICK / SECOND)
-            raise RunError(f"{self.url}: {_LOST_TURNS.format(seconds)}")
+        if clock[_BACK] and not self.live:
+            seconds = float(int(clock[_BACK]) * _TICK / SECOND)
+            raise RunError(f"{self.url}: {_WENT_BACK.format(seconds)}")
         risen = clock > (state or _FIRST_STATE)
         unread = bool(risen[_HAS_EDGES]) and "signal" not in self.model_fields_set
-        notes = (_UNREAD_EDGES,) * unread
+        notes = (_UNREAD_EDGES,) * unread + (_LOST_TURNS,) * bool(risen[_FAR] or risen[_BACK])
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
