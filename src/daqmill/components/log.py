@@ -27,6 +27,7 @@ _TIME = re.compile(
     r"(_([mμun]?s|sec|seconds|min|h|unix|epoch|local|(utc|gmt)[\d_]*))?"
 )
 _CLOCK_ALONE = re.compile(r"\d\d?:\d\d.*")
+_CLOCKS = ("time", "hour", "clock", "time_of_day")
 _DAY_ALONE = re.compile(r"\d{1,4}([-./ ])\w+\1\d\d(\d\d)?|\d{4}([-./])\d\d?\3\d")
 _PLAIN = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "-  ")
 
@@ -107,11 +108,12 @@ def _with_other_half(keys: Cells, columns: dict[str, Cells]) -> Cells:
     def is_like(pattern: re.Pattern[str], cells: Cells) -> bool:
         return bool(pattern.fullmatch(cells.text[0].as_py()))
 
-    days = [n for n, cells in columns.items() if n == "date" or is_like(_DAY_ALONE, cells)]
-    clocks = [n for n, cells in columns.items() if is_like(_CLOCK_ALONE, cells)]
-    if is_like(_CLOCK_ALONE, keys) and (len(days) == 1 or "date" in days):
-        halves = columns.pop("date" if "date" in days else days[0]).text, keys.text
-    elif is_like(_DAY_ALONE, keys) and len(clocks) == 1:
+    days = [n for n, cells in columns.items() if is_like(_DAY_ALONE, cells)]
+    days = [name for name in columns if name in ("date", "day")][:1] or days
+    clocks = [n for n in _CLOCKS if n in columns and is_like(_CLOCK_ALONE, columns[n])]
+    if is_like(_CLOCK_ALONE, keys) and len(days) == 1:
+        halves = columns.pop(days[0]).text, keys.text
+    elif is_like(_DAY_ALONE, keys) and clocks:
         halves = keys.text, columns.pop(clocks[0]).text
     else:
         return keys
@@ -128,7 +130,7 @@ def _with_distinct_keys(log: Log, by: str) -> Log:
     if count > 1 and 2 * count >= len(log.key):
         raise ValueError(
             f"{count} of its {len(log.key)} rows share their {by} with a different row; give each "
-            "sensor a column or a log of its own, and save times with their seconds"
+            "sensor a column or a log of its own, save finer times, or name their `column`"
         )
     return log
 

@@ -205,7 +205,7 @@ class _Compiled:
         )
         items = [f"item[{place}]" for place in range(len(columns))] if result.fields else ["item"]
         stored = zip(columns, items, result.dtypes, strict=True)
-        fits = " and ".join(f"{c}[at] == {item}" for c, item, of in stored if _is_narrow(of))
+        fits = " and ".join(f"{c}[at] == {item}" for c, item, of in stored if of.kind in "iu")
         body = _LIST if result.many else _ONE
         source = _LOOP.format(
             columns=", ".join(columns),
