@@ -10,7 +10,7 @@ from typing import Any
 
 from daqmill.components.user_files import imported_from
 from daqmill.config.schema import Config
-from daqmill.outputs.durable import rename
+from daqmill.outputs.durable import write_whole
 
 NAME = "code"
 
@@ -34,8 +34,7 @@ def keep_code(config: Config, folder: Path) -> None:
     for target, text in texts.items():
         if not (copy := place / target).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.with_suffix(".tmp").write_bytes(text)
-            rename(copy.with_suffix(".tmp"), copy)
+            write_whole(copy, text)
 
 
 def _agrees(place: Path, texts: dict[Path, bytes]) -> bool:

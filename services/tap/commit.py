@@ -19,7 +19,7 @@ from daqmill.kernel import I64
 from daqmill.monitor import charts, report
 from daqmill.monitor.words import main_counts
 from daqmill.outputs import aside
-from daqmill.outputs.durable import rename
+from daqmill.outputs.durable import write_whole
 from daqmill.outputs.journal import Journal
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
@@ -182,11 +182,11 @@ class Committer:
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         self._summary = summary
-        _write_whole(self._summary_file, json.dumps(summary, indent=2) + "\n")
+        write_whole(self._summary_file, f"{json.dumps(summary, indent=2)}\n".encode())
 
     def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
         text = report.render(summary, self._history.points(), pictures)
-        _write_whole(self._run.folder / report.NAME, text)
+        write_whole(self._run.folder / report.NAME, text.encode(errors="replace"))
 
     def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
         if "histograms" not in record["sinks"]:
@@ -198,12 +198,3 @@ class Committer:
     def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
         sections = self._plan.graph.config.histograms
         return {name: charts.picture(sections[name], values) for name, values in counts.items()}
-
-
-def _write_whole(path: Path, text: str) -> None:
-    fresh = path.with_suffix(".tmp")
-    try:
-        fresh.write_text(text, encoding="utf-8", errors="replace")
-        rename(fresh, path)
-    finally:
-        fresh.unlink(missing_ok=True)

@@ -14,10 +14,13 @@ _ENDS_EARLY = 0.95
 
 def warnings_of(tree: dict[str, Any], config: Config, errors: Mapping[str, str]) -> Iterator[str]:
     """`tree` has the counts as the summary does, and `errors` the first of each component."""
-    for name, source in tree["sources"].items():
+    sources = tree["sources"]
+    start = min((each["first"] for each in sources.values() if "first" in each), default=0)
+    end = max((each["last"] for each in sources.values() if "last" in each), default=0)
+    for name, source in sources.items():
         yield from _losses(name, source, config)
         if source["role"] != "optional":
-            yield from _absences(name, tree, config)
+            yield from _absences(name, tree, config, start, end)
     for name, level in tree["levels"].items():
         for flag, count in level.get("flags", {}).items():
             if count:
@@ -48,13 +51,15 @@ def _losses(name: str, source: dict[str, Any], config: Config) -> Iterator[str]:
         yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"
 
 
-def _absences(name: str, tree: dict[str, Any], config: Config) -> Iterator[str]:
+def _absences(
+    name: str, tree: dict[str, Any], config: Config, start: int, end: int
+) -> Iterator[str]:
+    """`start` and `end` are the first and last key of the run."""
+
     def key(value: int) -> str:
         return f"{value / SECOND:.6g} s" if config.build.by == "time" else f"number {value}"
 
-    sources, source = tree["sources"].values(), tree["sources"][name]
-    start = min((each["first"] for each in sources if "first" in each), default=0)
-    end = max((each["last"] for each in sources if "last" in each), default=0)
+    source = tree["sources"][name]
     for since, until in source["absent"]:
         yield f"{name} was silent from {key(max(since, start))} to {key(until)}"
     if "last" not in source:

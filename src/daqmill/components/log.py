@@ -122,11 +122,14 @@ def _with_other_half(keys: Cells, columns: dict[str, Cells]) -> Cells:
 
 def _with_distinct_keys(log: Log, by: str) -> Log:
     """Of rows with one key the last holds. That is no way to read a log that is full of them."""
-    hidden = np.zeros(max(len(log.key) - 1, 0), np.bool_)
+    repeated = log.key[1:] == log.key[:-1]
+    if not repeated.any():
+        return log
+    hidden = np.zeros_like(repeated)
     for values in log.columns.values():
         earlier = values[:-1]
         hidden |= np.asarray((earlier != values[1:]) & (earlier == earlier))  # NaN is no reading
-    count = np.count_nonzero(hidden & (log.key[1:] == log.key[:-1]))
+    count = np.count_nonzero(hidden & repeated)
     if count > 1 and 2 * count >= len(log.key):
         raise ValueError(
             f"{count} of its {len(log.key)} rows share their {by} with a different row; give each "

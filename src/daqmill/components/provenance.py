@@ -1,5 +1,6 @@
 """How a table's events were made, so that a replay cannot mix old results with new ones."""
 
+from functools import cache
 from typing import Any
 
 from daqmill.building.ready import ReadySource
@@ -13,6 +14,7 @@ def provenance(graph: Graph, level: str) -> dict[str, Any]:
     about = _recording(graph) if level == graph.config.build.level else None
     recorded, makers = about.made_from if about else {}, graph.levels[level].makers
 
+    @cache
     def sources_of(name: str) -> set[str]:
         if (maker := makers.get(name)) is None:
             return set(recorded.get(name, ()))

@@ -26,6 +26,16 @@ def rename(source: Path, target: Path) -> None:
     sync_path(target.parent)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """Durably, and so that no reader finds a part of it."""
+    fresh = path.with_suffix(".tmp")
+    try:
+        fresh.write_bytes(content)
+        rename(fresh, path)
+    finally:
+        fresh.unlink(missing_ok=True)
+
+
 def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
     """Write contiguous buffers end to end, and return where they stop."""
     views = [view for piece in pieces if (view := memoryview(piece)).nbytes]

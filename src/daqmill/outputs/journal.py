@@ -8,7 +8,7 @@ import xxhash
 
 from daqmill.errors import RunError
 from daqmill.folders import lock
-from daqmill.outputs.durable import GrowingFile, rename
+from daqmill.outputs.durable import GrowingFile, write_whole
 
 VERSION = 1
 NAME = "journal.jsonl"
@@ -80,9 +80,7 @@ class Journal:
         self.last, self._line = record, line
 
     def _compact(self) -> None:
-        fresh = self._path.with_suffix(".tmp")
-        fresh.write_bytes(self._line)
-        rename(fresh, self._path)
+        write_whole(self._path, self._line)
         self._file.close()
         self._file = GrowingFile(self._path, len(self._line))
 
