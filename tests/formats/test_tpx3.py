@@ -1,6 +1,5 @@
 import json
 import struct
-from contextlib import suppress
 
 import awkward as ak
 import numpy as np
@@ -35,8 +34,8 @@ def chunk(*words, chip=0):
     return struct.pack(f"<4sBBH{len(words)}Q", b"TPX3", chip, 0, 8 * len(words), *words)
 
 
-def decoded(data, size=64, signal="pixels", **keys):
-    return decode_all(source("time", format="tpx3", url="x", signal=signal, **keys), data, size)
+def decoded(data, size=64, signal="pixels", url="x", **keys):
+    return decode_all(source("time", format="tpx3", url=url, signal=signal, **keys), data, size)
 
 
 def times(data, **keys):
@@ -214,11 +213,10 @@ any_chunks = st.lists(st.lists(words, max_size=6).map(lambda some: chunk(*some))
 )
 def test_fuzz_what_follows_damage_is_still_read(data, size, signal):
     last = chunk(pixel(5, tot=777), edge(6, counter=777), chip=9)
-    with suppress(RunError):  # only a global time that leaps is refused
-        rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal, sparse=True)
-        assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
-    with suppress(RunError):
-        assert len(decoded(data, size, signal)[0]) <= len(data) // 8
+    live = {"url": "tcp://127.0.0.1:1"}  # never opened; a file is refused where its time goes back
+    rows, _ = decoded(data + bytes(65536) + last, size + 70_000, signal, **live)
+    assert rows[-1]["chip"] == 9 and 777 in rows[-1].values()
+    assert len(decoded(data, size, signal, **live)[0]) <= len(data) // 8
 
 
 @pytest.mark.parametrize("word", [pixel, edge])
