@@ -167,3 +167,21 @@ def test_a_disk_that_fills_during_conversion_leaves_the_events_readable(
         sink.settle()
     assert [path.suffix for path in tmp_path.glob("events*")] == [".part"]
     assert len(daqmill.open(tmp_path).table()) == 100
+
+
+def test_a_run_that_failed_before_its_first_event_has_no_events(tmp_path):
+    (tmp_path / "broken.py").write_text("def broken(keys): raise ValueError")
+    tables = {
+        "output": tmp_path,
+        "build": {"by": "number"},
+        "sources": {"a": {"format": "simulator", "events": 10}},
+        "triggers": {"broken": {"use": f"{tmp_path}/broken.py:broken"}},
+        "outputs": {name: {"format": name, "select": "all"} for name in ("parquet", "lmd")},
+    }
+    with pytest.raises(RunError, match="broken failed"):
+        daqmill.run(tables)
+    run = daqmill.open(tmp_path)
+    for name in run.outputs:
+        assert run.arrays(name).key.to_list() == []
+        assert run.arrays(name, ["key", "fragments"]).fields == ["key", "fragments"]
+        assert len(run.table(name, "fragments")) == 0

@@ -131,15 +131,24 @@ def _plain_to_arrow(layout: Any, start: int, stop: int) -> pa.Array:
     return _lists(offsets - offsets[0] if offsets[0] else offsets, items)
 
 
-def to_arrow(table: Table, about: About) -> pa.RecordBatch:
-    columns = {
+def _own_columns(table: Table, sources: Sequence[str]) -> dict[str, pa.Array]:
+    return {
         "entry": pa.array(table.entry),
         "index": pa.array(table.index),
         "key": pa.array(table.key),
         "kind": kinds_to_arrow(table.kind),
-        "missing": names_of(table.missing, list(about.sources)),
+        "missing": names_of(table.missing, sources),
         "flags": names_of(table.flags[:, None], FLAGS),
     }
+
+
+def no_events() -> pa.Table:
+    """The columns that every table has, without a row."""
+    return pa.table(_own_columns(Table.of(np.empty(0, np.int64), 0), []))
+
+
+def to_arrow(table: Table, about: About) -> pa.RecordBatch:
+    columns = _own_columns(table, list(about.sources))
     if about.triggers:
         fired = np.ascontiguousarray(table.fired, "<u8").view(np.uint8).reshape(-1, 8)
         columns["triggers"] = names_of(fired[:, : (len(about.triggers) + 7) // 8], about.triggers)

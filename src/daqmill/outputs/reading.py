@@ -14,7 +14,7 @@ import pyarrow as pa
 from daqmill import plugins
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs import aside, journal, merging, stored
-from daqmill.outputs.columns import About, to_events
+from daqmill.outputs.columns import About, no_events, to_events
 from daqmill.outputs.parts import Part, growing, part_path
 from daqmill.outputs.schemas import joined
 from daqmill.outputs.spool import TableOutput, read_spool
@@ -162,7 +162,12 @@ class Run:
     def table(self, name: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """A whole output, with its stored types."""
         tables = list(self.tables(name, columns))
-        return joined(tables) if tables else pa.table({})
+        table = joined(tables) if tables else no_events()
+        if len(table) or not columns:
+            return table
+        # Without events nothing says which collections there would have been.
+        wanted = [columns] if isinstance(columns, str) else columns
+        return pa.table({c: table[c] if c in table.column_names else pa.nulls(0) for c in wanted})
 
     def batches(
         self, name: str | None = None, columns: Sequence[str] | None = None
