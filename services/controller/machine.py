@@ -62,7 +62,7 @@ class Machine:
         self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
         self._sebs = {seb_of(name): name for name in config.sources}
         self.roster = Roster(context)  # of those that have taken up this run
-        self._dispatch = Dispatch(self.roster)
+        self._dispatch = Dispatch(self.roster, context.plan)
         self._live = [name for name, source in config.sources.items() if source.live]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
         self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING

@@ -168,7 +168,7 @@ class Shift:
         """A new run on `terms` or, without any, the run that is to be taken up. Or why not."""
         try:
             opened = self._take(terms, absent or [])
-        except Exception as error:
+        except BaseException as error:
             self.release()
             return error if isinstance(error, ConfigError) else RunError(explain(error))
         if opened is None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.components import histograms
+from daqmill.components.processors import ProcessorSink
 from daqmill.engine.service import Context
 from daqmill.errors import RunError
 from daqmill.folders import run_folder
@@ -131,6 +132,12 @@ class Committer:
             disk = shutil.disk_usage(self._run.folder)
             view["disk"] = {"free": disk.free, "size": disk.used + disk.free}
         return view
+
+    @property
+    def calls(self) -> int:
+        """Those of the processors' `ordered` that have ended. Any thread may ask."""
+        sinks = list(self._sinks.values())
+        return sum(sink.calls for sink in sinks if isinstance(sink, ProcessorSink))
 
     def fail(self, reason: str) -> pb.Committed:
         """Leave the files as they were committed, so that the run can be resumed."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from daqmill.engine.follower import Duty
-from daqmill.engine.service import CONTROLLER, Context, Post
+from daqmill.engine.service import CONTROLLER, PROGRESS, Context, Post
 from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
@@ -97,7 +97,8 @@ class Tap(Duty):
         return [*self._ahead, *self._early]
 
     def measure(self) -> dict[str, float]:
-        return {"slices_waiting": len(self._ahead) + len(self._early)}
+        waiting = len(self._ahead) + len(self._early)
+        return {"slices_waiting": waiting, PROGRESS: self._committer.calls}
 
     def leave(self) -> bool:
         self._over = True

@@ -27,6 +27,11 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}" if names else "there are none"
 
 
+def one_line(error: BaseException) -> str:
+    """Its type and its message, if it has one."""
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+
+
 def user_traceback(error: BaseException) -> str:
     """From the user's code down. A ValueError that none of it led to says all by its message."""
     frames = error.__traceback__
@@ -37,7 +42,7 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """Why a run failed. Only an error that nobody foresaw gets a traceback."""
     if isinstance(error, _Foreseen):
         return str(error)

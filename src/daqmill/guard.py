@@ -40,6 +40,7 @@ class Guard:
 
     watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
+    calls: int = 0  # those that have ended
     _rows_a_call: dict[str, int] = field(default_factory=dict)
 
     def run(
@@ -77,7 +78,7 @@ class Guard:
         return outcome
 
     def _start(self, name: str, call: Callable[[int, int], T], outcome: Outcome[T]) -> None:
-        """A call without rows has no deadline: that is where code compiles or loads a model."""
+        """A call without rows is not timed: that is where code compiles or loads a model."""
         self._attempt((name, 0, 0), call, None, outcome)
         self._rows_a_call.setdefault(name, _FIRST_ROWS)
 
@@ -91,9 +92,10 @@ class Guard:
             outcome.results.append(call(first, stop))
         except RunError:
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             return user_traceback(error)
         finally:
+            self.calls += 1
             self.watch(None, None)
         if timeout is not None:
             seconds = min(_SECONDS_A_CALL, timeout / 10)

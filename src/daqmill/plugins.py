@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
-from daqmill.errors import suggest
+from daqmill.errors import one_line, suggest
 
 
 @cache
@@ -13,8 +13,16 @@ def installed(group: str) -> EntryPoints:
 
 
 def load(group: str, name: str) -> Any:
-    """The object registered as `name` in `daqmill.<group>`. Raises ValueError if there is none."""
+    """The object registered as `name` in `daqmill.<group>`.
+
+    Raises ValueError if there is none, or if it cannot be imported.
+    """
     points = installed(group)
     if name not in points.names:
         raise ValueError(f"{name!r} is unknown; {suggest(name, points.names)}")
-    return points[name].load()
+    try:
+        return points[name].load()
+    except KeyboardInterrupt:  # formats are imported while Ctrl-C still raises this
+        raise
+    except BaseException as error:
+        raise ValueError(f"{name!r} cannot be imported: {one_line(error)}") from error

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from daqmill.errors import RunError
+from daqmill.errors import ConfigError, RunError
 from daqmill.rows import PHYSICS, Kind
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, fragments, hits, output, times
 
@@ -195,6 +195,29 @@ def test_a_class_that_cannot_start_is_named(tmp_path):
     code = "class Model:\n    def __init__(self): 1 / 0\n    def __call__(self, hits): ..."
     with pytest.raises(RunError, match=r"factories.m failed to start:[\s\S]*ZeroDivision"):
         chain(tmp_path, code, unfolders=GAP, factories={"m": {"use": "Model"}})
+
+
+UNUSUAL = ["asyncio.CancelledError", "KeyboardInterrupt", "GeneratorExit", "SystemExit"]
+
+
+@pytest.mark.parametrize("error", UNUSUAL)
+def test_any_exception_costs_only_its_event(tmp_path, error):
+    code = f"import asyncio\ndef f(keys):\n    if 2 in keys.key: raise {error}\n    return keys.key"
+    run = chain(tmp_path, code, **NUMBERED, factories={"f": {"use": "f"}})
+    result = run(fragments([1, 2, 3], [0, 0, 0]))
+    assert result.column("f") == [1, 3]
+    assert error.rpartition(".")[2] in result.asides[0].detail
+
+
+@pytest.mark.parametrize("error", UNUSUAL)
+def test_any_exception_at_import_or_in_a_resource_is_reported(tmp_path, error):
+    name, code = error.rpartition(".")[2], "import asyncio\ndef f(gain): ...\n"
+    tables = {"factories": {"f": {"use": "f"}}, "resources": {"gain": {"use": "gain"}}}
+    code += f"def gain(run): raise {error}\n"
+    with pytest.raises(RunError, match=rf"(?s)resources.gain failed to start.*{name}"):
+        chain(tmp_path, code, **NUMBERED, **tables)(fragments([1], [0]))
+    with pytest.raises(ConfigError, match=rf"user.py, line \d+: {name}$"):
+        chain(tmp_path, code + f"raise {error}", **NUMBERED, **tables)
 
 
 def test_missing_sources_can_be_told_from_empty_ones(tmp_path):

@@ -228,6 +228,8 @@ def test_an_exception_fails_the_run_with_the_name_and_traceback(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
+        (alone("cancelled", error="cancel"), "(?s)cancelled failed.*CancelledError"),
+        (alone("cancelled", error="close"), "(?s)cancelled failed.*GeneratorExit"),
         (alone("give", rows={"number": [1], "valeu": [1]}), "failed: it sent .*fields are"),
         (alone("give", rows={"number": [1], "value": [-1]}), 'value = -1 does not fit in "u4"'),
         (alone("give", rows={"number": [1.5], "value": [1]}), "number = 1.5 does not fit"),

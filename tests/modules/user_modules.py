@@ -1,5 +1,6 @@
 """Modules as users write them. A `name` picks the list in `seen` that a test looks at."""
 
+import asyncio
 import threading
 import zlib
 from collections import defaultdict
@@ -153,3 +154,8 @@ def hoard(items: InPort):
     for item in items:
         seen["held"].append(item)
     yield seen["held"]
+
+
+def cancelled(*, error: str):
+    yield None
+    raise {"cancel": asyncio.CancelledError, "close": GeneratorExit}[error]

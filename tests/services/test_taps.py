@@ -43,7 +43,8 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
 
 def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 3})
-    dispatch, turns = Dispatch(Roster(Context(config, preflight.check(config)))), Counter()
+    plan = preflight.check(config)
+    dispatch, turns = Dispatch(Roster(Context(config, plan)), plan), Counter()
     dispatch.heartbeat("atp.1", pb.Heartbeat(pool="atp"), 0)
     for writer in "tap.0", "tap.1", "tap.2":
         dispatch.heartbeat(writer, pb.Heartbeat(pool=TAP), 0)

@@ -194,9 +194,8 @@ class World:
         if self.clock.now < process.stalled_until:
             self.at(process.stalled_until, self.work, process, lane)
             return
-        try:
-            done = perform(lane[0])
-        except Killed:
+        done = perform(lane[0])
+        if isinstance(done.error, Killed):
             self.crash(process)
             return
         lane.popleft()

@@ -1,11 +1,14 @@
 """Real deaths: of the whole run, of user code and of the disk."""
 
+import asyncio
 import os
 import subprocess
+import sys
 
 import pytest
 
 import daqmill
+from daqmill.outputs.parts import Parts
 from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
 
 
@@ -66,6 +69,26 @@ def test_user_code_that_fails_costs_only_its_event(tmp_path, broker, how, detail
     [warning] = run.summary["warnings"]
     assert "set-aside.jsonl" in warning and detail in warning
     assert how == "exit" or "user_code.py" in aside["detail"]
+
+
+def test_a_function_of_a_notebook_is_found_in_the_sandbox(tmp_path, monkeypatch):
+    def crashing(keys):
+        return os._exit(7) if 5 in keys.key else keys.key
+
+    monkeypatch.setattr(sys.modules["__main__"], "crashing", crashing, raising=False)
+    tables = experiment("number", events=8) | {"triggers": {}, "output": tmp_path}
+    run = daqmill.run(tables | {"factories": {"same": {"use": "__main__:crashing"}}})
+    assert run.events.same.to_list() == [1, 2, 3, 4, 6, 7, 8]
+    assert [aside["data"]["key"] for aside in run.set_aside] == [5]
+
+
+def test_any_exception_of_an_output_fails_the_run(tmp_path, monkeypatch):
+    def cancelled(*_):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(Parts, "write", cancelled)
+    with pytest.raises(daqmill.RunError, match="CancelledError"):
+        daqmill.run(experiment("number", events=8) | {"output": tmp_path})
 
 
 def test_a_stall_in_the_search_for_a_bad_event_costs_no_good_one(tmp_path):

@@ -16,7 +16,7 @@ from daqmill.components.declare import Declaration
 from daqmill.components.user_files import run_file
 from daqmill.config.load import describe
 from daqmill.config.section import absolute
-from daqmill.errors import ConfigError, suggest
+from daqmill.errors import ConfigError, one_line, suggest
 
 _IMPORTING = threading.RLock()
 _STEPWISE = ["parent", "child", "index"]
@@ -84,11 +84,10 @@ def find(use: str, folder: Path, where: str) -> Any:
     try:
         with _IMPORTING:
             module = run_file(path) if home.endswith(".py") else import_module(home)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        problem = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ConfigError(f"{where}.use: {home}{''.join(lines[-1:])}: {problem}") from None
+        raise ConfigError(f"{where}.use: {home}{''.join(lines[-1:])}: {one_line(error)}") from None
     if not callable(getattr(module, name, None)):
         names = [name for name, value in vars(module).items() if callable(value)]
         raise ConfigError(f"{where}.use: {home} has no {name!r}; {suggest(name, names)}")

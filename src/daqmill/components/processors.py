@@ -60,7 +60,7 @@ class _Caller:
             if method == "ordered" and timeouts == _TIMEOUTS_TO_FAIL:
                 raise RunError(f"{stuck}; mend it, or raise its `timeout`:\n{self._stack()}")
             log.warning("%s; nothing is written meanwhile", stuck)
-        if error := result.exception():
+        if (error := result.exception()) is not None:
             # The state may be half changed by now, so the run cannot go on without the event.
             raise RunError(f"{self._where} failed in `{method}`:\n{user_traceback(error)}")
         return result.result()
@@ -92,6 +92,11 @@ class ProcessorSink:
         except RunError:
             self.close()
             raise
+
+    @property
+    def calls(self) -> int:
+        """Those of `ordered` that have ended."""
+        return self._guard.calls
 
     def _hook(self, method: str) -> None:
         if hasattr(self._processor, method):

@@ -29,7 +29,7 @@ from daqmill.rows import PHYSICS
 def starting(where: str) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         raise RunError(f"{where} failed to start:\n{user_traceback(error)}") from None
 
 

@@ -12,6 +12,8 @@ from daqmill.config.units import SECOND, Duration, Tick
 
 MAX_TRIGGERS = 64
 MAX_BINS = 20_000_000
+# Far longer than sound code takes for one event, and short enough to find a hang in a minute.
+TIMEOUT_PICOSECONDS = 10 * SECOND
 
 Select: TypeAlias = str | tuple[str, ...]
 # A time, or an integer when building by number.
@@ -41,7 +43,7 @@ class Component(Resource):
     """What each argument gets, by name or in order. By default, what is named like it."""
     reach: Keys | None = None
     """How far it sees beyond each event or timeslice: a time, or an integer by number."""
-    timeout: Duration = 10 * SECOND
+    timeout: Duration = TIMEOUT_PICOSECONDS
     """How long one event may take."""
 
 

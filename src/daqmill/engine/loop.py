@@ -132,7 +132,8 @@ class Engine:
 
 
 def perform(work: Work) -> Done:
+    """Signals go to the main thread, so even a KeyboardInterrupt is an error of the work itself."""
     try:
         return Done(work, work.call())
-    except Exception as error:
+    except BaseException as error:
         return Done(work, error=error)

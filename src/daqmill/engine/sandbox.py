@@ -1,6 +1,6 @@
 """Runs a stage in a process of its own, to find the events on which user code dies or hangs.
 
-The worker starts a keeper: a fresh process that never imports user code, and so can fork safely.
+The worker starts a keeper: a process that never runs user code, and so can fork safely.
 For each batch the keeper forks a trial, watches which call it is in, and after a death forks
 another that splits that call, until the events at fault are known and the stage is through.
 A stalled machine or a kill from outside can end any trial, so an event is at fault only if it has
@@ -9,16 +9,18 @@ ended two.
 
 import faulthandler
 import json
+import logging
 import mmap
 import os
 import signal
-import subprocess
-import sys
+import socket
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -26,13 +28,20 @@ from daqmill.batch import Batch
 from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
 from daqmill.config.schema import Config
+from daqmill.engine.fork_server import ForkServer
 from daqmill.engine.lifeline import Lifeline
 from daqmill.errors import RunError, explain
 from daqmill.guard import Call, Guard
 from daqmill.wire import records
 
+log = logging.getLogger(__name__)
+
 DEATHS_IN_A_ROW = 5
 _UNUSED_SECONDS = 60
+# How often the keeper looks at its trial; far more often than the controller needs to hear of it.
+_POLL_SECONDS = 0.1
+
+_Report = Callable[[bool], None]
 
 
 class _Death(NamedTuple):
@@ -40,34 +49,42 @@ class _Death(NamedTuple):
     reason: str
 
 
+def keepers() -> ForkServer:
+    """What sandboxes get their keepers from. Call it before any thread or user code runs."""
+    return ForkServer("sandbox", _keep)
+
+
 class Sandbox:
-    def __init__(self, config: Config, pool: str) -> None:
+    def __init__(self, config: Config, pool: str, server: ForkServer | None) -> None:
         self._setup = {"given": config.identity, "folder": str(config.folder), "pool": pool}
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._server = server
+        self._keeper: Any = None  # the stream to it
         self._used = 0.0
+        self.calls = 0  # rises for as long as calls into user code return
 
     def run(self, stage: int, batch: Batch) -> Batch:
-        if self._keeper is None:
-            command = [sys.executable, "-P", "-m", __name__]
-            self._keeper = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
-        assert self._keeper.stdin and self._keeper.stdout
-        try:
-            records.write(self._keeper.stdin, self._setup | {"stage": stage, "batch": batch})
-            result: Batch | str = records.read(self._keeper.stdout)
-        except (BrokenPipeError, EOFError):
-            if self._keeper.wait() >= 0:
-                raise RunError("the sandbox for user code does not start") from None
-            self.close()
-            return self.run(stage, batch)
+        result: Batch | str | None = None
+        while result is None:
+            self._keeper = self._keeper or self._connect()
+            try:
+                records.write(self._keeper, self._setup | {"stage": stage, "batch": batch})
+                while (result := records.read(self._keeper)) is None:
+                    self.calls += 1
+            except (ConnectionError, EOFError):  # the keeper was killed
+                self.close()
         self._used = time.monotonic()
         if isinstance(result, str):
             raise RunError(result)
         return result
+
+    def _connect(self) -> Any:
+        assert self._server
+        try:
+            with self._server.connect() as connection:
+                return connection.makefile("rwb")
+        except ConnectionError:
+            log.error("the sandbox's first process was killed; only a restart makes a new one")
+            os._exit(1)
 
     def close_if_unused(self) -> None:
         if time.monotonic() > self._used + _UNUSED_SECONDS:
@@ -75,8 +92,8 @@ class Sandbox:
 
     def close(self) -> None:
         if self._keeper is not None:
-            self._keeper.kill()
-            self._keeper.wait()
+            with suppress(ConnectionError):
+                self._keeper.close()
             self._keeper = None
 
 
@@ -84,17 +101,31 @@ def cause_of_death(exit_code: int) -> str:
     return signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
 
 
-def _keep(requests: IO[bytes], answers: IO[bytes]) -> None:
-    worker, lifeline = os.getppid(), Lifeline()
+def _keep(connection: socket.socket) -> None:
+    """Answers each request with None for every sign of progress, and then with the result."""
+    worker: Any = connection.makefile("rwb")
+    lifeline = Lifeline()  # the trial ends with the keeper
+
+    def report(progressed: bool) -> None:
+        if wait([connection], 0):  # a worker that waits sends nothing but the end of its stream
+            raise EOFError
+        if progressed:
+            records.write(worker, None)
+
     while True:
-        records.write(answers, _answer(records.read(requests), worker, lifeline))
+        request = records.read(worker)
+        try:
+            answer = _answer(request, report, lifeline)
+        except OSError as error:
+            answer = f"the sandbox for user code cannot run: {explain(error)}"
+        records.write(worker, answer)
 
 
-def _answer(request: dict[str, Any], worker: int, lifeline: Lifeline) -> Batch | str:
+def _answer(request: dict[str, Any], report: _Report, lifeline: Lifeline) -> Batch | str:
     """The result of the stage, or why the run fails."""
     deaths: dict[Call, str] = {}
     suspects: set[Call | None] = set()
-    while isinstance(found := _try(request, deaths, worker, lifeline), _Death):
+    while isinstance(found := _try(request, deaths, report, lifeline), _Death):
         name, first, stop = found.call or (request["pool"], 0, 0)
         if stop - first <= 1 and found.call not in suspects:
             suspects.add(found.call)
@@ -108,18 +139,18 @@ def _answer(request: dict[str, Any], worker: int, lifeline: Lifeline) -> Batch |
 
 
 def _try(
-    request: dict[str, Any], deaths: dict[Call, str], worker: int, lifeline: Lifeline
+    request: dict[str, Any], deaths: dict[Call, str], report: _Report, lifeline: Lifeline
 ) -> Batch | str | _Death:
     board = mmap.mmap(-1, 1024)
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
         arguments = (request, deaths, board, result, stack, lifeline)
         trial = get_context("fork").Process(target=_trial, args=arguments)
         trial.start()
+        posted = board[:]
         while trial.exitcode is None:
-            trial.join(0.1)
-            if os.getppid() != worker:
-                trial.kill()
-                sys.exit()
+            trial.join(_POLL_SECONDS)
+            before, posted = posted, board[:]
+            report(posted != before)
         call, seconds, began = json.loads(board[:].split(b"\0")[0] or "[null, null, 0]")
         if trial.exitcode == 0 and call is None:
             result.seek(0)
@@ -148,7 +179,7 @@ def _trial(
         run = compile_plan(config).start(request["pool"])
         guard = Guard(partial(_post, board, stack), deaths)
         records.write(result, run(request["stage"], request["batch"], guard))
-    except Exception as error:
+    except BaseException as error:
         records.write(result, explain(error))
     os._exit(0)
 
@@ -160,13 +191,3 @@ def _post(board: mmap.mmap, stack: IO[str], call: Call | None, seconds: float | 
     board[: len(text)] = text
     if seconds is not None:
         faulthandler.dump_traceback_later(seconds, exit=True, file=stack)
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # What user code prints must not get among the answers.
-    _answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    with suppress(BrokenPipeError, EOFError):  # the worker has died
-        _keep(os.fdopen(os.dup(0), "rb"), _answers)
-    os._exit(0)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
+from daqmill.engine.fork_server import ForkServer
 from daqmill.guard import Watch, unwatched
 from daqmill.wire.messages_pb2 import Envelope, Run, Terms
 
@@ -23,6 +24,8 @@ ALL = "all"
 BEAT = 0.2
 # Seconds without a heartbeat after which a service counts as gone.
 DEAD = 0.8
+# The gauge that rises while a service is getting on with the slices that it holds.
+PROGRESS = "calls_total"
 
 
 def seb_of(source: str) -> str:
@@ -58,7 +61,7 @@ class Work:
 class Done:
     work: Work
     result: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,7 @@ class Context:
     # Takes sources for this partition, and is told whether the run is new.
     claim: Callable[[Sequence[str], bool], Closable] | None = None
     terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
+    keepers: ForkServer | None = None  # for sandboxes, if a worker here can have user code
 
 
 @dataclass(eq=False)

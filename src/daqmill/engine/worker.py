@@ -8,7 +8,7 @@ from typing import Any
 
 from daqmill.engine.follower import Duty, Follower
 from daqmill.engine.sandbox import Sandbox
-from daqmill.engine.service import BEAT, TAP, Context, Post, Service
+from daqmill.engine.service import BEAT, PROGRESS, TAP, Context, Post, Service
 from daqmill.guard import Guard
 from daqmill.rows import START
 from daqmill.wire import messages_pb2 as pb
@@ -24,7 +24,7 @@ class Worker(Duty):
         self.committed = START
         self._working: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
         self._guard = Guard(context.watch)
-        self._sandbox = Sandbox(context.config, context.name)
+        self._sandbox = Sandbox(context.config, context.name, context.keepers)
         self._left: float | None = None
         counted = ("slices", "events", "bytes", "busy_seconds")
         self._done = {f"{name}_total": 0.0 for name in counted}
@@ -83,7 +83,8 @@ class Worker(Duty):
         return [start for start, _ in self._working]
 
     def measure(self) -> dict[str, float]:
-        return self._done | {"slices_waiting": len(self._working)}
+        calls = self._guard.calls + self._sandbox.calls
+        return self._done | {"slices_waiting": len(self._working), PROGRESS: calls}
 
     def leave(self) -> bool:
         self.pool = ""

@@ -51,7 +51,7 @@ class Child:
             log_to_stderr(title.removeprefix("serve "))
             try:
                 result = {"result": call()}
-            except Exception as error:
+            except BaseException as error:
                 result = {"error": explain(error), "config": isinstance(error, ConfigError)}
             answer.send_bytes(json.dumps(result).encode())
             sys.stdout.flush()

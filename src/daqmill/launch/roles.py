@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from daqmill import plugins
 from daqmill.components.plan import Plan
+from daqmill.components.schedule import ROLES
 from daqmill.config.schema import Config
 from daqmill.engine.service import Context, Service
 from daqmill.errors import ConfigError, suggest
@@ -40,6 +41,12 @@ def expand(names: list[str], config: Config, plan: Plan, spares: bool = False) -
             raise ConfigError(f"this configuration has no role {name!r}; {choices}")
         roles += groups.get(name, [name])
     return roles
+
+
+def may_run_components(names: list[str], config: Config) -> bool:
+    """It is decided before any component is imported."""
+    tables = config.factories, config.triggers, config.unfolders, config.folders, config.processors
+    return any(tables) and any(name.partition(":")[0] in ("all", *ROLES) for name in names)
 
 
 def create(role: str, shared: Context) -> Service:

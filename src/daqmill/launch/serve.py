@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
 from daqmill.config.schema import Config
+from daqmill.engine import sandbox
 from daqmill.engine.allocator import keep_memory
 from daqmill.engine.claim import Claim
 from daqmill.engine.loop import Bus, Engine
@@ -47,11 +48,14 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
+    keepers = sandbox.keepers() if roles.may_run_components(names, config) else None
     check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None
-    shared = Context(config, plan, run=run, watch=watchdog.watch, waits=waits, claim=claim)
+    shared = Context(
+        config, plan, run=run, watch=watchdog.watch, waits=waits, claim=claim, keepers=keepers
+    )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]
     bus = Bus() if network is None else RabbitBus(config, network, addresses)

@@ -1,0 +1,36 @@
+import pytest
+from daqmill.services.controller.dispatch import Dispatch
+from daqmill.services.controller.roster import Roster
+
+from daqmill.components.plan import compile_plan
+from daqmill.engine.service import PROGRESS, TAP, Context
+from daqmill.errors import RunError
+from daqmill.ledger import Cut
+from daqmill.rows import END
+from daqmill.wire.messages_pb2 import Heartbeat
+from tests.components.chain import configure
+
+
+def hold(folder, holder, seconds, calls):
+    """`holder` claims a slice in every heartbeat; `calls` gives its progress at each second."""
+    factories = {"f": {"use": "f", "timeout": "2 s"}}
+    config = configure(folder, "def f(keys): return keys.key", by="number", factories=factories)
+    plan = compile_plan(config)
+    dispatch = Dispatch(Roster(Context(config, plan)), plan)
+    pools = {"atp.1": "atp", "mapper.1": "mapper", TAP: ""}
+    dispatch.add(Cut(0, 9, False, 1), 0)
+    for now in range(seconds):
+        for name, pool in pools.items():
+            beat = Heartbeat(pool=pool, holds=[0] * (name == holder), gauges={PROGRESS: calls(now)})
+            dispatch.heartbeat(name, beat, now)
+        dispatch.expire(now)
+        assert len(list(dispatch.assign(END, now))) == (now == 0)
+
+
+@pytest.mark.parametrize(
+    ("holder", "limit", "named"), [("mapper.1", 120, r"mapper.1 \(f\)"), (TAP, 600, "the tap")]
+)
+def test_a_slice_is_claimed_only_for_as_long_as_it_makes_progress(tmp_path, holder, limit, named):
+    hold(tmp_path, holder, 5 * limit, lambda now: now // limit)
+    with pytest.raises(RunError, match=f"{named}.* no progress on the keys from 0 to 9"):
+        hold(tmp_path, holder, limit + 5, lambda now: 0)
