@@ -19,9 +19,10 @@ from daqmill.folders import run_folder
 from daqmill.kernel import I64
 from daqmill.monitor import charts, report
 from daqmill.monitor.words import main_counts
-from daqmill.outputs import aside
-from daqmill.outputs.durable import write_whole
+from daqmill.outputs import aside, journal
+from daqmill.outputs.durable import gone, write_whole
 from daqmill.outputs.journal import Journal
+from daqmill.outputs.reading import part_of
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
@@ -67,6 +68,9 @@ class Committer:
         with writing(self._run.folder):
             self._run.folder.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.folder)
+            # The first record comes before any part, and a new start would delete the parts.
+            if self._journal.last is None and any(map(part_of, self._run.folder.iterdir())):
+                raise gone(self._run.folder / journal.NAME)
             last = self._last
             self._key, self._totals = last["key"], Totals(self._run, self._terms, last["totals"])
             self._history = History(last["history"], self._live)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from daqmill.errors import RunError
+from daqmill.outputs.durable import gone
 
 
 @contextmanager
@@ -13,6 +14,8 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if not folder.exists() and isinstance(error, FileNotFoundError):
+            raise gone(folder) from None
         folder = folder.resolve()
         disk = next(path for path in (folder, *folder.parents) if path.is_mount())
         raise RunError(

@@ -10,7 +10,7 @@ import pytest
 
 from daqmill.batch import Aside, Batch, Table
 from daqmill.errors import RunError
-from daqmill.outputs import aside, durable, journal, parts
+from daqmill.outputs import aside, closed, durable, journal, parts
 from daqmill.outputs.aside import AsideFile
 from daqmill.outputs.journal import Journal
 from daqmill.outputs.parts import Encoder, FileOutput
@@ -110,14 +110,18 @@ def test_only_selected_events_are_written(tmp_path):
 
 def photographs(folder, action):
     """The folder's content before each line that `action` runs: what a kill there would leave."""
-    watched = {module.__file__ for module in (aside, durable, journal, parts)} | {__file__}
+    watched = {module.__file__ for module in (aside, closed, durable, journal, parts)} | {__file__}
     seen, lock = [], threading.Lock()
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in watched:
             return None
         with lock:
-            content = {path.name: path.read_bytes() for path in folder.iterdir()}
+            content = {
+                path.relative_to(folder): path.read_bytes()
+                for path in folder.rglob("*")
+                if path.is_file()
+            }
             if content not in seen:
                 seen.append(content)
         return trace
@@ -159,6 +163,7 @@ def test_a_kill_between_any_two_lines_changes_nothing(tmp_path, monkeypatch, for
         folder = tmp_path / str(number)
         folder.mkdir()
         for name, content in state.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         assert files(folder, "*.txt").items() <= expected.items()
         tap(folder, format=format)
@@ -188,5 +193,5 @@ def test_committed_bytes_that_are_gone_are_not_made_up(tmp_path):
     state = sink.sync()
     sink.close()
     os.truncate(tmp_path / "events-0000.txt.part", 3)
-    with pytest.raises(RunError, match="committed, but are gone"):
+    with pytest.raises(RunError, match="committed are gone"):
         output.open("events", [], run, state)

@@ -5,7 +5,6 @@ The bins of all histograms, with their flow bins, are numbered through.
 """
 
 from collections.abc import Mapping
-from contextlib import closing
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -22,7 +21,8 @@ from daqmill.components.work import Work
 from daqmill.config.components import Histogram
 from daqmill.errors import RunError, suggest
 from daqmill.kernel import I64
-from daqmill.outputs.durable import GrowingFile, rename
+from daqmill.outputs.closed import check_closed, note_closed
+from daqmill.outputs.durable import GrowingFile, gone, rename
 from daqmill.outputs.reading import HISTOGRAMS, read_histograms
 from daqmill.rows import PHYSICS
 
@@ -160,6 +160,7 @@ class HistogramSink:
         self._pending: list[I64] = []
         self._limit = _LEAST_LOG_BYTES
         self._stale = True
+        self._file: GrowingFile | None = None
 
     @property
     def counts(self) -> dict[str, I64]:
@@ -182,9 +183,11 @@ class HistogramSink:
             unfinished = self._folder / f".{HISTOGRAMS}"
             with uproot.recreate(unfinished.open("w+b")) as file:
                 file.update(_histograms(self._sections, self._totals))
+            note_closed(self._folder / HISTOGRAMS, unfinished)
             rename(unfinished, self._folder / HISTOGRAMS)
             self._state |= {"saved": True, "bytes": 0, "generation": self._state["generation"] + 1}
             self._pending, self._stale = [], True
+            self.close()
 
     def sync(self) -> Any:
         if any(map(len, self._pending)):
@@ -194,11 +197,15 @@ class HistogramSink:
                 state |= {"generation": state["generation"] + 1, "bytes": 0}
                 self._limit = max(_LEAST_LOG_BYTES, 4 * pairs.nbytes, self._totals.nbytes // 4)
                 self._stale = True
+                self.close()
             path = _log(self._folder, state["generation"])
-            with closing(GrowingFile(path, state["bytes"])) as log:
-                log.append(pairs.astype("<i8", copy=False))
-                log.sync()
-            self._state, self._pending = state | {"bytes": log.size}, []
+            self._file = self._file or GrowingFile(path, state["bytes"])
+            self._file.append(pairs.astype("<i8", copy=False))
+            self._state, self._pending = state | {"bytes": self._file.size}, []
+        if self._file:
+            self._file.sync()
+        elif self._state["saved"] and not check_closed(self._folder / HISTOGRAMS):
+            raise gone(self._folder / HISTOGRAMS)
         return dict(self._state)
 
     def settle(self) -> None:
@@ -209,4 +216,6 @@ class HistogramSink:
             self._stale = False
 
     def close(self) -> None:
-        pass
+        if self._file:
+            self._file.close()
+        self._file = None

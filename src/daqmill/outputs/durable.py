@@ -50,25 +50,49 @@ def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
     return at
 
 
+def gone(path: Path) -> RunError:
+    """The error for a file of a run that somebody else has taken away or cut short."""
+    return RunError(
+        f"{path}: was deleted, moved or changed, so data that were committed are gone; "
+        "put it back and use `daqmill run --resume`, or start a new run"
+    )
+
+
 class GrowingFile:
     """A file that is appended to. Opening creates it, or cuts it back to `size`."""
 
     def __init__(self, path: Path, size: int) -> None:
         if size and (not path.exists() or path.stat().st_size < size):
-            raise RunError(f"{path}: {size} bytes were committed, but are gone; start a new run")
+            raise gone(path)
         self.path, self.size = path, size
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        # Without O_APPEND, a write would fill a file that was cut short with zeros, and hide that.
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._dirty = self._new = True
         os.ftruncate(self._descriptor, size)
 
     def append(self, *pieces: Any) -> None:
-        """Write contiguous buffers. If that fails, `size` stays, and the next call starts there."""
-        self._dirty = True
-        self.size = write_at(self._descriptor, pieces, self.size)
+        """Write contiguous buffers. If that fails, none of them stays in the file."""
+        self._dirty, length = True, os.fstat(self._descriptor).st_size
+        try:
+            self.size = write_at(self._descriptor, pieces, self.size)
+        except OSError:
+            os.ftruncate(self._descriptor, length)
+            raise
+
+    def _is_intact(self) -> bool:
+        """Whether `path` still names this file, and it is as long as what was appended."""
+        try:
+            named = self.path.stat()
+        except FileNotFoundError:
+            return False
+        return os.path.samestat(named, os.fstat(self._descriptor)) and named.st_size == self.size
 
     def sync(self) -> None:
+        """Once this returns, all that was appended is durable, and is found under `path`."""
         if self._dirty:
             os.fsync(self._descriptor)
+        if not self._is_intact():
+            raise gone(self.path)
         if self._new:
             sync_path(self.path.parent)
         self._dirty = self._new = False

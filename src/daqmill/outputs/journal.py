@@ -30,7 +30,10 @@ def _line(payload: bytes) -> bytes:
 
 def _last(path: Path) -> tuple[Any, bytes, int]:
     """The last whole record, its line, and where that ends."""
-    content = path.read_bytes() if path.exists() else b""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        content = b""
     end = len(content)
     for line in reversed(content.splitlines(keepends=True)):
         try:
@@ -76,7 +79,14 @@ class Journal:
         if self._file.size > max(_COMPACT_BYTES, 16 * len(line)):
             self._compact()
         self._file.append(line)
-        self._file.sync()
+        try:
+            self._file.sync()
+        except RunError:
+            self._compact()
+            raise RunError(
+                f"{self._path}: was deleted, moved or changed during the run. Its last record has "
+                "been written again; `daqmill run --resume` goes on from there"
+            ) from None
         self.last, self._line = record, line
 
     def _compact(self) -> None:

@@ -6,7 +6,7 @@ A format subclasses `FileOutput` for its keys and `Encoder` for its bytes.
 import gzip
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,9 +14,13 @@ from typing import Any
 
 from daqmill.batch import Batch, Table
 from daqmill.config.units import SECOND, Duration, Size
-from daqmill.outputs.durable import GrowingFile, rename
+from daqmill.outputs.closed import check_closed, note_closed
+from daqmill.outputs.durable import GrowingFile, gone, rename
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import Output, RunInfo, Sink
+
+# A commit checks so many closed parts, in turn, so that its cost does not grow with the run.
+_PARTS_CHECKED_A_COMMIT = 32
 
 
 @dataclass(frozen=True)
@@ -113,10 +117,11 @@ class Parts:
         self._part = self._synced = Part(**state["part"]) if state else Part()
         self._begun = bool(self._part.number or self._part.size)
         self._finished = False
-        self._sealed = 0
+        self._sealed = self._checks = 0
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
 
+        self._check_parts(range(self._part.number))
         for path in self._folder.glob(f"{name}-*.{self._suffix}.part"):
             digits = path.name[len(name) + 1 :].partition(".")[0]
             if digits.isdigit() and int(digits) >= self._part.number + bool(self._part.size):
@@ -165,6 +170,9 @@ class Parts:
             self._end_part()
         if self._file:
             self._file.sync()
+        closed, first = self._part.number, self._checks
+        self._checks += min(closed, _PARTS_CHECKED_A_COMMIT)
+        self._check_parts(check % closed for check in range(first, self._checks))
         self._synced = self._part
         return {"suffix": self._suffix, "part": asdict(self._part)}
 
@@ -174,12 +182,13 @@ class Parts:
         Conversions run beside the writing, which waits only if it gets a whole part ahead.
         """
         for number in range(self._sealed, self._synced.number):
-            if growing(self._path(number)).exists():
-                self._sealing.append(self._sealer.submit(self._seal, self._path(number)))
+            self._sealing.append(self._sealer.submit(self._seal, self._path(number)))
         self._sealed = self._synced.number
         may_lag = 0 if self._finished or not self._encoder.convert else 1
         while self._sealing and (len(self._sealing) > may_lag or self._sealing[0].done()):
             self._sealing.pop(0).result()
+        if self._finished:
+            self._check_parts(range(self._sealed))
 
     def close(self) -> None:
         self._sealer.shutdown(cancel_futures=True)
@@ -194,6 +203,16 @@ class Parts:
 
     def _path(self, number: int) -> Path:
         return part_path(self._folder, self._name, number, self._suffix)
+
+    def _check_parts(self, numbers: Iterable[int]) -> None:
+        """A part may be sealed at any moment, so its growing name is tried first."""
+        for path in map(self._path, numbers):
+            if not (self._is_unsealed(path) or check_closed(path)):
+                raise gone(path)
+
+    def _is_unsealed(self, path: Path) -> bool:
+        """A conversion may give the spool a footer, and keep it as the final file."""
+        return check_closed(growing(path), may_be_longer=bool(self._encoder.convert))
 
     def _open(self) -> GrowingFile:
         return GrowingFile(growing(self._path(self._part.number)), self._part.size)
@@ -211,6 +230,7 @@ class Parts:
             self._file.append(*self._packed([self._encoder.trailer(self._part)])[0])
             self._file.sync()
             self._file.close()
+            note_closed(self._file.path)
             self._file = None
             part, before = self._part, self._part.before + self._part.events
             self._part = Part(
@@ -218,13 +238,17 @@ class Parts:
             )
 
     def _seal(self, path: Path) -> None:
+        if not self._is_unsealed(path):
+            return  # it was sealed before a restart, or `_check_parts` will find it gone
         if not self._encoder.convert:
+            note_closed(path, growing(path))
             rename(growing(path), path)
             return
         converted = path.with_name(f"{path.name}.tmp")
         try:
             self._encoder.convert(growing(path), converted)
+            note_closed(path, converted)
             rename(converted, path)
         finally:
             converted.unlink(missing_ok=True)
-        growing(path).unlink()
+        growing(path).unlink(missing_ok=True)
