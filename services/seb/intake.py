@@ -15,6 +15,7 @@ from daqmill.config.schema import Config
 from daqmill.errors import RunError
 from daqmill.folders import lock, run_folder, state_folder
 from daqmill.rows import END, START, Rows
+from daqmill.sources.input_files import InputFiles
 from daqmill.sources.source import Chunk, Reader, finish
 from daqmill.wire import codec, records
 from daqmill.wire.messages_pb2 import Anchor
@@ -91,6 +92,7 @@ class Intake:
         self._reader: Reader | None = None
         self._backlog: deque[_Record] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
+        self._inputs = InputFiles(self._source.input_files(), self._folder, len(config.sources))
 
     def _saved(self) -> Any:
         """A checkpoint is not synced, so a power cut may tear it. A file is then read afresh."""
@@ -189,6 +191,7 @@ class Intake:
     def _from_file(self) -> Chunk:
         """Chunks grow while their rows fit. The position has the size, so that they repeat."""
         chunk = self._open().read(self._size)
+        self._inputs.check(chunk.last)
         if 0 < 3 * chunk.rows.nbytes <= 2 * self._most:
             self._size = min(2 * self._size, self._most)
         return replace(chunk, position=[self._size, chunk.position])
@@ -213,7 +216,7 @@ class Intake:
             self._spool.trim(checkpoint["position"][0])
 
     def close(self, forget: bool) -> None:
-        for resource in (self._reader, self._spool, self._lock):
+        for resource in (self._reader, self._spool, self._inputs, self._lock):
             if resource is not None:
                 resource.close()
         if forget:

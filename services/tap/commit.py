@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from daqmill.outputs.journal import Journal
 from daqmill.outputs.reading import part_of
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
+from daqmill.sources.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
 
@@ -104,6 +106,9 @@ class Committer:
                 self._totals.add(prepared.piece, prepared.parcel)
                 self._sinks.write(prepared.by_sink)
                 self._key = END if prepared.piece.last else prepared.piece.end
+            # Fragments were copied from their mapped files only now, long after an SEB read them.
+            if slices:
+                refuse_modified(self._input_stamps)
             self._record(states)
         return self._committed(slices[-1].parcel.seconds if slices else 0)
 
@@ -158,6 +163,11 @@ class Committer:
         if self._journal:
             self._journal.close()
         self._sinks, self._journal = Sinks(), None
+
+    @cached_property
+    def _input_stamps(self) -> dict[Path, Stamp]:
+        """Once there is a slice, every SEB has recorded its files."""
+        return recorded_stamps(self._run.folder)
 
     @property
     def _last(self) -> dict[str, Any]:

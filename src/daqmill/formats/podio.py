@@ -38,9 +38,12 @@ class PodioSource(ReadySource):
 
     only_by: ClassVar[str] = "number"
 
+    def input_files(self) -> list[Path]:
+        return files.find(self._folder, self.url)
+
     @cached_property
     def _none(self) -> Rows:
-        first, *rest = files.find(self._folder, self.url)
+        first, *rest = self.input_files()
         with closing(_File(first, self.category, self.collections)) as file:
             rows = ready_rows([], file.read(0, 0))
         for path in rest:
@@ -51,7 +54,7 @@ class PodioSource(ReadySource):
         return self._none
 
     def open(self, position: Any = None) -> Reader:
-        return _Reader(self, files.find(self._folder, self.url), *(position or (0, 0, 0)))
+        return _Reader(self, self.input_files(), *(position or (0, 0, 0)))
 
 
 class _Reader:

@@ -44,6 +44,14 @@ class RunSource(ReadySource):
     verbatim: bool = False
     """Outputs get the recorded `entry`, `index`, `triggers` and parents, and not new ones."""
 
+    def input_files(self) -> list[Path]:
+        folder = absolute(self.url, self._folder)
+        if not folder.is_dir():
+            return files.find(self._folder, self.url)
+        series = reading.Run(folder).series(self.output)
+        parts = {path: reading.part_of(path) for path in sorted(folder.iterdir())}
+        return [path for path, part in parts.items() if part and part[0] in series]
+
     @cached_property
     def _by_tap(self) -> list[list[_Part]]:
         folder = absolute(self.url, self._folder)

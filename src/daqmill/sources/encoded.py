@@ -114,8 +114,11 @@ class EncodedSource(Source):
             return 0
         return picoseconds_between(self.epoch, self._run_origin) // self.tick
 
+    def input_files(self) -> list[Path]:
+        return [] if self.live else files.find(self._folder, self.url)
+
     def template(self) -> Rows:
-        paths = [] if self.live else files.find(self._folder, self.url)
+        paths = self.input_files()
         state = self._survey(paths)
         if self.epoch:
             self._check_dates(self.epoch, paths, state)

@@ -210,6 +210,10 @@ class Source(Section):
         missing or of another format. It opens no connection.
         """
 
+    def input_files(self) -> list[Path]:
+        """The files that a reader opened now would read. They must not change during a run."""
+        return []
+
     @property
     def blank_position(self) -> Any:
         """That of a live source which was opened before, but gave no chunk that was kept."""
