@@ -1,0 +1,83 @@
+"""Gives columns of text their types. What is ambiguous is refused, with its line."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from daqmill.kernel import I64
+from daqmill.spreadsheet.cells import ERROR_CELL, Cells, matches
+
+_NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*( ?[°%][A-Za-z]*| [^\W\d]\S*)")
+_SPACE = "[ '\N{RIGHT SINGLE QUOTATION MARK}]"  # between groups of three digits
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+def _number(mark: str) -> str:
+    """The pattern of a number with this decimal mark."""
+    digits = rf"\d+({_SPACE}\d{{3}})*"
+    whole = rf"({digits}|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+)"
+    return rf"(?i)^[-+]?(({whole}([{mark}]({digits})?)?|[{mark}]{digits})(e[-+]?\d{{1,3}})?|inf)$"
+
+
+class ColumnTypes:
+    """The types of one file's columns. What its first rows prove holds for rows added later."""
+
+    def __init__(self, decimal: str | None) -> None:
+        self._mark = decimal
+        self._is_number: dict[str, bool] = {}
+        self._units: dict[str, str] = {}  # by column, what follows each of its numbers
+
+    def convert(self, table: pa.Table, lines: I64, text_column: str) -> pa.Table:
+        """Each column but `text_column` as float64, with NaN for no value, or else as text."""
+        names = sorted(table.column_names, key=lambda name: name == text_column)
+        cells = {name: Cells(self._without_unit(name, table[name]), lines) for name in names}
+        self._mark = self._mark or _decimal_mark(cells.values())
+        return pa.table(
+            {n: table[n] if n == text_column else self._typed(n, cells[n]) for n in names}
+        )
+
+    def numbers(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
+        """In the spelling that Arrow casts, and null where a cell is no number."""
+        mark = self._mark or "."
+        text = pc.if_else(pc.match_substring_regex(text, _number(mark)), text, None)
+        text = pc.replace_substring_regex(text, f"{_SPACE}|[{_OTHER_MARK[mark]}]", "")
+        return pc.replace_substring(text, mark, ".")
+
+    def _without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
+        """For a column in which every value is like "22.5 °C"."""
+        if name not in self._is_number:
+            values = text.filter(~matches(text, _NO_VALUE))
+            first = _WITH_UNIT.fullmatch(values[0].as_py()) if len(values) else None
+            if first and matches(values, rf"^[-+]?\d[\d.,]*\Q{first[1]}\E$").all():
+                self._units[name] = first[1]
+        return pc.replace_substring(text, self._units[name], "") if name in self._units else text
+
+    def _typed(self, name: str, cells: Cells) -> pa.ChunkedArray:
+        numbers = self.numbers(cells.text)
+        is_text = np.asarray(numbers.is_null()) & ~matches(cells.text, _NO_VALUE)
+        if (has_numbers := numbers.null_count < len(numbers)) or is_text.any():
+            self._is_number.setdefault(name, has_numbers)
+        if not self._is_number.get(name, True):
+            return cells.text
+        if is_text.any():
+            problem = "is not a number, unlike others in its column; empty it"
+            raise cells.fault(is_text.argmax(), problem)
+        return numbers.cast(pa.float64()).fill_null(float("nan"))
+
+
+def _decimal_mark(columns: Iterable[Cells]) -> str | None:
+    """The mark that some number proves. Without proof it is a point, but "1,234" is refused."""
+    doubt = None
+    for cells in columns:
+        point, comma = (matches(cells.text, _number(mark)) for mark in ".,")
+        if (proof := point != comma).any():
+            return "." if point[proof.argmax()] else ","
+        if not doubt and (either := point & matches(cells.text, ",")).any():
+            doubt = cells.fault(either.argmax(), 'is ambiguous; set decimal = "," or decimal = "."')
+    if doubt:
+        raise doubt
+    return None

@@ -1,0 +1,29 @@
+"""Tells a last line that is half written from one that only lacks its line end."""
+
+import re
+
+from daqmill.spreadsheet.cells import TOTAL
+from daqmill.spreadsheet.header import Header
+
+# About a hundred rows, which show the ways in which a file spells its last column.
+_SAMPLE_CHARACTERS = 8192
+
+
+def ends_half_written(text: str, header: Header) -> bool:
+    """Whether the last line has no line end, and is shorter than the rows above suggest.
+
+    Editors also save files without a last line end, so its absence alone proves nothing.
+    """
+    *above, last = text[-_SAMPLE_CHARACTERS:].split("\n")
+    below_header = text.count("\n") - header.lines
+    if below_header < 0 or not re.match(r"[^#\w]*\w", last) or re.match(TOTAL, last):
+        return False  # It is the header, an empty row, a comment or a total.
+    lines = [*filter(header.is_row, above[max(len(above) - below_header, 1) :]), last]
+    *rows, cells = (header.split(re.sub(r"\d", "0", line)) for line in lines)
+    if last.count('"') % 2 or len(cells) < min(map(len, rows or [header.titles])):
+        return True
+    shape = cells[-1].strip("+- ")
+    earlier = [row[len(cells) - 1].strip("+- ") for row in rows if len(row) >= len(cells)]
+    fewer_digits = shape.isdigit() and "".join(earlier[-1:]).startswith(f"{shape}0")
+    unusual = shape not in earlier and any(other.startswith(shape) for other in earlier)
+    return not last.endswith('"') and (fewer_digits or (unusual and len(earlier) > 1))

@@ -1,0 +1,32 @@
+"""The text of a file, in any encoding that Windows or Unix programs save tables in."""
+
+from codecs import getincrementaldecoder
+from pathlib import Path
+
+import chardet
+
+# Among all encodings, the few bytes of "°C" in a short file would pass for Korean or Thai.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_PLAIN = {
+    "\r\n": "\n",
+    "\r": "\n",
+    "\N{MINUS SIGN}": "-",
+    "\N{NO-BREAK SPACE}": " ",
+    "\N{NARROW NO-BREAK SPACE}": " ",
+}
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """Line ends, minus signs and spaces are plain. A last character that is cut off is left out."""
+    if path.stat().st_size > limit_mib << 20:
+        raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
+    data = path.read_bytes()
+    encoding = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding=None
+    )["encoding"]
+    if not encoding:
+        raise ValueError("is not plain text in UTF-8, UTF-16 or Windows-1252; save it as CSV")
+    text = getincrementaldecoder(encoding)().decode(data)
+    for character, plain in _PLAIN.items():
+        text = text.replace(character, plain)
+    return text

@@ -1,0 +1,30 @@
+import pytest
+
+from daqmill.spreadsheet.text import read_text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+def test_even_the_shortest_files_are_decoded_rightly(tmp_path, encoding):
+    for header in "Time;T (°C)", "time,I (µA)", "Zeit;Höhe;Größe", "time,état", "time,Ø", "time,€":
+        for rows in "", "\r\n0;21,5 °C\r\n", "\r\n0;1\r\n1;2\r\n":
+            (tmp_path / "a.csv").write_bytes((header + rows).encode(encoding))
+            assert read_text(tmp_path / "a.csv", 1) == header + rows.replace("\r", "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes(("time,note\n" + "0,a\n" * 80_000 + "1,Tür").encode(encoding))
+    assert read_text(tmp_path / "a.csv", 1).endswith("Tür")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        pytest.param(b"PK\3\4\0\0" * 9, "not plain text", id="binary"),
+        pytest.param(b"0,1\n" * 300_000, "limit of 1 MiB", id="large"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, data, cause):
+    (tmp_path / "a.csv").write_bytes(data)
+    with pytest.raises(ValueError, match=cause):
+        read_text(tmp_path / "a.csv", 1)
