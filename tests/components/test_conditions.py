@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daqmill
+from daqmill.errors import ConfigError
 from daqmill.rows import PHYSICS, Kind
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, fragments, hits, output, times
 from tests.outputs.tapping import Tap
@@ -146,3 +147,13 @@ def test_timeslices_that_a_log_does_not_cover_are_counted(tmp_path, log, counts)
     run = chain(tmp_path, CODE, unfolders=GAP, conditions=logged(tmp_path, log), factories=SEEN)
     tally = run(hits([50, 250]), hits([]), cuts=[100]).tally
     assert [tally[f"conditions/slow/{cause}"] for cause in ("early", "late")] == counts
+
+
+def test_a_half_written_reading_never_reaches_an_event(tmp_path):
+    tables = {"unfolders": GAP, "conditions": logged(tmp_path, []), "factories": SEEN}
+    (tmp_path / "hv.csv").write_text("time,hv\n0,1500\n40,14")
+    with pytest.raises(ConfigError, match="line 3"):
+        chain(tmp_path, CODE, **tables)
+    run = chain(tmp_path, CODE, sources={"left": {"rate": 1}, "right": {}}, **tables)
+    result = run(hits([50]), hits([]))
+    assert (result.column("seen"), result.tally["conditions/slow/half_written"]) == ([1500], 1)

@@ -1,6 +1,5 @@
 from datetime import datetime
 
-import awkward as ak
 import numpy as np
 import pytest
 
@@ -11,12 +10,13 @@ from daqmill.errors import ConfigError
 RUN_ORIGIN = datetime.fromisoformat("2025-03-18T13:00:00+01:00")
 
 
-def opened(folder, run=None, **keys):
-    return LogFile(Condition(url=folder / "log.csv", **keys), "time", run, "conditions.slow")
+def opened(folder, run=None, live=False, **keys):
+    section = Condition(url=folder / "log.csv", **keys)
+    return LogFile(section, "time", run, "conditions.slow", live)
 
 
 def contents(log):
-    return (log.key / 10**12).tolist(), {name: ak.to_list(c) for name, c in log.columns.items()}
+    return (log.key / 10**12).tolist(), log.columns.to_pydict()
 
 
 def read(folder, text, **keys):
@@ -53,6 +53,9 @@ RUN = {"run": RUN_ORIGIN}
         ("Tag;Uhr;hv\n18.03.25;13:00;1500,5\n18.03.25;13:01;1400\n", RUN | {"column": "Uhr"}),
         ("Date;Hour;hv\n18.03.2025;13:00;1500,5\n18.03.2025;13:01;1400\n", RUN),
         ("Day,Time,hv\n2025-03-18,13:00,1500.5\n2025-03-18,13:01,1400\n", RUN),
+        ("time,hv\n-,V\n0,1500.5\n60,1400\n", {}),
+        ("time,hv\n0,1500.5\n60,1400\nTotal,2900.5", {}),
+        ("Date;Time;hv\n18.03.25;13:00;1500,5\n18.03.25;13:01;1400\nSumme;;2900,5\n", RUN),
         ("time;hv\n0;1500,5 V\n60;1400 V\n", {}),
         ("time,hv\n250318-1300,1500.5\n250318-1301,1400\n", RUN | {"date_format": "%y%m%d-%H%M"}),
     ],
@@ -82,7 +85,10 @@ def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
         ("Date,hv\n45734.5,1\n", {}, "line 2: .* a spreadsheet's count of days"),
         ("Timestamp,hv\n45734.5,1\n", RUN, "line 2: .* a spreadsheet's count of days"),
         ("time,id,hv\n0,A,1\n0,B,2\n1,A,1\n1,B,2\n", {}, "2 of its 4 rows share their time"),
-        ("time,hv\n2025-03-18 13:00,1\nMax,1\n", RUN, "line 3: 'Max' .* delete it"),
+        ("time,hv\n2025-03-18 13:00,1\nlater,1\n", RUN, "line 3: 'later' .* delete it"),
+        ("time,hv\n0,1\n1,2\n,3\n", {}, "line 4: '' is not a time"),
+        ("Date,Time,hv\n45734,13:00,1\n", RUN, "line 2: .* count of days"),
+        ("time,hv\n2025-03-18 13:00,1\n2026-03-18 13:00Z,1\n", RUN, "line 3 .* 100 days"),
         ("time,hv\n13:00:00,1\n", RUN, 'line 2: .* add a column "date"'),
         ("time,hv\n2025-03-18 13:00,1\n2025-02-30 13:00,1\n", RUN, "line 3: .* is no date"),
     ],
@@ -125,3 +131,42 @@ def test_a_log_that_grows_reads_as_it_would_whole(tmp_path):
     (tmp_path / "log.csv").write_text("\n".join([*lines, "2/2/2025;high;\n"]))
     with pytest.raises(ConfigError, match="line 6: 'high' is not a number"):
         growing.read(growing=True)
+
+
+def test_numbers_give_keys_to_the_picosecond(tmp_path):
+    (tmp_path / "log.csv").write_text("time,hv\n1742299200.000000000001,1\n1.7422992015e9,2\n")
+    assert opened(tmp_path, RUN_ORIGIN).read().key.tolist() == [1, 1_500_000_000_000]
+
+
+def test_a_half_written_line_is_refused_or_in_a_live_run_awaited(tmp_path):
+    with pytest.raises(ConfigError, match=r"line 3 .*half written"):
+        read(tmp_path, "time,hv\n0,1500\n60,14")
+    live = opened(tmp_path, live=True)
+    assert contents(log := live.read()) == ([0], {"hv": [1500]})
+    assert log.half_written
+    (tmp_path / "log.csv").write_text("time,hv\n0,1500\n60,1400\n120,1300")
+    assert contents(live.read(growing=True)) == ([0, 60], {"hv": [1500, 1400]})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_growing_log_may_be_read_after_any_byte(tmp_path, encoding):
+    header, rows = "time;T\r\n", "0;21,5 °C\r\n60;22,25 °C\r\n"
+    data, growing = (header + rows).encode(encoding), opened(tmp_path)
+    for size in range(len(header.encode(encoding)), len(data) + 1):
+        (tmp_path / "log.csv").write_bytes(data[:size])
+        values = contents(growing.read(growing=True))[1]["t"]
+        assert values == [21.5, 22.25][: len(values)]
+    assert len(values) == 2
+
+
+def test_a_log_that_grows_through_the_end_of_summer_time_is_right_at_every_row(tmp_path):
+    origin = datetime(2025, 10, 26, 1, 40)
+    growing, text = opened(tmp_path, origin=origin, timezone="europe/berlin"), "time,hv\n"
+    for row, clock in enumerate(["1:40", "2:10", "2:40", "2:10", "2:40", "3:10"]):
+        (tmp_path / "log.csv").write_text(text := f"{text}2025-10-26 {clock},{row}\n")
+        assert contents(growing.read(growing=True))[0] == [1800 * n for n in range(row + 1)]
+
+
+def test_an_unknown_time_zone_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="'Berlin' is not a time zone"):
+        opened(tmp_path, timezone="Berlin")

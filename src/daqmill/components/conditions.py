@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 WARNINGS = {
     "early": "the run begins before the log's first reading; check `origin` and its time zone",
     "late": "the run goes on long after the log's last reading; check `origin` and its time zone",
+    "half_written": "the log's last line looked half written, so it was not used until it ended",
     "unreadable": "the log became unreadable, so later events have no reading; "
     "`daqmill check` says why",
 }
@@ -60,14 +61,15 @@ def collections(node: Node, config: Config, built: list[str]) -> list[str]:
     if section.kind and config.build.level == TIMESLICE:
         raise ConfigError(f"{node.where}.kind: hits have no kinds; give a log's `url` instead")
     if section.url:
-        return list(_log_file(node, config).read().columns)
+        return list(_log_file(node, config).read().columns.column_names)
     return list(built) if section.kind else []
 
 
 def _log_file(node: Node, config: Config) -> "LogFile":
     from daqmill.components.log import LogFile  # it loads Arrow's compute functions
 
-    return LogFile(node.section, config.build.by, run_origin(config), node.where)
+    live = any(source.live for source in config.sources.values())
+    return LogFile(node.section, config.build.by, run_origin(config), node.where, live)
 
 
 @factory(native=True, fallible=False)
@@ -125,13 +127,13 @@ class Intervals:
             low, high = max(batch.start - self._reach, START), min(batch.end + self._reach, END)
             first = max(int(np.searchsorted(log.key, low)) - 1, 0)
             rows = slice(first, int(np.searchsorted(log.key, high)))
-            columns = {name: ak.Array(values[rows]) for name, values in log.columns.items()}
-            table = Table.of(log.key[rows], sources, collections=columns)
+            table = Table.of(log.key[rows], sources, collections=log.readings(rows))
         until = np.append(table.key[1:], END)[: len(table)]
         if section and section.url:
             # With newer readings unknown, the last known one must not stand in for them.
             until = np.append(log.key[1:], log.key[-1:] + 1 if self._unreadable else END)[rows]
             work.count(f"conditions/{name}/unreadable", self._unreadable)
+            work.count(f"conditions/{name}/half_written", log.half_written)
             own = built.key[work.own(self._config.build.level)]
             first = log.key[0] if len(log.key) else END
             work.count(f"conditions/{name}/early", np.count_nonzero(shifted(own, span) <= first))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from daqmill.config.section import AnyCase, ConfigPath, Listed, Name, Section
-from daqmill.config.units import SECOND, Duration, Tick
+from daqmill.config.units import SECOND, Duration, Tick, TimeZone
 
 MAX_TRIGGERS = 64
 MAX_BINS = 20_000_000
@@ -162,6 +162,9 @@ class Condition(Section):
     """The unit of a log's times, where they are numbers, unless its heading gives one."""
     origin: datetime | None = None
     """What the log's clock showed at key 0. By default, the run's origin, from the sources."""
+    timezone: TimeZone | None = None
+    """The zone of a log's dates: a name such as `"Europe/Berlin"`, or an offset such as
+    `"+01:00"`. By default, the offset of the origin."""
     date_format: str | None = None
     """How dates are spelt, for `strptime`; needed only where they are ambiguous."""
     decimal: Literal[".", ","] | None = None

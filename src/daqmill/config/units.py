@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
 from fractions import Fraction
 from typing import Annotated, Any, TypeAlias
+from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 SECOND = 10**12
 
@@ -50,6 +53,16 @@ def _tick(text: Any) -> Fraction:
     return tick
 
 
+def time_zone(text: str) -> tzinfo:
+    """From a name such as "Europe/Berlin", or an offset such as "+01:00"."""
+    with suppress(ValueError):
+        return datetime.strptime(text, "%z").tzinfo or UTC
+    names = {name.lower(): name for name in available_timezones()}
+    if name := names.get(text.strip().lower().replace(" ", "_")):
+        return ZoneInfo(name)
+    raise ValueError(f'{text!r} is not a time zone; write it like "Europe/Berlin" or "+01:00"')
+
+
 def size_in_bytes(text: Any) -> int:
     return round(_quantity(text, _SIZES, "a size", "4 MB"))
 
@@ -69,6 +82,7 @@ def size_text(size: int) -> str:
 Time: TypeAlias = Annotated[int, BeforeValidator(picoseconds), PlainSerializer(time_text)]
 Duration: TypeAlias = Annotated[Time, Field(gt=0)]
 Tick: TypeAlias = Annotated[Fraction, PlainValidator(_tick), PlainSerializer(time_text)]
+TimeZone: TypeAlias = Annotated[str, AfterValidator(lambda text: time_zone(text) and text)]
 Size: TypeAlias = Annotated[
     int, BeforeValidator(size_in_bytes), Field(gt=0), PlainSerializer(size_text)
 ]
