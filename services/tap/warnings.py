@@ -47,7 +47,7 @@ def _losses(name: str, source: dict[str, Any], config: Config) -> Iterator[str]:
         rows = f"{source['set_aside']:,} of {source['read']:,} rows"
         hint = "; check its `disorder`, `bits` and byte order" * (source["set_aside"] > 100)
         yield f"{name}: the keys of {rows} were late or wild, so they are in {aside.NAME}{hint}"
-    if source["unclaimed"]:
+    if source["unclaimed"] and config.build.by == "number":
         yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"
 
 

@@ -44,6 +44,26 @@ def lists(layout: Layout) -> tuple[I64, Layout]:
     return layout.offsets.data, direct(layout.content)
 
 
+def flat(layout: Layout) -> tuple[I64, Layout]:
+    """As `lists`, but with no items before the first list or after the last."""
+    offsets, items = lists(layout)
+    return offsets - offsets[0], take(items, slice(int(offsets[0]), int(offsets[-1])))
+
+
+def is_timed(layout: Layout) -> bool:
+    """Whether it is lists of records that each have an integer `time`, as hits do."""
+    if layout.purelist_depth != 2 or "time" not in layout.fields:
+        return False
+    time = layout.form.type
+    while not isinstance(time, ak.types.RecordType):
+        if isinstance(time, ak.types.UnionType):
+            return False
+        time = time.content
+    time = time.content("time")
+    time = time.content if isinstance(time, ak.types.OptionType) else time
+    return isinstance(time, ak.types.NumpyType) and "int" in time.primitive
+
+
 def spans(layout: Layout) -> tuple[I64, I64, Layout]:
     """The starts, stops and items of lists, which may overlap."""
     if isinstance(layout, ListArray):

@@ -11,7 +11,7 @@ from daqmill.components.declare import unfolder
 from daqmill.fragments import offsets_of
 
 
-@unfolder(native=True)
+@unfolder(native=True, exhaustive=True)
 def chunks(
     *,
     size: Annotated[int, Field(ge=1, lt=2**40), "The most items of a collection in one child."],

@@ -24,7 +24,7 @@ def _reach(gap: int, reach: int | None) -> int:
     return _GAPS_OF_REACH * gap if reach is None else reach
 
 
-@unfolder(native=True, reach=lambda gap, reach: _reach(gap, reach) + gap + 1)
+@unfolder(native=True, exhaustive=True, reach=lambda gap, reach: _reach(gap, reach) + gap + 1)
 def gap(
     keys: ak.Array,
     *,
@@ -54,8 +54,7 @@ def gap(
         ends[lasts - 1] = stops
         for name, collection in timed.items():
             result[name] = collection.between(counts, key, hits.time[ends - 1]).layout
-    made = {name: ak.Array(layout) for name, layout in result.items()}
-    return made | {"unclaimed": np.zeros(len(start), np.int64)}
+    return {name: ak.Array(layout) for name, layout in result.items()}
 
 
 @inline

@@ -32,35 +32,19 @@ def window(
     counts = seeds.find(rows, end) - first
     offsets = offsets_of(counts)
     key = seeds.time[np.arange(offsets[-1]) + np.repeat(first - offsets[:-1], counts)]
-    result = {"key": ak.Array(arrays.listed(offsets, key)), "unclaimed": np.zeros_like(counts)}
+    result = {"key": ak.Array(arrays.listed(offsets, key))}
     for name, collection in collections.items():
         hits = Timed.of(collection)
+        if not _in_order(hits.time, hits.find(rows, start), hits.find(rows, end)):
+            raise ValueError("the hits are not in time order")
         result[name] = hits.between(counts, key - before, key + after)
-        own = hits.find(rows, start), hits.find(rows, end)
-        result["unclaimed"] += _unclaimed(
-            hits.time, *own, seeds.time, seeds.starts, seeds.stops, before, after
-        )
     return result
 
 
 @arrays.for_any_type
-def _unclaimed(
-    time: I64,
-    starts: I64,
-    stops: I64,
-    seeds: I64,
-    seed_starts: I64,
-    seed_stops: I64,
-    before: int,
-    after: int,
-) -> I64:
-    counts = np.zeros(len(starts), np.int64)
+def _in_order(time: I64, starts: I64, stops: I64) -> bool:
+    disorder = False
     for row in range(len(starts)):
-        seed = seed_starts[row]
-        for at in range(starts[row], stops[row]):
-            if at > starts[row] and time[at] < time[at - 1]:
-                raise ValueError("the hits are not in time order")
-            while seed < seed_stops[row] and seeds[seed] + after < time[at]:
-                seed += 1
-            counts[row] += seed == seed_stops[row] or seeds[seed] - before > time[at]
-    return counts
+        for at in range(np.uint64(starts[row] + 1), np.uint64(stops[row])):
+            disorder |= time[at] < time[at - np.uint64(1)]
+    return not disorder

@@ -117,7 +117,9 @@ class Intervals:
         if section is None:
             table = Table.of(np.array([START]), sources)
         elif every := self._keys("every"):
-            earliest, latest = built.key // every, shifted(built.key, span - 1) // every
+            moved = sum(node.reach + span for node in work.graph.nodes if node.moves_hits)
+            earliest = shifted(built.key, -moved) // every
+            latest = shifted(built.key, span - 1 + moved) // every
             cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
             table = Table.of(cells * every, sources)
         elif section.kind:

@@ -28,6 +28,7 @@ class Declaration:
     spans: str | None = None  # the parameter that says how far apart hits may belong together
     native: bool = False  # takes unsigned and strided fields as they are
     fallible: bool = True  # may fail on an event, whose raw data must then be at hand
+    exhaustive: bool = False  # an unfolder that puts every item of its inputs into a child
 
 
 class Options(TypedDict, total=False):
@@ -40,6 +41,7 @@ class Options(TypedDict, total=False):
     spans: str
     native: bool
     fallible: bool
+    exhaustive: bool
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,9 @@ def ready_made(source: Source) -> bool:
 
 @dataclass(frozen=True)
 class Input:
-    relation: str  # "own", "siblings", "parent", "children" or "resource"
+    # "own", "siblings", "parent", "children" or "resource"; or "parents", for what the timeslices
+    # hold within the reach of an event
+    relation: str
     level: str
     name: str  # a collection, a resource or one of SPECIAL
     source: int | None = None  # only the items of this source
@@ -54,6 +56,20 @@ class Node:
     sees_rejected: bool = False
     margin: int = 0  # how far beyond the slice later nodes need its results
     frees: tuple[str, ...] = ()  # levels whose rejected events nothing needs after it
+    after_decision: bool = False  # its level's triggers have all run before it
+    builds_events: bool = False  # an unfolder on the way from the sources to the events
+
+    @property
+    def moves_hits(self) -> bool:
+        """Whether it can give a timeslice the hits of another."""
+        sees_others = any(wanted.relation == "siblings" for wanted in self.inputs.values())
+        return self.kind == "factory" and self.level == TIMESLICE and sees_others
+
+    @property
+    def shares_hits(self) -> bool:
+        """Whether only its children in other timeslices can tell which hits it leaves out."""
+        exhaustive = self.code and self.code.declared.exhaustive
+        return self.kind == "unfolder" and self.reach > 0 and not exhaustive
 
 
 @dataclass

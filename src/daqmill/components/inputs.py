@@ -57,7 +57,12 @@ def bounds(work: Work, level: str, rows: Picked) -> tuple[I64, I64]:
 def gather(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     if wanted.relation == "own":
         return values(work, node, wanted, rows)
-    gatherers = {"parent": _parents, "children": _children, "siblings": _siblings}
+    gatherers = {
+        "parent": _parent,
+        "parents": _parents,
+        "children": _children,
+        "siblings": _siblings,
+    }
     return gatherers[wanted.relation](work, node, wanted, rows)
 
 
@@ -96,7 +101,7 @@ def _keys(work: Work, level: str, rows: Picked) -> Layout:
     return arrays.for_users(arrays.records(**fields, start=start, end=end), widen=False)
 
 
-def _parents(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def _parent(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     table, parents = work.tables[node.level], work.tables[wanted.level]
     everything = values(work, node, wanted, slice(0, len(parents)))
     if wanted.level in table.parents:
@@ -112,6 +117,27 @@ def _parents(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     # The last item serves for "no interval", which is -1.
     until = parents.key + 1 if joined else internal(parents, UNTIL)
     return arrays.optional(np.where(key < np.append(until, START)[at], at, -1), everything)
+
+
+def _parents(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+    """The hits within reach of each event; of other lists, the items of whole timeslices."""
+    parents, key = work.tables[TIMESLICE], work.tables[node.level].key[rows]
+    everything = values(work, node, wanted, slice(0, len(parents)))
+    if everything.purelist_depth == 1:
+        return _parent(work, node, wanted, rows)  # one value, which is that of the own timeslice
+    offsets, items = arrays.flat(everything)
+    low, high = shifted(key, -node.reach), shifted(key, node.reach)
+    start, end = bounds(work, TIMESLICE, slice(None))
+    if not arrays.is_timed(everything):
+        first, stop = np.searchsorted(end, low, "right"), np.searchsorted(start, high, "right")
+        return arrays.spanned(offsets[first], offsets[stop], items)
+    time = arrays.column(items, "time")
+    if work.graph.maker(wanted):
+        _check_inside(wanted.name, time, offsets, start, end)
+    if (time[1:] < time[:-1]).any():
+        order = np.argsort(time, kind="stable")
+        time, items = time[order], arrays.take(items, order)
+    return arrays.spanned(np.searchsorted(time, low), np.searchsorted(time, high, "right"), items)
 
 
 def _children(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
@@ -160,10 +186,17 @@ def _siblings(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
 
 
 def _check_order(name: str, time: I64, offsets: I64, start: I64, end: I64) -> None:
+    _check_inside(name, time, offsets, start, end)
+    time = time[offsets[0] : offsets[-1]]
+    if (time[1:] < time[:-1]).any():
+        raise RunError(f"the times of {name!r} must be in order; sort them after changing them")
+
+
+def _check_inside(name: str, time: I64, offsets: I64, start: I64, end: I64) -> None:
     time, counts = time[offsets[0] : offsets[-1]], np.diff(offsets)
-    inside = (time >= np.repeat(start, counts)) & (time < np.repeat(end, counts))
-    if not inside.all() or (time[1:] < time[:-1]).any():
+    if not ((time >= np.repeat(start, counts)) & (time < np.repeat(end, counts))).all():
         raise RunError(
-            f"the times of {name!r} must be in order and within their timeslice; "
-            "shift a source with its `offset`, and correct single hits at event level"
+            f"the times of {name!r} must be within their timeslice; shift a source with its "
+            "`offset`, or give the factory a `reach` as long as its largest shift, and return the "
+            "hits from `keys.start` up to `keys.end`"
         )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from daqmill.components.code import Code
 from daqmill.components.graph import (
     SPECIAL,
+    TIMESLICE,
     Graph,
     Input,
     Level,
@@ -46,7 +47,7 @@ def add_inputs(graph: Graph, node: Node, code: Code, absent: set[str]) -> None:
         )
         home = node.child if node.kind == "folder" else node.level
         unknown = text == argument and text not in _names(graph, graph.levels[home])
-        if not (optional and (unknown or text.partition(".")[0] in absent)):
+        if not (optional and (unknown or text.removeprefix("own.").partition(".")[0] in absent)):
             node.inputs[argument] = resolve(graph, node, text, f"{node.where}.inputs.{argument}")
 
 
@@ -58,6 +59,7 @@ def _names(graph: Graph, level: Level) -> list[str]:
 
 def resolve(graph: Graph, node: Node, text: str, key: str) -> Input:
     prefix, _, name = text.rpartition(".")
+    alone, prefix = prefix.startswith("own."), prefix.removeprefix("own.")
     own = graph.levels[node.level]
     level, relation = own, "own"
     if not prefix and node.kind == "folder":
@@ -65,9 +67,11 @@ def resolve(graph: Graph, node: Node, text: str, key: str) -> Input:
     elif not prefix and node.reach and node.kind != "join" and name not in SPECIAL:
         relation = "siblings"
     elif prefix not in ("", "own", own.name):
-        level, relation = graph.level(prefix, key), "parent"
+        level = graph.level(prefix, key)
         if prefix not in own.ancestors and not level.intervals:
             raise ConfigError(f"{key}: {prefix!r} is no parent of {own.name!r}; fold it first")
+        widens = node.reach and node.kind != "join" and not alone and name not in SPECIAL
+        relation = "parents" if widens and prefix == TIMESLICE else "parent"
     names, sources = _names(graph, level), graph.config.sources
     if name not in names or "/" in name:
         above = [other for other in graph.levels.values() if name in other.makers]

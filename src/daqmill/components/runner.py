@@ -12,7 +12,15 @@ import numpy as np
 from daqmill import arrays
 from daqmill.arrays import Layout
 from daqmill.batch import Batch
-from daqmill.components import calls, histograms, inputs, stepwise, unfolding
+from daqmill.components import (
+    calls,
+    empty_timeslices,
+    histograms,
+    inputs,
+    stepwise,
+    unclaimed,
+    unfolding,
+)
 from daqmill.components.conditions import Intervals
 from daqmill.components.graph import Graph, Node
 from daqmill.components.randomness import Random, seeds
@@ -94,7 +102,9 @@ class Runner:
         elif node.kind == "unfolder":
             made, called = self._apply(node, work, guard)
             unfolding.adopt(work, node, made, called, self._identify)
+            unclaimed.count(work, node)
         else:
+            before = Work(self._graph, work.done()) if node.moves_hits else None
             made, called = self._apply(node, work, guard)
             layouts = {to: made.get(of, arrays.joined([])) for of, to in node.outputs.items()}
             if node.kind == "join":
@@ -102,6 +112,36 @@ class Runner:
             elif not called.all():
                 layouts = {to: arrays.padded(layout, called) for to, layout in layouts.items()}
             work.add(node.level, layouts)
+            if before and any(map(empty_timeslices.may_hold_hits, layouts.values())):
+                self._fill_empty(node, before, work, guard)
+
+    def _fill_empty(self, node: Node, before: Work, work: Work, guard: Guard) -> None:
+        """Call a factory on the empty timeslices within its reach, and add those that get a hit.
+
+        `before` is a copy of the slice as the factory first saw it.
+        """
+        rows = empty_timeslices.add_stand_ins(before, node)
+        if not len(rows):
+            return
+        keys, call = before.tables[node.level].key[rows], self._bound(node, before, rows, False)
+        name, timeout = f"{node.name}, on empty timeslices,", node.section.timeout / SECOND
+        outcome = guard.run(name, len(rows), call, timeout)
+        if outcome.failures:
+            failed = empty_timeslices.insert(work, node, keys[list(outcome.failures)], {})
+            traces = zip(np.flatnonzero(failed).tolist(), outcome.failures.values(), strict=True)
+            work.fail(node, dict(traces))
+            keys = np.delete(keys, list(outcome.failures))
+        made = {
+            to: arrays.joined([piece[of] for piece in outcome.results])
+            for of, to in node.outputs.items()
+        }
+        kept = np.flatnonzero(
+            empty_timeslices.holding_hits(made, keys, self._graph.config.build.timeslice)
+        )
+        if len(kept):
+            made = {name: arrays.take(layout, kept) for name, layout in made.items()}
+            new = empty_timeslices.insert(work, node, keys[kept], made)
+            work.count(f"components/{node.name}/events", new[work.own(node.level)].sum())
 
     def _shared(self, node: Node, run: int | None) -> dict[str, Any]:
         """The node's resources. Those that take `run` are made again when it changes."""
@@ -127,7 +167,7 @@ class Runner:
         called = np.ones(len(table), np.bool_) if intervals else table.kind == PHYSICS
         if not node.sees_rejected:
             called &= table.accepted
-        alone = not node.margin and not intervals
+        alone = not (node.margin or intervals or node.shares_hits)
         if alone:
             called[: own.start] = called[own.stop :] = False
         rows = inputs.picked(called)

@@ -48,6 +48,7 @@ def schedule(graph: Graph) -> tuple[list[Stage], int]:
     stages = _automatic(graph, nodes) if graph.config.stages is None else _explicit(graph, nodes)
     order = [node for stage in stages for node in stage.nodes]
     _mark_frees(graph, order)
+    _mark_places(graph, order)
     _mark_keeps(graph, stages)
     return stages, _mark_margins(graph, order)
 
@@ -116,7 +117,11 @@ def _automatic(graph: Graph, nodes: list[Node]) -> list[Stage]:
     waiting = [node for node in nodes if node not in done and node.kind != "histogram"]
     while waiting:
         ready = [node for node in waiting if done.issuperset(node.needs)]
-        node = min(ready, key=lambda n: (_pool(n) is not None, _pool(n) != stages[-1].pool))
+        # What can add timeslices goes early, so that the other components are called on those too.
+        node = min(
+            ready,
+            key=lambda n: (_pool(n) is not None, _pool(n) != stages[-1].pool, not n.moves_hits),
+        )
         if (pool := _pool(node)) and pool != stages[-1].pool:
             stages.append(Stage(pool))
         stages[-1].nodes.append(node)
@@ -171,7 +176,17 @@ def _mark_frees(graph: Graph, order: list[Node]) -> None:
             wanted.add(node.level)
         if node.kind == "folder" and everything:
             wanted.add(node.child)
-        wanted |= {i.level for i in node.inputs.values() if i.relation == "parent"}
+        wanted |= {i.level for i in node.inputs.values() if i.relation in ("parent", "parents")}
+
+
+def _mark_places(graph: Graph, order: list[Node]) -> None:
+    for place, node in enumerate(order):
+        node.after_decision = graph.levels[node.level].decision in order[:place]
+    unfolders = [node for node in order if node.kind == "unfolder"]
+    if unfolders:
+        events = graph.levels.get("event") or graph.levels[unfolders[0].child]
+        for node in unfolders:
+            node.builds_events = node.child in (events.name, *events.ancestors)
 
 
 def _mark_keeps(graph: Graph, stages: list[Stage]) -> None:

@@ -21,12 +21,10 @@ from daqmill.kernel import I64, Bool
 
 
 def children(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]:
-    """The unfolder's outputs, and its `key`, `flags` and `unclaimed` if it gives them."""
-    extras = [
-        n for n in ("key", "flags", "unclaimed") if isinstance(result, Mapping) and n in result
-    ]
+    """The unfolder's outputs, and its `key` and `flags` if it gives them."""
+    extras = [n for n in ("key", "flags") if isinstance(result, Mapping) and n in result]
     made = calls.collections(result, [*names, *extras], count)
-    sizes = [_sizes(layout) for name, layout in made.items() if name != "unclaimed"]
+    sizes = [_sizes(layout) for layout in made.values()]
     if not sizes or not all(np.array_equal(sizes[0], other) for other in sizes):
         raise RunError("its outputs must agree on the number of children of each parent")
     return made
@@ -35,11 +33,6 @@ def children(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]
 def _sizes(layout: Layout) -> I64:
     starts, stops, _ = arrays.spans(layout)
     return stops - starts
-
-
-def _flat(layout: Layout) -> tuple[I64, Layout]:
-    offsets, items = arrays.lists(layout)
-    return offsets - offsets[0], arrays.take(items, slice(int(offsets[0]), int(offsets[-1])))
 
 
 def _numbers(items: Layout, dtype: Any) -> Any:
@@ -54,7 +47,7 @@ def placed(
     `key` and `end` bound the parents of `made`; `parents` also holds their neighbours.
     """
     if "key" not in made:
-        offsets, items = _flat(next(iter(made.values())))
+        offsets, items = arrays.flat(next(iter(made.values())))
         keys = np.repeat(key, np.diff(offsets))
         if node.level == TIMESLICE and "time" in items.fields and items.length:
             time = ak.Array(items)["time"]
@@ -63,7 +56,7 @@ def placed(
         made = made | {"key": arrays.listed(offsets, keys)}
     if node.level != TIMESLICE:
         return made
-    offsets, items = _flat(made["key"])
+    offsets, items = arrays.flat(made["key"])
     if items.length and not (items.is_numpy and items.dtype.kind in "iu"):
         raise RunError(f"keys must be integers, in picoseconds, not {items.form.type}")
     keys, sizes = _numbers(items, np.int64), np.diff(offsets)
@@ -84,9 +77,8 @@ def placed(
     order = order[np.argsort(keys[order], kind="stable")]
     offsets = offsets_of(inside)[offsets]
     return made | {
-        name: arrays.listed(offsets, arrays.take(_flat(layout)[1], order))
+        name: arrays.listed(offsets, arrays.take(arrays.flat(layout)[1], order))
         for name, layout in made.items()
-        if name != "unclaimed"
     }
 
 
@@ -96,7 +88,7 @@ def _hit_times(times: I64, timeslices: Table) -> Bool:
     for collection in timeslices.collections.values() if len(times) else ():
         layout = layout_of(collection)
         if "time" in layout.fields and layout.purelist_depth == 2:
-            hits = arrays.column(_flat(layout)[1], "time")
+            hits = arrays.column(arrays.flat(layout)[1], "time")
             found |= np.searchsorted(hits, times) < np.searchsorted(hits, times, "right")
     return found
 
@@ -107,8 +99,8 @@ def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, iden
     sizes = np.zeros(len(parents), np.int64)
     flat = dict.fromkeys(["key", *node.outputs], ak.contents.EmptyArray())
     for name, layout in made.items():
-        if name != "unclaimed" and not layout.is_unknown:
-            offsets, flat[name] = _flat(layout)
+        if not layout.is_unknown:
+            offsets, flat[name] = arrays.flat(layout)
             sizes[called] = np.diff(offsets)
     offsets = offsets_of(sizes)
     key, place = _numbers(flat["key"], np.int64), np.arange(offsets[-1])
@@ -134,10 +126,6 @@ def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, iden
         else:
             family, rank = mixed(np.repeat(identity(parents), sizes)), table.index
         work.add(node.child, {IDENTITY: family + rank.astype(np.uint64)})
-    unclaimed = np.zeros(len(parents), np.int64)
-    if "unclaimed" in made:
-        unclaimed[called] = _numbers(made["unclaimed"], np.int64)
-        work.count(f"levels/{node.child}/unclaimed", unclaimed[own].sum())
     work.count(f"levels/{node.child}/built", sizes[own].sum())
     work.count(
         f"levels/{node.child}/incomplete", sizes[own][parents.missing[own].any(axis=1)].sum()

@@ -29,7 +29,7 @@ _TABLES = {
     "folder": "folders",
     "processor": "processors",
 }
-_RESERVED = {*SPECIAL, "entry", "index", "key", "kind", "flags", "triggers", "tag", "unclaimed"}
+_RESERVED = {*SPECIAL, "entry", "index", "key", "kind", "flags", "triggers", "tag"}
 
 
 def wire(config: Config) -> Graph:

@@ -52,7 +52,7 @@ class Build(Section):
     """Merge hits into timeslices, or group fragments by trigger number."""
     timeslice: Duration = SECOND // 100
     """By time: the length of a timeslice. They lie on a grid from time 0, and only those with a
-    hit exist."""
+    hit, of a source or of a factory, exist."""
     slice_size: Size | None = None
     """The most data in one unit of work; the events do not depend on it. By default 32 MB for one
     source, 48 MB for two, and for more 64 MB or 2 MB each, up to 256 MB."""
