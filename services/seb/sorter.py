@@ -233,7 +233,7 @@ class Sorter:
             notes = dict.fromkeys([*report.get("notes", ()), *chunk.notes])
             self.report["notes"] = list(notes)[:_LISTED]
         return [
-            Aside("damaged", self._name, damage.detail, ak.Array([{"hex": damage.raw.hex()}]))
+            Aside("damaged", self._name, damage.detail, ak.Array([{"raw": damage.raw}]))
             for damage in chunk.damage
         ]
 

@@ -81,7 +81,7 @@ class Aside:
     cause: str  # "late", "wild", "damaged" or "failed"
     origin: str  # the name of the source, or of the component that failed
     detail: str  # for people: the file and byte offset, or the traceback
-    data: ak.Array  # one record for each row, event or stretch of damaged bytes
+    data: ak.Array  # one record for each row or event, or with the damaged bytes as `raw`
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import typer
 import daqmill
 from daqmill.cli.convert import convert
 from daqmill.errors import ConfigError
+from tests.cli import test_dump
 from tests.outputs.tapping import Tap, events
 
 
@@ -66,6 +67,14 @@ def test_damage_is_set_aside_beside_the_target(lmd, tmp_path):
     assert status([tmp_path / "cut.lmd"], tmp_path / "a.parquet") == 3
     assert len(pq.read_table(tmp_path / "a.parquet")) == 499
     assert json.loads((tmp_path / "a.parquet.set-aside.jsonl").read_text())["cause"] == "damaged"
+
+
+def test_much_damage_is_kept_beside_the_target_too_and_can_be_printed(lmd, tmp_path):
+    (tmp_path / "bad.lmd").write_bytes(lmd.read_bytes() + b"\xee" * 1000)
+    assert status([tmp_path / "bad.lmd"], tmp_path / "a.parquet") == 3
+    assert (tmp_path / "a.parquet.set-aside.bin").read_bytes() == b"\xee" * 1000
+    [record] = test_dump.records(tmp_path / "a.parquet.set-aside.jsonl")
+    assert record["data"] == {"hex": "ee" * 1000}
 
 
 def test_nothing_is_overwritten_or_left_behind(lmd, tmp_path):

@@ -100,6 +100,8 @@ def test_set_aside_records_and_histograms_open_whole(unpack):
     found = {record["cause"]: (record["origin"], record["data"]) for record in run.set_aside}
     assert found.pop("damaged") == ("a", {"hex": inputs.CUT_RECORD.hex()})
     assert found.pop("wild") == ("a", {"key": inputs.WILD_KEY, "adc": WILD})
+    assert run.aside_arrays("damaged", "a").raw.tolist() == [inputs.CUT_RECORD]
+    assert run.aside_arrays("wild", "a").key.tolist() == [inputs.WILD_KEY]
     [(origin, event)] = found.values()
     assert (origin, event["key"]) == ("total", FAILING)
     assert [hit["adc"] for hit in event["hits"]] == [adc(name, FAILING) for name in SOURCES]

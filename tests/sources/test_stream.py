@@ -98,7 +98,7 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     intake.close(True)
     os.close(writer)
     assert steps[-1].report["read"] == 2
-    assert [aside.data.hex.to_list() for step in steps for aside in step.asides] == [["07"]]
+    assert [aside.data.raw.to_list() for step in steps for aside in step.asides] == [[b"\x07"]]
 
 
 def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):

@@ -36,7 +36,7 @@ def convert(
     from daqmill.outputs.reading import Run
 
     asides = target.with_name(f"{target.name}.{aside.NAME}")
-    for path in target, asides:
+    for path in target, asides, aside.bulk_path(asides):
         if path.exists():
             raise ConfigError(f"{path}: exists already; the last name must be that of a new file")
     gzipped = target.suffix.lower() == ".gz"
@@ -59,6 +59,8 @@ def convert(
         rename(parts[0], target)
         if summary["set_aside"]:
             rename(folder / aside.NAME, asides)
+        if (bulk := aside.bulk_path(folder / aside.NAME)).exists():
+            rename(bulk, aside.bulk_path(asides))
     level = config.outputs["events"].level
     count = summary["levels"].get(level, {}).get("built", 0)
     print(f"{target}: {count:,} {level}s from {', '.join(config.sources)}")

@@ -49,6 +49,7 @@ def _contents(
     path: Path, output: str | None, skip: int, damage: list[str]
 ) -> tuple[str, Iterator[dict[str, Any]]]:
     from daqmill.outputs import aside, journal, reading, stored
+    from daqmill.outputs.aside_reading import AsideReader
     from daqmill.sources.recognise import recognise
 
     if path.is_dir() or (path.name == aside.NAME and reading.is_run(path.parent)):
@@ -66,6 +67,9 @@ def _contents(
             return f"{path}: output {series}", _records(run.part(series, number), skip)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or folder")
+    if path.name.endswith(aside.NAME):
+        records = AsideReader(path, path.stat().st_size).records()
+        return f"{path}: data that were set aside", islice(records, skip, None)
     if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
         raise ConfigError(f"{path}: holds no events; name its folder, or see report.html beside it")
     source = recognise(path).source

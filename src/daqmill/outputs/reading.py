@@ -14,6 +14,7 @@ import pyarrow as pa
 from daqmill import plugins
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs import aside, journal, merging, stored
+from daqmill.outputs.aside_reading import AsideReader
 from daqmill.outputs.columns import About, no_events, to_events
 from daqmill.outputs.parts import Part, growing, part_path
 from daqmill.outputs.schemas import joined
@@ -190,18 +191,23 @@ class Run:
 
     def asides(self) -> Iterator[dict[str, Any]]:
         """What `set_aside` holds, one at a time."""
+        return self._aside_reader().records()
+
+    def aside_batches(self, cause: str, origin: str) -> Iterator[ak.Array]:
+        """What `aside_arrays` gives, a piece at a time."""
+        return self._aside_reader().batches(cause, origin)
+
+    def aside_arrays(self, cause: str, origin: str) -> ak.Array:
+        """The data that one source or component set aside for one cause, as Awkward records."""
+        batches = list(self.aside_batches(cause, origin))
+        return ak.concatenate(batches) if batches else ak.Array([])
+
+    def _aside_reader(self) -> AsideReader:
         path = self.folder / aside.NAME
-        if not path.exists():
-            return
-        left = path.stat().st_size
-        if self._sinks is not None:
-            left = (self._sinks.get(aside.SINK) or {"size": 0})["size"]
-        with path.open("rb") as file:
-            while left and (line := file.readline(left)):
-                left -= len(line)
-                record = json.loads(line)
-                journal.refuse_newer(path, record.pop("version"), aside.VERSION)
-                yield record
+        size = path.stat().st_size if path.exists() else 0
+        if size and self._sinks is not None:
+            size = (self._sinks.get(aside.SINK) or {"size": 0})["size"]
+        return AsideReader(path, size)
 
     @cached_property
     def histograms(self) -> dict[str, Any]:
