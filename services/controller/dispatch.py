@@ -132,9 +132,8 @@ class Dispatch:
             )
         if now - flight.moved > limit:
             raise RunError(
-                f"{holder} has made no progress on the keys from {flight.cut.start} to "
-                f"{flight.cut.end} for {limit:g} s; mend what hangs there or, if a component is "
-                "only slow to start or end, raise its `timeout`"
+                f"{holder} has made no progress on a slice for {limit:g} s; mend what hangs there "
+                "or, if a component is only slow to start or end, raise its `timeout`"
             )
 
     def assign(self, below: int, now: float) -> Iterator[Slice]:
