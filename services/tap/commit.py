@@ -15,7 +15,6 @@ import numpy as np
 from daqmill.components import histograms
 from daqmill.components.processors import ProcessorSink
 from daqmill.engine.service import Context
-from daqmill.errors import RunError
 from daqmill.folders import run_folder
 from daqmill.kernel import I64
 from daqmill.monitor import charts, report
@@ -119,7 +118,7 @@ class Committer:
             self._sinks.finish()
             summary = self._append(self._totals.verdict(), {})
             self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
-        with contextlib.suppress(OSError):  # the data are whole, and must not fail for it
+        with contextlib.suppress(Exception):  # the data are whole, and must not fail for a plot
             self._write_report(self._summary, pictures)
         self._status = summary["status"]
         return self._committed()
@@ -153,7 +152,7 @@ class Committer:
         last = self._journal.last if self._journal else None
         self.close()
         if last is not None and not self._status:
-            with contextlib.suppress(OSError, RunError):  # it may be the disk that has failed
+            with contextlib.suppress(Exception):  # the disk may have failed, and a plot may too
                 self._write_summary(last["summary"] | {"status": "failed", "failure": reason})
                 self._write_report(self._summary, self._committed_pictures(last))
         return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")

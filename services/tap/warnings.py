@@ -27,6 +27,9 @@ def warnings_of(tree: dict[str, Any], config: Config, errors: Mapping[str, str])
                 yield f"{count} at level {name} are flagged {flag}"
     for name, error in errors.items():
         yield f"events on which {name} failed are in {aside.NAME}; the first: {error}"
+    for name, counts in tree.get("histograms", {}).items():
+        for reason, count in counts["skipped"].items():
+            yield f"histograms.{name} lacks {count:,} events: {reason}"
     for name, counts in tree.get("conditions", {}).items():
         for cause, text in conditions.WARNINGS.items():
             if counts.get(cause):

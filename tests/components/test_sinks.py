@@ -73,12 +73,6 @@ def test_a_histogram_pairs_a_number_an_event_with_each_hit_and_skips_none(tmp_pa
     assert (np.argwhere(counts) - 1).tolist() == [[2, 1], [2, 2]]
 
 
-def test_a_histogram_of_an_unknown_field_names_the_nearest(tmp_path):
-    run = chain(tmp_path, unfolders=GAP, histograms={"h": {"x": "hits.enrgy", "range": [0, 1]}})
-    with pytest.raises(RunError, match=r"histograms.h: .* did you mean 'energy'"):
-        run(hits([0]), hits([]))
-
-
 PROCESSORS = """
 class Recorder:
     def __init__(self, *, file: str): self.file = file

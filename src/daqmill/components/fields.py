@@ -1,6 +1,7 @@
 """Before a run: whether the sources have the fields that histograms and parameters name."""
 
-from daqmill.components.graph import Graph, Input, ready_made
+from daqmill.components.graph import Graph, Input, Node, ready_made
+from daqmill.components.histograms import UNPAIRED, of_two_sources, sources_in
 from daqmill.errors import ConfigError, suggest
 from daqmill.rows import Rows
 
@@ -10,6 +11,7 @@ def check_fields(graph: Graph) -> None:
     for node in graph.nodes:
         named: list[tuple[str, Input, str]] = []
         if node.kind == "histogram":
+            _check_pairs(graph, node)
             for axis, wanted in node.inputs.items():
                 path = graph.split(getattr(node.section, axis))[1]
                 named += [(axis, wanted, field) for field in path[:1] or [""]]
@@ -23,6 +25,16 @@ def check_fields(graph: Graph) -> None:
                 raise ConfigError(
                     f"{node.where}.{key}: {wanted.name!r} {problem}; {suggest(field, known)}"
                 )
+
+
+def _check_pairs(graph: Graph, node: Node) -> None:
+    """The items of sources pair up only with themselves, or as those of one source and another."""
+    if len(node.inputs) < 2 or of_two_sources(graph, node):
+        return
+    x, y = node.inputs.values()
+    same = (x.level, sources_in(graph, x)) == (y.level, sources_in(graph, y))
+    if _fields(graph, x) and _fields(graph, y) and not same:
+        raise ConfigError(f"{node.where}: {UNPAIRED}")
 
 
 def _fields(graph: Graph, wanted: Input) -> list[str] | None:

@@ -58,6 +58,7 @@ class Node:
     frees: tuple[str, ...] = ()  # levels whose rejected events nothing needs after it
     after_decision: bool = False  # its level's triggers have all run before it
     builds_events: bool = False  # an unfolder on the way from the sources to the events
+    serves_plots: tuple[str, ...] = ()  # the histograms that need it, if a run's data do not
 
     @property
     def moves_hits(self) -> bool:

@@ -4,7 +4,8 @@ Counts travel and are stored as (bin, count) pairs, so their cost follows the en
 The bins of all histograms, with their flow bins, are numbered through.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from daqmill import arrays
 from daqmill.batch import Batch
 from daqmill.components import inputs
-from daqmill.components.graph import Node
+from daqmill.components.graph import Graph, Input, Node
 from daqmill.components.work import Work
 from daqmill.config.components import Histogram
 from daqmill.errors import RunError, suggest
@@ -31,6 +32,14 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 _LEAST_LOG_BYTES = 1 << 20
+# Pairs grow as the square of the hits. This many take about 100 MB while they are counted.
+_PAIRS_AT_ONCE = 1 << 21
+
+UNPAIRED = (
+    "x and y do not pair up; take fields of one collection, or of two sources, "
+    "or for one of them a number an event"
+)
+_NO_NUMBERS = "its values are not real numbers"
 
 
 def _shape(section: Histogram) -> tuple[int, ...]:
@@ -43,56 +52,132 @@ def _pairs(counts: I64) -> I64:
 
 
 def fill(node: Node, work: Work) -> None:
+    """A plot must not end a run, so events that cannot be counted are skipped, with the reason."""
     section, table, own = node.section, work.tables[node.level], work.own(node.level)
     chosen = np.zeros(len(table), np.bool_)
     physics = work.graph.levels[node.level].intervals | (table.kind == PHYSICS)
     chosen[own] = (work.selected(node.level, section.select) & physics)[own]
     if not chosen.any():
         return
+    try:
+        pairs, skipped = _count(node, work, inputs.picked(chosen))
+        work.sums[f"histograms/{node.name}"], reason = pairs, UNPAIRED
+    except Exception as error:  # the values are user code's, and may be of any type
+        skipped = int(np.count_nonzero(chosen))
+        reason = str(error) if isinstance(error, RunError) else _NO_NUMBERS
+    _skip(work, node.name, reason, skipped)
+
+
+def skip_failed(node: Node, work: Work, trace: str, events: int) -> None:
+    """A component that only histograms need has failed on some events, which stay in the run."""
+    # Messages may differ from event to event, and the summary must not grow with them.
+    line = re.findall(r'([^/"]+)", (line \d+)', trace)[:1]
+    error = re.findall(r"^([\w.]+)(?::|$)", trace, re.MULTILINE)[-1:]
+    cause = ", ".join([*error, *line[0]]) if line else re.sub(r"\d+", "N", trace.splitlines()[0])
+    work.count(f"components/{node.name}/failed", events)
+    for name in node.serves_plots:
+        _skip(work, name, f"{node.name} failed ({cause})", events)
+
+
+def _skip(work: Work, name: str, reason: str, events: int) -> None:
+    if events:
+        work.count(f"histograms/{name}/skipped/{reason.replace('/', ' ')}", events)
+
+
+def _count(node: Node, work: Work, rows: inputs.Picked) -> tuple[I64, int]:
+    """The (bin, count) pairs, and the number of events in which x and y do not pair up."""
     quantities = []
-    for wanted, (quantity, *_) in zip(node.inputs.values(), section.axes, strict=True):
-        values = ak.Array(inputs.gather(work, node, wanted, inputs.picked(chosen)))
+    for wanted, (quantity, *_) in zip(node.inputs.values(), node.section.axes, strict=True):
+        values = ak.Array(inputs.gather(work, node, wanted, rows))
         if not values.fields and str(values.type).endswith("unknown"):
-            return  # Python code that gave only empty lists
-        for field in work.graph.split(quantity)[1]:
-            if field not in values.fields:
-                raise RunError(f"{quantity!r}: no field {field!r}; {suggest(field, values.fields)}")
-            values = values[field]
-        if values.fields:
-            raise RunError(
-                f"{quantity!r} has several fields; name one of {', '.join(values.fields)}"
-            )
-        if str(values.type).rstrip("]").endswith("string"):
-            raise RunError(f"{quantity!r} is text, and a histogram needs numbers")
-        quantities.append(values)
-    if len({wanted.source for wanted in node.inputs.values()} - {None}) == 2:
-        quantities = ak.unzip(ak.cartesian(quantities, axis=1))  # two sources' hits, in all pairs
+            return _pairs(np.empty(0, np.int64)), 0  # Python code that gave only empty lists
+        quantities.append(_numbers(values, quantity, work.graph.split(quantity)[1]))
+    if of_two_sources(work.graph, node):
+        return _summed(_binned(node.section, some) for some in _all_pairs(*quantities)), 0
+    events = len(quantities[0])
+    if len(quantities) == 2:
+        quantities = _paired(*quantities)
+    return _binned(node.section, quantities), events - len(quantities[0])
+
+
+def _numbers(values: ak.Array, quantity: str, path: list[str]) -> ak.Array:
+    for field in path:
+        if field not in values.fields:
+            raise RunError(f"{quantity!r}: no field {field!r}; {suggest(field, values.fields)}")
+        values = values[field]
+    if values.fields:
+        raise RunError(f"{quantity!r} has several fields; name one of {', '.join(values.fields)}")
+    if str(values.type).rstrip("]").endswith("string"):
+        raise RunError(f"{quantity!r} is text, and a histogram needs numbers")
+    return values
+
+
+def of_two_sources(graph: Graph, node: Node) -> bool:
+    """Whether x and y are of one source each, and not of the same."""
+    sources = [sources_in(graph, wanted) for wanted in node.inputs.values()]
+    return [*map(len, sources)] == [1, 1] and sources[0] != sources[1]
+
+
+def sources_in(graph: Graph, wanted: Input) -> set[int]:
+    """The sources whose items an input has; none if it is not known to have any."""
+    if wanted.source is not None:
+        return {wanted.source}
+    made = (maker := graph.maker(wanted)) and maker.kind != "unfolder"
+    collections = [source.collection_name for source in graph.config.sources.values()]
+    return {at for at, name in enumerate(collections) if name == wanted.name and not made}
+
+
+def _all_pairs(x: ak.Array, y: ak.Array) -> Iterator[list[ak.Array]]:
+    """Each item of x with each of y, a few of y at a time."""
+    while (some := ak.to_numpy(ak.fill_none(ak.num(y), 0)) > 0).any():
+        x, y = x[some], y[some]
+        step = max(_PAIRS_AT_ONCE // max(int(ak.sum(ak.num(x))), 1), 1)
+        yield _paired(*ak.unzip(ak.cartesian([x, y[:, :step]], axis=1)))
+        y = y[:, step:]
+
+
+def _paired(x: ak.Array, y: ak.Array) -> list[ak.Array]:
+    """With the same shape, and without the events in which their lists differ in length."""
+    x, y = (ak.from_regular(values, axis=None) for values in (x, y))
+    for axis in range(1, min(x.ndim, y.ndim)):
+        same = ak.num(x, axis) == ak.num(y, axis)
+        while same.ndim > 1:
+            same = ak.all(same, axis=-1)
+        if not ak.all(same := ak.fill_none(same, True)):
+            x, y = x[same], y[same]
+    return list(ak.broadcast_arrays(x, y))
+
+
+def _binned(section: Histogram, quantities: list[ak.Array]) -> I64:
     bins = 0
     for (_, size, low, high), values in zip(section.axes, _entries(quantities), strict=True):
         # Multiplying first is exact for integers on a bin's edge, which `hist` can put below it.
         place = np.floor((values - low) * size / (high - low))
         bins = bins * (size + 2) + np.fmin(np.maximum(place, -1), size).astype(np.int64) + 1
     if prod(_shape(section)) > 16 * np.size(bins):
-        pairs = np.stack(np.unique(bins, return_counts=True), axis=1)
-    else:
-        pairs = _pairs(np.bincount(bins))
-    work.sums[f"histograms/{node.name}"] = pairs
+        return np.stack(np.unique(bins, return_counts=True), axis=1)
+    return _pairs(np.bincount(bins))
+
+
+def _summed(counts: Iterable[I64]) -> I64:
+    total = _pairs(np.empty(0, np.int64))
+    for pairs in counts:
+        if len(total):
+            both = np.concatenate([total, pairs])
+            bins, places = np.unique(both[:, 0], return_inverse=True)
+            pairs = np.stack([bins, np.bincount(places, both[:, 1]).astype(np.int64)], axis=1)
+        total = pairs
+    return total
 
 
 def _entries(quantities: list[ak.Array]) -> list[Any]:
-    """Flat numbers, paired up if there are two axes, and without the entries that hold None."""
-    if len(quantities) == 2:
-        try:
-            quantities = ak.broadcast_arrays(*quantities)
-        except ValueError:
-            raise RunError(
-                "x and y must pair up: fields of one collection, or of two sources, "
-                "or one of them a number an event"
-            ) from None
+    """Flat numbers, without the entries that hold None."""
     if all(values.layout.is_numpy for values in quantities):
-        return [np.asarray(values.layout.data, np.float64).ravel() for values in quantities]
-    flat = [arrays.direct(ak.flatten(values, axis=None, highlevel=False)) for values in quantities]
-    return [ak.to_numpy(values).astype(np.float64, copy=False) for values in flat]
+        flat = [values.layout.data.ravel() for values in quantities]
+    else:
+        layouts = (ak.flatten(values, axis=None, highlevel=False) for values in quantities)
+        flat = [ak.to_numpy(arrays.direct(layout)) for layout in layouts]
+    return [values.astype(np.float64, casting="same_kind", copy=False) for values in flat]
 
 
 def _log(folder: Path, generation: int) -> Path:

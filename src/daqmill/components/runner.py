@@ -162,6 +162,16 @@ class Runner:
 
     def _apply(self, node: Node, work: Work, guard: Guard) -> tuple[dict[str, Layout], Bool]:
         """Call a component. Returns its results, and which events of its level they are of."""
+        try:
+            return self._call(node, work, guard)
+        except RunError as error:
+            if not node.serves_plots:
+                raise
+            own = work.own(node.level)
+            histograms.skip_failed(node, work, str(error), own.stop - own.start)
+            return {}, np.zeros(len(work.tables[node.level]), np.bool_)
+
+    def _call(self, node: Node, work: Work, guard: Guard) -> tuple[dict[str, Layout], Bool]:
         table, own = work.tables[node.level], work.own(node.level)
         intervals = self._graph.levels[node.level].intervals
         called = np.ones(len(table), np.bool_) if intervals else table.kind == PHYSICS
@@ -179,8 +189,14 @@ class Runner:
         outcome = guard.run(node.name, count, call, node.section.timeout / SECOND)
         if outcome.failures:
             failed = np.flatnonzero(called)[list(outcome.failures)]
-            work.fail(node, dict(zip(failed.tolist(), outcome.failures.values(), strict=True)))
-            called = np.delete(called, failed)
+            traces = dict(zip(failed.tolist(), outcome.failures.values(), strict=True))
+            if node.serves_plots:
+                called[failed], own = False, work.own(node.level)
+                for row, trace in traces.items():
+                    histograms.skip_failed(node, work, trace, own.start <= row < own.stop)
+            else:
+                work.fail(node, traces)
+                called = np.delete(called, failed)
         work.count(f"components/{node.name}/events", np.count_nonzero(called[work.own(node.level)]))
         work.count(f"components/{node.name}/failed", 0)
         pieces = outcome.results

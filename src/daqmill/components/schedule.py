@@ -49,6 +49,7 @@ def schedule(graph: Graph) -> tuple[list[Stage], int]:
     order = [node for stage in stages for node in stage.nodes]
     _mark_frees(graph, order)
     _mark_places(graph, order)
+    _mark_plotted(graph, order)
     _mark_keeps(graph, stages)
     return stages, _mark_margins(graph, order)
 
@@ -187,6 +188,16 @@ def _mark_places(graph: Graph, order: list[Node]) -> None:
         events = graph.levels.get("event") or graph.levels[unfolders[0].child]
         for node in unfolders:
             node.builds_events = node.child in (events.name, *events.ancestors)
+
+
+def _mark_plotted(graph: Graph, order: list[Node]) -> None:
+    """In a run that has nothing but histograms, those are its data."""
+    if graph.config.outputs or graph.config.processors:
+        roots = [root for root in _roots(graph) if root.kind != "histogram"]
+        for_data = _sorted([*roots, *(node for node in order if node.moves_hits)])
+        for histogram in (node for node in order if node.kind == "histogram"):
+            for node in _sorted([histogram]):
+                node.serves_plots += (histogram.name,) * (node not in for_data)
 
 
 def _mark_keeps(graph: Graph, stages: list[Stage]) -> None:
