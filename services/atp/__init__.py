@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from daqmill.building.assemble import assemble
+from daqmill.components.run_number import RunNumbers
 from daqmill.engine import worker
 from daqmill.engine.service import CONTROLLER, Context, Post, Service, seb_of
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Part
+from daqmill.wire.payloads import Parcel, Part
 
 # With no part for this many seconds, one may be lost: the controller is left to try again.
 _PATIENCE = 0.8
@@ -33,6 +34,7 @@ class Atp(worker.Worker):
         super().__init__(context, post)
         self._sebs = [seb_of(name) for name in context.config.sources]
         self._gatherings: dict[int, _Gathering] = {}
+        self._run_numbers = RunNumbers(context.config, post.run.number)
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
@@ -70,9 +72,14 @@ class Atp(worker.Worker):
         if gathering.whole():
             del self._gatherings[piece.start]
             shares = [[parts[i] for i in sorted(parts)] for parts in gathering.parts.values()]
-            run = self.post.run.number
-            build = partial(assemble, self.context.config, run, piece.start, piece.end, shares)
-            self.process(piece, 0, build)
+            self.process(piece, 0, partial(self._build, piece, shares))
+
+    def _build(self, piece: pb.Slice, shares: list[list[Part]]) -> Parcel:
+        config, run = self.context.config, None
+        if self.context.plan.sees_run:
+            rows = ([rows for part in parts for rows in part.runs] for parts in shares)
+            run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
+        return assemble(config, run, piece.start, piece.end, shares)
 
     def passed_on(self, piece: pb.Slice) -> None:
         self.post.send(CONTROLLER, reply=pb.Reply(slice=piece))

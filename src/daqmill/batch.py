@@ -93,7 +93,7 @@ class Batch:
     "levels/event/built". `sums` holds the slice's counts for the sink of histograms.
     """
 
-    run: int
+    run: int | None  # the number of the data's run; None unless they state just one
     start: int
     end: int
     tables: Mapping[str, Table]

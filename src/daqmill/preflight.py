@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from daqmill.components import run_number
 from daqmill.components.fields import check_fields, own_fields
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.schema import Config
@@ -24,6 +25,7 @@ def check(config: Config) -> Plan:
         raise ConfigError(f"output: {existing} is not a folder that can be written to")
     plan = compile_plan(config)
     check_fields(plan.graph)
+    run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))
     return plan
 
 

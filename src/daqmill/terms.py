@@ -19,7 +19,7 @@ _SETTABLE = re.compile(
     r"|sources\.[\w-]+\.(offset|disorder|timeout|role|events|rate|seed)"
     r"|histograms\.[\w-]+\.(bins|range|select)"
     r"|outputs\.[\w-]+\.(select|max_size|max_time)"
-    r"|build\.(timeslice|slice_size)",
+    r"|build\.(timeslice|slice_size)|run_number",
     re.IGNORECASE,
 )
 # Numbers, quantities and words, alone or in lists. None of these can name a folder.

@@ -93,11 +93,11 @@ def test_an_event_without_packets_keeps_its_own_header_and_variant(tmp_path, sli
     assert written[:9] + written[10:] == events[:9] + events[10:]
 
 
-def test_an_event_of_other_formats_alone_has_the_number_of_our_run(tmp_path):
+def test_an_event_of_other_formats_alone_has_the_run_number_of_the_data(tmp_path):
     _, [lmd] = build(tmp_path, made(tmp_path, buffer(event(2, subevent(1)))), "lmd")
     sources = made(tmp_path, buffer(event(1, subevent(1)), event(3, subevent(1))))
-    run, [path] = build(tmp_path, sources | {"b": {"format": "lmd", "url": str(lmd)}}, "prdf")
-    assert [each[3] for each in events_in(path)] == [42, run.summary["run"], 42]
+    _, [path] = build(tmp_path, sources | {"b": {"format": "lmd", "url": str(lmd)}}, "prdf")
+    assert [each[3] for each in events_in(path)] == [42, 42, 42]
 
 
 def test_tags_are_compared_only_within_a_format(tmp_path):

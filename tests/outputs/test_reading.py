@@ -115,8 +115,8 @@ def test_wrong_names_get_the_nearest_right_one(tmp_path):
 def test_a_newer_table_is_refused(tmp_path):
     path = Tap(tmp_path, [], events=PARQUET).write(hits(0)).finish() / "events-0000.parquet"
     table = pq.read_table(path)
-    pq.write_table(table.replace_schema_metadata({"daqmill": '{"version": 2}'}), path)
-    with pytest.raises(RunError, match="version 2 is newer"):
+    pq.write_table(table.replace_schema_metadata({"daqmill": '{"version": 3}'}), path)
+    with pytest.raises(RunError, match="version 3 is newer"):
         daqmill.open(tmp_path).table()
 
 

@@ -17,7 +17,7 @@ from daqmill.wire.payloads import Parcel, Part
 
 
 def assemble(
-    config: Config, run: int, start: int, end: int, shares: Sequence[Sequence[Part]]
+    config: Config, run: int | None, start: int, end: int, shares: Sequence[Sequence[Part]]
 ) -> Parcel:
     """`shares` has the parts of each source, in the order of the configuration."""
     collections: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
@@ -35,7 +35,7 @@ def assemble(
     if ready_source(config):
         table = ready_table([rows for part in shares[0] for rows in part.runs])
         tally[f"levels/{config.build.level}/built"] = 0
-        config, run = as_recorded(config, run)
+        config = as_recorded(config)[0]
         config = config.model_copy(update={"sources": {}})  # this run's summary has none of them
     elif config.build.by == "time":
         absent = [report.get("absent", []) for report in reports.values()]

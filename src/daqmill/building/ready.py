@@ -72,7 +72,7 @@ class _BuiltEvents(Build):
 
 
 def as_recorded(config: Config, run: int = 0) -> tuple[Config, int]:
-    """The configuration and run number that components and outputs see.
+    """The configuration that components and outputs see, and the number that outputs record.
 
     In a replay, these have the sources, the kind of key and the number of the earlier run.
     """

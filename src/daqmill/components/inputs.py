@@ -6,7 +6,7 @@ import numpy as np
 
 from daqmill import arrays
 from daqmill.arrays import Layout
-from daqmill.batch import Table
+from daqmill.batch import Batch, Table
 from daqmill.components.graph import IDENTITY, RUN, TIMESLICE, UNTIL, Input, Node, link
 from daqmill.components.randomness import mixed
 from daqmill.components.work import Work, layout_of
@@ -91,11 +91,16 @@ def values(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     return arrays.for_users(layout, widen=bool(node.code and not node.code.declared.native))
 
 
+def run_field(batch: Batch, rows: int) -> dict[str, I64]:
+    """`keys` lacks it where the run number is unclear, so that only code that reads it fails."""
+    return {} if batch.run is None else {"run": np.broadcast_to(batch.run, rows)}
+
+
 def _keys(work: Work, level: str, rows: Picked) -> Layout:
     table = work.tables[level]
     key = table.key[rows]
     start, end = bounds(work, level, rows)
-    fields = {"run": np.broadcast_to(work.batch.run, len(key)), "key": key}
+    fields = {**run_field(work.batch, len(key)), "key": key}
     if table.parents:  # at the top it would count from the start of the slice
         fields["index"] = table.index[rows]
     return arrays.for_users(arrays.records(**fields, start=start, end=end), widen=False)

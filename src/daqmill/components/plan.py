@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from daqmill.batch import Batch
 from daqmill.building.ready import ReadySource, as_recorded
+from daqmill.components import run_number
 from daqmill.components.graph import Graph
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.processors import ProcessorSink
@@ -28,13 +30,22 @@ class Plan:
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
 
+    @cached_property
+    def sees_run(self) -> bool:
+        """Whether any component can ask for the run number."""
+        nodes = (node for stage in self.stages for node in stage.nodes)
+        return any(run_number.sees_run(self.graph, node) for node in nodes)
+
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
         return Runner(self.graph, self.stages, self.reach, pool)
 
     def outputs(self, run: RunInfo, states: Mapping[str, Any], writer: str = "") -> dict[str, Sink]:
         """Open the outputs, or one writer's files of them, each with its state by the same name."""
-        sinks, run = {}, self._as_seen(run)
+        return self._outputs(self._as_seen(run), states, writer)
+
+    def _outputs(self, run: RunInfo, states: Mapping[str, Any], writer: str) -> dict[str, Sink]:
+        sinks = {}
         for name, output in self.graph.config.outputs.items():
             own = f"{name}.{writer}" if writer else name
             key = f"outputs/{own}"
@@ -43,8 +54,8 @@ class Plan:
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
         """Open the processors and histograms; and the outputs, unless writers have them."""
-        config = self.graph.config
-        sinks, run = {} if config.writers else self.outputs(run, states), self._as_seen(run)
+        config, run = self.graph.config, self._as_seen(run)
+        sinks = {} if config.writers else self._outputs(run, states, "")
         for node in self.graph.nodes:
             if node.kind == "processor":
                 key = f"processors/{node.name}"
@@ -59,6 +70,7 @@ class Plan:
         number, roles = as_recorded(run.config, run.number)[1], (s.role for s in self.stages)
         config = self.graph.config
         made = {each.level: provenance(self.graph, each.level) for each in config.outputs.values()}
+        run = replace(run, data_runs=run_number.data_runs(run.config))
         return replace(run, config=config, number=number, roles=tuple(roles), provenance=made)
 
 

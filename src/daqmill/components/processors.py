@@ -6,20 +6,21 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
 import awkward as ak
-import numpy as np
 
 from daqmill import arrays
 from daqmill.arrays import Layout
 from daqmill.batch import Batch
 from daqmill.components import states
 from daqmill.components.graph import Node
-from daqmill.components.inputs import picked
+from daqmill.components.inputs import picked, run_field
+from daqmill.components.run_number import REMEDY, UNCLEAR, explained
 from daqmill.components.work import layout_of
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError, user_traceback
@@ -74,6 +75,20 @@ class _Caller:
         self._calls.put(None)
 
 
+class _Run:
+    """What `begin` and `end` get."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self.folder, self.config, self.started = run.folder, run.config, run.started
+        self._numbers = run.data_runs or (run.number,)
+
+    @property
+    def number(self) -> int:
+        if len(self._numbers) > 1:
+            raise RunError(f"it reads `run.number`, but {UNCLEAR}; {REMEDY}")
+        return self._numbers[0]
+
+
 class ProcessorSink:
     """The processor's `state` attribute is committed with the outputs, and restored with them."""
 
@@ -100,7 +115,7 @@ class ProcessorSink:
 
     def _hook(self, method: str) -> None:
         if hasattr(self._processor, method):
-            self._call(method, partial(getattr(self._processor, method), self._run))
+            self._call(method, partial(getattr(self._processor, method), _Run(self._run)))
 
     def prepare(self, batch: Batch) -> tuple[Layout, Layout] | None:
         node, config = self._node, self._run.config
@@ -112,8 +127,8 @@ class ProcessorSink:
         rows = picked(chosen)
         results = arrays.take(layout_of(table.collections[node.outputs[node.name]]), rows)
         key = table.key[rows]
-        run = np.full(len(key), batch.run)
-        keys = arrays.records(run=run, entry=table.entry[rows], index=table.index[rows], key=key)
+        run = run_field(batch, len(key))
+        keys = arrays.records(**run, entry=table.entry[rows], index=table.index[rows], key=key)
         return arrays.certain(results), keys
 
     def write(self, prepared: tuple[Layout, Layout] | None) -> None:
@@ -126,8 +141,10 @@ class ProcessorSink:
             self._guard.run(self._node.name, prepared[1].length, piece, self._timeout)
 
     def _ordered(self, results: ak.Array, keys: ak.Array) -> None:
-        for pair in zip(results, keys, strict=True) if self._per_event else [(results, keys)]:
-            self._processor.ordered(*pair)
+        pairs = zip(results, keys, strict=True) if self._per_event else [(results, keys)]
+        with nullcontext() if "run" in keys.fields else explained():
+            for pair in pairs:
+                self._processor.ordered(*pair)
 
     def finish(self) -> None:
         if not self._ended:

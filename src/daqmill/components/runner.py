@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from daqmill.components import (
     empty_timeslices,
     histograms,
     inputs,
+    run_number,
     stepwise,
     unclaimed,
     unfolding,
@@ -24,6 +25,7 @@ from daqmill.components import (
 from daqmill.components.conditions import Intervals
 from daqmill.components.graph import Graph, Node
 from daqmill.components.randomness import Random, seeds
+from daqmill.components.run_number import REMEDY, UNCLEAR
 from daqmill.components.schedule import Stage
 from daqmill.components.work import Work
 from daqmill.config.units import SECOND
@@ -177,6 +179,12 @@ class Runner:
         called = np.ones(len(table), np.bool_) if intervals else table.kind == PHYSICS
         if not node.sees_rejected:
             called &= table.accepted
+        if self._lacks_run(node, work):
+            has_events = len(work.tables[self._graph.config.build.level]) > 0
+            if not (has_events or (called.any() and self._graph.levels[node.level].counted)):
+                return {}, np.zeros_like(called)  # the first event may yet state the number
+            if run_number.takes_run(self._graph, node):
+                raise RunError(f"a resource takes `run`, but {UNCLEAR}; {REMEDY}")
         alone = not (node.margin or intervals or node.shares_hits)
         if alone:
             called[: own.start] = called[own.stop :] = False
@@ -202,6 +210,9 @@ class Runner:
         pieces = outcome.results
         names = pieces[0] if pieces else ()
         return {name: arrays.joined([piece[name] for piece in pieces]) for name in names}, called
+
+    def _lacks_run(self, node: Node, work: Work) -> bool:
+        return work.batch.run is None and run_number.sees_run(self._graph, node)
 
     def _bound(
         self, node: Node, work: Work, rows: inputs.Picked, alone: bool
@@ -237,7 +248,8 @@ class Runner:
 
         def tolerant(first: int, stop: int) -> dict[str, Layout]:
             try:
-                return call(first, stop)
+                with run_number.explained() if self._lacks_run(node, work) else nullcontext():
+                    return call(first, stop)
             except RunError as error:
                 # Without events, an input may have no type yet, which proves nothing wrong.
                 raise error if stop > first else ValueError(error) from None

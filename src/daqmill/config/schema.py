@@ -75,6 +75,9 @@ class Config(Components):
     """Keeps this builder's messages apart from those of others on the same broker."""
     transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
     """How payloads [travel between processes](../operating/running.md#transports)."""
+    run_number: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """The [run number](../writing/components.md#the-run-number) that components get. By default,
+    the one that the data state, or else that of the run's folder."""
     build: Build
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
         min_length=1, max_length=MAX_SOURCES

@@ -26,6 +26,7 @@ from daqmill.sources.decoder import (
     Decoded,
     Flaw,
     Window,
+    distinct,
     flaws_of,
     joined,
     word_at,
@@ -41,6 +42,7 @@ STATUS_TRIGGER = 14
 BROKEN_SUBEVENT, EVENT_ERROR = 1, 2
 
 _EVENT_BYTES, _SUBEVENT_BYTES, _UNIT_BYTES, _TRAILER_BYTES = 32, 16, 8, 32
+_RUN_NUMBER_WORD = 6  # of an event's header
 _BROKEN, _SHORT = -1, -2
 _OTHER_NUMBER = 1 << 24  # in a tag: the subevent has another trigger number than its event
 _NEIGHBOURS = 64  # trigger numbers that are this close bear each other out
@@ -203,6 +205,16 @@ class HldSource(EncodedSource):
     @property
     def triggered(self) -> bool:
         return True
+
+    @property
+    def numbers_events_by_run(self) -> bool:
+        """Boards send subevents, which have no run number."""
+        return not (self.address and self.address.scheme == "udp")
+
+    def run_numbers_in(self, rows: Rows) -> list[int]:
+        headers = rows.data["start"][rows.data["head"] > SUBEVENT_HEADER_WORDS]
+        numbers = rows.words[headers + _RUN_NUMBER_WORD]
+        return distinct(np.where(rows.words[headers + 1] > 0xFFFFFF, numbers.byteswap(), numbers))
 
     def recognise(self, head: Window, state: Any) -> Any:
         orders: Any = ("little", "big")

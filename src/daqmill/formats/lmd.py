@@ -1,7 +1,9 @@
 """GSI's list-mode data: MBS events, back to back or in buffers, from files and servers."""
 
+import re
 from datetime import UTC, datetime
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import awkward as ak
@@ -13,6 +15,7 @@ from daqmill.formats.kinds import Label, kinds_by_type
 from daqmill.fragments import offsets_of
 from daqmill.kernel import I64, U8
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
+from daqmill.sources import files
 from daqmill.sources.address import Address
 from daqmill.sources.decoder import Decoded, Flaw, Window, flaws_of, joined
 from daqmill.sources.encoded import EncodedSource
@@ -23,6 +26,9 @@ KINDS = {12: Kind.SPILL_ON, 13: Kind.SPILL_OFF, 14: Kind.BEGIN_OF_RUN, 15: Kind.
 STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")])
 
 _MAX_FILE_HEADER_BYTES = 1 << 20
+# In a classic file header, after the tape label, the file name, the user and the time.
+_RUN_TEXT = slice(226, 292)
+_RUN_NUMBER = re.compile(rb"(?:run)?[ _#-]*([0-9]{1,9})", re.IGNORECASE)
 _STAMP_MARKS = (0x03E1, 0x04E1, 0x05E1, 0x06E1)
 # White Rabbit counts TAI from 1970, which has been 37 s ahead of UTC since 2017.
 _WHITE_RABBIT_EPOCH = datetime(1969, 12, 31, 23, 59, 23, tzinfo=UTC)
@@ -98,6 +104,14 @@ class LmdSource(EncodedSource):
         if _opening(head.data) is None:
             raise ValueError("not an LMD file: it starts with no file header and no buffer")
         return state
+
+    def run_numbers_of(self, path: Path) -> list[int]:
+        """The header of a classic file has a text for its run, which is often left empty."""
+        head = files.head(path, _RUN_TEXT.stop).data
+        opening = _opening(head)
+        classic = opening and opening[0].buffered and opening[1] >= _RUN_TEXT.stop
+        text = head[_RUN_TEXT].tobytes().partition(b"\0")[0] if classic else b""
+        return [int(match[1])] if (match := _RUN_NUMBER.fullmatch(text.strip())) else []
 
     def empty(self, state: Any) -> Rows:
         return self._events(np.empty(0, np.uint8))[0]

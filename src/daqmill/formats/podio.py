@@ -53,6 +53,15 @@ class PodioSource(ReadySource):
     def template(self) -> Rows:
         return self._none
 
+    def run_numbers(self) -> dict[int, str]:
+        paths = reversed(files.find(self._folder, self.url))
+        return {number: path.name for path in paths for number in self._run_numbers_of(path)}
+
+    def _run_numbers_of(self, path: Path) -> list[int]:
+        """Only EDM4hep says where they are. A simulation may give -1 for none."""
+        with closing(_File(path, self.category, ())) as file:
+            return [number for number in file.values("EventHeader", "runNumber") if number >= 0]
+
     def open(self, position: Any = None) -> Reader:
         return _Reader(self, self.input_files(), *(position or (0, 0, 0)))
 
@@ -176,6 +185,15 @@ class _File:
 
         with _reading(self._path):
             return {name: ak.to_packed(self._collection(name, read)) for name in self.names}
+
+    def values(self, collection: str, member: str) -> list[int]:
+        """Each value of one member once; none if the file lacks it, or cannot be read there."""
+        with suppress(ConfigError), _reading(self._path):
+            branch = self._events[collection]
+            split = f"{collection}.{member}"  # a TTree may have a branch for each member
+            found = branch[split].array() if split in set(branch.keys()) else branch.array()[member]
+            return list(np.unique(ak.ravel(found).to_numpy()).tolist())
+        return []
 
     def _collection(self, name: str, read: Callable[[str], ak.Array]) -> ak.Array:
         if name not in self._stored:

@@ -9,11 +9,12 @@ from daqmill.formats import prdf_buffers as buffers
 from daqmill.formats.prdf_buffers import BLOCK_BYTES, END_BYTES, HEADER_BYTES, header_at, opened
 from daqmill.formats.prdf_events import count_rows, fragments, salvage
 from daqmill.kernel import U8
-from daqmill.rows import Rows
-from daqmill.sources.decoder import Decoded, Flaw, Window, runs
+from daqmill.rows import FOLLOWS, Rows
+from daqmill.sources.decoder import Decoded, Flaw, Window, distinct, runs
 from daqmill.sources.encoded import EncodedSource
 
 _BAD_EVENT = "not a whole PRDF event"
+_RUN_NUMBER_WORD = 3  # of an event's header
 
 
 @dataclass
@@ -106,6 +107,14 @@ class PrdfSource(EncodedSource):
     @property
     def triggered(self) -> bool:
         return True
+
+    @property
+    def numbers_events_by_run(self) -> bool:
+        return True
+
+    def run_numbers_in(self, rows: Rows) -> list[int]:
+        headers = rows.data["start"][rows.data["mark"] & FOLLOWS == 0]
+        return distinct(rows.words[headers + _RUN_NUMBER_WORD])
 
     def recognise(self, head: Window, state: Any) -> Any:
         marked = any(header_at(head.data, at) for at in range(0, len(head.data), BLOCK_BYTES))

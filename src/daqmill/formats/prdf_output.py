@@ -37,7 +37,8 @@ class PrdfEncoder(Encoder):
         self._own = np.array([source.format == "prdf" for source in run.config.sources.values()])
         self._stages = np.array([STAGES[role] << 28 for role in (*run.roles, "tap")], np.uint32)
         # For events in which no PRDF source has a part.
-        self._header = [EVENT_HEADER_WORDS, 0, 0, run.number, int(run.started), UNIX_TIME, 0, 0]
+        number = run.data_runs[0] if len(run.data_runs) == 1 else run.number
+        self._header = [EVENT_HEADER_WORDS, 0, 0, number, int(run.started), UNIX_TIME, 0, 0]
         # PRDF and MBS front ends send begin and end events of their own.
         formats = {source.format for source in run.config.sources.values()}
         self.marks_run = run.controlled and not formats & {"prdf", "lmd"}

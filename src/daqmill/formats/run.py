@@ -80,17 +80,25 @@ class RunSource(ReadySource):
         return [lambda: merging.by_entry([*map(_all_of, self._by_tap)])]
 
     @cached_property
-    def _head(self) -> pa.Table:
-        """No rows, with the columns of the first part."""
+    def _heads(self) -> list[tuple[pa.Schema, About]]:
+        """Those of each part."""
         try:
-            first, *rest = (part for parts in self._by_tap for part in parts)
-            head = next(first())
-            for part in rest:
-                if About.of(next(part()).schema, self.url) != About.of(head.schema, self.url):
-                    raise ConfigError(f"{self.url}: names files of different runs or outputs")
+            schemas = [next(part()).schema for parts in self._by_tap for part in parts]
+            return [(schema, About.of(schema, self.url)) for schema in schemas]
         except RunError as error:
             raise ConfigError(str(error)) from None
-        return head.schema.empty_table()
+
+    @cached_property
+    def _head(self) -> pa.Table:
+        """No rows, with the columns of the first part."""
+        (schema, first), *rest = self._heads
+        if any(about != first for _, about in rest):
+            raise ConfigError(f"{self.url}: names files of different runs or outputs")
+        return schema.empty_table()
+
+    def run_numbers(self) -> dict[int, str]:
+        stated = [number for _, about in self._heads for number in about.data_runs]
+        return dict.fromkeys(stated or [self.recording.run], self.url)
 
     @cached_property
     def recording(self) -> About:

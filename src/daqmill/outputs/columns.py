@@ -19,7 +19,7 @@ from daqmill.outputs.journal import refuse_newer
 from daqmill.outputs.schemas import field_of
 from daqmill.rows import Kind
 
-VERSION = 1
+VERSION = 2
 OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
 # A collection of records whose fields take the place of columns, in a verbatim replay.
 AS_RECORDED = "as-recorded"
@@ -43,7 +43,10 @@ class About:
     made_from: dict[str, list[str]] = field(default_factory=dict)
     # The numbers among the parameters of the unfolder that made the events.
     unfolded_with: dict[str, float] = field(default_factory=dict)
-    version: int = VERSION
+    # These two may differ among the parts of a run that was resumed by a later daqmill.
+    # The lowest and highest run number that the data or the user stated; `run` is the folder's.
+    data_runs: list[int] = field(default_factory=list, compare=False)
+    version: int = field(default=VERSION, compare=False)
 
     def json(self) -> str:
         return json.dumps(vars(self))

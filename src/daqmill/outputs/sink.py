@@ -50,6 +50,8 @@ class RunInfo:
     controlled: bool = False  # run control started it
     roles: tuple[str, ...] = ("atp",)  # of the stages that a slice passes
     provenance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by level
+    # The lowest and the highest run number that the data or the user state; mostly one, or none.
+    data_runs: tuple[int, ...] = ()
 
 
 class Output(Section):

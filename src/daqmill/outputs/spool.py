@@ -54,7 +54,8 @@ class TableOutput(FileOutput):
         about = About(
             run.number, build.by, self.level, build.timeslice, sources, triggers, collections
         )
-        about, origin = replace(about, **run.provenance.get(self.level, {})), run_origin(config)
+        about = replace(about, data_runs=list(run.data_runs), **run.provenance.get(self.level, {}))
+        origin = run_origin(config)
         return _Spooler(self, replace(about, origin=origin.isoformat()) if origin else about)
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:

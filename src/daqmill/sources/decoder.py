@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from daqmill.kernel import I64, U8, Bool, Out, kernel
+from daqmill.kernel import I64, U8, U32, Bool, Out, kernel
 from daqmill.rows import MAX_FRAGMENT_BYTES, Rows
 from daqmill.sources.source import Damage
 
@@ -89,6 +89,12 @@ def damage_of(decoded: Decoded, data: U8, where: str, offset: int) -> tuple[Dama
 def flaws_of(bad: U8, reason: str) -> tuple[Flaw, ...]:
     """One flaw for each run of bytes that a kernel has marked with 1."""
     return tuple(Flaw(start, stop, reason) for start, stop in runs(bad.view(np.bool_)))
+
+
+def distinct(values: U32) -> list[int]:
+    """Each value once. They seldom change, so only those that do are sorted."""
+    changes = values[1:][values[1:] != values[:-1]]
+    return list(np.unique(np.append(values[:1], changes)).tolist())
 
 
 def runs(marked: Bool) -> list[list[int]]:

@@ -17,7 +17,7 @@ from daqmill.rows import END, Rows
 from daqmill.sources import files, links
 from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
-from daqmill.sources.decoder import Datagrams, Decoded, Window
+from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window
 from daqmill.sources.source import Chunk, Reader, Source, finish
 from daqmill.sources.stream import StreamReader
 
@@ -123,6 +123,22 @@ class EncodedSource(Source):
         if self.epoch:
             self._check_dates(self.epoch, paths, state)
         return self.empty(state)
+
+    def run_numbers(self) -> dict[int, str]:
+        paths = [] if self.live else files.find(self._folder, self.url)
+        return {n: path.name for path in reversed(paths) for n in self.run_numbers_of(path)}
+
+    def run_numbers_of(self, path: Path) -> list[int]:
+        """Those that the start of a file states; by default, those of its first events."""
+        size = HEAD_BYTES
+        while self.numbers_events_by_run and size <= MAX_WINDOW_BYTES:
+            head = files.head(path, size)
+            # As if the file ended here, so that a buffer that is cut off still gives its events.
+            rows = self.decode(replace(head, final=True), None).rows if len(head.data) else None
+            if head.final or rows:
+                return self.run_numbers_in(rows) if rows else []
+            size *= 2
+        return []
 
     @property
     def blank_position(self) -> Any:

@@ -202,6 +202,18 @@ class Source(Section):
     def collection_name(self) -> str:
         return self.collection or ("fragments" if self.triggered else "hits")
 
+    def run_numbers(self) -> dict[int, str]:
+        """Those that the source's files state, each with a file. Raises ConfigError."""
+        return {}
+
+    @property
+    def numbers_events_by_run(self) -> bool:
+        """Whether each event states its run number, for `run_numbers_in`."""
+        return False
+
+    def run_numbers_in(self, rows: Rows) -> list[int]:
+        return []
+
     @abstractmethod
     def template(self) -> Rows:
         """No rows, but with this source's fields.
