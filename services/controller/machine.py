@@ -41,6 +41,8 @@ _ABSENT_LIMIT, _ABSENT_NOTICE = 600, 5
 _JAM_LIMIT, _CLOSING_LIMIT = 2, 3
 # Every service gets a copy of a Flush. All together get at most so many a second.
 _FLUSHES = 2000
+# A trigger number with this many bits takes many seconds to wrap, at any rate.
+_SLOW_WRAP_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,14 @@ class Machine:
         context, entry, config = opened.context, opened.entry, opened.context.config
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
         self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
-        self._sources, self._cutter = Sources(config), Cutter(config, self._reach)
+        self._sources, self._cutter = Sources(config, self._reach), Cutter(config, self._reach)
         self._sebs = {seb_of(name): name for name in config.sources}
         self.roster = Roster(context)  # of those that have taken up this run
         self._dispatch = Dispatch(self.roster, context.plan)
         self._live = [name for name, source in config.sources.items() if source.live]
+        # Their wraps are counted by the others' trigger numbers, which soon go out of date.
+        numbered = self._live if config.build.by == "number" else []
+        self._narrow = [name for name in numbered if config.sources[name].bits < _SLOW_WRAP_BITS]
         self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
         self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
         if entry.anchor_source is not None:
@@ -137,7 +142,7 @@ class Machine:
                 name = self._sebs[sender]
                 self._cutter.add(self._sources.announce(name, envelope.announce, now))
                 if self._sources.misses(name):
-                    self._post.send(sender, acknowledge=self._sources.acknowledge(name))
+                    self._acknowledge([name])
             case "reply":
                 self._dispatch.replied(envelope.reply.slice, now)
             case "committed":
@@ -159,6 +164,8 @@ class Machine:
     @property
     def _flushed(self) -> int:
         committed = START if self._committed is None else self._committed
+        if committed == END and not self._live and self._state.HasField("end"):
+            committed = self._state.end  # files that were stopped may be read on later
         return END if committed == END else max(committed - self._reach, START)
 
     def _flush(self) -> None:
@@ -167,16 +174,26 @@ class Machine:
         if self._committed is not None:
             self._post.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
+    def _acknowledge(self, sources: list[str]) -> None:
+        reports = self._view.get("summary", {}).get("sources", {})
+        for name, news in (
+            self._sources.acknowledgements(sources, self._post.now) if sources else ()
+        ):
+            outages = reports.get(name, {}).get("outages", ())
+            news.in_outage = any(outage["last"] is None for outage in outages)
+            self._post.send(seb_of(name), acknowledge=news)
+
     def _advance(self, ticked: bool) -> None:
         now = self._post.now
         if now >= self._next_beat:
             self._next_beat = now + BEAT
             self._post.send(ALL, state=self._state)
             self._flush()
-            for name in self._live:
-                self._post.send(seb_of(name), acknowledge=self._sources.acknowledge(name))
+            self._acknowledge(self._live)
         elif self._flush_wanted and now >= self._next_flush:
             self._flush()
+        elif ticked:
+            self._acknowledge(self._narrow)
         if self._state.phase == pb.State.FAILED:
             if now > self._failed_at + _CLOSING_LIMIT:
                 self._end("failed")
@@ -226,7 +243,7 @@ class Machine:
         elif self._committed is None:
             return
         elif draining and not ends and (stop_at := self._sources.stop_at) is not None:
-            end = END if self._cutter.finished else self._cutter.end_key(stop_at)
+            end = END if self._cutter.finished else self._cutter.end_key(stop_at + self._reach)
             self._record(pb.State(end=end), end=end)
         elif self._dispatch.has_room:
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)

@@ -1,7 +1,6 @@
 """The controller between runs: it obeys run control, and takes up one run after another."""
 
 import logging
-import shutil
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -24,7 +23,7 @@ from daqmill.engine.service import (
     seb_of,
 )
 from daqmill.errors import ConfigError, RunError, explain
-from daqmill.folders import lock, run_folder, state_folder
+from daqmill.folders import lock, remove_state, run_folder, state_folder
 from daqmill.ledger import RUNNING, Ledger
 from daqmill.terms import agreed
 from daqmill.wire import messages_pb2 as pb
@@ -126,8 +125,7 @@ class Shift:
     def _close(self, run: int, ending: Exit) -> None:
         self.release()
         if self._context.waits and not ending.failure:
-            folder = run_folder(self._context.config.output, run)
-            shutil.rmtree(state_folder(folder), ignore_errors=True)
+            remove_state(run_folder(self._context.config.output, run))
 
     def _closed(self, ending: Exit, _: None) -> None:
         self._opening = self._closing = False

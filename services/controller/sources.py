@@ -1,9 +1,11 @@
 """What the SEBs have announced, and what follows from all of it together."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from daqmill.config.schema import Config
 from daqmill.config.units import SECOND, size_text
+from daqmill.engine.service import BEAT
 from daqmill.rows import END, START
 from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
 
@@ -16,11 +18,12 @@ class _Source:
     heard: int = START  # its marks have arrived up to here
     latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
     announced: bool = False
+    at: float = 0.0  # when it last did
 
 
 class Sources:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, reach: int) -> None:
+        self._config, self._stride = config, config.build.grid + 2 * reach
         self._all = {name: _Source() for name in config.sources}
         self._first_seen: float | None = None
         self._lead = START
@@ -30,7 +33,7 @@ class Sources:
     def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
         """Returns the marks that are new."""
         source = self._all[name]
-        source.latest, source.announced = announce, True
+        source.latest, source.announced, source.at = announce, True, now
         if announce.HasField("first") and self._first_seen is None:
             self._first_seen = now
         if announce.HasField("top"):
@@ -48,10 +51,26 @@ class Sources:
         """Whether the marks before the latest announce have not arrived."""
         return self._all[name].latest.marks_from > self._all[name].heard
 
-    def acknowledge(self, name: str) -> Acknowledge:
-        pressed = any(s.latest.full or s.heard == END for s in self._all.values())
-        heard = self._all[name].heard if self.misses(name) else None
-        return Acknowledge(heard=heard, lead=self._lead, pressed=pressed)
+    def acknowledgements(
+        self, names: Iterable[str], now: float
+    ) -> Iterator[tuple[str, Acknowledge]]:
+        sources = self._all.values()
+        pressed, lead = any(s.latest.full or s.heard == END for s in sources), self._lead
+        if all(s.latest.unkeyed or s.heard == END for s in sources):
+            # What is set aside leaves a buffer with a slice, so there have to be further slices.
+            lead = min(max(lead, self.frontier + self._stride), END - 1)
+        foremost = sorted(self._positions(now), reverse=True)[:2]
+        for name in names:
+            heard = self._all[name].heard if self.misses(name) else None
+            others = next((key for key, other in foremost if other != name), None)
+            yield name, Acknowledge(heard=heard, lead=lead, pressed=pressed, others=others)
+
+    def _positions(self, now: float) -> Iterator[tuple[int, str]]:
+        """The key that each live source has come to. A clock goes on without rows."""
+        for name, source in self._all.items():
+            if source.latest.HasField("top_age") and now < source.at + 2 * BEAT:
+                age = (source.latest.top_age + now - source.at) * (self._config.build.by == "time")
+                yield source.latest.top + int(age * SECOND), name
 
     @property
     def stop_at(self) -> int | None:
@@ -108,7 +127,6 @@ class Sources:
                 fix = "shorten build.timeslice or any reach, or " if by_time else ""
                 return (
                     f"the buffer of source {name} ({size_text(self._config.buffer(name))}) is full "
-                    f"but holds nothing that can be built; {fix}raise sources.{name}.buffer. If "
-                    "its counter went back, it was reset or `bits` is not set"
+                    f"but holds nothing that can be built; {fix}raise sources.{name}.buffer"
                 )
         return None

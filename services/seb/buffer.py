@@ -12,7 +12,7 @@ from daqmill.batch import Aside
 from daqmill.rows import END, PHYSICS, START, Rows
 from daqmill.wire.codec import lean
 
-from .sorter import OVERHEAD, Step
+from .sorter import OVERHEAD_BYTES, Step
 
 # Slices are cut at marks. A run gets so many, or more where they lie this far apart.
 _MARKS_A_RUN, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
@@ -29,6 +29,7 @@ class _Held:
     top: int  # once this key is flushed, nothing of the step is needed
     size: int
     progress: float | None
+    at: float | None  # when it came, if the source is live
     checkpoint: dict[str, Any]
 
 
@@ -42,7 +43,7 @@ class Buffer:
         self._progress: float | None = None
         self.checkpoint: dict[str, Any] | None = None
 
-    def add(self, step: Step, progress: float | None) -> None:
+    def add(self, step: Step) -> None:
         marks = list(chain.from_iterable(map(self._marks_of, step.runs, step.sizes)))
         if step.asides:
             marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
@@ -52,9 +53,17 @@ class Buffer:
             if self._recall and run.triggered
         ]
         top = max((key for key, _ in marks), default=START)
-        size = OVERHEAD + sum(size for _, size in marks)
+        size = OVERHEAD_BYTES + sum(size for _, size in marks)
         held = _Held(
-            step.runs, specials, step.asides, step.asides_at, top, size, progress, step.checkpoint
+            step.runs,
+            specials,
+            step.asides,
+            step.asides_at,
+            top,
+            size,
+            step.progress,
+            step.at,
+            step.checkpoint,
         )
         self._held.append(held)
         self._marks = sorted(self._marks + marks)
@@ -86,9 +95,15 @@ class Buffer:
     def asides(self, start: int, end: int) -> list[Aside]:
         return [a for held in self._held if start <= held.asides_at < end for a in held.asides]
 
-    def count_from(self, start: int) -> int:
+    def rows_from(self, start: int) -> list[Rows]:
         runs = (run for held in self._held for run in held.runs)
-        return sum(len(run) - int(run.key.searchsorted(start)) for run in runs)
+        return [run[int(run.key.searchsorted(start)) :] for run in runs if run.key[-1] >= start]
+
+    def arrival(self, start: int, end: int) -> tuple[int, float] | None:
+        """A key of the range or just after it, and the Unix time at which that came."""
+        found = (held for held in self._held if held.runs and held.top >= start)
+        first = next((held for held in found if held.runs[0].key[0] < end), None)
+        return (first.top, first.at) if first and first.at else None
 
     def top(self) -> int:
         return max((held.top for held in self._held), default=START)

@@ -33,6 +33,7 @@ from .code import keep_code
 from .disk import writing
 from .history import History
 from .sinks import Sinks
+from .status import final_status
 from .summary import Totals, built_by_level
 
 # Live histograms are renewed so seldom that it takes at most this share of a core.
@@ -116,7 +117,7 @@ class Committer:
         with writing(self._run.folder):
             pictures = self._committed_pictures(self._last)
             self._sinks.finish()
-            summary = self._append(self._totals.verdict(), {})
+            summary = self._append({}, over=True)
             self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
         with contextlib.suppress(Exception):  # the data are whole, and must not fail for a plot
             self._write_report(self._summary, pictures)
@@ -178,17 +179,19 @@ class Committer:
         return pb.Committed(key=self._key, seconds=seconds, status=self._status, events=events)
 
     def _record(self, states: dict[str, Any]) -> None:
-        self._append("running", states)
+        self._append(states, over=False)
         if self._key == END and not self._run.config.writers:
             self.conclude()
 
-    def _append(self, status: str, states: dict[str, Any]) -> dict[str, Any]:
+    def _append(self, states: dict[str, Any], over: bool) -> dict[str, Any]:
         assert self._journal is not None
         states = self._last["sinks"] | states | self._sinks.sync()
-        summary = self._totals.summary(status, time.time())
+        summary = self._totals.summary(time.time(), over)
         record = {"key": self._key, "epoch": self._last["epoch"], "sinks": states}
         record["totals"] = self._totals.save()
-        if status == "running":
+        if over:
+            summary["status"] = final_status(summary)
+        else:
             counts = main_counts(summary)
             self._history.add(summary["seconds"], counts["events"], counts["accepted"])
         self._journal.append(record | {"history": self._history.save(), "summary": summary})

@@ -1,5 +1,6 @@
 """The counts of a run, added up slice by slice, and the summary that they give."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
@@ -9,16 +10,22 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from daqmill.batch import AFTER_END
 from daqmill.errors import RunError
 from daqmill.guard import FAILURES_IN_A_ROW
 from daqmill.outputs.sink import RunInfo
+from daqmill.rows import END
 from daqmill.sources.clocks import utc_origin
 from daqmill.wire.messages_pb2 import Slice, Terms
 from daqmill.wire.payloads import Parcel
 
+from .outages import Outages, add_silences
+from .status import reasons
 from .warnings import warnings_of
 
-VERSION = 1
+VERSION = 2
+# The causes for which rows are set aside that no outage accounts for.
+_STRAY = ("late", "wild")
 
 
 def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
@@ -42,7 +49,8 @@ class Totals:
     def __init__(self, run: RunInfo, terms: Terms | None, saved: dict[str, Any] | None) -> None:
         saved = saved or {"tally": {}, "reports": {}, "streaks": {}, "errors": {}}
         self._run, self._configuration = run, run.config.model_dump(mode="json")
-        self._terms = MessageToDict(terms or Terms())
+        self._limits = terms or Terms()
+        self._terms = MessageToDict(self._limits)
         origin = utc_origin(run.config)
         self._origin = origin and origin.isoformat()
         self.tally: dict[str, float] = saved["tally"]
@@ -50,16 +58,22 @@ class Totals:
         # By component: its failures since it last worked, and the latest traceback.
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
         self._errors: dict[str, str] = saved["errors"]  # by component, its first
+        self._stopped_at: int | None = saved.get("stopped_at")
+        self._outages = Outages(run.config)
 
     def save(self) -> dict[str, Any]:
         failures = {"streaks": self._streaks, "errors": self._errors}
-        return {"tally": self.tally, "reports": self._reports} | failures
+        return {
+            "tally": self.tally,
+            "reports": self._reports,
+            "stopped_at": self._stopped_at,
+        } | failures
 
     def add(self, piece: Slice, parcel: Parcel) -> None:
         """Raises RunError if a component fails on everything."""
         counts: Counter[str] = Counter(retries=piece.attempt)
         counts.update(parcel.batch.tally)
-        for aside in parcel.batch.asides:
+        for aside in (each for each in parcel.batch.asides if each.cause != AFTER_END):
             counts[f"causes/{aside.cause}"] += len(aside.data)
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
@@ -67,11 +81,16 @@ class Totals:
                 self._errors.setdefault(aside.origin, _gist(aside.detail))
             elif aside.cause != "damaged":
                 counts[f"sources/{aside.origin}/set_aside"] += len(aside.data)
+                if aside.cause not in _STRAY:
+                    counts[f"sources/{aside.origin}/without_key"] += len(aside.data)
         self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
         for name, report in parcel.reports.items():
             earlier = self._reports.get(name, {})
             first = {key: earlier[key] for key in ("first", "began") if key in earlier}
-            self._reports[name] = earlier | report | first
+            self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
+            if (pieces := report.pop("silent", None)) is not None:
+                add_silences(report, pieces)
+        self._stopped_at = piece.end if piece.last and self._is_cut_short(piece) else None
         for name, (streak, detail) in list(self._streaks.items()):
             never_worked = not self.tally.get(f"components/{name}/events")
             if counts[f"components/{name}/events"]:
@@ -79,53 +98,62 @@ class Totals:
             elif streak >= FAILURES_IN_A_ROW or (piece.last and never_worked):
                 raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
 
+    def _is_cut_short(self, last: Slice) -> bool:
+        """Whether a run on input that has an end was stopped before that, and not by its limit."""
+        terms, run = self._limits, self._run
+        events = self.tally.get("levels/event/built", 0)
+        if 0 < terms.events <= events or 0 < terms.seconds <= time.time() - run.started:
+            return False
+        rest = any(report["after_end"] or not report["ended"] for report in self._reports.values())
+        return rest and last.end < END and all(each.finite for each in run.config.sources.values())
+
     def seconds(self, now: float) -> float:
         return round(now - min((r["began"] for r in self._reports.values()), default=now), 4)
 
-    def verdict(self) -> str:
-        """The status of a run that has come to its end."""
-        tree = self._tree()
-        for name, source in tree["sources"].items():
-            fates = sum(source[fate] for fate in ("built", "set_aside", "unclaimed", "after_end"))
-            if fates != source["read"] and not source.get("rebooted"):
-                raise RunError(f"the counts of source {name} do not balance: {source}")
-        harmed = any(
-            any(map(source.get, ("lost", "gaps", "rebooted")))
-            or (source["absent"] and source["role"] != "optional")
-            for source in tree["sources"].values()
-        )
-        incomplete = any(level.get("incomplete") for level in tree["levels"].values())
-        return "degraded" if harmed or incomplete or tree["causes"] else "complete"
-
-    def summary(self, status: str, now: float) -> dict[str, Any]:
-        tree, config = self._tree(), self._run.config
+    def summary(self, now: float, over: bool) -> dict[str, Any]:
+        """Its status is "running", also once the run is `over`."""
+        tree, config, seconds = self._tree(), self._run.config, self.seconds(now)
+        self._outages.describe(tree["sources"], now - seconds, now, over)
         events = tree["levels"].get("event", {})
         shares = [source.pop("progress", None) for source in tree["sources"].values()]
         known = [share for share in shares if share is not None]
-        top = {
+        summary = {
             "version": VERSION,
             "run": self._run.number,
-            "status": status,
+            "status": "running",
+            "reasons": [],
             "events": events.get("built", 0),
             "accepted": events.get("accepted", 0),
             "incomplete": (events or tree["levels"].get("timeslice", {})).get("incomplete", 0),
             "set_aside": sum(tree["causes"].values()),
             "retries": 0,
-            "seconds": self.seconds(now),
+            "seconds": seconds,
             "started": self._run.started,
             "terms": self._terms,
             "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
-            "warnings": list(warnings_of(tree, config, self._errors)),
-        }
+            "stopped_at": self._stopped_at,
+            "warnings": [],
+        } | tree
+        summary["reasons"] = list(reasons(summary, config, self._errors))
+        summary["warnings"] = [*summary["reasons"], *warnings_of(summary, config)]
         about = {"configuration": self._configuration, "folder": str(config.folder)}
-        return top | tree | about | {"versions": _versions()}
+        return summary | about | {"versions": _versions()}
 
     def _tree(self) -> dict[str, Any]:
-        counts = dict.fromkeys(("read", "built", "set_aside", "unclaimed", "after_end"), 0)
-        blank = counts | {"missing": 0, "lost": 0, "gaps": [], "absent": [], "damage": []}
+        counts = (
+            "read",
+            "built",
+            "set_aside",
+            "without_key",
+            "unclaimed",
+            "after_end",
+            "missing",
+            "lost",
+        )
+        blank = dict.fromkeys([*counts, "unlisted_outages"], 0) | {"damage": [], "ended": False}
         sources = {
-            name: {"role": source.role} | blank | self._reports.get(name, {})
+            name: {"role": source.role, "live": source.live} | blank | self._reports.get(name, {})
             for name, source in self._run.config.sources.items()
         }
         tree: dict[str, Any] = {"sources": sources, "levels": {}, "causes": {}}
@@ -137,4 +165,5 @@ class Totals:
             node[leaf] = count
         for source in sources.values():
             source.pop("began", None)
+            source.pop("arrival", None)
         return tree

@@ -15,6 +15,9 @@ from daqmill.rows import PHYSICS
 
 Collection: TypeAlias = ak.Array | Fragments
 
+# The cause of a live source's rows past the end of a run. They are kept, and are no fault.
+AFTER_END = "after_end"
+
 
 class Flag(IntFlag):
     """What is odd about an event."""
@@ -78,7 +81,7 @@ class Table:
 class Aside:
     """Data that could not become, or stay, part of an event, and why."""
 
-    cause: str  # "late", "wild", "damaged" or "failed"
+    cause: str  # "late", "wild", "reset", "unknown_key", "damaged", "failed" or AFTER_END
     origin: str  # the name of the source, or of the component that failed
     detail: str  # for people: the file and byte offset, or the traceback
     data: ak.Array  # one record for each row or event, or with the damaged bytes as `raw`
@@ -100,6 +103,17 @@ class Batch:
     tally: Mapping[str, float] = field(default_factory=dict)
     sums: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     asides: tuple[Aside, ...] = ()
+    absent: tuple[
+        tuple[int, int, int], ...
+    ] = ()  # by time: a source, and keys at which it is missing
+
+    def missing_at(self, key: I64, until: I64, sources: int) -> U8:
+        """For events that span these sorted keys, their column `missing`."""
+        missing = np.zeros((len(key), (sources + 7) // 8), np.uint8)
+        for source, since, stop in self.absent:
+            lacking = slice(until.searchsorted(since, "right"), key.searchsorted(stop))
+            missing[lacking, source // 8] |= 1 << source % 8
+        return missing
 
     def renumbered(self, built: Mapping[str, int]) -> "Batch":
         """With absolute entries, given how many events of each level came before this slice."""

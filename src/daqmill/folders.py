@@ -1,7 +1,10 @@
 """Where a run keeps things, and who may write there."""
 
 import fcntl
+import json
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +18,13 @@ def run_folder(output: Path, number: int) -> Path:
 def state_folder(run: Path) -> Path:
     """What only an unfinished run needs."""
     return run / ".state"
+
+
+def remove_state(run: Path) -> None:
+    """After a run's end. One that was stopped part of the way through its files may go on."""
+    with suppress(OSError, ValueError):
+        if json.loads((run / "summary.json").read_bytes()).get("stopped_at") is None:
+            shutil.rmtree(state_folder(run), ignore_errors=True)
 
 
 def lock(path: Path, complaint: str, patience: float = 5) -> IO[bytes]:

@@ -11,7 +11,9 @@ from typing import Any
 
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, RunError
-from daqmill.folders import lock, run_folder
+from daqmill.folders import lock, run_folder, state_folder
+from daqmill.outputs.journal import reopen_stopped
+from daqmill.rows import END
 
 VERSION = 1
 NAME = "ledger.sqlite"
@@ -121,8 +123,8 @@ class Ledger:
         return self.entry(number)
 
     def reopen(self, config: Config) -> Entry:
-        """The partition's latest run that crashed or failed, to be finished."""
-        runs = [run for run in self.runs(config.partition) if run.status in (RUNNING, "failed")]
+        """The partition's latest run that crashed, failed or was stopped in its files."""
+        runs = [run for run in self.runs(config.partition) if self._is_unfinished(run)]
         if not runs:
             raise ConfigError(f"{self._output}: no unfinished run to resume")
         then, now = json.loads(runs[-1].configuration), config.identity
@@ -131,8 +133,29 @@ class Ledger:
                 f"{', '.join(changed)}: not as run {runs[-1].number} began; to resume it, "
                 "restore the configuration and repeat its --set options"
             )
-        self.update(runs[-1].number, status=RUNNING, failure="")
-        return self.entry(runs[-1].number)
+        number = runs[-1].number
+        if all(source.finite for source in config.sources.values()):
+            self._take_back_stop(runs[-1])
+        self.update(number, status=RUNNING, failure="")
+        return self.entry(number)
+
+    def _is_unfinished(self, run: Entry) -> bool:
+        stopped = run.status == "degraded" and run.end is not None
+        state = state_folder(run_folder(self._output, run.number))
+        return run.status in (RUNNING, "failed") or (stopped and state.exists())
+
+    def _take_back_stop(self, run: Entry) -> None:
+        """The journal goes first: if this is interrupted, the ledger still has the run stopped."""
+        if not run.draining or not reopen_stopped(run_folder(self._output, run.number)):
+            return
+        with self._transaction():
+            self._db.execute(
+                "UPDATE cuts SET last = 0 WHERE run = ? AND end < ?", (run.number, END)
+            )
+            self._db.execute(
+                "UPDATE runs SET draining = 0, end = NULL, status = ? WHERE number = ?",
+                (RUNNING, run.number),
+            )
 
     def latest(self, config: Config) -> Entry | None:
         """The partition's latest run, if it has this configuration."""

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from daqmill.components import run_number
 from daqmill.components.fields import check_fields, own_fields
 from daqmill.components.plan import Plan, compile_plan
@@ -11,7 +13,13 @@ from daqmill.errors import ConfigError
 from daqmill.modules.check import check_modules
 from daqmill.sources import files
 from daqmill.sources.clocks import check_clocks
+from daqmill.sources.confirm import FIRST_ROWS, first_value
+from daqmill.sources.counter import Counter
 from daqmill.sources.encoded import EncodedSource
+
+# A counter that wraps may come to any value again. It does so at a file's start once in so many
+# files, if the file before began this close to zero.
+_CHANCE_OF_WRAP = 4096
 
 
 def check(config: Config) -> Plan:
@@ -20,6 +28,7 @@ def check(config: Config) -> Plan:
     _check_sources(config)
     _check_files_differ(config)
     check_clocks(config)
+    _check_one_acquisition(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigError(f"output: {existing} is not a folder that can be written to")
@@ -58,3 +67,24 @@ def _check_files_differ(config: Config) -> None:
                         f"sources.{name}.url: {other} reads {path} too; correct one of the two "
                         "or, to read it twice, name a link to it"
                     )
+
+
+def _check_one_acquisition(config: Config) -> None:
+    """A lone source's acquisitions are built one after another. Those of several would not meet."""
+    for name, source in config.sources.items() if len(config.sources) > 1 else ():
+        if not isinstance(source, EncodedSource) or source.disorder is not None:
+            continue
+        counter, earlier = Counter(config, name), None
+        for path, rows in source.heads():
+            if not len(readings := counter.readings(rows)):
+                continue
+            first, _ = first_value(readings, counter.limits)
+            if earlier and first <= earlier[1]:
+                raise ConfigError(
+                    f"sources.{name}.url: {path} begins before {earlier[0]} ends. Read each "
+                    "acquisition in a run of its own, and each channel's files in a source of "
+                    f"their own; or set sources.{name}.disorder if rows are that far out of order"
+                )
+            middle = int(np.sort(readings)[len(readings) // 2])
+            telling = not counter.narrow or 0 <= middle <= counter.wrap // _CHANCE_OF_WRAP
+            earlier = (path, middle) if telling and len(readings) >= FIRST_ROWS else None

@@ -164,7 +164,7 @@ def test_a_unit_gives_a_readout_for_each_trigger_and_bad_datagrams_are_set_aside
 
 @pytest.mark.parametrize("together", [1, 3, 20])
 def test_skipped_triggers_count_as_lost_and_a_wild_one_does_not(together):
-    numbers = [2**24 - 2, 2**24 - 1, 0, 3, 4, 70_000, 5, 6, 1007, 1008]
+    numbers = [2**24 - 2, 2**24 - 1, 0, 3, 4, 70_000, 6, 7, 1008, 1009]
     state, lost = None, 0
     for at in range(0, len(numbers), together):
         decoded = datagrams([unit(subevent(n)) for n in numbers[at : at + together]], state)

@@ -81,10 +81,24 @@ def test_each_row_gets_the_fields_of_its_header_and_a_trailer_is_passed_over():
 
 
 def test_a_sequence_in_the_other_byte_order_is_refused():
-    datagrams = [struct.pack(">HB", number, 0) for number in (1, 2, 3, 4, 5, 6, 300)]
+    datagrams = [struct.pack(">HB", number, 0) for number in (1, 2, 3, 4, 5, 6, 300, 301)]
     assert decoded_datagrams(datagrams, header={"sequence": ">u2"}, fields={"time": "u1"}).lost
     with pytest.raises(RunError, match="other byte order"):
         decoded_datagrams(datagrams, header={"sequence": "<u2"}, fields={"time": "u1"})
+
+
+@pytest.mark.parametrize(
+    "name", ["seq", "SeqNo", "seq_num", "sequnce", "sequence_number", "pkt_seq"]
+)
+def test_a_near_miss_of_sequence_is_refused(name):
+    with pytest.raises(ConfigError, match="did you mean 'sequence'"):
+        decoded_datagrams([], header={name: "u2"}, fields={"time": "u1"})
+
+
+@pytest.mark.parametrize(("name", "noted"), [("board", True), ("sequence", False)])
+def test_without_sequence_numbers_a_note_says_that_losses_are_unseen(name, noted):
+    decoded = decoded_datagrams([b"\1\2"], header={name: "u1"}, fields={"time": "u1"})
+    assert ["cannot be seen" in note for note in decoded.notes] == [True] * noted
 
 
 def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):

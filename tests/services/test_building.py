@@ -27,6 +27,11 @@ def build(folder, by, sources, **tables):
     return run.table().to_pylist(), run
 
 
+def outages(summary, source):
+    found = summary["sources"][source]["outages"]
+    return [(each["cause"], each["first"], each["last"]) for each in found]
+
+
 def column(events, name):
     return {event["key"]: event[name] for event in events if event[name]}
 
@@ -53,7 +58,7 @@ def test_inputs_that_end_at_different_moments_are_built_to_the_last(tmp_path):
     assert [event["key"] for event in events] == list(range(500))
     assert column(events, "missing") == {number: ["b"] for number in range(200, 500)}
     assert (run.summary["status"], run.summary["incomplete"]) == ("degraded", 300)
-    assert run.summary["warnings"] == ["b ends at number 199, and the run at number 499"]
+    assert outages(run.summary, "b") == [("ended early", 200, 499)]
 
 
 @pytest.mark.parametrize("first", [1, 2**24 - 100, 2**32 - 100])
@@ -72,7 +77,8 @@ def test_a_source_that_misses_the_last_numbers_before_a_wrap_still_matches(tmp_p
     a = {"script": numbered(n % 2**16 for n in range(65533, 65600)), "bits": 16}
     events, run = build(tmp_path, "number", {"b": a | {"script": a["script"][4:]}, "a": a})
     assert column(events, "missing") == {number: ["b"] for number in range(65533, 65537)}
-    assert run.summary["warnings"] == ["b is missing from 4 events"]
+    [reason] = run.summary["reasons"]
+    assert reason.startswith("b: it is missing from 4 events")
 
 
 @pytest.mark.parametrize("first", [0x2BFF00, 0x2AFF00])
@@ -101,7 +107,7 @@ def test_a_source_that_is_off_by_one_is_flagged_where_the_trigger_types_differ(t
 
     events, run = build(tmp_path, "number", {"a": script(0), "b": script(1)})
     assert column(events, "flags") == {5: ["mismatch"], 6: ["mismatch"]}
-    assert "2 at level event are flagged mismatch" in run.summary["warnings"]
+    assert "2 of 10 events are flagged mismatch" in run.summary["reasons"][-1]
     _, run = build(tmp_path, "number", {"a": script(0), "b": {"script": script(1), "offset": -1}})
     assert (run.summary["status"], run.summary["warnings"]) == ("complete", [])
 
@@ -152,10 +158,10 @@ def test_a_wrapping_time_stamp_is_unwrapped_and_a_wild_one_set_aside(tmp_path, a
     assert [aside["cause"] for aside in run.set_aside] == ["wild"]
 
 
-def test_long_pauses_and_whole_channels_one_after_another_are_not_wild(tmp_path):
+def test_long_pauses_and_whole_channels_one_after_another_need_only_their_disorder(tmp_path):
     slow = [index * 7 * 10**9 for index in range(1, 30)]
     times = [*slow, *range(0, 10**6, 1000), 9000 * 10**9]
-    events, run = build(tmp_path, "time", {"a": timed(times)}, **GAP)
+    events, run = build(tmp_path, "time", {"a": timed(times, disorder="5 min")}, **GAP)
     assert [event["key"] // 1000 for event in events] == sorted(times)
     assert run.summary["status"] == "complete"
 
@@ -177,17 +183,10 @@ def test_events_that_are_not_physics_stand_apart_and_are_never_incomplete(tmp_pa
     assert run.summary["levels"]["event"]["kinds"] == {"begin of run": 1, "end of run": 1}
 
 
-def test_a_counter_that_is_reset_fails_the_run_once_the_buffer_is_full(tmp_path):
-    script = numbered([*range(3000), *range(3000)])
-    world = World(configure(tmp_path, "number", {"a": {"script": script, "buffer": "32 kB"}}))
-    assert world.run().summary["events"] > 2000
-    assert "If its counter went back" in world.exit.failure
-
-
 def test_a_source_without_data_is_missing_from_every_event(tmp_path):
     events, run = build(tmp_path, "number", {"a": [], "b": numbered([5, 6])})
     assert column(events, "missing") == {5: ["a"], 6: ["a"]}
-    assert run.summary["warnings"] == ["a gave no data"]
+    assert (run.summary["status"], run.summary["warnings"][-1]) == ("degraded", "a gave no data")
     assert build(tmp_path, "time", {"a": timed([])}, **GAP)[1].summary["status"] == "complete"
 
 
@@ -217,7 +216,7 @@ def test_building_goes_on_without_a_silent_source_and_takes_it_back(tmp_path, by
     flagged = [moment for moment, event in zip(moments, events, strict=True) if event["missing"]]
     assert set(range(falls_silent, 700, 4)) <= set(flagged) <= set(range(falls_silent - 4, 900))
     assert (summary["status"], summary["set_aside"]) == ("degraded", 0)
-    assert any(warning.startswith("b was silent from") for warning in summary["warnings"])
+    assert [cause for cause, _, _ in outages(summary, "b")] == ["silent"]
 
 
 @pytest.mark.parametrize("by", ["number", "time"])
@@ -264,7 +263,7 @@ def test_a_live_counter_is_followed_through_pauses_of_several_turns(tmp_path, bi
     if status == "complete":
         assert run.table()["key"].to_pylist() == [1000 * time for time in times]
     else:
-        assert "its counter is too narrow" in run.summary["warnings"][0]
+        assert {cause for cause, _, _ in outages(run.summary, "a")} <= {"key unknown", "reset"}
 
 
 @pytest.mark.parametrize("reach", [100, 1000])

@@ -65,9 +65,9 @@ def test_after_a_torn_checkpoint_a_file_is_read_afresh_and_a_live_source_says_so
     for name in sources:
         (folder := tmp_path / f"run-000001/.state/seb-{name}").mkdir(parents=True)
         (folder / "checkpoint").touch()
-    intake = Intake(config, "file", 1)
-    [(step, _)] = intake.read(Order(Anchor(source="file", key=7))).steps
+    intake = Intake(config, "file", 1, 0)
+    [step] = intake.read(Order(Anchor(source="file", key=7), 0)).steps
     intake.close(False)
     assert step.runs[0].key.tolist() == [7]
     with pytest.raises(RunError, match="checkpoint is damaged"):
-        Intake(config, "live", 1)
+        Intake(config, "live", 1, 0)

@@ -84,12 +84,15 @@ class Reader:
     def read(self, size):
         source, start = self.source, self.position
         stop = min(start + max(size // 64, 1), len(source.script))
+        sent = stop
         if source.live:
-            stop = bisect_right(source.script, source.clock.now, start, stop, key=lambda r: r.at)
+            sent = bisect_right(source.script, source.clock.now, start, key=lambda r: r.at)
+        stop = min(stop, sent)
         self.position = stop
         last = stop == len(source.script) and not source.endless
         gaps, self.gaps = self.gaps, ()
-        return Chunk(source.rows(source.script[start:stop]), stop, last, gaps=gaps)
+        rows = source.rows(source.script[start:stop])
+        return Chunk(rows, stop, last, gaps=gaps, backlog=64 * (sent - stop))
 
     def close(self):
         pass

@@ -8,7 +8,7 @@ from daqmill.services.seb.intake import Intake, Order
 
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
-from daqmill.rows import END
+from daqmill.rows import END, START
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until
@@ -92,9 +92,13 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     os.write(writer, b"\0\1\0\2\7")
     keys = {"format": "records", "url": "pipe", "tick": "1 ps", "fields": {"time": ">u2"}}
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
-    intake, order, steps = Intake(config, "a", 1), Order(Anchor(source="a", key=1), finish=True), []
+    intake, order, steps = (
+        Intake(config, "a", 1, 0),
+        Order(Anchor(source="a", key=1), START, finish=True),
+        [],
+    )
     while not (steps and steps[-1].watermark == END):
-        steps += [step for step, _ in intake.read(order).steps]
+        steps += intake.read(order).steps
     intake.close(True)
     os.close(writer)
     assert steps[-1].report["read"] == 2
@@ -108,12 +112,14 @@ def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     for half_a_record in b"\0", b"\1\0\2":
         os.write(writer, half_a_record)
-        intake = Intake(config, "a", 1)
-        reading = intake.read(Order(Anchor(source="a", key=1)))
+        intake = Intake(config, "a", 1, 0)
+        reading = intake.read(Order(Anchor(source="a", key=1), START))
         intake.close(False)
     os.close(writer)
-    report = reading.steps[-1][0].report
-    assert (report["read"], ["aligned = true" in gap for gap in report["gaps"]]) == (0, [True])
+    report = reading.steps[-1].report
+    [outage] = report["outages"]
+    assert (report["read"], outage["cause"]) == (0, "restarted")
+    assert "aligned = true" in outage["detail"]
 
 
 def test_a_character_device_is_read():
@@ -131,17 +137,18 @@ def test_a_client_waits_for_its_server_and_comes_back_at_a_record():
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         reader = records(f"tcp://127.0.0.1:{server.getsockname()[1]}").open()
-        assert keys([reader.read(100)]) == []
+        assert "Connection refused" in reader.read(100).down
         server.listen()
         with accept(server, reader) as connection:
             connection.sendall(b"\0\1\0")
         read = until(reader, damage)
         assert (keys(read), damage(read)[0].raw, gaps(read)) == ([1], b"\0", [])
+        assert f"{server.getsockname()[1]}: the sender closed" in reader.read(100).down
         with accept(server, reader) as connection:
             connection.sendall(b"\0\2")
             read = until(reader, count(1))
     reader.close()
-    assert keys(read) == [2] and "began again" in gaps(read)[0]
+    assert keys(read) == [2] and read[-1].down.count("cannot be reached") == 0
 
 
 @pytest.mark.parametrize("broken", [False, True])

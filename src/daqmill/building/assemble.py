@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from daqmill.batch import Batch, Table
+from daqmill.building import absences
 from daqmill.building.events import ROLES, build_events
 from daqmill.building.ready import as_recorded, ready_source, ready_table
 from daqmill.building.timeslices import build_timeslices
@@ -32,14 +33,19 @@ def assemble(
         if own := [keys for keys in own if len(keys)]:
             report["first"] = min(int(keys[0]) for keys in own)
             report["last"] = max(int(keys[-1]) for keys in own)
+    batch = Batch(
+        run, start, end, {}, asides=tuple(a for parts in shares for a in parts[-1].asides)
+    )
     if ready_source(config):
         table = ready_table([rows for part in shares[0] for rows in part.runs])
         tally[f"levels/{config.build.level}/built"] = 0
         config = as_recorded(config)[0]
         config = config.model_copy(update={"sources": {}})  # this run's summary has none of them
     elif config.build.by == "time":
-        absent = [report.get("absent", []) for report in reports.values()]
-        table = build_timeslices(collections, absent, config.build.timeslice)
+        table = build_timeslices(collections, len(reports), config.build.timeslice)
+        if absent := absences.by_time(list(reports.values()), start, end):
+            batch, ends = replace(batch, absent=tuple(absent)), table.key + config.build.timeslice
+            table = replace(table, missing=batch.missing_at(table.key, ends, len(reports)))
     else:
         roles = np.array([ROLES[source.role] for source in config.sources.values()], np.uint8)
         formats = [source.format for source in config.sources.values()]
@@ -47,6 +53,9 @@ def assemble(
         for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
             tally[f"sources/{name}/built"] -= count
             tally[f"sources/{name}/unclaimed"] = count
+        absences.by_number(
+            list(reports.values()), table, slice(*table.key.searchsorted((start, end)))
+        )
         if (table.kind != PHYSICS).any():
             for name, parts in zip(config.sources, shares, strict=True):
                 tally.update(_readouts_by_kind(f"sources/{name}", parts, start, end))
@@ -54,9 +63,7 @@ def assemble(
     if first:
         table = replace(table, entry=table.entry - first, index=table.entry - first)
     tally.update(_counts(config, table, slice(first, stop)))
-    asides = tuple(aside for parts in shares for aside in parts[-1].asides)
-    batch = Batch(run, start, end, {config.build.level: table}, dict(tally), asides=asides)
-    return Parcel(batch, reports)
+    return Parcel(replace(batch, tables={config.build.level: table}, tally=dict(tally)), reports)
 
 
 def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:

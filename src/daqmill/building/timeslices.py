@@ -11,20 +11,13 @@ from daqmill.rows import Rows
 
 
 def build_timeslices(
-    collections: Mapping[str, Sequence[tuple[int, Rows]]],
-    absent: Sequence[Sequence[Sequence[int]]],
-    grid: int,
+    collections: Mapping[str, Sequence[tuple[int, Rows]]], sources: int, grid: int
 ) -> Table:
-    """The timeslices that hold a hit. `absent` has, by source, the ranges of its silence."""
+    """The timeslices that hold a hit."""
     merged = {name: merged_hits(runs, "time") for name, runs in collections.items()}
     starts = np.unique(np.concatenate([cells(time, grid)[0] for time, _ in merged.values()]))
     lists = {
         name: in_lists(hits, np.append(time.searchsorted(starts), len(time)))
         for name, (time, hits) in merged.items()
     }
-    table = Table.of(starts, len(absent), collections=lists)
-    for source, ranges in enumerate(absent):
-        for since, until in ranges:
-            first, stop = starts.searchsorted((since // grid * grid, until))
-            table.missing[first:stop, source // 8] |= 1 << source % 8
-    return table
+    return Table.of(starts, sources, collections=lists)

@@ -52,7 +52,7 @@ def convert(
         if failure:
             raise RunError(f"{target} was not written: {failure.partition('. What was')[0]}")
         summary, parts = Run(folder).summary, list(folder.glob("events[-.]*"))
-        if summary["progress"] != 1 or any(s["after_end"] for s in summary["sources"].values()):
+        if summary["stopped_at"] is not None:
             raise RunError(f"{target} was not written: stopped before the end of the input")
         if len(parts) != 1:
             raise ConfigError("--set: convert writes one file; to get several, use `daqmill run`")

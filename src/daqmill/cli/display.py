@@ -55,7 +55,8 @@ def show_summary(summary: dict[str, Any], folder: Path) -> None:
             table.add_row(*row)
         console.print(table, "")
     for warning in summary["warnings"]:
-        console.print(f"warning: {warning}", style="yellow")
+        label = "degraded" if warning in summary["reasons"] else "warning"
+        console.print(f"{label}: {warning}", style="yellow")
     status = Text(summary["status"], style=f"bold {_COLOURS.get(summary['status'], 'red')}")
     console.print(f"run {summary['run']} is", status.append(":"), _headline(summary))
     console.print(str(folder))

@@ -18,7 +18,8 @@ def run(
     broker: Broker = None,
     settings: Settings = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Finish the latest run that crashed or failed.")
+        bool,
+        typer.Option("--resume", help="Finish the latest run that crashed, failed or was stopped."),
     ] = False,
     log: Log = LogStyle.TEXT,
 ) -> None:

@@ -257,6 +257,12 @@ class HistogramSink:
         return [sums[name] + np.array([at, 0]) for name, at in self._firsts.items() if name in sums]
 
     def write(self, prepared: list[I64]) -> None:
+        if self._state["saved"]:  # the run was stopped, and goes on
+            saved = committed(self._sections, self._folder, self._state)
+            self._state["saved"] = False
+            for name, counts in self.counts.items():
+                counts[...] = saved[name].values(flow=True)
+            self._pending.append(_pairs(self._totals))
         for pairs in prepared:
             self._totals[pairs[:, 0]] += pairs[:, 1]
         self._pending += prepared

@@ -137,6 +137,7 @@ class ProcessorSink:
                 parts = [ak.Array(arrays.take(rows, slice(first, stop))) for rows in prepared]
                 self._call("ordered", partial(self._ordered, *parts))
 
+        self._ended = False
         if prepared:
             self._guard.run(self._node.name, prepared[1].length, piece, self._timeout)
 

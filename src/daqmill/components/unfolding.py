@@ -117,7 +117,10 @@ def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, iden
         table = replace(table, flags=_numbers(flat["flags"], np.uint8))
     if not parents.accepted.all():
         table = replace(table, accepted=np.repeat(parents.accepted, sizes))
-    if parents.missing.any():
+    if node.level == TIMESLICE and work.batch.absent:
+        missing = work.batch.missing_at(table.key, table.key + 1, len(work.graph.config.sources))
+        table = replace(table, missing=missing)
+    elif parents.missing.any():
         table = replace(table, missing=np.repeat(parents.missing, sizes, axis=0))
     work.put(node.child, table)
     if identify:
@@ -127,7 +130,6 @@ def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, iden
             family, rank = mixed(np.repeat(identity(parents), sizes)), table.index
         work.add(node.child, {IDENTITY: family + rank.astype(np.uint64)})
     work.count(f"levels/{node.child}/built", sizes[own].sum())
-    work.count(
-        f"levels/{node.child}/incomplete", sizes[own][parents.missing[own].any(axis=1)].sum()
-    )
+    missing = table.missing[offsets[own.start] : offsets[own.stop]]
+    work.count(f"levels/{node.child}/incomplete", missing.any() and missing.any(axis=1).sum())
     work.count_flags(node.child)

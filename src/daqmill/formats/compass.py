@@ -1,5 +1,6 @@
 """CAEN CoMPASS list-mode files, as CSV or binary."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -7,12 +8,17 @@ from pydantic import AfterValidator
 
 from daqmill.errors import suggest
 from daqmill.formats import compass_binary, compass_csv
-from daqmill.formats.compass_hits import COLUMNS, column_name, no_hits
+from daqmill.formats.compass_hits import COLUMNS, LOSSES, column_name, no_hits, without_resets
+from daqmill.kernel import Bool
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window
 from daqmill.sources.encoded import EncodedSource
 
 _USUAL = ("board", "channel", "timetag", "energy", "energyshort", "flags")
+_LOSSES = (
+    "hits carry CoMPASS's flags for a full memory or lost triggers. Lower the rate, or record "
+    "shorter waveforms"
+)
 
 
 def _known(columns: tuple[str, ...]) -> tuple[str, ...]:
@@ -31,7 +37,8 @@ def _fields(columns: Any) -> str:
 class CompassSource(EncodedSource):
     """List-mode data of CAEN's CoMPASS, as CSV or binary.
 
-    Its state has the `columns`, and the `separator`, which is None for binary data.
+    Its state has the `columns`, and the `separator`, which is None for binary data. `heard` has
+    the channels with a hit since the last reset.
     """
 
     columns: Annotated[tuple[str, ...], AfterValidator(_known)] | None = None
@@ -39,6 +46,7 @@ class CompassSource(EncodedSource):
 
     only_by: ClassVar[str] = "time"
     marked: ClassVar[bool] = False
+    keys_stand_alone: ClassVar[bool] = True
 
     @property
     def counts_from(self) -> str:
@@ -58,7 +66,18 @@ class CompassSource(EncodedSource):
     def empty(self, state: Any) -> Rows:
         return no_hits(state["columns"] if state else self.columns or _USUAL)
 
+    def losses(self, rows: Rows) -> tuple[Bool, str] | None:
+        if "flags" not in (rows.data.dtype.names or ()):
+            return None
+        return rows.data["flags"] & LOSSES != 0, _LOSSES
+
     def decode(self, window: Window, state: Any) -> Decoded:
+        decoded = self._decode(window, state)
+        rows, resets, heard = without_resets(decoded.rows, (state or {}).get("heard", []))
+        state = decoded.state and decoded.state | {"heard": heard}
+        return replace(decoded, rows=rows, resets=resets, state=state)
+
+    def _decode(self, window: Window, state: Any) -> Decoded:
         if window.offset == 0:
             if state is None and self.live:
                 state = {"columns": list(self.columns or _USUAL)}

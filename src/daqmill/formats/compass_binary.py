@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.formats.compass_hits import COLUMNS, FAULT, FAULTS, MARK, hit_type, waveforms
+from daqmill.formats.compass_hits import COLUMNS, FAULT, FAULTS, MARK, RESET, hit_type, waveforms
 from daqmill.kernel import I64, U8, Out, kernel
 from daqmill.rows import MAX_FRAGMENT_BYTES, Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, copy_bytes, joined, runs, word_at
@@ -89,7 +89,7 @@ def _walk(
             bad[at], marked, size = 1, True, 1
         elif word_at(data, at + flags_at, False) & FAULTS:
             bad[at : at + size], marked = 2, True
-        elif not word_at(data, at + flags_at, False) & MARK:
+        elif word_at(data, at + flags_at, False) & (MARK | RESET) != MARK:
             key[count] = _upper(data, at) << 32 | word_at(data, at + 4, False)
             copy_bytes(data, at, at + 4, fields, count * width)
             copy_bytes(data, at + 12, at + 8 + width, fields, count * width + 4)

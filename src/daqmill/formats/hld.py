@@ -45,7 +45,6 @@ _EVENT_BYTES, _SUBEVENT_BYTES, _UNIT_BYTES, _TRAILER_BYTES = 32, 16, 8, 32
 _RUN_NUMBER_WORD = 6  # of an event's header
 _BROKEN, _SHORT = -1, -2
 _OTHER_NUMBER = 1 << 24  # in a tag: the subevent has another trigger number than its event
-_NEIGHBOURS = 64  # trigger numbers that are this close bear each other out
 
 
 @inline
@@ -198,6 +197,7 @@ class HldSource(EncodedSource):
     agreed: ClassVar[tuple[str, ...]] = ("kinds",)
     counted: ClassVar[tuple[Kind, ...]] = tuple(Kind)
     takes_datagrams: ClassVar[bool] = True
+    keys_stand_alone: ClassVar[bool] = True
 
     def set_defaults(self) -> None:
         self.default(bits=24)
@@ -257,15 +257,8 @@ class HldSource(EncodedSource):
         return Rows(key, rows, words)
 
     def _skipped(self, numbers: I64, state: Any) -> tuple[int, Any]:
-        """How many triggers never came. The state has that of `follow`, and the latest number."""
+        """How many triggers never came."""
         if self.role == "optional" or not len(numbers):
             return 0, state
-        known, latest = state or (None, int(numbers[0]))
-        numbers = np.append(latest, numbers)
-        # A wild number would count as a great loss.
-        near = (np.diff(numbers) + _NEIGHBOURS) % 2 ** min(self.bits, 24) <= 2 * _NEIGHBOURS
-        sure = numbers[np.append(near, False) | np.append(False, near)]
-        lost = 0
-        if len(sure):
-            lost, _, known = follow(sure, np.zeros_like(sure), min(self.bits, 24), known)
-        return lost, [known, int(numbers[-1])]
+        lost, _, state = follow(numbers, np.zeros_like(numbers), min(self.bits, 24), state)
+        return lost, state

@@ -73,6 +73,7 @@ class LmdSource(EncodedSource):
     """Accept an MBS stream server, although it sends only some of the events."""
 
     agreed: ClassVar[tuple[str, ...]] = ("kinds",)
+    keys_stand_alone: ClassVar[bool] = True
     counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS, Kind.SCALER, Kind.SLOW_CONTROL, Kind.OTHER)
 
     def set_defaults(self) -> None:

@@ -100,6 +100,7 @@ class PrdfSource(EncodedSource):
     """The PHENIX raw data format, and the ONCS variant of rcdaq and sPHENIX."""
 
     only_by: ClassVar[str] = "number"
+    keys_stand_alone: ClassVar[bool] = True
 
     def set_defaults(self) -> None:
         self.default(bits=32)

@@ -1,5 +1,7 @@
 """Fixed-size binary records, whose fields the configuration lists."""
 
+import re
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -16,9 +18,14 @@ from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.sequence import checksums, follow
 
 _SEQUENCE = "sequence"
+_NEAR_SEQUENCE = re.compile(r"(.*[_-]|n|pkt|packet|frame)?(seq|sqn)")
+_UNNUMBERED = (
+    "its datagrams have no `sequence` in their `header`, so losses on the way to this host cannot "
+    "be seen"
+)
 _TWICE = "a datagram came twice"
 # Of this many steps between sequence numbers or more, most must be 1 in the right byte order.
-_TELLING_STEPS = 4
+_TELLING_STEPS, _COMPARED_NUMBERS = 4, 64
 
 
 class RecordsSource(EncodedSource):
@@ -35,6 +42,7 @@ class RecordsSource(EncodedSource):
 
     marked: ClassVar[bool] = False
     takes_datagrams: ClassVar[bool] = True
+    keys_stand_alone: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _has_key(self) -> Self:
@@ -68,6 +76,12 @@ class RecordsSource(EncodedSource):
             raise ValueError('skip is not for datagrams; write header = { unused = "pad 8" }')
         if _SEQUENCE in self._header.names and self._header.kind(_SEQUENCE) == "f":
             raise ValueError(f"header: {_SEQUENCE!r} must be an integer")
+        for name in self._header.names if _SEQUENCE not in self._header.names else ():
+            if _NEAR_SEQUENCE.match(name) or get_close_matches(name, [_SEQUENCE], cutoff=0.75):
+                raise ValueError(
+                    f"header: did you mean {_SEQUENCE!r} for {name!r}? Only a field of that name "
+                    "shows lost datagrams; if this one does not count datagrams, rename it"
+                )
         for name in set(self._shared) & set(self._record.names):
             raise ValueError(f"header: {name!r} is in `fields` too; rename one of them")
         return self
@@ -128,14 +142,14 @@ class RecordsSource(EncodedSource):
                 self._header.width(_SEQUENCE),
             )
             lost, copies, state = follow(numbers.astype(np.int64), sums, bits, state)
-            if lost:
-                self._check_byte_order(numbers)
+            self._check_byte_order(numbers[:_COMPARED_NUMBERS])
             twice = np.flatnonzero(headed)[copies & good[headed]]
             flaws += tuple(Flaw(int(starts[at]), int(stops[at]), _TWICE) for at in twice)
             good[twice] = False
         headers = joined(data, starts[good], firsts[good]) if self._shared else data[:0]
         rows = self._rows(joined(data, firsts[good], ends[good]), headers, counts[good])
-        return Decoded(rows, len(data), state, flaws, lost)
+        notes = () if _SEQUENCE in self._header.names else (_UNNUMBERED,)
+        return Decoded(rows, len(data), state, flaws, lost, notes)
 
     def _misfit(self, size: int) -> str:
         return (

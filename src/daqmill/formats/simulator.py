@@ -13,7 +13,7 @@ from daqmill.config.units import SECOND, Duration, Size, Time
 from daqmill.fragments import offsets_of
 from daqmill.kernel import F64, I64, U64
 from daqmill.rows import END, FRAGMENT, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
-from daqmill.sources.source import Chunk, Reader, Source
+from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, Source
 
 HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
 PEAK = 662  # caesium-137, in keV
@@ -76,6 +76,10 @@ class SimulatorSource(Source):
     @property
     def live(self) -> bool:
         return self.rate is not None
+
+    @property
+    def finite(self) -> bool:
+        return not self.live and self.events != "endless"
 
     @property
     def counts_from(self) -> None:
@@ -204,9 +208,11 @@ class _Reader:
         else:
             event_bytes = (8 + HIT.itemsize) * (source.hits + source.noise)
         stop = min(self._sent + max(int(size / event_bytes), 1), source.count)
+        backlog = 0
         if source.rate:
             if self._due(source.rate) < stop:
                 time.sleep(_LIVE_WAIT_SECONDS)
+            backlog = STREAM_BACKLOG_BYTES * (min(self._due(source.rate), source.count) > stop)
             stop = max(min(stop, self._due(source.rate)), self._sent)
         silent = source.count if source.silent_after is None else source.silent_after
         rows = truth(source, min(self._sent, silent), min(stop, silent)).rows
@@ -215,7 +221,7 @@ class _Reader:
         self._sent = stop
         progress = None if source.events == "endless" else stop / max(source.count, 1)
         position = {"sent": stop, "began": self._began}
-        return Chunk(rows, position, last=stop == source.count, progress=progress)
+        return Chunk(rows, position, last=stop == source.count, progress=progress, backlog=backlog)
 
     def _due(self, rate: float) -> int:
         return int((time.time() - self._began) * rate)

@@ -247,10 +247,11 @@ class Tpx3Source(EncodedSource):
             raise RunError(f"{self.url}: {_WENT_BACK.format(seconds)}")
         risen = clock > (state or _FIRST_STATE)
         unread = bool(risen[_HAS_EDGES]) and "signal" not in self.model_fields_set
-        notes = (_UNREAD_EDGES,) * unread + (_LOST_TURNS,) * bool(risen[_FAR] or risen[_BACK])
+        notes = (_UNREAD_EDGES,) * unread + (_LOST_TURNS,) * bool(risen[_FAR])
+        gaps = (_LOST_TURNS,) * bool(risen[_BACK])
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < 0.9 * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
         marked = runs(bad > 0) if bad.view(np.bool_).any() else []
         flaws = tuple(Flaw(start, stop, _REASONS[bad[start]]) for start, stop in marked)
-        return Decoded(rows, used, clock.tolist(), flaws, notes=notes)
+        return Decoded(rows, used, clock.tolist(), flaws, notes=notes, gaps=gaps)

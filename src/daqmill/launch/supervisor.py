@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import signal
 import threading
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from daqmill.engine.lifeline import Lifeline
 from daqmill.engine.rabbit import Network
 from daqmill.engine.sandbox import cause_of_death
 from daqmill.errors import ConfigError, RunError
-from daqmill.folders import run_folder, state_folder
+from daqmill.folders import remove_state, run_folder
 from daqmill.launch.broker import LocalBroker
 from daqmill.launch.children import POLL, Child, checked, networked, stop_on_signal
 from daqmill.launch.serve import serve
@@ -55,7 +54,7 @@ def take_run(
         except (ConfigError, RunError) as error:
             failure = str(error)
     if not failure:
-        shutil.rmtree(state_folder(folder), ignore_errors=True)
+        remove_state(folder)
     return folder, failure
 
 

@@ -17,7 +17,7 @@ from daqmill.modules.running import Running
 from daqmill.modules.wiring import Graph, wire
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoder
-from daqmill.sources.source import Chunk, Reader
+from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader
 from daqmill.sources.stream import WAIT_SECONDS, StreamReader, restart_gaps
 
 
@@ -50,7 +50,8 @@ def read_rows(graph: Graph, none: Rows, convert: Callable[[Any], Rows], position
         if len(parts) > 2:
             keys, data = [part.key for part in parts], [part.data for part in parts]
             rows = Rows(np.concatenate(keys), np.concatenate(data))
-        return Chunk(rows, {}, running.ended, gaps=(gaps.pop(),) if gaps else ())
+        backlog = STREAM_BACKLOG_BYTES * (size <= 0)
+        return Chunk(rows, {}, running.ended, gaps=(gaps.pop(),) if gaps else (), backlog=backlog)
 
     return _Reader(running, _where(graph), read, position)
 

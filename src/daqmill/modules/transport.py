@@ -54,11 +54,15 @@ def read(
     source = _source(host.folder, url=url, listen=listen, reconnect=reconnect)
     datagrams = source.address is not None and source.address.scheme == "udp"
     with closing(source.open()) as reader:
+        heard, down = False, ""
         while not host.stopping:
             chunk = reader.read(_READ_BYTES)
             host.lost(chunk.lost)
             for reason in (*chunk.gaps, *(damage.detail for damage in chunk.damage)):
                 host.gap(reason)
+            if heard and down and not chunk.down:
+                host.gap(down)
+            heard, down = heard or len(chunk.rows) > 0, chunk.down
             if len(chunk.rows):
                 data = host.buffer(len(chunk.rows.data))
                 data[:] = chunk.rows.data.view(np.uint8)

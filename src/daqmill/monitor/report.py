@@ -1,7 +1,7 @@
 """A run's report.html, which needs nothing else to be shown."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from daqmill.monitor import charts
@@ -13,6 +13,7 @@ from daqmill.monitor.words import (
     main_counts,
     main_level,
     moment,
+    outage_ranges,
     run_title,
     si,
     span,
@@ -26,7 +27,7 @@ _HEAD = Html(
 )
 _VERDICTS = {
     "complete": "Everything that was read is accounted for, and nothing is missing.",
-    "degraded": "Something was incomplete, lost or set aside. All else is written.",
+    "degraded": "Events are missing or may be wrong, for the reasons below. All else is written.",
 }
 
 
@@ -41,6 +42,13 @@ def tiles(summary: Mapping[str, Any], rates: Mapping[str, float]) -> Html:
             tag("div", *parts, "" if rate is None else si(rate, "Hz"), class_=tone, id=key)
         )
     return tag("div", *found, class_="tiles")
+
+
+def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:
+    by_time = summary["configuration"]["build"]["by"] == "time"
+    for name, source in summary["sources"].items():
+        for each in source.get("outages", ()):
+            yield [name, each["cause"], *outage_ranges(each, by_time)]
 
 
 def render(
@@ -68,6 +76,9 @@ def render(
     for kind, log in ("linear", False), ("logarithmic", True):
         figures = charts.rates(history, level), *charts.histograms(pictures, log)
         body.append(tag("div", *figures, class_=f"figures {kind}"))
+    if outages := list(_outages(summary)):
+        titles = ["source", "cause", "keys", "wall clock"]
+        body += [tag("h2", "Outages"), table(titles, outages, "outages")]
     body.append(tag("h2", "Counts"))
     body += [table(head, rows, "counts") for head, rows in count_tables(summary)]
     body.append(tag("h2", "How it was taken"))

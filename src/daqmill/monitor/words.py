@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from daqmill.config.units import SECOND
+
 # By a source's health: what is shown, and how good that is.
 HEALTH = {
     "ok": ("sending", "good"),
@@ -56,8 +58,20 @@ def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[l
             [name, *(f"{round(counts.get(column, 0), 3):,}" for column in columns)]
             for name, counts in summary.get(f"{title}s", {}).items()
         ]
+        head = [title, *(_TITLES.get(column, column) for column in columns)]
+        if title == "source":
+            head.append("live time")
+            for row, source in zip(rows, summary["sources"].values(), strict=True):
+                row.append(_live_time(source.get("live_share"), source.get("live_seconds")))
         if rows:
-            yield [title, *(_TITLES.get(column, column) for column in columns)], rows
+            yield head, rows
+
+
+def _live_time(share: float | None, seconds: float | None) -> str:
+    if share is None:
+        return ""
+    percent = f"{min(share, 0.999):.1%}" if share < 1 else "100%"
+    return percent if seconds is None else f"{span(seconds)} ({percent})"
 
 
 def lasting(status: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -97,6 +111,27 @@ def span(seconds: float) -> str:
 
 def moment(unix: float, date: bool = True) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z" if date else "%H:%M:%S %Z", time.localtime(unix))
+
+
+def key_text(key: int, by_time: bool) -> str:
+    return f"{key / SECOND:.6g} s" if by_time else f"number {key}"
+
+
+def outage_text(outage: Mapping[str, Any], by_time: bool) -> str:
+    keys, times = outage_ranges(outage, by_time)
+    where = ", ".join(filter(None, (keys, times)))
+    count = f"{outage['count']:,} " if "count" in outage else ""
+    return f"{outage['cause']}{where and f' ({where})'}: {count}{outage['detail']}"
+
+
+def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
+    """Its keys and its wall-clock times, as far as it has those."""
+    first, last, began, ended = (outage[name] for name in ("first", "last", "began", "ended"))
+    keys = f"from {key_text(first, by_time)}"
+    if last is not None:
+        keys = f"{keys} to {key_text(last, by_time)}" if last >= first else ""
+    times = f"{moment(began)} to {moment(ended, date=False) if ended else 'now'}" if began else ""
+    return keys or ("" if times else f"at {key_text(first, by_time)}"), times
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """The tap's commit log: what it says is on disk, and nothing else is."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import xxhash
 from daqmill.errors import RunError
 from daqmill.folders import lock
 from daqmill.outputs.durable import GrowingFile, write_whole
+from daqmill.rows import END
 
-VERSION = 1
+VERSION = 2
 NAME = "journal.jsonl"
 _COMPACT_BYTES = 1 << 20
 
@@ -23,9 +25,9 @@ def refuse_newer(path: Path | str, version: int, known: int) -> None:
         )
 
 
-def _line(payload: bytes) -> bytes:
+def _line(payload: bytes, version: int = VERSION) -> bytes:
     checksum = xxhash.xxh3_64_hexdigest(payload).encode()
-    return b'{"version":%d,"checksum":"%s","record":%s}\n' % (VERSION, checksum, payload)
+    return b'{"version":%d,"checksum":"%s","record":%s}\n' % (version, checksum, payload)
 
 
 def _last(path: Path) -> tuple[Any, bytes, int]:
@@ -38,9 +40,9 @@ def _last(path: Path) -> tuple[Any, bytes, int]:
     for line in reversed(content.splitlines(keepends=True)):
         try:
             entry = json.loads(line)
-            if line == _line(line.partition(b'"record":')[2][:-2]):
-                return entry["record"], line, end
             refuse_newer(path, entry["version"], VERSION)
+            if line == _line(line.partition(b'"record":')[2][:-2], entry["version"]):
+                return entry["record"], line, end
         except (ValueError, KeyError, TypeError):
             pass
         end -= len(line)
@@ -51,6 +53,16 @@ def last_record(folder: Path) -> dict[str, Any] | None:
     """What was last committed in a run folder. It takes no lock and changes nothing."""
     record: dict[str, Any] | None = _last(folder / NAME)[0]
     return record
+
+
+def reopen_stopped(folder: Path) -> bool:
+    """Let a run that was told to stop go on. Returns False if its input has no rest to read."""
+    with closing(Journal(folder)) as journal:
+        if (last := journal.last) is None or last["key"] < END:
+            return True
+        if (key := last["totals"].get("stopped_at")) is not None:
+            journal.append(last | {"key": key})
+        return key is not None
 
 
 class Journal:

@@ -141,6 +141,7 @@ class Parts:
         return _Encoded(*self._packed(() if self._begun else self._encoder.encode(table)))
 
     def write(self, prepared: _Encoded) -> None:
+        self._part = replace(self._part, last=False)
         size = _size(prepared.pieces) if self._output.gzipped else prepared.content
         if prepared.events and self._part.events and self._part.size + size > self._output.max_size:
             self._end_part()

@@ -18,7 +18,8 @@ class Sink(Protocol):
     A sink is opened with the state that its last committed `sync` returned, or with None, and
     must then undo all that came after that state: the process may die between any two lines.
     The tap calls `write` for every slice in order, then `sync`; it journals the states, and then
-    calls `settle`. After the last slice it calls `finish`, `sync` and `settle`.
+    calls `settle`. After the last slice it calls `finish`, `sync` and `settle`. A run that was
+    stopped in its files may be resumed: a sink that is opened finished then gets further slices.
     """
 
     def prepare(self, batch: Batch) -> Any:

@@ -1,7 +1,6 @@
-"""A source's trigger or time counter: where it starts, and how it turns into keys."""
+"""A source's trigger or time counter, as its configuration describes it."""
 
 from fractions import Fraction
-from itertools import pairwise
 from math import floor
 
 import numpy as np
@@ -9,139 +8,122 @@ import numpy as np
 from daqmill.config.schema import Config
 from daqmill.config.units import SECOND
 from daqmill.errors import RunError
-from daqmill.kernel import I64, U8
-from daqmill.rows import END, FOLLOWS, FRAGMENT, PHYSICS, START, Rows
+from daqmill.kernel import I64, Out, kernel
+from daqmill.rows import END, START, FragmentRows, Rows
+from daqmill.sources.confirm import Limits, first_value, nearest
 from daqmill.sources.source import in_keys
-from daqmill.sources.unwrap import COUNTER, steady, unwrap
 
-_NO_FRAGMENTS = np.empty(0, FRAGMENT)
-_JUMP_IN_NUMBERS = 64
+# A longer step is a jump: front ends are out of order by less than this, unless they say so.
+_JUMP_NUMBERS, _JUMP_PICOSECONDS = 64, SECOND
+# With `disorder = 0`, the hits of one particle are still no jump.
+_LEAST_JUMP_PICOSECONDS = SECOND // 10**6
+# A first hit may be noise that comes a whole machine cycle before the beam.
+_LONE_FIRST_PICOSECONDS = 100 * SECOND
 # Room at both ends of the keys, for the reach of components and the end of a timeslice.
-_MARGIN = 10**17
+_MARGIN_KEYS = 10**17
+
+
+@kernel
+def _all_counted(rows: FragmentRows, kinds: int) -> bool:
+    found = 1
+    for row in rows:
+        found &= kinds >> row["kind"]
+    return found != 0
+
+
+@kernel
+def _scale(ticks: Out[I64], numerator: int, denominator: int, offset: int) -> None:
+    halvings = int(np.log2(denominator))
+    if denominator == 1 << halvings:  # most ticks are such fractions, and need no division
+        for i in range(np.uint64(len(ticks))):
+            part = (ticks[i] & denominator - 1) * numerator >> halvings
+            ticks[i] = (ticks[i] >> halvings) * numerator + part + offset
+    else:
+        for i in range(np.uint64(len(ticks))):
+            whole, part = divmod(ticks[i], denominator)
+            ticks[i] = whole * numerator + part * numerator // denominator + offset
 
 
 class Counter:
+    """It has no state. `key = floor(ticks * tick) + offset`, where `ticks` is unwrapped."""
+
     def __init__(self, config: Config, name: str) -> None:
-        source, self._name = config.sources[name], name
-        self.by_time = by_time = config.build.by == "time"
-        self._tick = source.tick if by_time else Fraction(1)
-        self._offset, self._bits = in_keys(source.offset), source.bits
-        disorder = None if source.disorder is None else in_keys(source.disorder)
-        self.turn = floor(2**self._bits * self._tick)  # in keys
-        # In keys: the longest step that is believed on its own.
-        self.jump = max(_JUMP_IN_NUMBERS, disorder or 0)
-        if by_time:
-            self.jump = SECOND if disorder is None else max(disorder, SECOND // 10**6)
-        self._state = np.zeros(1, COUNTER)
-        self._now = now = self._state[0]
-        now["shift"], now["offset"] = 64 - self._bits, self._offset
-        now["numerator"], now["denominator"] = self._tick.as_integer_ratio()
-        now["least"], now["most"] = self._ticks(START + _MARGIN), self._ticks(END - _MARGIN)
-        now["jump"] = min(-(-self.jump // self._tick), 2**62)
-        now["counted"] = sum(1 << kind for kind in source.counted)
-        now["adaptive"] = by_time and disorder is None and not source.live
+        source, self.name = config.sources[name], name
+        self.by_time = config.build.by == "time"
+        self.tick = source.tick if self.by_time else Fraction(1)
+        self.bits, self.offset = source.bits, in_keys(source.offset)
+        self.wrap: int = 2**source.bits  # in ticks
+        self.wrap_keys = self.wrap * self.tick
+        self.narrow = self.wrap_keys < END and source.bits < 62
+        self._counted = sum(1 << kind for kind in source.counted)
+        self.given_offset = in_keys(source.given_offset)
+        self.disorder = None if source.disorder is None else in_keys(source.disorder)  # in keys
+        if self.disorder is None and source.live and self.by_time:
+            self.disorder = _JUMP_PICOSECONDS
+        far = self.in_ticks(_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS)
+        jump = None
+        if self.disorder is not None:
+            least = _LEAST_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS
+            jump = self.in_ticks(max(self.disorder, least))
+            jump = min(jump, self.wrap // 8) if source.disorder is None else jump
+        self.limits = Limits(
+            source.bits,
+            far,
+            jump,
+            None if self.disorder is None else self.in_ticks(self.disorder),
+            self.in_ticks(in_keys(source.max_gap or 0)),
+            self.ticks(START + _MARGIN_KEYS),
+            self.ticks(END - _MARGIN_KEYS),
+            strays_recur=self.by_time,
+            lone_first=self.in_ticks(_LONE_FIRST_PICOSECONDS) if self.by_time else far,
+        )
 
-    @property
-    def last(self) -> int:
-        return self._key(self._now["last"])
+    def key(self, ticks: int) -> int:
+        return floor(int(ticks) * self.tick) + self.offset
 
-    @property
-    def top(self) -> int:
-        return self._key(self._now["top"])
+    def keys(self, ticks: I64) -> I64:
+        """The array is changed in place."""
+        if self.tick != 1 or self.offset:
+            _scale(ticks, *self.tick.as_integer_ratio(), self.offset)
+        return ticks
 
-    @property
-    def bottom(self) -> int:
-        return self._key(self._now["bottom"])
+    def ticks(self, key: int) -> int:
+        return max(-END, min((key - self.offset) // self.tick, END))
 
-    @property
-    def worst(self) -> int:
-        """The furthest that a row was behind an earlier one."""
-        return floor(int(self._now["worst"]) * self._tick)
+    def in_ticks(self, length: float) -> int:
+        """A difference of keys."""
+        return min(int(length // self.tick), 2**62)
 
-    @property
-    def pending(self) -> int | None:
-        """The key of a last row that jumped, while no other has confirmed it."""
-        return self._key(self._now["pending"]) if self._now["is_pending"] else None
-
-    def save(self) -> list[int]:
-        return list(self._now.item())
-
-    def restore(self, saved: list[int]) -> None:
-        self._state[0] = tuple(saved)
-
-    def first_value(self, rows: Rows, insist: bool) -> int | None:
-        """Where the counter starts, going by its first rows, one of which may be wild."""
-        raw = rows.key
-        if rows.triggered:
-            physics = (rows.data["kind"] == PHYSICS) & (rows.data["mark"] & FOLLOWS == 0)
-            raw = raw[physics] if physics.any() or not insist else raw
-        values = [v if self._bits == 64 else v % 2**self._bits for v in raw[:4].tolist()]
-        if not values:
+    def counted(self, rows: Rows) -> I64 | None:
+        """The rows that this counter numbers, or None for all. The others count on their own."""
+        if not rows.triggered or _all_counted(np.ascontiguousarray(rows.data), self._counted):
             return None
-        steps = [abs(self._nearest(b, a) - a) for a, b in pairwise(values)]
-        wild = len(steps) > 1 and steps[0] > max(self._now["jump"], 1000 * max(steps[1:]))
-        first: int = values[1 if wild else 0]
-        if not self._now["least"] <= first <= self._now["most"]:
+        return np.flatnonzero(self._counted >> rows.data["kind"].astype(np.int64) & 1)
+
+    def readings(self, rows: Rows) -> I64:
+        counted = self.counted(rows)
+        return rows.key if counted is None else rows.key[counted]
+
+    def first_value(self, readings: I64) -> int:
+        """Where the counter starts. Raises RunError if keys do not reach there."""
+        first, _ = first_value(readings, self.limits)
+        if not self.limits.least <= first <= self.limits.most:
             raise RunError(
-                f"source {self._name} starts at {first} ticks, beyond the 100 days that keys "
+                f"source {self.name} starts at {first} ticks, beyond the 100 days that keys "
                 "reach; check its `tick`, or set its `origin`"
             )
         return first
 
-    def first_key(self, value: int) -> int:
-        return self._key(value)
+    def placed(self, first: int, anchor: int, anchor_wrap: Fraction) -> int:
+        """The `first` value, with the wraps before it that suit the first key of the run.
 
-    def start(self, value: int, anchor: int, anchor_span: Fraction) -> None:
-        """Start at `value`, in the turn of the counter that suits the other sources.
-
-        A counter as wide as the anchor's counts from the same zero, unless one has just wrapped.
+        Sources that begin about together are taken to do so. Otherwise a counter has not wrapped
+        yet, unless a wider one shows that it must have. An `offset` of about a wrap or more is
+        the user's own count of the wraps.
         """
-        target, span = self._ticks(anchor), 2**self._bits
-        nearest = self._nearest(value, target)
-        if span * self._tick < anchor_span or 8 * abs(nearest - target) < span:
-            value = nearest
-        self._now["last"] = self._now["top"] = self._now["bottom"] = value
-
-    def start_at(self, key: int) -> None:
-        self._now["last"] = self._now["top"] = self._now["bottom"] = self._ticks(key)
-
-    def expect(self, value: int, key: int, slack: int) -> None:
-        """Take the next `value` in the turn that is nearest to `key`.
-
-        Unless it misses that by over `slack`, and follows the last more closely: then its rows
-        were only held up on their way.
-        """
-        last = int(self._now["last"])
-        due = max(self._ticks(key), last)
-        miss, step = (abs(self._nearest(value, near) - near) for near in (due, last))
-        if miss <= step or miss * self._tick <= slack:
-            self._now["last"] = due
-
-    def go_on_at(self, key: int) -> None:
-        """Take the next value in the turn that is nearest to `key`."""
-        self._now["last"], self._now["is_pending"] = self._ticks(key), False
-
-    def catch_up(self, key: int) -> None:
-        """Other sources have come to `key`, so this counter has too, whatever it was last."""
-        ticks = max(self._ticks(key), self._now["top"])
-        self._now["last"] = self._now["top"] = ticks
-
-    def keys(self, rows: Rows, lowest: int) -> tuple[I64, U8 | None, bool]:
-        """The keys, the verdicts unless all are good, and whether the keys are in order."""
-        fragments = np.ascontiguousarray(rows.data) if rows.triggered else _NO_FRAGMENTS
-        raw, key = np.ascontiguousarray(rows.key), np.empty(len(rows), np.int64)
-        if steady(raw, fragments, self._state, key):
-            return key, None, True
-        verdict = np.zeros(len(rows), np.uint8)
-        doubtful, ordered = unwrap(raw, fragments, self._state, lowest, key, verdict)
-        return key, verdict if doubtful else None, ordered
-
-    def _key(self, ticks: int) -> int:
-        return floor(int(ticks) * self._tick) + self._offset
-
-    def _ticks(self, key: int) -> int:
-        return max(-END, min((key - self._offset) // self._tick, END))
-
-    def _nearest(self, value: int, target: int) -> int:
-        half: int = 2 ** (self._bits - 1)
-        return target + (value - target + half) % (2 * half) - half
+        target = self.ticks(anchor)
+        closest = nearest(first, target, self.bits)
+        together = 8 * abs(closest - target) < self.wrap
+        wrapped = self.wrap_keys < anchor_wrap and not 0 <= target < self.wrap
+        counted = 8 * abs(self.given_offset) >= 7 * self.wrap_keys
+        return closest if (together or wrapped) and not counted else first

@@ -54,6 +54,8 @@ class Decoded:
     flaws: tuple[Flaw, ...] = ()
     lost: int = 0  # buffers or datagrams that their numbering shows to be missing
     notes: tuple[str, ...] = ()  # warnings for the summary
+    resets: tuple[int, ...] = ()  # the rows before which the front end has reset its counter
+    gaps: tuple[str, ...] = ()  # of a live stream: losses of unknown size
 
 
 class Decoder(Protocol):

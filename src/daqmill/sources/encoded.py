@@ -2,6 +2,8 @@
 
 import logging
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -24,6 +26,8 @@ from daqmill.sources.stream import StreamReader
 _log = logging.getLogger(__name__)
 
 HEAD_BYTES = 64 << 10
+# A read may give only a header, or the end of an event from the file before.
+_HEAD_READS = 4
 
 
 class EncodedSource(Source):
@@ -49,6 +53,8 @@ class EncodedSource(Source):
     takes_datagrams: ClassVar[bool] = False
     # Whether the format has marks by which it finds its next record from anywhere.
     marked: ClassVar[bool] = True
+    # Whether the keys in a file are the same, whichever files are read before it.
+    keys_stand_alone: ClassVar[bool] = False
 
     def recognise(self, head: Window, state: Any) -> Any:
         """Check the start of a file before the run, and return the state that `empty` needs.
@@ -204,10 +210,23 @@ class EncodedSource(Source):
             f"set origin = {day}"
         )
 
+    def heads(self) -> Iterator[tuple[Path, Rows]]:
+        """The first rows of each file, if their keys do not depend on the files before."""
+        paths = self.input_files() if self.keys_stand_alone else []
+        state = self._survey(paths) if len(paths) > 1 else None
+        for path in paths if len(paths) > 1 else ():
+            rows, at = self.empty(state), {"file": str(path), "offset": 0, "done": False}
+            with closing(files.FileReader([path], self, state, at | {"state": state})) as reader:
+                for _ in range(_HEAD_READS):
+                    rows = rows if len(rows) else reader.read(HEAD_BYTES).rows
+            yield path, rows
+
     def _first_stamp(self, paths: list[Path], state: Any) -> int | None:
         """The median of the first few, in case one is wild."""
         reader = files.FileReader(paths, self, state, None)
-        keys = [key for _ in range(4) for key in reader.read(HEAD_BYTES).rows.key[:5].tolist()]
+        keys = [
+            key for _ in range(_HEAD_READS) for key in reader.read(HEAD_BYTES).rows.key[:5].tolist()
+        ]
         reader.close()
         return sorted(keys)[len(keys) // 2] if keys else None
 

@@ -167,6 +167,7 @@ class FileReader:
             damage=damage,
             lost=decoded.lost,
             notes=decoded.notes,
+            resets=decoded.resets,
         )
 
     def _decode(self, content: _Plain | _Gzipped, size: int) -> tuple[Window, Decoded]:

@@ -24,6 +24,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 
 
 class Link(Protocol):
+    """One that has to be connected says in an attribute `trouble` why it is not."""
+
     def receive(self, into: memoryview, seconds: float) -> int | None:
         """How many bytes came within `seconds`: None if none, and 0 if the stream has ended.
 
@@ -84,6 +86,7 @@ class Pipe:
 
 class _Tcp:
     connection: socket.socket | None = None
+    trouble = ""
 
     def _connect(self, seconds: float) -> socket.socket | None:
         raise NotImplementedError
@@ -92,6 +95,7 @@ class _Tcp:
         if self.connection is None:
             self.connection = connection = self._connect(seconds)
             if connection is not None:
+                self.trouble = ""
                 connection.setblocking(False)
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 for name, value in _KEEPALIVE.items():
@@ -114,6 +118,7 @@ class TcpServer(_Tcp):
     def __init__(self, address: Address) -> None:
         self._listener = address.bind(socket.SOCK_STREAM)
         self._listener.setblocking(False)
+        self.trouble = "no sender has connected"
 
     def _connect(self, seconds: float) -> socket.socket | None:
         if ready(self._listener.fileno(), seconds):
@@ -133,6 +138,7 @@ class TcpClient(_Tcp):
         self._address, self._places = address, address.resolve(socket.SOCK_STREAM)
         self._attempt: socket.socket | None = None
         self._began, self._failures = -_RETRY_SECONDS, 0
+        self.trouble = "cannot be reached: no answer"
 
     def _connect(self, seconds: float) -> socket.socket | None:
         code = errno.EINPROGRESS
@@ -157,7 +163,7 @@ class TcpClient(_Tcp):
             self._failures = 0
             return attempt
         attempt.close()
-        self._failures += 1
+        self._failures, self.trouble = self._failures + 1, f"cannot be reached: {os.strerror(code)}"
         if self._failures == len(self._places):
             _log.warning("%s: %s; trying on", self._address, os.strerror(code))
         return None

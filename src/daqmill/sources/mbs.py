@@ -25,6 +25,10 @@ class MbsClient:
         self._address, self._tcp = address, TcpClient(address)
         self._reset()
 
+    @property
+    def trouble(self) -> str:
+        return self._tcp.trouble or ("" if self._per_stream else "the server takes no client")
+
     def _reset(self) -> None:
         self._greeting, self._header = b"", b""
         self._order = "<"

@@ -2,16 +2,14 @@
 
 import time
 from contextlib import ExitStack, closing
-from fractions import Fraction
 
 import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.kernel import I64
-from daqmill.rows import START
+from daqmill.sources.confirm import BREAK, Confirm
 from daqmill.sources.counter import Counter
 from daqmill.sources.source import in_keys
-from daqmill.sources.unwrap import GOOD
 
 _ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
 # Hits are compared with so many of the other source's, before and after; the further, the fewer.
@@ -95,20 +93,22 @@ def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, in
 def _samples(config: Config) -> dict[str, I64]:
     """The first keys of every source, sorted. Live sources are read side by side."""
     counters = {name: Counter(config, name) for name in config.sources}
-    keys: dict[str, list[I64]] = {name: [] for name in config.sources}
+    raw: dict[str, list[I64]] = {name: [] for name in config.sources}
     with ExitStack() as stack:
         readers = {n: stack.enter_context(closing(s.open())) for n, s in config.sources.items()}
         deadline = time.monotonic() + _SECONDS
         while readers:
             for name, reader in list(readers.items()):
-                chunk, counter = reader.read(_CHUNK_BYTES), counters[name]
-                if len(chunk.rows):
-                    if not keys[name]:
-                        value = counter.first_value(chunk.rows, insist=True) or 0
-                        counter.start(value, counter.first_key(value), Fraction(0))
-                    key, verdict, _ = counter.keys(chunk.rows, START)
-                    keys[name].append(key if verdict is None else key[verdict == GOOD])
+                chunk = reader.read(_CHUNK_BYTES)
+                raw[name].append(counters[name].readings(chunk.rows))
                 late = config.sources[name].live and time.monotonic() > deadline
-                if chunk.last or late or sum(map(len, keys[name])) > _ROWS:
+                if chunk.last or late or sum(map(len, raw[name])) > _ROWS:
                     del readers[name]
-    return {name: np.sort(np.concatenate([np.empty(0, np.int64), *k])) for name, k in keys.items()}
+    return {name: _believed(counters[name], np.concatenate(raw[name])) for name in raw}
+
+
+def _believed(counter: Counter, raw: I64) -> I64:
+    if len(raw):
+        counter.first_value(raw)
+    values, verdicts = Confirm(counter.limits).feed(raw, final=True)
+    return np.sort(counter.keys(values[verdicts <= BREAK]))

@@ -1,63 +1,70 @@
-"""What the numbering of datagrams shows: which never came, and which came twice."""
+"""What the numbering of datagrams shows: how many never came, and which came twice."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from daqmill.kernel import I64, U8, Bool, Out, kernel
+from daqmill.sources.confirm import BREAK, Confirm, Limits
 
-# A number less than this far behind the highest may have been overtaken.
-_RECENT = 64
-# What is known of a recent number, if not the checksum of its datagram.
-_ABSENT, _UNKNOWN = -1, -2
+# A copy of a datagram is recognised among so many earlier ones.
+_RECENT_DATAGRAMS = 64
 # A wider number that goes back has not run through half its range unseen: its sender restarted.
 _NARROW_BITS = 16
-# A number that goes far back is believed if the next is at most this far beyond it.
-_BORNE_OUT = 8
+_NO_NUMBERS = np.empty(0, np.int64)
 
 
 def follow(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, Any]:
     """How many more are lost, which are copies of earlier ones, and the state for the next call.
 
-    One that was counted as lost is taken off again when it comes, so the count may be negative.
+    Lost are as many as the numbers have advanced, less the datagrams that came. So one with a
+    corrupt number is no loss, and a late one makes the count negative. The state is JSON.
     """
-    bits = min(bits, 62)
-    first = [int(numbers[0]) - 1, _ABSENT] + [_UNKNOWN] * min(_RECENT, 2 ** (bits - 1))
-    known, copies = np.array(state or first, np.int64), np.zeros(len(numbers), np.bool_)
-    return _follow(numbers, sums, bits, known, copies), copies, known.tolist()
+    bits = min(bits, 61)
+    numbers, copies = numbers & 2**bits - 1, np.zeros(len(numbers), np.bool_)
+    recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
+    if not isinstance(state, dict):
+        state = {"recent": recent, "confirm": None, "count": [None, 0], "lost": 0}
+    known = np.array(state["recent"], np.int64)
+    _find_copies(numbers, sums, known, copies)
+    confirm = Confirm(Limits(bits, far=1, jump=1), state["confirm"])
+    count = _count(*confirm.feed(numbers[~copies], overdue=2**62), bits, *state["count"])
+    saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
+    # There may never be another call, so the latest jump counts as soon as one number follows it.
+    so_far = count
+    if confirm.waiting > 1:
+        so_far = _count(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, *count)
+    lost = max(so_far[1], 0)
+    now = {"recent": known.tolist(), "confirm": saved, "count": list(count), "lost": lost}
+    return lost - state["lost"], copies, now
+
+
+def _count(
+    values: I64, verdicts: U8, bits: int, top: int | None, lost: int
+) -> tuple[int | None, int]:
+    """The highest number and the count of lost datagrams, after those with these values."""
+    lost, breaks = lost - len(values), np.flatnonzero(verdicts == BREAK)
+    for part, verdict in zip(np.split(values, breaks), np.split(verdicts, breaks), strict=True):
+        if not len(believed := part[verdict <= BREAK]):
+            continue
+        first = int(believed[0])
+        if top is None:
+            top = int(believed.min()) - 1
+        elif verdict[0] == BREAK and (first % 2**bits <= 1 or bits > _NARROW_BITS):
+            top = first - max(first % 2**bits, 1)  # the sender counts from 0 or 1 again
+        lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
+    return top, lost
 
 
 @kernel
-def _go_to(number: int, skipped: int, recent: Out[I64]) -> int:
-    for back in range(min(skipped, len(recent))):
-        recent[(number - 1 - back) % len(recent)] = _ABSENT
-    recent[number % len(recent)] = _UNKNOWN
-    return skipped
-
-
-@kernel
-def _follow(numbers: I64, sums: I64, bits: int, known: Out[I64], copies: Out[Bool]) -> int:
-    """`known` has the highest number, one that went back, and a ring of the recent ones."""
-    highest, stray, recent, mask, lost = known[0], known[1], known[2:], (1 << bits) - 1, 0
+def _find_copies(numbers: I64, sums: I64, recent: Out[I64], copies: Out[Bool]) -> None:
+    """`recent` is a ring of pairs: a number, and the checksum of its datagram."""
+    places = len(recent) // 2
     for i in range(len(numbers)):
-        number = numbers[i] & mask
-        slot, onward = number % len(recent), (number - highest - 1) & mask
-        if stray >= 0 and 0 < (number - stray) & mask <= min(_BORNE_OUT, onward):
-            restarted = stray <= 1 or bits > _NARROW_BITS
-            recent[:] = _UNKNOWN
-            skipped = max(stray - 1, 0) if restarted else (stray - highest - 1) & mask
-            lost, highest = lost + _go_to(stray, skipped, recent), stray
-        ahead, behind, stray = (number - highest) & mask, (highest - number) & mask, _ABSENT
-        if behind < len(recent) and (recent[slot] < 0 or recent[slot] == sums[i]):
-            lost -= recent[slot] == _ABSENT
-            copies[i], recent[slot] = recent[slot] >= 0, sums[i]
-        elif 0 < ahead <= behind:
-            lost, highest = lost + _go_to(number, ahead - 1, recent), number
-            recent[slot] = sums[i]
-        else:
-            stray = number
-    known[0], known[1] = highest, stray
-    return lost
+        at = 2 * (numbers[i] % places)
+        copies[i] = recent[at] == numbers[i] and recent[at + 1] == sums[i]
+        recent[at], recent[at + 1] = numbers[i], sums[i]
 
 
 @kernel

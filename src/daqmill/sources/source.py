@@ -19,9 +19,12 @@ from pydantic import (
 
 from daqmill.config.section import AnyCase, Name, Section
 from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds, time_text
+from daqmill.kernel import Bool
 from daqmill.rows import Kind, Rows
 from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
 
+# What a connection may hold: Linux gives each of its two ends a buffer of up to 16 MiB.
+STREAM_BACKLOG_BYTES = 32 << 20
 # Taken once, so that setting the system's clock moves nothing.
 _BOOTED = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
@@ -46,6 +49,9 @@ class Chunk:
     lost: int = 0  # datagrams or buffers known to be lost before they arrived
     gaps: tuple[str, ...] = ()  # losses of unknown size, such as a broken connection
     notes: tuple[str, ...] = ()  # warnings for the summary, which has each once; they are no harm
+    resets: tuple[int, ...] = ()  # the rows before which the front end has reset its counter
+    down: str = ""  # why a live source is not connected after this read, with its address
+    backlog: int = 0  # if more was waiting at a live source than was read: how many bytes at most
 
 
 class Reader(Protocol):
@@ -85,6 +91,9 @@ class Source(Section):
     disorder: int | str | None = None
     """How far out of order rows may be: a time, or an integer when building by number. By default,
     half the `buffer` for a file, and 1 s for a live source."""
+    max_gap: int | str | None = None
+    """The longest time or range of numbers without a row. A longer step is taken for a reset. By
+    default, half the range of a counter that wraps."""
     collection: Name | None = None
     """The collection that the rows go to; `hits` or `fragments` by default."""
     buffer: Size | None = None
@@ -111,7 +120,7 @@ class Source(Section):
         self.set_defaults()
         self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
 
-    @field_validator("offset", "disorder")
+    @field_validator("offset", "disorder", "max_gap")
     @classmethod
     def _in_keys(cls, value: int | str | None, info: ValidationInfo) -> int | str | None:
         if value is None or value == 0:
@@ -122,7 +131,7 @@ class Source(Section):
             raise ValueError(f"{value!r} must be an integer when building by number")
         else:
             keys = value
-        if keys < 0 and info.field_name == "disorder":
+        if keys < 0 and info.field_name != "offset":
             raise ValueError("must not be negative")
         return value
 
@@ -138,6 +147,17 @@ class Source(Section):
         if self.only_by not in (None, self._by):
             keys = "time stamps" if self.only_by == "number" else "trigger numbers"
             raise ValueError(f'format {self.format} has no {keys}; set build.by = "{self.only_by}"')
+        return self
+
+    @model_validator(mode="after")
+    def _gap_is_within_a_wrap(self) -> Self:
+        wrap = 2**self.bits * (self.tick if self._by == "time" else 1)
+        if self.max_gap and in_keys(self.max_gap) + in_keys(self.disorder or 0) >= wrap:
+            size = f"{float(wrap / SECOND):.4g} s" if self._by == "time" else wrap
+            raise ValueError(
+                f"max_gap and disorder together must be below the counter's range of {size}, "
+                "since it cannot show a longer gap"
+            )
         return self
 
     @model_validator(mode="after")
@@ -174,8 +194,13 @@ class Source(Section):
         """Whether the data can be read only once."""
         return False
 
+    @property
+    def finite(self) -> bool:
+        """Whether it can be read to its end, so that a run that stops earlier is not whole."""
+        return not self.live
+
     def now(self) -> float:
-        """The wall clock, in seconds, against which a live source's counter turns."""
+        """The wall clock, in seconds, against which a live source's counter is checked."""
         return _BOOTED + time.clock_gettime(time.CLOCK_BOOTTIME)
 
     @property
@@ -222,6 +247,10 @@ class Source(Section):
         missing or of another format. It opens no connection.
         """
 
+    def losses(self, rows: Rows) -> tuple[Bool, str] | None:
+        """If the format flags rows before which the front end lost others: those, and the cause."""
+        return None
+
     def input_files(self) -> list[Path]:
         """The files that a reader opened now would read. They must not change during a run."""
         return []
@@ -237,5 +266,5 @@ class Source(Section):
 
 
 def in_keys(value: int | str) -> int:
-    """A source's `offset` or `disorder` as a difference of keys."""
+    """A source's `offset`, `disorder` or `max_gap` as a difference of keys."""
     return picoseconds(value) if isinstance(value, str) else value

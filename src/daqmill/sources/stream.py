@@ -8,7 +8,7 @@ import numpy as np
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoder, Window, damage_of, step
 from daqmill.sources.links import Link
-from daqmill.sources.source import Chunk, Damage
+from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Damage
 
 WAIT_SECONDS = 0.025
 
@@ -33,7 +33,9 @@ class StreamReader:
         self._fresh = False  # the decoder has not yet given up on those bytes
         self._ended = False
         self._notes: tuple[str, ...] = ()
-        self._resumed: tuple[str, ...] = ()  # the gap to report if another stream follows
+        self._resets: tuple[int, ...] = ()
+        self._closed = ""  # how the last stream ended, until another brings data
+        self._dry = True  # the link had nothing at some moment of the latest fill
 
     def read(self, size: int) -> Chunk:
         rows, damage, lost = self._decode(0)
@@ -45,9 +47,21 @@ class StreamReader:
             self._link.drop()
             self._buffer, self._ended, self._fresh = np.empty(0, np.uint8), False, False
             self._start = self._stop = self._offset = 0
-        gaps, notes, self._gaps, self._notes = self._gaps, self._notes, (), ()
-        last = over and not self._reconnect
-        return Chunk(rows, {"state": self._state}, last, None, damage, lost, gaps, notes)
+        trouble = getattr(self._link, "trouble", "")
+        chunk = Chunk(
+            rows,
+            {"state": self._state},
+            last=over and not self._reconnect,
+            damage=damage,
+            lost=lost,
+            gaps=self._gaps,
+            notes=self._notes,
+            resets=self._resets,
+            down=self._closed or (trouble and f"{self._where}: {trouble}"),
+            backlog=0 if self._dry else STREAM_BACKLOG_BYTES,
+        )
+        self._gaps, self._notes, self._resets = (), (), ()
+        return chunk
 
     def finish(self) -> bool:
         """End the stream here, so that the bytes in hand give their rows or are set aside."""
@@ -67,6 +81,7 @@ class StreamReader:
             rows, self._state = decoded.rows if len(decoded.rows) else rows, decoded.state
             damage = damage_of(decoded, window.data, self._where, self._offset)
             lost, self._notes = lost + decoded.lost, self._notes + decoded.notes
+            self._resets, self._gaps = decoded.resets, self._gaps + decoded.gaps
             self._start, self._offset = self._start + decoded.used, self._offset + decoded.used
         return rows, damage, lost
 
@@ -76,22 +91,28 @@ class StreamReader:
             self._buffer = np.empty(2 * len(held) + size, np.uint8)
             self._buffer[: len(held)] = held
             self._start, self._stop = 0, len(held)
-        room = self._buffer.data
+        room, self._dry = self._buffer.data, False
         while self._stop < len(room) and (seconds := deadline - time.monotonic()) > 0:
             try:
-                count = self._link.receive(room[self._stop :], seconds)
+                count = self._link.receive(room[self._stop :], 0)
+                if count is None:
+                    self._dry, count = True, self._link.receive(room[self._stop :], seconds)
             except OSError as error:
-                self._gaps += (f"{self._where}: broke off: {error.strerror}",)
-                self._ended = self._fresh = True
+                self._end(f"{self._where}: broke off: {error.strerror}", broken=True)
                 return
             if count == 0:
-                if self._offset or self._stop:
-                    self._resumed = (f"{self._where}: was closed, and then began again",)
-                self._ended = self._fresh = True
+                self._end(f"{self._where}: the sender closed the connection", broken=False)
                 return
             if count:
-                self._stop, self._fresh = self._stop + count, True
-                self._gaps, self._resumed = self._gaps + self._resumed, ()
+                self._stop, self._fresh, self._closed = self._stop + count, True, ""
+
+    def _end(self, how: str, broken: bool) -> None:
+        """A stream that is closed ends its source as a file does, unless more are expected."""
+        self._ended = self._fresh = self._dry = True
+        if self._reconnect:
+            self._closed = self._closed or how
+        elif broken:
+            self._gaps += (how,)
 
     def close(self) -> None:
         self._link.close()

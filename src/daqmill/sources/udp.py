@@ -26,7 +26,8 @@ _RING_DATAGRAMS = 1 << 18
 _DATAGRAM_BYTES = 1 << 16
 _SOCKET_BYTES = 64 << 20  # the kernel gives at most net.core.rmem_max
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
-_SO_MEMINFO, _DROPS = 55, 8  # Linux's option, and the place of the drop count in its answer
+# Linux's option, and where its answer has the bytes that wait and the datagrams that were dropped.
+_SO_MEMINFO, _QUEUED, _DROPS = 55, 0, 8
 
 # What the two threads share: how many datagrams each is done with, and the order to stop.
 _RECEIVED, _TAKEN, _STOP = range(3)
@@ -116,21 +117,29 @@ class UdpReader:
         _log.info("listening on %s%s", self._where, reach if local else "")
 
     def read(self, size: int) -> Chunk:
-        if not len(waiting := self._waiting()) or self._sizes[waiting].sum() < size:
+        behind = self._sizes[waiting := self._waiting()].sum() >= size
+        behind |= len(waiting) > _RING_DATAGRAMS // 2
+        if not behind:
             time.sleep(WAIT_SECONDS)
             waiting = self._waiting()
         chunk = self._decode(waiting, size) if len(waiting) else Chunk(self._none, None)
         # What the kernel drops also leaves a hole in the sequence numbers, if there are any.
-        dropped, before = self._dropped(), self._lost
-        self._lost = max(self._skipped, dropped, before)
-        notes = chunk.notes + (self._small_buffer() if dropped and self._lost > before else ())
+        dropped, before = self._socket_counts()[_DROPS], self._lost
+        self._lost = max(self._skipped, dropped)
+        advice = self._small_buffer() if dropped and self._lost > before else ()
         gaps, self._gaps = self._gaps, ()
         if chunk.damage:
             self._warn_once("damage", chunk.damage[0].detail)
-        for note in notes:
+        for note in advice:
             self._warn_once(note, f"{self._where}: {note}")
-        position = {"state": self._state}
-        return replace(chunk, position=position, lost=self._lost - before, gaps=gaps, notes=notes)
+        return replace(
+            chunk,
+            position={"state": self._state},
+            lost=self._lost - before,
+            gaps=gaps,
+            notes=chunk.notes + advice,
+            backlog=_RING_BYTES + self._socket_counts()[_QUEUED] if behind else 0,
+        )
 
     def _decode(self, waiting: I64, size: int) -> Chunk:
         bounds = np.append(0, np.cumsum(self._sizes[waiting]))
@@ -144,7 +153,7 @@ class UdpReader:
         damage = damage_of(decoded, data, self._where, self._offset)
         self._state, self._offset = decoded.state, self._offset + len(data)
         self._skipped += decoded.lost
-        return Chunk(decoded.rows, None, damage=damage, notes=decoded.notes)
+        return Chunk(decoded.rows, None, damage=damage, notes=decoded.notes, resets=decoded.resets)
 
     def _warn_once(self, cause: str, text: str) -> None:
         """The summary comes too late for someone who watches a board give no events."""
@@ -163,11 +172,11 @@ class UdpReader:
     def _waiting(self) -> I64:
         return np.arange(self._taken, _exchange(self._shared, self._taken)) % _RING_DATAGRAMS
 
-    def _dropped(self) -> int:
+    def _socket_counts(self) -> list[int]:
         if sys.platform != "linux":
-            return 0
+            return [0] * (_DROPS + 1)
         counts = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 4 * (_DROPS + 1))
-        return int(np.frombuffer(counts, np.uint32)[_DROPS])
+        return list(np.frombuffer(counts, np.uint32).tolist())
 
     def close(self) -> None:
         self._shared[_STOP] = 1

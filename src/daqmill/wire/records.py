@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from daqmill.wire import codec
 from daqmill.wire.messages_pb2 import Payload
 
-VERSION = 1
+VERSION = 2
 # A mark, the version, and the sizes of the description and the frames.
 _HEAD = struct.Struct("<3sBIQ")
 _MAX_BYTES = 1 << 32
@@ -32,8 +32,8 @@ def read(file: IO[bytes]) -> Any:
     if (start := _exactly(file, _HEAD.size)) == END_MARK:
         raise EOFError
     mark, version, head, size = _HEAD.unpack(start)
-    if (mark, version) != (b"DQM", VERSION) or head + size > _MAX_BYTES:
-        raise codec.Corrupt(f"not a record of version {VERSION}")
+    if mark != b"DQM" or not 1 <= version <= VERSION or head + size > _MAX_BYTES:
+        raise codec.Corrupt(f"not a record of version {VERSION} or earlier")
     try:
         description = Payload.FromString(_exactly(file, head))
     except DecodeError as error:

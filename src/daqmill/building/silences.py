@@ -1,0 +1,154 @@
+"""Which silences are outages, when building by time. Files and live sources have the same rule.
+
+A silence is an outage while another source keeps a tenth of its usual rate, for so long that both
+should have given many hits. Otherwise there is no beam, or the source is just slow.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daqmill.kernel import I64
+from daqmill.rows import START
+from daqmill.sources.decoder import runs
+
+Range: TypeAlias = tuple[int, int]  # of keys: from the first up to the second
+
+# A rate is known from so many hits, to about a quarter.
+STEADY_HITS = 20
+# Twice that, since a change of rate is placed only to within so many hits.
+_MISSED_HITS = 2 * STEADY_HITS
+_SHARE_OF_USUAL_RATE = 0.1
+# A source that begins late is judged by its rate over so many hits.
+_FIRST_HITS = 5 * STEADY_HITS
+# The hits of one particle lie this close, so an event just before a source's return may have it.
+_PARTICLE_PICOSECONDS = 10**6
+# The sources that a silence is held against are the busiest ones. More would add little.
+_WITNESSES = 4
+# Beside those in a slice, so many points before and after it, and at the start, are kept.
+_KEPT_POINTS = 64
+
+# Where a source's rate changes: the count of its hits by then, and the sum of each one's rate.
+POINT = np.dtype([("key", "i8"), ("count", "i8"), ("rates", "f8")])
+Points: TypeAlias = Annotated[NDArray[np.void], POINT]
+
+
+class Rates(NamedTuple):
+    """The count of a source's hits, which rises steadily between `points`."""
+
+    points: Points
+    gaps: I64  # pairs: the keys of the hits on either side
+    top: int
+
+    def near(self, start: int, end: int) -> "Rates":
+        """All that this range of keys needs."""
+        first, stop = self.points["key"].searchsorted((start, end))
+        wanted = np.arange(len(self.points))
+        around = (wanted >= first - _KEPT_POINTS) & (wanted < stop + _KEPT_POINTS)
+        overlap = (self.gaps[:, 0] < end) & (self.gaps[:, 1] > start)
+        return Rates(self.points[around | (wanted < _KEPT_POINTS)], self.gaps[overlap], self.top)
+
+    @property
+    def total(self) -> int:
+        return int(self.points["count"][-1]) if len(self.points) else 0
+
+    def count_at(self, key: Any) -> Any:
+        return np.interp(key, self.points["key"], self.points["count"], left=0)
+
+    @property
+    def settled_at(self) -> int:
+        """The key by which its rate is well known, or else its last."""
+        return int(np.interp(_FIRST_HITS, self.points["count"], self.points["key"]))
+
+    def usual(self, key: int) -> float:
+        """The rate at which its hits up to `key` came, on average; 0 if they are too few."""
+        key = max(key, self.settled_at)
+        rates = np.interp(key, self.points["key"], self.points["rates"])
+        return float(rates / max(self.count_at(key), 1))
+
+    def stretches(self, since: int, until: int, rate: float) -> Iterator[tuple[int, int, float]]:
+        """The parts of a range in which it has at least this rate, each with its count of hits."""
+        keys = self.points["key"]
+        for first, stop in runs(np.diff(self.points["count"]) >= rate * np.diff(keys)):
+            start, end = max(int(keys[first]), since), min(int(keys[stop]), until)
+            if start < end:
+                hits = float(self.count_at(end) - self.count_at(start))
+                # Its latest hits are not yet among its points.
+                yield start, min(until, self.top + 1) if end == keys[-1] else end, hits
+
+
+def witnesses(rates: Sequence[Rates]) -> list[Rates]:
+    """The sources that silences are held against, and one in case a silence is their own."""
+    heard = (each for each in rates if each.total)
+    return sorted(heard, key=lambda each: -each.total)[: _WITNESSES + 1]
+
+
+def late_start(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
+    """The outages before its first hit."""
+    if not own.total:
+        return before_first_hit(own, others, watermark)
+    first = int(own.points["key"][0]) - _PARTICLE_PICOSECONDS
+    earlier = [other for other in others if other.count_at(first) >= _MISSED_HITS]
+    return _outages(own, earlier, START, first, own.settled_at) if earlier else []
+
+
+def before_first_hit(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
+    """As long as its rate is unknown, it is missing wherever others have many hits before it."""
+    if own.total and own.usual(START):
+        return []
+    first = int(own.points["key"][0]) - _PARTICLE_PICOSECONDS if own.total else watermark
+    return _outages(None, others, START, first, START)
+
+
+def silences(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
+    """The outages after its first hit."""
+    if not own.total:
+        return []
+    gaps = np.vstack([own.gaps, [own.top, watermark]]) if own.top < watermark else own.gaps
+    found = []
+    for other in others if len(gaps) else ():
+        for before, after in gaps[np.diff(other.count_at(gaps))[:, 0] >= _MISSED_HITS].tolist():
+            until = after if before == own.top else after - _PARTICLE_PICOSECONDS
+            found += _outages(own, [other], before + 1, until, before)
+    return joined(found)
+
+
+def _outages(
+    own: Rates | None, others: Sequence[Rates], since: int, until: int, usual_at: int
+) -> list[Range]:
+    """The parts of a silence in which others went on at the rates that they had at `usual_at`."""
+    found = []
+    for other in others:
+        usual, needed = 0.0, float(_MISSED_HITS)
+        if own is not None:
+            if not (own_rate := own.usual(usual_at)):
+                return []
+            # Where noise makes up most of its hits, the rate with beam is that beside the silence.
+            span = _MISSED_HITS / own_rate
+            beside = other.count_at(usual_at) - other.count_at(usual_at - span)
+            usual = max(other.usual(usual_at), beside / span * (beside >= STEADY_HITS))
+            needed *= max(usual / own_rate, 1)
+        stretches = other.stretches(since, until, _SHARE_OF_USUAL_RATE * usual)
+        found += [(first, stop) for first, stop, hits in stretches if hits >= needed]
+    return joined(found)
+
+
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """The same keys, in as few ranges as can be, and in order."""
+    found: list[Range] = []
+    for since, until in sorted(ranges):
+        if found and since <= found[-1][1]:
+            found[-1] = (found[-1][0], max(found[-1][1], until))
+        else:
+            found.append((since, until))
+    return found
+
+
+def without(ranges: Iterable[Range], taken: Iterable[Range]) -> list[Range]:
+    left = list(ranges)
+    for start, end in taken:
+        parts = (p for a, b in left for p in ((a, min(b, start)), (max(a, end), b)))
+        left = [(since, until) for since, until in parts if since < until]
+    return left

@@ -1,0 +1,378 @@
+"""The first step from raw counters to keys: a reading that jumps needs later readings to agree.
+
+Readings wait here until enough others follow them, so the verdicts do not depend on where the
+reads of a source end.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daqmill.kernel import I64, U8, Out, inline, kernel
+
+# The verdicts on a reading. Those up to BREAK are believed.
+GOOD = 0
+JUMP = 1  # it lies far ahead, and the source goes on from there
+BREAK = 2  # the counter began again: it was reset, or paused for most of a wrap
+STRAY = 3  # it lies far behind among the earlier ones, and the source goes on where it was
+LATE = 4  # it lies behind by more than `disorder`
+WILD = 5  # it lies far from all others, and the source goes on where it was
+OUT_OF_RANGE = 6
+_UNDECIDED = 7
+
+# What is known of a reading beforehand.
+ON_TIME = 1  # it ends a silence, and its time of arrival agrees with it
+RESET = 2  # the front end says that it has reset its counter
+
+# A jump is held against so many readings, which outvote a burst of up to half as many bad ones.
+FOLLOWING_ROWS = 256
+# A live source cannot wait for all of those. So many must agree with a jump at the least.
+FEWEST_ROWS = 8
+# Boards that send one channel after another step back again within so many rows: a CAEN
+# digitizer sends up to 1,023 rows of each of its 64 channels in turn.
+_BLOCK_ROWS = 1 << 16
+# The usual size of a step is taken from so many readings at the start.
+FIRST_ROWS = 32
+# A step is ordinary up to this many times the usual size. One in 3,000 random steps is longer.
+_STEPS = 8
+# A narrow counter that goes back may have gone forward by nearly a wrap instead. Disorder is
+# assumed for single rows up to an eighth of a wrap, and for a block of rows up to a thousandth.
+_ROW_BITS, _BLOCK_BITS = 3, 10
+# A long jump lands this close to zero by chance once in 16,000 times, so it is a reset.
+_ZERO_BITS = 14
+_UNLIMITED = 2**62
+
+# All values are in ticks, unwrapped by the shortest way from `top`.
+_STATE = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            "spare_bits",  # 64 less the counter's
+            "wrap",  # the counter's range, or _UNLIMITED
+            "least",  # the values that give valid keys
+            "most",
+            "far",  # a reading that jumps further is not believed on its own
+            "jump",  # single readings may be out of order by this
+            "block",  # and whole blocks of them by this, once the source has come twice as far
+            "least_block",  # or by this at any time
+            "disorder",
+            "max_gap",
+            "strays_recur",  # far readings behind `top` are believed if there are more of them
+            "top",  # the highest and lowest believed values since the last break
+            "bottom",
+            "count",  # the believed readings since then
+            "worst",  # the furthest that a believed value was behind `top`
+            "doubted",  # the latest reading and its verdict, if it was not believed
+            "verdict",
+            "searched",  # up to this `count`, no second step back is to be found
+        )
+    ]
+)
+_State: TypeAlias = Annotated[NDArray[np.void], _STATE]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a counter is expected to do, in ticks."""
+
+    bits: int
+    far: int  # a longer step is a jump, for a source of any rate
+    jump: int | None = None  # the same for this source, if it is not to be learnt from its rows
+    disorder: int | None = None
+    max_gap: int = 0
+    least: int = -_UNLIMITED
+    most: int = _UNLIMITED
+    strays_recur: bool = False
+    lone_first: int = 0  # how long a first reading may come before the others
+
+
+@inline
+def _distance(raw: int, origin: int, spare_bits: int) -> int:
+    """The shortest way round the counter."""
+    return ((raw - origin) << spare_bits) >> spare_bits
+
+
+@inline
+def _near(state: _State) -> int:
+    """The longest step, either way, that needs no other reading to agree. It never shrinks."""
+    c = state[0]
+    block = min(c["block"], max(c["least_block"], (c["top"] - c["bottom"]) // 2))
+    return int(max(block, 2 * min(c["worst"], c["wrap"] >> _ROW_BITS + 1)))
+
+
+@kernel
+def _is_early(following: I64, value: int, top: int, near: int, spare_bits: int) -> bool:
+    """Whether the source goes on from `top`, rather than from `value`."""
+    agree = disagree = 0
+    was_behind, previous = False, value
+    for raw in following:
+        behind = _distance(raw, value, spare_bits) < -near
+        if was_behind and not behind and abs(_distance(raw, previous, spare_bits)) <= near:
+            break  # the source has come up to `value` step by step
+        # Round a narrow counter, rising readings come to lie behind without any step back.
+        behind &= was_behind or _distance(raw, previous, spare_bits) < -near
+        agree += not behind
+        disagree += behind and _distance(raw, top, spare_bits) >= 0
+        was_behind, previous = behind, raw
+    return disagree > agree or (agree == 0 and len(following) > 0)
+
+
+@kernel
+def _returns(following: I64, value: int, top: int, jump: int, spare_bits: int) -> bool:
+    """Whether the source leaps from `value` back to where it was."""
+    half, previous = (top - value) // 2, value
+    for raw in following:
+        leap = _distance(raw, previous, spare_bits) > half
+        if leap and abs(_distance(raw, top, spare_bits)) <= min(jump, half):
+            return True
+        previous = raw
+    return False
+
+
+@kernel
+def _stays(following: I64, value: int, top: int, spare_bits: int) -> bool:
+    for raw in following[:FEWEST_ROWS]:
+        if abs(_distance(raw, value, spare_bits)) >= abs(_distance(raw, top, spare_bits)):
+            return False
+    return len(following) > 0
+
+
+@kernel
+def _is_disorder(following: I64, value: int, back: int, quick: int, spare_bits: int) -> bool:
+    """Whether the source steps back again further on, or makes up `back` within `quick` rows.
+
+    A counter that was reset does neither: it covers its earlier range again, at its own pace.
+    """
+    previous = 0
+    for i, raw in enumerate(following):
+        place = _distance(raw, value, spare_bits)
+        again = back // 2 <= place <= previous - back // 4 and previous // 4 <= back
+        if again or (place >= back and i < quick):
+            return True
+        previous = place
+    return False
+
+
+@kernel
+def _judge_ahead(
+    raw: I64, value: int, near: int, hurry: bool, final: bool, state: Out[_State]
+) -> int:
+    c, following = state[0], raw[:FOLLOWING_ROWS]
+    ahead = value - c["top"]
+    enough = hurry and (len(raw) >= FEWEST_ROWS or ahead <= c["far"])
+    if len(raw) < FOLLOWING_ROWS and not (enough or final):
+        return _UNDECIDED
+    if _is_early(following, value, c["top"], near, c["spare_bits"]):
+        if ahead > c["jump"]:
+            return WILD
+        c["worst"] = max(c["worst"], ahead)  # the following rows are late, and no break
+    if ahead <= c["jump"]:
+        return GOOD
+    at_zero = value % c["wrap"] <= c["wrap"] >> _ZERO_BITS and ahead > c["wrap"] >> _ZERO_BITS // 2
+    return BREAK if at_zero or 0 < c["max_gap"] < ahead else JUMP
+
+
+@kernel
+def _judge_behind(raw: I64, value: int, hurry: bool, final: bool, state: Out[_State]) -> int:
+    c, following = state[0], raw[:FOLLOWING_ROWS]
+    top, spare_bits, span = c["top"], c["spare_bits"], c["top"] - c["bottom"]
+    back, decide = top - value, final or (hurry and len(raw) >= FEWEST_ROWS)
+    if len(raw) < FOLLOWING_ROWS and not decide:
+        return _UNDECIDED
+    returns = _returns(following, value, top, c["jump"], spare_bits)
+    sparse = float(back) * c["count"] <= _STEPS * float(span)
+    if c["wrap"] - back <= c["max_gap"] and (sparse or not returns):
+        return JUMP
+    block = not returns and _stays(following, value, top, spare_bits)
+    if not block and back <= c["jump"]:
+        return GOOD
+    otherwise = BREAK if block else STRAY if c["bottom"] - value <= c["jump"] else WILD
+    if back > c["wrap"] >> (_BLOCK_BITS if block else _ROW_BITS):
+        return otherwise
+    if c["bottom"] - value > max(span, c["jump"]):
+        return otherwise
+    if not block and (c["count"] < c["searched"] or not c["strays_recur"]):
+        return otherwise
+    # A block that lands in the later half of what was read is late, if it is short.
+    quick = int(0.75 * back * c["count"] / span) if block and back < span // 2 else 0
+    if _is_disorder(raw[:_BLOCK_ROWS], value, back, quick, spare_bits):
+        return GOOD
+    if len(raw) < _BLOCK_ROWS and not decide:
+        return _UNDECIDED
+    c["searched"] = c["count"] + _BLOCK_ROWS // 2
+    return otherwise
+
+
+@kernel
+def _ordinary(raw: I64, state: Out[_State], value: Out[I64]) -> int:
+    """Take the leading readings that need no others to agree. Returns how many those are."""
+    c = state[0]
+    top, bottom, worst, spare_bits = c["top"], c["bottom"], c["worst"], c["spare_bits"]
+    near = _near(state)
+    behind, least, most = min(near, c["disorder"]), c["least"], c["most"]
+    count = len(raw)
+    for i in range(np.uint64(len(raw))):
+        step = _distance(raw[i], top, spare_bits)
+        now = top + step
+        if step > near or step < -behind or now < least or now > most:
+            count = int(np.int64(i))
+            break
+        value[i] = now
+        top, bottom, worst = max(top, now), min(bottom, now), max(worst, -step)
+    c["top"], c["bottom"], c["worst"] = top, bottom, worst
+    c["count"] += count
+    return count
+
+
+@kernel
+def _confirm(
+    raw: I64,
+    marks: U8,
+    overdue: int,
+    final: bool,
+    state: Out[_State],
+    value: Out[I64],
+    verdict: Out[U8],
+) -> int:
+    """Fill `value` and the zeroed `verdict`, as far as can be decided. Returns how far that is."""
+    c = state[0]
+    i = marked = 0
+    while i < len(raw):
+        marked = max(marked, i) if len(marks) else len(raw)
+        while marked < len(raw) and not marks[marked]:
+            marked += 1
+        if c["verdict"] == GOOD:
+            i += _ordinary(raw[i:marked], state, value[i:])
+            if i == len(raw):
+                break
+        mark, top, near = marks[i] if i == marked else 0, c["top"], _near(state)
+        step, narrow = _distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED
+        usual = float(step) * c["count"] <= _STEPS * float(top - c["bottom"]) and c["count"] > 0
+        usual &= step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED)
+        if not c["least"] <= top + step <= c["most"]:
+            found, step = OUT_OF_RANGE, 0
+        elif c["verdict"] != GOOD and raw[i] == c["doubted"]:
+            found = c["verdict"]
+        elif mark & RESET:
+            found = BREAK
+        elif mark & ON_TIME and (step > near or (narrow and step < 0)):
+            found = JUMP
+        elif abs(step) <= near or (step > 0 and usual):
+            found = GOOD
+        elif step > 0:
+            found = _judge_ahead(raw[i + 1 :], top + step, near, i < overdue, final, state)
+        else:
+            found = _judge_behind(raw[i + 1 :], top + step, i < overdue, final, state)
+        if found == _UNDECIDED:
+            break
+        if found == GOOD and -step > c["disorder"]:
+            found = LATE
+        if JUMP <= found <= BREAK and step < 0 and narrow:
+            step += c["wrap"] * (top + step <= c["most"] - c["wrap"])
+        value[i], verdict[i] = top + step, found
+        c["doubted"], c["verdict"] = raw[i], found if found > BREAK else GOOD
+        if found == BREAK:
+            c["top"] = c["bottom"] = value[i]
+            c["count"] = c["searched"] = 0
+        if found <= BREAK:
+            c["top"], c["bottom"] = max(c["top"], value[i]), min(c["bottom"], value[i])
+            c["worst"], c["count"] = max(c["worst"], c["top"] - value[i]), c["count"] + 1
+        i += 1
+    return i
+
+
+class Confirm:
+    def __init__(self, limits: Limits, saved: dict[str, Any] | None = None) -> None:
+        self._limits, self._state = limits, np.zeros(1, _STATE)
+        self._raw, self._marks = np.empty(0, np.int64), np.empty(0, np.uint8)
+        self.first: int | None = None  # the value at which the counter starts
+        if saved is not None:
+            self._state[0], self.first = tuple(saved["state"]), saved["first"]
+            self._raw = np.array(saved["raw"], np.int64)
+            self._marks = np.array(saved["marks"], np.uint8)
+
+    def save(self) -> dict[str, Any]:
+        state = list(self._state[0].item())
+        return {"state": state, "first": self.first, "raw": self._raw, "marks": self._marks}
+
+    @property
+    def waiting(self) -> int:
+        """How many readings have no verdict yet."""
+        return len(self._raw)
+
+    @property
+    def next_value(self) -> int:
+        """That of the first reading that waits."""
+        top = int(self._state[0]["top"])
+        return nearest(int(self._raw[0]), top, self._limits.bits)
+
+    @property
+    def worst(self) -> int:
+        return int(self._state[0]["worst"])
+
+    def feed(
+        self, raw: I64, marks: U8 | None = None, overdue: int = 0, final: bool = False
+    ) -> tuple[I64, U8]:
+        """The values and verdicts of the next readings, as far as they are known now.
+
+        The first `overdue` of those that wait make do with fewer readings after them. If the call
+        is `final`, all are decided.
+        """
+        if marks is not None or len(self._marks):
+            earlier = self._marks if len(self._marks) else np.zeros(len(self._raw), np.uint8)
+            marks = np.append(earlier, np.zeros(len(raw), np.uint8) if marks is None else marks)
+        marks = self._marks if marks is None else marks
+        raw = np.append(self._raw, raw) if len(self._raw) else np.ascontiguousarray(raw)
+        if self.first is None and len(raw) and (len(raw) >= FIRST_ROWS or overdue or final):
+            self.start(*first_value(raw, self._limits))
+        value, verdict, count = np.empty(len(raw), np.int64), np.zeros(len(raw), np.uint8), 0
+        if self.first is not None:
+            count = _confirm(raw, marks, overdue, final, self._state, value, verdict)
+        self._raw, self._marks = raw[count:].copy(), marks[count:].copy()
+        return value[:count], verdict[:count]
+
+    def start(self, first: int, usual_step: int) -> None:
+        limits, now, self.first = self._limits, self._state[0], first
+        wrap = min(2**limits.bits, _UNLIMITED)
+        ordinary = min(_STEPS * usual_step, _UNLIMITED)
+        jump = limits.jump
+        if jump is None:
+            jump = min(max(limits.far, ordinary), wrap >> _ROW_BITS)
+            block, least_block = min(jump, wrap >> _BLOCK_BITS), ordinary
+        else:
+            block = least_block = jump
+        now["spare_bits"], now["wrap"], now["far"] = 64 - limits.bits, wrap, limits.far
+        now["jump"], now["block"], now["least_block"] = jump, block, min(least_block, block)
+        now["least"], now["most"], now["max_gap"] = limits.least, limits.most, limits.max_gap
+        now["disorder"] = _UNLIMITED if limits.disorder is None else limits.disorder
+        now["strays_recur"], now["top"], now["bottom"] = limits.strays_recur, first, first
+
+    def go_on(self, top: int, bottom: int, count: int, worst: int) -> None:
+        """After `start`, take up a counter that has given these values."""
+        now = self._state[0]
+        now["top"], now["bottom"], now["count"], now["worst"] = top, bottom, count, worst
+
+
+def nearest(value: int, target: int, bits: int) -> int:
+    """The value plus those whole wraps that bring it closest to `target`."""
+    half: int = 2 ** (bits - 1)
+    return target + (value - target + half) % (2 * half) - half
+
+
+def first_value(raw: I64, limits: Limits) -> tuple[int, int]:
+    """Where a counter starts, although its first readings may be wild, and its usual step."""
+    spare_bits = 64 - limits.bits
+    raw = raw[:FIRST_ROWS]
+    raw = raw[np.append(True, raw[1:] != raw[:-1])]
+    steps = (np.diff(raw) << spare_bits >> spare_bits).astype(float)
+    usual = int(np.sort(abs(steps))[(len(steps) - 1) // 2]) if len(steps) > 1 else 0
+    ahead = max(limits.far, _STEPS * usual)
+    behind = max(limits.lone_first, 1000 * usual)
+    if usual and ((steps < -ahead) | (steps > behind))[:FEWEST_ROWS].any():
+        raw = raw[: FEWEST_ROWS + 1]
+        apart = ((raw - raw[:, None]) << spare_bits >> spare_bits).astype(float)
+        from_middle = apart[np.median(abs(apart), axis=1).argmin()]
+        raw = raw[(-behind <= from_middle) & (from_middle <= ahead)]
+    return int(raw[0]) % 2**limits.bits if spare_bits else int(raw[0]), usual

@@ -1,0 +1,176 @@
+"""The three steps from raw counters to keys, as functions of the rows alone."""
+
+import random
+from collections import Counter
+from fractions import Fraction
+from math import floor
+
+import pytest
+from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.sorter import Input, Sorter
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daqmill.rows import END, Kind
+from daqmill.sources.source import Chunk
+from daqmill.wire import codec
+from tests.simulation.scripted import Clock, Readout, configure
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("sorter")
+
+
+def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
+    """With `restarts`, each chunk goes to a new sorter, which has only the stored checkpoint."""
+    config = configure(folder, by, {"a": keys} | ({} if alone else {"b": keys}))
+    sorter, steps = Sorter(config, "a", 0, None), []
+    sorter.start(None, 0, Fraction(1))
+    for index, readouts in enumerate([*chunks, []]):
+        chunk = Chunk(config.sources["a"].rows(readouts), index, index == len(chunks))
+        steps.append(sorter.feed(Input(chunk, arrival=Arrival(1) if "clock" in keys else None)))
+        if restarts:
+            sorter = Sorter(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
+    return steps
+
+
+def fates(steps):
+    """Each row's key and fate, by the index that it carries; and what else the run gets to know."""
+    found = []
+    for step in steps:
+        for run in step.runs:
+            index = run.words[run.data["start"]] if run.triggered else run.data["energy"]
+            found += [
+                (i, key, "built") for i, key in zip(index.tolist(), run.key.tolist(), strict=True)
+            ]
+        for aside in step.asides:
+            for row in aside.data.to_list():
+                found.append((row.get("energy", row.get("words", [0])[0]), row["key"], aside.cause))
+    rates = steps[-1].rates
+    return sorted(found), steps[-1].report, rates and rates.points.tolist()
+
+
+def eventful_readings(rng, by, bits):
+    """With disorder, blocks out of turn, pauses, resets, bursts of bad keys and scaler events."""
+    step, value, values = (1 if by == "number" else rng.choice([10, 10**5, 10**8])), 0, []
+    for _ in range(rng.randint(1, 6)):
+        part = [
+            value := value + rng.randint(1, 2 * step - 1) for _ in range(rng.choice([3, 40, 400]))
+        ]
+        match rng.randrange(7):
+            case 0:
+                rng.shuffle(part)
+            case 1:
+                part = part[::2] + part[1::2]
+            case 2:
+                value += rng.randrange(2 ** min(bits, 36))
+            case 3:
+                value = 0
+            case 4:
+                part += [rng.randrange(2 ** min(bits, 50)) for _ in range(rng.choice([1, 2, 12]))]
+            case 5:
+                part += [each ^ 1 << min(bits, 40) - 2 for each in part[-rng.choice([1, 2, 30]) :]]
+        values += part
+    kinds = [Kind.PHYSICS] * 30 + [Kind.SCALER]
+    return [
+        Readout(value % 2**bits, ((i,),) * rng.choice([1, 1, 2]), rng.choice(kinds), energy=i)
+        for i, value in enumerate(values)
+    ]
+
+
+@given(
+    st.sampled_from(["number", "time"]),
+    st.sampled_from([16, 32, 64]),
+    st.sampled_from([{}, {}, {"disorder": 0}, {"clock": Clock()}]),
+    st.booleans(),
+    st.integers(0, 2**32),
+)
+def test_cutting_the_same_rows_into_other_chunks_changes_nothing(
+    folder, by, bits, keys, alone, seed
+):
+    rng, keys = random.Random(seed), keys | {"bits": bits, "tick": "1 ns"}
+    script = eventful_readings(rng, by, bits)
+    whole = fates(steps_of(folder, by, keys, [script], alone))
+    assert len(whole[0]) == whole[1]["read"] >= len(script)
+    for count, restarts in (3, True), (len(script) // 8, False):
+        cuts = sorted(rng.choices(range(len(script) + 1), k=count))
+        chunks = [script[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert fates(steps_of(folder, by, keys, chunks, alone, restarts)) == whole
+
+
+@pytest.mark.parametrize("keys", [{}, {"disorder": "1 ms"}, {"clock": Clock()}])
+@pytest.mark.parametrize(("count", "cut"), [(2, 201), (2, 202), (2, 200), (40, 220)])
+@pytest.mark.parametrize("bad", [5 * 10**9, 2**50, -(10**11)])
+def test_only_the_bad_time_stamps_of_a_burst_are_set_aside(folder, keys, count, cut, bad):
+    times = [10**12 + 1000 * i + bad * (200 <= i < 200 + count) for i in range(1000 + count)]
+    script = [Readout(time, energy=i) for i, time in enumerate(times)]
+    found, report, _ = fates(
+        steps_of(folder, "time", keys | {"tick": "1 ns"}, [script[:cut], script[cut:]])
+    )
+    assert [i for i, _, fate in found if fate != "built"] == list(range(200, 200 + count))
+    assert all(key == 1000 * times[i] for i, key, fate in found if fate == "built")
+    assert not report["outages"]
+
+
+@pytest.mark.parametrize("bits", [47, 64])
+@pytest.mark.parametrize("rates", [[1, 1], [1] * 16, [100, 1], [30, 10, 1]])
+@pytest.mark.parametrize("block_seconds", [0.01, 3])
+def test_a_board_that_sends_its_channels_in_blocks_is_sorted(folder, bits, rates, block_seconds):
+    rng, block = random.Random(1), int(block_seconds * 1e9)
+    times = [
+        time
+        for turn in range(4)
+        for rate in rates
+        for time in sorted(rng.sample(range(turn * block, (turn + 1) * block), 30 * rate))
+    ]
+    script = [Readout(time, energy=i) for i, time in enumerate(times)]
+    found, report, _ = fates(steps_of(folder, "time", {"bits": bits, "tick": "1 ns"}, [script]))
+    assert found == [(i, 1000 * time, "built") for i, time in enumerate(times)]
+    assert not report["outages"]
+
+
+@given(
+    st.integers(0, 255),
+    st.lists(st.lists(st.integers(0, 100), max_size=9), max_size=9),
+    st.sampled_from([10, 16, 64]),
+    st.sampled_from(["3 ps", "125/64 ps", "25/96 ps"]),
+)
+def test_rising_counters_are_unwrapped_and_scaled_exactly(folder, first, steps, bits, tick):
+    value = first
+    values = [[first], *([value := value + step for step in chunk] for chunk in steps)]
+    chunks = [[Readout(value % 2**bits) for value in chunk] for chunk in values]
+    done = steps_of(folder, "time", {"bits": bits, "tick": tick}, chunks)
+    expected = [floor(value * Fraction(tick.split()[0])) for chunk in values for value in chunk]
+    assert [key for step in done for run in step.runs for key in run.key.tolist()] == expected
+
+
+readouts = st.builds(
+    Readout,
+    st.one_of(st.integers(0, 300), st.integers(-(2**63), 2**63 - 1)),
+    st.sampled_from([(), ((1,),), ((1,), (2, 3))]),
+    st.sampled_from([Kind.PHYSICS] * 4 + [Kind.SCALER]),
+)
+
+
+@given(
+    st.sampled_from(["number", "time"]),
+    st.sampled_from([8, 32, 64]),
+    st.sampled_from([None, 0]),
+    st.booleans(),
+    st.lists(st.lists(readouts, max_size=12), max_size=12),
+)
+def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
+    folder, by, bits, disorder, alone, chunks
+):
+    keys = {"bits": bits, "disorder": disorder, "buffer": "8 kB", "tick": "125/64 ps"}
+    watermark, rows = -END, Counter()
+    for step in steps_of(folder, by, keys, chunks, alone):
+        for run in step.runs:
+            assert watermark <= run.key[0] <= run.key[-1] < END
+            assert run.key.tolist() == sorted(run.key.tolist())
+        rows.update(built=sum(map(len, step.runs)), aside=sum(len(a.data) for a in step.asides))
+        assert rows.total() + sum(map(len, step.undecided)) == step.report["read"]
+        assert step.watermark >= watermark
+        watermark = step.watermark
+    assert (step.undecided, watermark) == ([], END)
