@@ -36,15 +36,15 @@ class Cutter:
         self._target = min(self._most, max(fit, self._target if quick else 1))
 
     def end_key(self, stop_at: int) -> int:
-        return self._edge_from(max(stop_at, self.key + 1))
+        """If all before the stop is cut already, the last slice is empty."""
+        return max(self._edge_from(stop_at), self.key)
 
     def cut(self, frontier: int, end: int, now: float) -> Cut | None:
         """The next slice, if it is due. No slice goes past `end`, and the last one ends there."""
         limit = END if frontier == END else (frontier - self._reach) // self._grid * self._grid
-        limit = min(limit, end)
         if self.finished or limit <= self.key:
             return None
-        key = limit
+        key = min(limit, end)
         while self._marks and self._marks[0][0] < key:
             mark, size = heappop(self._marks)
             self._gathered += size * (mark >= self.key)

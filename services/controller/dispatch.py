@@ -87,7 +87,7 @@ class Dispatch:
 
     def commit(self, key: int, now: float) -> list[Cut]:
         """Forget the slices below `key`, and return them."""
-        flights = [flight for flight in self._flights.values() if flight.cut.end <= key]
+        flights = [f for f in self._flights.values() if f.cut.start < key and f.cut.end <= key]
         for flight in flights:
             del self._flights[flight.cut.start]
             self.totals["slices_total"] += 1

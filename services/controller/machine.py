@@ -237,7 +237,7 @@ class Machine:
         elif self._pause_wanted != state.pauses % 2:
             self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
         elif not state.HasField("anchor"):
-            if anchor := self._sources.anchor(now, draining):
+            if anchor := self._sources.anchor(now):
                 news = pb.State(anchor=anchor)
                 self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
         elif self._committed is None:

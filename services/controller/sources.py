@@ -79,13 +79,16 @@ class Sources:
             return max(announce.stop_at for announce in latest)
         return None
 
-    def anchor(self, now: float, draining: bool) -> Anchor | None:
+    def anchor(self, now: float) -> Anchor | None:
         """The first key of the widest counter, once no source is worth waiting for."""
-        hurry = draining or any(source.latest.full for source in self._all.values())
+        hurry = any(source.latest.full for source in self._all.values())
         waited = 0.0 if self._first_seen is None else now - self._first_seen
         for name, source in self._all.items():
             settings, latest = self._config.sources[name], source.latest
-            silent = settings.live and (hurry or waited > settings.timeout / SECOND)
+            overdue = min(waited, latest.quiet) > settings.timeout / SECOND
+            silent = settings.live and (
+                overdue or latest.HasField("stop_at") or (hurry and latest.quiet)
+            )
             if not source.announced or not (latest.HasField("first") or latest.keyless or silent):
                 return None
 
@@ -110,6 +113,7 @@ class Sources:
         for name, start in starts.items():
             latest, apart = self._all[name].latest, starts[late] - start
             ended_before = latest.key == END and latest.top < starts[late]
+            ended_before &= not (latest.unkeyed or self._config.sources[name].live)
             if apart > _FAR_APART or (ended_before and latest.top > start):
                 offset = int(self._config.sources[late].offset) - apart
                 return (

@@ -83,7 +83,9 @@ def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, A
         confirm.go_on(top, bottom, read, was["worst"])
         now |= {"shift": 0, "top": top, "bottom": bottom, "count": read}
         first, last = counter.key(bottom), counter.key(top) + 1
-        points = np.array([(first, 1, 0), (last, read + 1, read * read / (last - first))], POINT)
+        points = np.array(
+            [(first, 1, 0, 0), (last, read + 1, read, read * read / (last - first))], POINT
+        )
         new |= {"confirm": confirm.save(), "rates": RateLog.after(points).save()}
         if (zero_at := (old["turns"] or {}).get("zero_at", END)) < 1e17:
             new["unwrap"]["clock"] = {"base": (zero_at, counter.ticks(0)), "checked_at": zero_at}

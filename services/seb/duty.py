@@ -134,9 +134,8 @@ class Seb(Duty):
         state, reading = self._state, self._reading
         if self._intake is None or self._busy or self._closed or state.phase == pb.State.FAILED:
             return
-        enough = self._watermark >= (
-            min(state.end + self._reach, END) if state.HasField("end") else END
-        )
+        beyond = state.end + self._reach + self._context.config.build.grid
+        enough = self._watermark >= (min(beyond, END) if state.HasField("end") else END)
         if enough and not (reading and reading.replayed):
             return
         if state.pauses % 2 and state.phase == pb.State.RUNNING:
@@ -224,6 +223,7 @@ class Seb(Duty):
             flushed=self._buffer.flushed,
             stop_at=self._stop_at,
             keyless=self._reading.keyless,
+            quiet=self._silence.quiet,
             unkeyed=bool(self._step and self._step.unkeyed),
         )
         listening = self._busy and not (self._reading.backlog or self._reading.replayed)

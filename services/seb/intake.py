@@ -116,7 +116,7 @@ class Intake:
                 chunk, self._ended = given.chunk, given.chunk.last
                 self._unsorted.append(given)
             if not self._decided:
-                self._find_first(patient=given is not None and given.floor == START)
+                self._find_first(given is not None, order.stopping)
         if self._decided and not self._started and order.anchor is not None:
             self._start(order.anchor)
         while self._started and self._unsorted:
@@ -141,14 +141,18 @@ class Intake:
     def _decided(self) -> bool:
         return self._started or self._keyless or self._first is not None
 
-    def _find_first(self, patient: bool) -> None:
+    def _find_first(self, patient: bool, stopping: bool) -> None:
         """One or two readings cannot show that the first is wild, so a few more are waited for."""
         rows = [self.template, *(given.chunk.rows for given in self._unsorted)]
         readings = np.concatenate([self._counter.readings(each)[:FIRST_ROWS] for each in rows])
         enough = self._ended or sum(len(each) > 0 for each in rows) >= _FIRST_CHUNKS
         if len(readings) >= FIRST_ROWS or (len(readings) and (enough or not patient)):
             self._first = self._counter.first_value(readings)
-        elif enough or (self._unsorted and self._unsorted[-1].floor > START):
+        elif (
+            enough
+            or any(given.floor > START for given in self._unsorted)
+            or (stopping and sum(map(len, rows)) and not patient)
+        ):
             others = np.concatenate([each.key[:FIRST_ROWS] for each in rows])
             self._first = self._counter.first_value(others) if len(others) else None
             self._keyless = self._first is None

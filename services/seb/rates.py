@@ -13,7 +13,7 @@ from daqmill.kernel import I64, Out, kernel
 from daqmill.rows import END, START
 
 _MICROSECOND_BITS = 20
-# The rate is worked out anew every 64 hits, since a division costs more than the rest.
+# The rate is worked out anew every 64 hits, unless it seems to be changing.
 _RENEW_MASK = 63
 # The rate has changed once steps that are three times too long or too short add up to this, which
 # random steps do less than once in 10^8 (a cumulative-sum test). One step this long is a gap.
@@ -25,6 +25,7 @@ _STATE = np.dtype(
         ("count", "i8"),
         ("rate", "f8"),  # 0 until it is known
         ("point", POINT),  # the latest
+        ("settled", "?"),  # the rate has been measured since the latest change
         ("slower", "f8"),  # the evidence for a lower rate, and the hit at which it begins
         ("slower_key", "i8"),
         ("slower_count", "i8"),
@@ -45,6 +46,7 @@ def _add_point(key: int, count: int, state: Out[_State], points: Out[Points], at
         return at
     if hits >= STEADY_HITS:
         last["rates"] += float(hits) * hits / (key - last["key"])
+        last["steady"] += hits
     last["key"], last["count"] = key, count
     points[at] = last
     return at + 1
@@ -82,7 +84,12 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
             else:
                 rate = (count - earlier) / (top - since)
             added, slower, faster = _add_point(top, count, state, points, added), 0.0, 0.0
-        elif seen == STEADY_HITS or seen & _RENEW_MASK == 0:
+            c["settled"] = False
+        elif seen == STEADY_HITS and not c["settled"]:
+            # These hits were held against an outdated rate, so they may hide a long step.
+            rate, c["settled"] = seen / (top - c["point"]["key"]), True
+            added = _add_point(top, count, state, points, added)
+        elif seen & _RENEW_MASK == 0 and max(slower, faster) < _FACTOR:
             rate = seen / (top - c["point"]["key"])
     c["top"], c["count"], c["rate"], c["slower"], c["faster"] = top, count, rate, slower, faster
     c["slower_key"], c["slower_count"] = slower_key, slower_count

@@ -35,7 +35,10 @@ class Silence:
         if acknowledge.lead > self._lead:
             self._lead, self._beam_until = acknowledge.lead, self._listened + _BEAM_SECONDS
         self._pressed = acknowledge.pressed
-        if acknowledge.HasField("others"):
+        # A message that was held up has an earlier key.
+        if acknowledge.HasField("others") and (
+            self._by_time or not self._others or acknowledge.others >= self._others[-1][1]
+        ):
             self._others.append((now, acknowledge.others))
         while len(self._others) > 1 and self._others[1][0] <= now - DELAY_SECONDS:
             self._others.popleft()

@@ -33,6 +33,8 @@ from .unwrap import AFTER_RESET, UNKNOWN, Unwrap
 OVERHEAD_BYTES = 1024
 # A summary lists so many of a source's notes, and places of damage.
 _LISTED = 20
+# A live board that sends one channel after another comes round within twice the default disorder.
+_BLOCK_SECONDS = 2.0
 _NOT_BORNE_OUT = "wild", "the rows around it do not bear out its key"
 _LATE = "late", "it came after later rows, by more than its source's `disorder`"
 _SET_ASIDE = {
@@ -203,9 +205,8 @@ class Sorter:
             marks[[row for row in resets if row < len(raw)]] = confirm.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
         full = sum(_share(rows) + OVERHEAD_BYTES for rows, _ in self._waiting) > self._most_waiting
-        fresh = sum(len(rows) for rows, came in self._waiting if at < came + 2 * DELAY_SECONDS)
-        overdue = max(self._confirm.waiting - fresh, 0) if arrival else 0
-        overdue = self._confirm.waiting if full else overdue
+        overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
+        overdue = (self._confirm.waiting,) * 2 if full else overdue
         final = chunk.last or given.settle or (full and self._confirm.waiting < confirm.FEWEST_ROWS)
         if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
             final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
@@ -220,6 +221,11 @@ class Sorter:
         for fault in faults:
             self._outages.add_fault(fault, self.watermark, arrival and at)
         return key, verdict
+
+    def _overdue(self, now: float, seconds: float) -> int:
+        """How many of the readings that are not yet confirmed have waited for this long."""
+        recent = sum(len(rows) for rows, came in self._waiting if now < came + seconds)
+        return max(self._confirm.waiting - recent, 0)
 
     def _decided(self, key: I64, verdict: U8) -> Iterator[tuple[Rows, U8]]:
         """The rows that these keys belong to, with those between them that are not counted."""

@@ -23,7 +23,7 @@ class Stop:
         else:
             self._dry_seconds += seconds
         spent = self._waiting_bytes is not None and self._waiting_bytes <= 0
-        if (spent or self._dry_seconds > DELAY_SECONDS) and (step or reading.first is None):
+        if (spent or self._dry_seconds > DELAY_SECONDS) and (step or not reading.unsorted):
             self._rows = step.report["read"] if step else 0
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 
 from daqmill.config.units import SECOND
 from daqmill.kernel import I64, U8
-from daqmill.sources.confirm import BREAK, GOOD, JUMP, OUT_OF_RANGE, Confirm
+from daqmill.sources.confirm import BREAK, GOOD, JUMP, OUT_OF_RANGE, Confirm, is_near_zero
 from daqmill.sources.counter import Counter
 from daqmill.sources.outages import Cause
 
@@ -209,7 +209,7 @@ class Unwrap:
         (low, high), now.unchecked = interval, None
         room = top < low and high - top >= self._counter.wrap
         off_time = on_time and JUMP in verdict and not low <= top <= high
-        if (on_time is not False or now.silence) and (room or off_time or BREAK in verdict):
+        if BREAK in verdict or off_time or (room and (on_time is not False or now.silence)):
             self._doubt = _Doubt(before, passed, arrival.at)
 
     def _release(
@@ -252,7 +252,8 @@ class Unwrap:
         elif (
             len(fits := fits or _wraps_between(value, low - wrap // 8, high + wrap // 8, wrap)) == 1
         ):
-            self._verdict[places] = JUMP
+            paused = [at for at in places if not self._is_at_zero(at)]
+            self._verdict[paused] = JUMP
             first, last = (places[0], places[-1]) if len(places) else (0, probe.first)
             self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), faults)
         elif high - value >= wrap and (doubt.passed or _AFTER_GAP in gap):
@@ -263,6 +264,11 @@ class Unwrap:
                 self._verdict[places], self.clock.base = JUMP, (probe.arrival[0], value)
             else:
                 self._verdict[first:] = self._now.ended = UNKNOWN
+
+    def _is_at_zero(self, at: int) -> bool:
+        """A counter that begins again at zero was reset, even if the clock agrees by chance."""
+        raw = int(self._value[at]) - (self._now.shift or 0)
+        return self._verdict[at] == BREAK and is_near_zero(raw, self._counter.wrap)
 
     def _add_wraps(
         self, ticks: int, doubt: _Doubt, first: int, last: int, faults: list[Fault]

@@ -149,6 +149,7 @@ class Ledger:
         if not run.draining or not reopen_stopped(run_folder(self._output, run.number)):
             return
         with self._transaction():
+            self._db.execute("DELETE FROM cuts WHERE run = ? AND start = end", (run.number,))
             self._db.execute(
                 "UPDATE cuts SET last = 0 WHERE run = ? AND end < ?", (run.number, END)
             )

@@ -2,10 +2,12 @@ import json
 import os
 import struct
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import daqmill
 from daqmill.errors import ConfigError
 from tests.sources.reading import chunks, damage, decode_all, keys, mangled, rows_of, source
 
@@ -201,3 +203,67 @@ def test_a_pipe_is_not_read_on_from_an_unknown_place(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     chunk = source("time", tmp_path, format="compass", url="pipe").open({"state": None}).read(100)
     assert chunk.last and "middle of a record" in chunk.gaps[0]
+
+
+def flagged_run(folder, *files, **tables):
+    """Each file is a list of channel, time and flags, and is a source. ENERGY counts the lines."""
+    for i, lines in enumerate(files):
+        text = (
+            f"0;{channel};{time};{n};0;{flags:#x}" for n, (channel, time, flags) in enumerate(lines)
+        )
+        (folder / f"{i}.csv").write_text("\n".join([HEADER, *text, ""]))
+    sources = {
+        f"s{i}": {"format": "compass", "url": f"{folder}/{i}.csv"} for i in range(len(files))
+    }
+    events = {
+        "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
+        "outputs": {"events": {"format": "arrow"}},
+    }
+    return daqmill.run({"output": folder, "build": {"by": "time"}, "sources": sources} | events)
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+def test_hits_before_and_after_a_marked_reset_never_share_an_event(tmp_path, count):
+    hits = [
+        (channel, 10**9 * n + channel, 0x4000) for n in range(1, count + 1) for channel in (0, 1)
+    ]
+    marks = [(0, 0, 0xC), (1, 0, 0xC)]
+    run = flagged_run(tmp_path, [*marks, *hits, *marks, *hits])
+    lines = [*range(2, 2 + 2 * count, 2), *range(4 + 2 * count, 4 + 4 * count, 2)]
+    assert run.events.hits.energy.tolist() == [[line, line + 1] for line in lines]
+    [outage] = run.summary["sources"]["s0"]["outages"]
+    assert (run.summary["status"], outage["cause"]) == ("degraded", "reset")
+
+
+def test_a_reset_that_each_channel_marks_before_its_first_hit_is_no_outage(tmp_path):
+    lines = [
+        line for ch in (0, 1) for line in [(ch, 0, 0xC), (ch, 10**6, 0x4000), (ch, 10**7, 0x4000)]
+    ]
+    run = flagged_run(tmp_path, lines)
+    assert (run.summary["status"], run.events.hits.channel.tolist()) == ("complete", [[0, 1]] * 2)
+
+
+@pytest.mark.parametrize("size", [1, 60, 10**6])
+def test_binary_records_mark_a_reset_wherever_reads_end(tmp_path, size):
+    mark = HITS[0] | {"key": 0, "flags": 0xC}
+    read = chunks(compass(tmp_path, b"\xe5\xca" + binary([*HITS, mark, *HITS])), size)
+    before = np.cumsum([0, *(len(chunk.rows) for chunk in read)])
+    assert [at + row for at, chunk in zip(before, read, strict=False) for row in chunk.resets] == [
+        12
+    ]
+    assert rows_of(read) == HITS * 2
+
+
+@pytest.mark.parametrize("flag", [0x10, 0x20, 0x40])
+def test_flags_for_lost_triggers_are_an_outage(tmp_path, flag):
+    run = flagged_run(
+        tmp_path, [(0, 10**7 * n, 0x4000 | flag * (n % 10 == 0)) for n in range(1, 101)]
+    )
+    [outage] = run.summary["sources"]["s0"]["outages"]
+    assert (outage["cause"], outage["count"], outage["first"], outage["last"]) == (
+        "rows lost",
+        10,
+        10**8,
+        10**9,
+    )
+    assert (run.summary["status"], run.summary["events"]) == ("degraded", 100)

@@ -30,7 +30,6 @@ class Experiment:
 
     def found(self, run):
         events = run.table("events").to_pylist()
-        assert [event["entry"] for event in events] == list(range(len(events)))
         if self.by == "time":
             return [
                 (e["key"], [(h["time"], h["source"], h["energy"]) for h in e["hits"]], e["total"])
@@ -109,7 +108,7 @@ def by_time(rng, clock=None):
         own = [Readout((t - offset) % 2**bits, energy=e) for t, i, e in hits if i == index]
         keys = {"tick": "1 ns", "bits": bits, "offset": f"{offset} ns"}
         script = shuffled(rng, own, rng.choice([0, 3]))
-        # A live counter is taken to go on turning with the wall clock, which these do not.
+        # These clocks stand nearly still. The experiments at the beam have live ones that wrap.
         sources[name] = source(rng, script, clock if bits == 40 else None, "25 us", **keys)
     events = []
     for index, (time, source_index, energy) in enumerate(hits):

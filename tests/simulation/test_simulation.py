@@ -1,5 +1,6 @@
-"""Laws 1 to 5 under random faults. SEEDS sets how many seeds are run, and SEED picks one."""
+"""The laws under random faults. SEEDS sets how many seeds are run, and SEED picks one."""
 
+import math
 import os
 import random
 import tempfile
@@ -7,11 +8,18 @@ from pathlib import Path
 
 import pytest
 from daqmill.services.controller.machine import Machine
+from daqmill.services.seb.arrival import ArrivalClock
+from daqmill.services.seb.duty import Seb
+from daqmill.services.seb.stop import Stop
+from daqmill.services.tap import summary
 from daqmill.services.tap.lead import Lead
 
+from daqmill.building import silences
 from daqmill.engine import segments
 from daqmill.outputs.durable import GrowingFile
 from daqmill.rows import END
+from tests.simulation import laws
+from tests.simulation.beam import at_the_beam
 from tests.simulation.experiments import by_number, by_time
 from tests.simulation.scripted import Clock
 from tests.simulation.world import Faults, World
@@ -41,26 +49,33 @@ def random_faults(rng):
 
 def simulate(seed):
     rng, clock = random.Random(seed), Clock()
-    experiment = (by_number if seed % 3 else by_time)(rng, clock)
     with tempfile.TemporaryDirectory() as folder:
-        config = experiment.config(Path(folder), rng)
-        world = World(config, seed, random_faults(rng), clock, copy=rng.random() < 0.3)
-        if stopped := rng.random() < 0.15:
-            world.at(rng.uniform(0, 2), world.stop)
-        run = world.run()
-        assert not world.exit.failure, world.exit.failure
-        assert not list(run.folder.glob("events*.part"))
-        found, asides = experiment.found(run), run.set_aside
-    assert found == (experiment.truth[: len(found)] if stopped else experiment.truth)
-    sources = run.summary["sources"].values()
-    if not stopped:
-        assert [aside["cause"] for aside in asides] == ["wild"] * experiment.wild
-        assert sum(source["unclaimed"] for source in sources) == experiment.unclaimed
-    for source in sources:
-        fates = source["built"] + source["set_aside"] + source["unclaimed"] + source["after_end"]
-        assert source["read"] == fates
-    for name, fullest in world.fullest.items():
-        assert fullest <= 1.5 * config.buffer(name)
+        (simulate_beam if seed % 4 == 3 else simulate_script)(seed, rng, clock, Path(folder))
+
+
+def simulate_script(seed, rng, clock, folder):
+    experiment = (by_number if seed % 3 else by_time)(rng, clock)
+    world = World(
+        experiment.config(folder, rng), seed, random_faults(rng), clock, rng.random() < 0.3
+    )
+    if stopped := rng.random() < 0.15:
+        world.at(rng.uniform(0, 2), world.stop)
+    laws.check_any_run(world, run := world.run())
+    laws.check_scripted(experiment, run, stopped)
+
+
+def simulate_beam(seed, rng, clock, folder):
+    faults = random_faults(rng) if rng.random() < 0.5 else Faults()
+    stopped, paused, stopped_at = rng.random() < 0.4, rng.random() < 0.7, math.inf
+    beam = at_the_beam(rng, clock, undisturbed=faults == Faults() and not (stopped and paused))
+    world = World(beam.config(folder, rng), seed, faults, clock, rng.random() < 0.3)
+    if beam.live and stopped:
+        stopped_at = rng.uniform(0.5, beam.times[-1] + 1)
+        world.at(stopped_at, world.stop)
+        if paused:  # rows pile up before the stop
+            world.at(max(stopped_at - rng.uniform(0, 3), 0), world.pause)
+    laws.check_any_run(world, run := world.run())
+    laws.check_beam(beam, run, stopped_at)
 
 
 @pytest.mark.parametrize("start", range(0, len(SEEDS), GROUP))
@@ -106,18 +121,53 @@ def trust_a_writer_that_has_died(monkeypatch):
     monkeypatch.setattr(Lead, "_fence", lambda self: self._fences or fence(self))
 
 
+def stop_without_reading_what_waits(monkeypatch):
+    monkeypatch.setattr(Stop, "has_keys", lambda self, step: True)
+    monkeypatch.setattr(Seb, "_after_end", lambda self, end, step: ([], len_after(self, end, step)))
+
+
+def len_after(seb, end, step):
+    return sum(map(len, [*seb._buffer.rows_from(end), *step.undecided]))
+
+
+def read_past_the_buffer(monkeypatch):
+    monkeypatch.setattr(Seb, "_full", property(lambda self: False))
+
+
+def take_no_silence_for_an_outage(monkeypatch):
+    monkeypatch.setattr(silences, "_outages", lambda *_: [])
+
+
+def take_every_silence_for_an_outage(monkeypatch):
+    monkeypatch.setattr(silences, "_MISSED_HITS", 1)
+
+
+def ignore_the_time_of_arrival(monkeypatch):
+    monkeypatch.setattr(ArrivalClock, "interval", lambda *_: None)
+
+
+def give_no_reason(monkeypatch):
+    monkeypatch.setattr(summary, "reasons", lambda *_: [])
+
+
 @pytest.mark.parametrize(
-    "break_a_rule",
+    ("break_a_rule", "law", "beam"),
     [
-        flush_before_commit,
-        flush_without_lag,
-        keep_what_was_not_committed,
-        reuse_memory_that_is_still_read,
-        trust_a_writer_that_has_died,
+        (flush_before_commit, laws.NotExactlyOnce, False),
+        (flush_without_lag, laws.NotExactlyOnce, False),
+        (keep_what_was_not_committed, laws.NotExactlyOnce, False),
+        (reuse_memory_that_is_still_read, laws.LostSilently, False),
+        (trust_a_writer_that_has_died, laws.NotExactlyOnce, False),
+        (read_past_the_buffer, laws.MemoryUnbounded, False),
+        (stop_without_reading_what_waits, laws.LostSilently, True),
+        (take_no_silence_for_an_outage, laws.AbsenceHidden, True),
+        (take_every_silence_for_an_outage, laws.StatusUntrue, True),
+        (ignore_the_time_of_arrival, laws.StatusUntrue, True),
+        (give_no_reason, laws.StatusUntrue, True),
     ],
 )
-def test_a_broken_rule_is_caught(break_a_rule, monkeypatch):
+def test_a_broken_rule_is_caught_by_its_law(break_a_rule, law, beam, monkeypatch):
     break_a_rule(monkeypatch)
-    with pytest.raises((AssertionError, KeyError)):
-        for seed in range(100):
+    with pytest.raises(law):
+        for seed in (seed for seed in range(400) if (seed % 4 == 3) == beam):
             simulate(seed)

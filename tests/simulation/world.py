@@ -12,12 +12,23 @@ import daqmill
 from daqmill import preflight
 from daqmill.engine.loop import perform
 from daqmill.engine.segments import Segments, borrowed
-from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Message, Signal, Work, ignore
+from daqmill.engine.service import (
+    ALL,
+    CONTROLLER,
+    Command,
+    Context,
+    Exit,
+    Message,
+    Signal,
+    Work,
+    ignore,
+)
 from daqmill.folders import run_folder
 from daqmill.launch import roles
 from daqmill.ledger import Ledger
 from daqmill.outputs.journal import Journal
 from daqmill.wire import codec
+from tests.simulation.laws import NotExactlyOnce, require
 from tests.simulation.scripted import Clock
 
 TICK = 0.1
@@ -75,6 +86,10 @@ class World:
             self.deliver(self.processes[CONTROLLER], Signal.STOP)
         self.after(0.2, self.stop)
 
+    def pause(self):
+        if CONTROLLER in self.processes:
+            self.deliver(self.processes[CONTROLLER], Command("pause", lambda *_: None))
+
     def run(self, limit=120):
         """Returns the opened run; `exit` has the controller's last word."""
         with ExitStack() as stack:
@@ -97,7 +112,7 @@ class World:
             self.plan_faults()
             while self.exit is None:
                 self.clock.now, _, action, arguments = heapq.heappop(self.agenda)
-                assert self.clock.now < limit, "the run does not end"
+                require(NotExactlyOnce, self.clock.now < limit, "the run does not end")
                 action(*arguments)
         return daqmill.open(run_folder(self.config.output, self.number))
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import daqmill
 from daqmill.errors import ConfigError, RunError
 from daqmill.sources.files import find
 from tests.sources.reading import chunks, damage, keys, rows_of, source
@@ -101,3 +102,20 @@ def test_a_file_that_shrank_or_went_fails_the_run(tmp_path):
     (tmp_path / "a1").rename(tmp_path / "a2")
     with pytest.raises(RunError, match="no longer there"):
         reader.open(position)
+
+
+@pytest.mark.parametrize(("by", "kind"), [("time", "<u8"), ("number", "<u4")])
+def test_a_glob_with_two_acquisitions_is_refused_or_built_in_turn(tmp_path, by, kind):
+    for name in "a_1", "a_2", "b_1", "b_2":
+        rows = np.zeros(5000, [(by, kind), ("part", "u1")])
+        rows[by], rows["part"] = np.arange(5000) * (1000 if by == "time" else 1), name[-1]
+        rows.tofile(tmp_path / name)
+    keys = {"format": "records", "fields": {by: kind, "part": "u1"}, "tick": "1 ns"}
+    sources = {name: keys | {"url": f"{tmp_path}/{name}_*"} for name in "ab"}
+    tables = {"output": tmp_path, "build": {"by": by}, "outputs": {"events": {"format": "arrow"}}}
+    tables["unfolders"] = {"events": {"use": "gap", "gap": "100 ns"}} if by == "time" else {}
+    with pytest.raises(ConfigError, match=r"a_2 begins before .*a_1 ends"):
+        daqmill.run(tables | {"sources": sources})
+    run = daqmill.run(tables | {"sources": {"a": sources["a"]}})
+    assert run.events.hits.part.tolist() == [[1]] * 5000 + [[2]] * 5000
+    assert [outage["cause"] for outage in run.summary["sources"]["a"]["outages"]] == ["reset"]

@@ -30,8 +30,9 @@ _WITNESSES = 4
 # Beside those in a slice, so many points before and after it, and at the start, are kept.
 _KEPT_POINTS = 64
 
-# Where a source's rate changes: the count of its hits by then, and the sum of each one's rate.
-POINT = np.dtype([("key", "i8"), ("count", "i8"), ("rates", "f8")])
+# Where a source's rate changes: the count of its hits by then, how many of those came at a steady
+# rate, and the sum of that rate over them.
+POINT = np.dtype([("key", "i8"), ("count", "i8"), ("steady", "i8"), ("rates", "f8")])
 Points: TypeAlias = Annotated[NDArray[np.void], POINT]
 
 
@@ -65,8 +66,10 @@ class Rates(NamedTuple):
     def usual(self, key: int) -> float:
         """The rate at which its hits up to `key` came, on average; 0 if they are too few."""
         key = max(key, self.settled_at)
-        rates = np.interp(key, self.points["key"], self.points["rates"])
-        return float(rates / max(self.count_at(key), 1))
+        rates, hits = (
+            np.interp(key, self.points["key"], self.points[n]) for n in ("rates", "steady")
+        )
+        return float(rates / max(hits, 1))
 
     def stretches(self, since: int, until: int, rate: float) -> Iterator[tuple[int, int, float]]:
         """The parts of a range in which it has at least this rate, each with its count of hits."""

@@ -40,8 +40,9 @@ _STEPS = 8
 # A narrow counter that goes back may have gone forward by nearly a wrap instead. Disorder is
 # assumed for single rows up to an eighth of a wrap, and for a block of rows up to a thousandth.
 _ROW_BITS, _BLOCK_BITS = 3, 10
-# A long jump lands this close to zero by chance once in 16,000 times, so it is a reset.
-_ZERO_BITS = 14
+# A jump that is twice as long as any before is a reset if it lands this close to zero. A run has
+# few such jumps, and one in 4,000 lands there by chance.
+_ZERO_BITS = 12
 _UNLIMITED = 2**62
 
 # All values are in ticks, unwrapped by the shortest way from `top`.
@@ -60,10 +61,12 @@ _STATE = np.dtype(
             "disorder",
             "max_gap",
             "strays_recur",  # far readings behind `top` are believed if there are more of them
+            "longest_block",  # a block that lies further behind may lie ahead by nearly a wrap
             "top",  # the highest and lowest believed values since the last break
             "bottom",
             "count",  # the believed readings since then
             "worst",  # the furthest that a believed value was behind `top`
+            "longest",  # of the believed jumps
             "doubted",  # the latest reading and its verdict, if it was not believed
             "verdict",
             "searched",  # up to this `count`, no second step back is to be found
@@ -85,6 +88,7 @@ class Limits:
     least: int = -_UNLIMITED
     most: int = _UNLIMITED
     strays_recur: bool = False
+    clocked: bool = False  # times of arrival tell a long pause from a block that is out of turn
     lone_first: int = 0  # how long a first reading may come before the others
 
 
@@ -92,6 +96,11 @@ class Limits:
 def _distance(raw: int, origin: int, spare_bits: int) -> int:
     """The shortest way round the counter."""
     return ((raw - origin) << spare_bits) >> spare_bits
+
+
+@kernel
+def is_near_zero(value: int, wrap: int) -> bool:
+    return wrap < _UNLIMITED and value % wrap <= wrap >> _ZERO_BITS
 
 
 @inline
@@ -170,15 +179,14 @@ def _judge_ahead(
         c["worst"] = max(c["worst"], ahead)  # the following rows are late, and no break
     if ahead <= c["jump"]:
         return GOOD
-    at_zero = value % c["wrap"] <= c["wrap"] >> _ZERO_BITS and ahead > c["wrap"] >> _ZERO_BITS // 2
-    return BREAK if at_zero or 0 < c["max_gap"] < ahead else JUMP
+    return BREAK if 0 < c["max_gap"] < ahead else JUMP
 
 
 @kernel
-def _judge_behind(raw: I64, value: int, hurry: bool, final: bool, state: Out[_State]) -> int:
+def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_State]) -> int:
     c, following = state[0], raw[:FOLLOWING_ROWS]
     top, spare_bits, span = c["top"], c["spare_bits"], c["top"] - c["bottom"]
-    back, decide = top - value, final or (hurry and len(raw) >= FEWEST_ROWS)
+    back, decide = top - value, final or (hurry > 0 and len(raw) >= FEWEST_ROWS)
     if len(raw) < FOLLOWING_ROWS and not decide:
         return _UNDECIDED
     returns = _returns(following, value, top, c["jump"], spare_bits)
@@ -189,7 +197,7 @@ def _judge_behind(raw: I64, value: int, hurry: bool, final: bool, state: Out[_St
     if not block and back <= c["jump"]:
         return GOOD
     otherwise = BREAK if block else STRAY if c["bottom"] - value <= c["jump"] else WILD
-    if back > c["wrap"] >> (_BLOCK_BITS if block else _ROW_BITS):
+    if back > (c["longest_block"] if block else c["wrap"] >> _ROW_BITS):
         return otherwise
     if c["bottom"] - value > max(span, c["jump"]):
         return otherwise
@@ -199,7 +207,7 @@ def _judge_behind(raw: I64, value: int, hurry: bool, final: bool, state: Out[_St
     quick = int(0.75 * back * c["count"] / span) if block and back < span // 2 else 0
     if _is_disorder(raw[:_BLOCK_ROWS], value, back, quick, spare_bits):
         return GOOD
-    if len(raw) < _BLOCK_ROWS and not decide:
+    if len(raw) < _BLOCK_ROWS and not (final or hurry > 1):
         return _UNDECIDED
     c["searched"] = c["count"] + _BLOCK_ROWS // 2
     return otherwise
@@ -231,6 +239,7 @@ def _confirm(
     raw: I64,
     marks: U8,
     overdue: int,
+    long_overdue: int,
     final: bool,
     state: Out[_State],
     value: Out[I64],
@@ -264,13 +273,19 @@ def _confirm(
         elif step > 0:
             found = _judge_ahead(raw[i + 1 :], top + step, near, i < overdue, final, state)
         else:
-            found = _judge_behind(raw[i + 1 :], top + step, i < overdue, final, state)
+            found = _judge_behind(
+                raw[i + 1 :], top + step, (i < overdue) + (i < long_overdue), final, state
+            )
         if found == _UNDECIDED:
             break
         if found == GOOD and -step > c["disorder"]:
             found = LATE
         if JUMP <= found <= BREAK and step < 0 and narrow:
             step += c["wrap"] * (top + step <= c["most"] - c["wrap"])
+        if found <= JUMP and step > near:
+            novel = step // 2 > c["longest"] and step > c["wrap"] >> _ZERO_BITS // 2
+            found = BREAK if novel and is_near_zero(top + step, c["wrap"]) else found
+            c["longest"] = max(c["longest"], step)
         value[i], verdict[i] = top + step, found
         c["doubted"], c["verdict"] = raw[i], found if found > BREAK else GOOD
         if found == BREAK:
@@ -313,23 +328,27 @@ class Confirm:
         return int(self._state[0]["worst"])
 
     def feed(
-        self, raw: I64, marks: U8 | None = None, overdue: int = 0, final: bool = False
+        self,
+        raw: I64,
+        marks: U8 | None = None,
+        overdue: tuple[int, int] = (0, 0),
+        final: bool = False,
     ) -> tuple[I64, U8]:
         """The values and verdicts of the next readings, as far as they are known now.
 
-        The first `overdue` of those that wait make do with fewer readings after them. If the call
-        is `final`, all are decided.
+        Of those that wait, the first `overdue[0]` make do with a few readings after them, and the
+        first `overdue[1]` do not wait for a second step back. If it is `final`, all are decided.
         """
         if marks is not None or len(self._marks):
             earlier = self._marks if len(self._marks) else np.zeros(len(self._raw), np.uint8)
             marks = np.append(earlier, np.zeros(len(raw), np.uint8) if marks is None else marks)
         marks = self._marks if marks is None else marks
         raw = np.append(self._raw, raw) if len(self._raw) else np.ascontiguousarray(raw)
-        if self.first is None and len(raw) and (len(raw) >= FIRST_ROWS or overdue or final):
+        if self.first is None and len(raw) and (len(raw) >= FIRST_ROWS or overdue[0] or final):
             self.start(*first_value(raw, self._limits))
         value, verdict, count = np.empty(len(raw), np.int64), np.zeros(len(raw), np.uint8), 0
         if self.first is not None:
-            count = _confirm(raw, marks, overdue, final, self._state, value, verdict)
+            count = _confirm(raw, marks, *overdue, final, self._state, value, verdict)
         self._raw, self._marks = raw[count:].copy(), marks[count:].copy()
         return value[:count], verdict[:count]
 
@@ -347,6 +366,7 @@ class Confirm:
         now["jump"], now["block"], now["least_block"] = jump, block, min(least_block, block)
         now["least"], now["most"], now["max_gap"] = limits.least, limits.most, limits.max_gap
         now["disorder"] = _UNLIMITED if limits.disorder is None else limits.disorder
+        now["longest_block"] = wrap >> (_ROW_BITS if limits.clocked else _BLOCK_BITS)
         now["strays_recur"], now["top"], now["bottom"] = limits.strays_recur, first, first
 
     def go_on(self, top: int, bottom: int, count: int, worst: int) -> None:

@@ -62,10 +62,9 @@ class Counter:
             self.disorder = _JUMP_PICOSECONDS
         far = self.in_ticks(_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS)
         jump = None
-        if self.disorder is not None:
+        if source.disorder is not None:
             least = _LEAST_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS
-            jump = self.in_ticks(max(self.disorder, least))
-            jump = min(jump, self.wrap // 8) if source.disorder is None else jump
+            jump = self.in_ticks(max(in_keys(source.disorder), least))
         self.limits = Limits(
             source.bits,
             far,
@@ -75,6 +74,7 @@ class Counter:
             self.ticks(START + _MARGIN_KEYS),
             self.ticks(END - _MARGIN_KEYS),
             strays_recur=self.by_time,
+            clocked=source.live,
             lone_first=self.in_ticks(_LONE_FIRST_PICOSECONDS) if self.by_time else far,
         )
 

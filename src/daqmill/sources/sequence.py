@@ -29,7 +29,7 @@ def follow(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, A
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
     confirm = Confirm(Limits(bits, far=1, jump=1), state["confirm"])
-    count = _count(*confirm.feed(numbers[~copies], overdue=2**62), bits, *state["count"])
+    count = _count(*confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, *state["count"])
     saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
     # There may never be another call, so the latest jump counts as soon as one number follows it.
     so_far = count

@@ -81,7 +81,7 @@ class Slice(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Announce(_message.Message):
-    __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed")
+    __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed", "quiet")
     KEY_FIELD_NUMBER: _ClassVar[int]
     MARKS_FROM_FIELD_NUMBER: _ClassVar[int]
     MARK_KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class Announce(_message.Message):
     KEYLESS_FIELD_NUMBER: _ClassVar[int]
     TOP_AGE_FIELD_NUMBER: _ClassVar[int]
     UNKEYED_FIELD_NUMBER: _ClassVar[int]
+    QUIET_FIELD_NUMBER: _ClassVar[int]
     key: int
     marks_from: int
     mark_keys: _containers.RepeatedScalarFieldContainer[int]
@@ -108,7 +109,8 @@ class Announce(_message.Message):
     keyless: bool
     top_age: float
     unkeyed: bool
-    def __init__(self, key: _Optional[int] = ..., marks_from: _Optional[int] = ..., mark_keys: _Optional[_Iterable[int]] = ..., mark_bytes: _Optional[_Iterable[int]] = ..., first: _Optional[int] = ..., top: _Optional[int] = ..., bottom: _Optional[int] = ..., full: _Optional[bool] = ..., flushed: _Optional[int] = ..., stop_at: _Optional[int] = ..., keyless: _Optional[bool] = ..., top_age: _Optional[float] = ..., unkeyed: _Optional[bool] = ...) -> None: ...
+    quiet: float
+    def __init__(self, key: _Optional[int] = ..., marks_from: _Optional[int] = ..., mark_keys: _Optional[_Iterable[int]] = ..., mark_bytes: _Optional[_Iterable[int]] = ..., first: _Optional[int] = ..., top: _Optional[int] = ..., bottom: _Optional[int] = ..., full: _Optional[bool] = ..., flushed: _Optional[int] = ..., stop_at: _Optional[int] = ..., keyless: _Optional[bool] = ..., top_age: _Optional[float] = ..., unkeyed: _Optional[bool] = ..., quiet: _Optional[float] = ...) -> None: ...
 
 class Acknowledge(_message.Message):
     __slots__ = ("heard", "lead", "pressed", "others", "in_outage")
