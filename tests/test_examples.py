@@ -31,9 +31,9 @@ def example(tmp_path):
     return copy
 
 
-def take(config, broker=None, settings=()):
+def take(config, broker=None, settings=(), status="complete"):
     run = daqmill.run(config, settings=["build.slice_size=100kB", *settings], broker=broker)
-    assert run.summary["status"] == "complete"
+    assert run.summary["status"] == status
     return run
 
 
@@ -108,7 +108,7 @@ def test_na22_shows_the_annihilation_line_in_under_forty_lines(example, samples)
     assert sum(len(path.read_text().splitlines()) for path in config.parent.glob("*.*")) < 40
     for path in samples.glob("compass/na22/*.CSV"):
         (config.parent / path.name).symlink_to(path)
-    run = take(config)
+    run = take(config, status="degraded")  # one file ends before the other
     assert (run.summary["events"], run.summary["accepted"]) == (162_142, 37_858)
     for spectrum in run.histograms["left"], run.histograms["right"]:
         assert spectrum.sum(flow=True) == 37_858

@@ -91,5 +91,5 @@ def test_nothing_is_overwritten_or_left_behind(lmd, tmp_path):
 
 def test_two_detectors_are_built_into_events(samples, tmp_path):
     files = sorted(samples.glob("compass/na22/*.CSV"))
-    assert status(files, tmp_path / "a.parquet", gap="100 ns") == 0
+    assert status(files, tmp_path / "a.parquet", gap="100 ns") == 3  # one ends early
     assert pq.read_metadata(tmp_path / "a.parquet").num_rows == 162_142

@@ -58,9 +58,9 @@ def test_a_second_owner_is_refused_but_waits_for_a_dying_one(tmp_path):
 
 
 def test_a_newer_version_is_refused_and_left_alone(tmp_path):
-    content = write(tmp_path, {"key": 1}).replace(b'"version":1', b'"version":2')
+    content = write(tmp_path, {"key": 1}).replace(b'"version":2', b'"version":3')
     (tmp_path / NAME).write_bytes(content)
-    with pytest.raises(RunError, match="version 2 is newer"):
+    with pytest.raises(RunError, match="version 3 is newer"):
         Journal(tmp_path)
     assert (tmp_path / NAME).read_bytes() == content
 

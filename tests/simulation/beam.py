@@ -118,6 +118,7 @@ def at_the_beam(rng, clock, undisturbed):
             Readout(raw[i] % 2 ** min(bits, 63), ((i,),), energy=i, at=times[i]) for i in sent
         ]
         keys = {"script": script, "bits": bits, "tick": "1 ns", "buffer": "2 MB"}
+        keys |= {"buffer": "32 kB"} if by == "number" and not live else {}
         keys |= {"role": "optional"} if optional else {}
         keys |= {"clock": clock, "timeout": rng.choice(["1 s", "5 s"])} if live else {}
         experiment.sources[name], experiment.sent[name] = keys, sent

@@ -140,9 +140,12 @@ def test_the_na22_files_give_their_events_and_pairs(tmp_path, samples):
     )
     summary = run.summary
     assert (summary["events"], summary["accepted"], len(run.events)) == (162_142, 37_858, 37_858)
-    assert summary["status"] == "complete"
-    assert summary["sources"]["left"]["last"] == 3009482756809
-    assert summary["warnings"] == ["left ends at 3.00948 s, and the run at 3.66809 s"]
+    left, right = summary["sources"].values()
+    assert (summary["status"], left["last"], right["outages"]) == ("degraded", 3009482756809, [])
+    [outage] = left["outages"]
+    assert (outage["cause"], outage["first"]) == ("ended early", left["last"] + 1)
+    assert outage["last"] == right["last"] == 3668093109811
+    assert left["missing"] > 0 and left["live_seconds"] == pytest.approx(3.0094, abs=1e-4)
 
 
 def lmd_run(folder, files, format):

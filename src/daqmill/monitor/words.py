@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from daqmill.config.units import SECOND
-
 # By a source's health: what is shown, and how good that is.
 HEALTH = {
     "ok": ("sending", "good"),
@@ -114,7 +112,8 @@ def moment(unix: float, date: bool = True) -> str:
 
 
 def key_text(key: int, by_time: bool) -> str:
-    return f"{key / SECOND:.6g} s" if by_time else f"number {key}"
+    """By time, a key is in picoseconds."""
+    return f"{key / 1e12:.6g} s" if by_time else f"number {key}"
 
 
 def outage_text(outage: Mapping[str, Any], by_time: bool) -> str:

@@ -58,6 +58,7 @@ _STATE = np.dtype(
             "jump",  # single readings may be out of order by this
             "block",  # and whole blocks of them by this, once the source has come twice as far
             "least_block",  # or by this at any time
+            "ordinary",  # a step forward of up to this is usual, as the first readings show
             "disorder",
             "max_gap",
             "strays_recur",  # far readings behind `top` are believed if there are more of them
@@ -259,6 +260,7 @@ def _confirm(
         mark, top, near = marks[i] if i == marked else 0, c["top"], _near(state)
         step, narrow = _distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED
         usual = float(step) * c["count"] <= _STEPS * float(top - c["bottom"]) and c["count"] > 0
+        usual |= step <= c["ordinary"]
         usual &= step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED)
         if not c["least"] <= top + step <= c["most"]:
             found, step = OUT_OF_RANGE, 0
@@ -366,6 +368,7 @@ class Confirm:
         now["jump"], now["block"], now["least_block"] = jump, block, min(least_block, block)
         now["least"], now["most"], now["max_gap"] = limits.least, limits.most, limits.max_gap
         now["disorder"] = _UNLIMITED if limits.disorder is None else limits.disorder
+        now["ordinary"] = ordinary
         now["longest_block"] = wrap >> (_ROW_BITS if limits.clocked else _BLOCK_BITS)
         now["strays_recur"], now["top"], now["bottom"] = limits.strays_recur, first, first
 
