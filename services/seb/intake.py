@@ -151,7 +151,7 @@ class Intake:
         elif (
             enough
             or any(given.floor > START for given in self._unsorted)
-            or (stopping and sum(map(len, rows)) and not patient)
+            or (stopping and any(len(each) for each in rows) and not patient)
         ):
             others = np.concatenate([each.key[:FIRST_ROWS] for each in rows])
             self._first = self._counter.first_value(others) if len(others) else None

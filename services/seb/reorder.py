@@ -21,9 +21,9 @@ def _extreme_steps(keys: I64) -> tuple[int, int]:
     return shortest, longest
 
 
-def _ranges(numbers: I64, dense: bool) -> I64:
+def _ranges(numbers: I64) -> I64:
     """Sorted numbers as the edges of ranges: each range's first, and the one after its last."""
-    holes: Any = [] if dense else np.flatnonzero(np.diff(numbers) > 1)
+    holes = np.flatnonzero(np.diff(numbers) > 1)
     inner = np.column_stack([numbers[:-1][holes] + 1, numbers[1:][holes]])
     return np.concatenate([numbers[:1], inner.ravel(), numbers[-1:] + 1])
 
@@ -45,17 +45,18 @@ class Reorder:
         keys = {"watermark": self.watermark, "middle": self._middle}
         return keys | {"window": self._window, "taken": self._taken}
 
-    def admit(self, rows: Rows, strays: I64 | None = None) -> tuple[Rows, Rows]:
+    def admit(self, rows: Rows, ordered: bool, strays: I64 | None) -> tuple[Rows, Rows]:
         """The rows in key order, as those that come too late and the others.
 
-        The numbers of the rows at `strays` stay free.
+        They may be known to be `ordered`. The numbers of the rows at `strays` stay free.
         """
-        shortest, longest = _extreme_steps(rows.key)
-        numbers = None if strays is None else np.sort(np.delete(rows.key, strays))
+        shortest, longest = (0, 0) if ordered and not self._by_number else _extreme_steps(rows.key)
+        own = rows.key if strays is None else np.delete(rows.key, strays)
         rows = rows if shortest == 0 else rows[stable_order(rows.key)]
-        if self._by_number and len(numbers := rows.key if numbers is None else numbers):
-            dense = strays is None and shortest == 0 and longest <= 1
-            self._taken = [*self._taken, _ranges(numbers, dense)]
+        if self._by_number and strays is None and shortest == 0 and longest <= 1:
+            self._taken = [*self._taken, np.array([own[0], own[-1] + 1])]
+        elif self._by_number and len(own):
+            self._taken = [*self._taken, _ranges(rows.key if strays is None else np.sort(own))]
         late = int(rows.key.searchsorted(self.watermark))
         if late < len(rows):
             rows.key.flags.writeable = False  # in one process, user code gets these very keys

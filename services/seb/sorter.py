@@ -57,6 +57,14 @@ class Input(NamedTuple):
     settle: bool = False  # no row is to wait for later ones
 
 
+class _Waiting(NamedTuple):
+    """Rows without a verdict."""
+
+    rows: Rows
+    came: float
+    counted: I64 | None  # those that the counter numbers, unless all are
+
+
 @dataclass(frozen=True)
 class Step:
     """What one chunk adds to the buffer."""
@@ -91,8 +99,7 @@ class Sorter:
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
         self._most_waiting, self._stride = window // 4, config.build.grid + 2 * reach
-        # The rows without a verdict, and when they came.
-        self._waiting: list[tuple[Rows, float]] = saved.get("waiting", [])
+        self._waiting = [_Waiting(*each) for each in saved.get("waiting", [])]
         self._top: int = saved.get("top", 0)  # the highest key so far, or else the first to come
         self._fate: int = saved.get("fate", GOOD)  # the verdict on the next uncounted event
         self._bytes_read = 0  # by this process, for its rate
@@ -137,7 +144,11 @@ class Sorter:
         self._advance(given)
         self.position, span = chunk.position, self._unwrap.span
         whole &= len(runs) == 1 and len(runs[0]) == len(chunk.rows)
-        seen = {"worst_lateness": int(self._confirm.worst * self._counter.tick)} if span else {}
+        seen = (
+            {"worst_lateness": self._counter.key(self._confirm.worst) - self._counter.offset}
+            if span
+            else {}
+        )
         seen |= {"on_time": self._unwrap.checked, "ended": chunk.last}
         return Step(
             runs,
@@ -147,7 +158,7 @@ class Sorter:
             self.watermark,
             span and span[1],
             span and span[0],
-            [rows for rows, _ in self._waiting],
+            [each.rows for each in self._waiting],
             self._unwrap.ended,
             self._bytes_read,
             chunk.progress,
@@ -204,14 +215,14 @@ class Sorter:
             marks[:1] = confirm.ON_TIME if on_time else 0
             marks[[row for row in resets if row < len(raw)]] = confirm.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
-        full = sum(_share(rows) + OVERHEAD_BYTES for rows, _ in self._waiting) > self._most_waiting
+        full = sum(_share(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
         overdue = (self._confirm.waiting,) * 2 if full else overdue
         final = chunk.last or given.settle or (full and self._confirm.waiting < confirm.FEWEST_ROWS)
         if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
             final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
         if len(chunk.rows):
-            self._waiting = [*self._waiting, (chunk.rows, at)]
+            self._waiting = [*self._waiting, _Waiting(chunk.rows, at, counted)]
         value, verdict = self._confirm.feed(raw, marks, overdue, final)
         if arrival:
             self._unwrap.hear(arrival, len(raw) > 0, chunk.backlog > 0)
@@ -224,26 +235,22 @@ class Sorter:
 
     def _overdue(self, now: float, seconds: float) -> int:
         """How many of the readings that are not yet confirmed have waited for this long."""
-        recent = sum(len(rows) for rows, came in self._waiting if now < came + seconds)
+        recent = sum(len(rows) for rows, came, _ in self._waiting if now < came + seconds)
         return max(self._confirm.waiting - recent, 0)
 
     def _decided(self, key: I64, verdict: U8) -> Iterator[tuple[Rows, U8]]:
         """The rows that these keys belong to, with those between them that are not counted."""
         while self._waiting:
-            (rows, came), *later = self._waiting
-            counted = self._counter.counted(rows)
+            rows, came, counted = self._waiting[0]
             count = min(len(key), total := len(rows) if counted is None else len(counted))
-            stop = (
-                len(rows) if count == total else count if counted is None else int(counted[count])
-            )
-            if not stop:
+            if count == total:
+                self._waiting = self._waiting[1:]
+            elif stop := count if counted is None else int(counted[count]):
+                rest = _Waiting(lean(rows[stop:]), came, self._counter.counted(rows[stop:]))
+                rows, self._waiting = rows[:stop], [rest, *self._waiting[1:]]
+            else:
                 return
-            self._waiting = later if count == total else [(lean(rows[stop:]), came), *later]
-            rows, own, found = (
-                rows[:stop] if stop < len(rows) else rows,
-                key[:count],
-                verdict[:count],
-            )
+            own, found = key[:count], verdict[:count]
             key, verdict = key[count:], verdict[count:]
             if counted is not None or (rows.triggered and found.any()):
                 counted = np.arange(count) if counted is None else counted[:count]
@@ -292,7 +299,7 @@ class Sorter:
             return
         if self._rates:
             self._rates.add(rows.key)
-        late, rows = self._reorder.admit(rows, strays)
+        late, rows = self._reorder.admit(rows, self._confirm.worst == 0, strays)
         self._set_aside(late, *_LATE, asides)
         if len(rows):
             self._outages.rows_came(rows, at)

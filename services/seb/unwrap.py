@@ -159,12 +159,18 @@ class Unwrap:
             now.shift = now.top - confirm.first
         if now.shift:
             value += now.shift
+        direct = True  # the rows that are passed on are just those that came
         fresh = now.fresh and len(value) > 0 and not confirm.waiting
         if arrival is not None and self._counter.narrow and not now.ended:
             self._hold(value, verdict, arrival, fresh)
             if self._doubt is not None:
+                direct = False
                 value, verdict = self._release(self._doubt, arrival, hurry, faults)
-        self._pass_on(value, verdict, faults)
+        if direct and len(value) and not (now.ended or verdict.any()):
+            lowest, highest = (each + (now.shift or 0) for each in confirm.span)
+            self._extend(lowest, highest, len(value))
+        else:
+            self._pass_on(value, verdict, faults)
         if fresh and now.count and not self._doubt:
             self.clock.check(self._counter, Arrival(*now.heard), now.top)
         return self._counter.keys(value), verdict, faults
@@ -252,7 +258,7 @@ class Unwrap:
         elif (
             len(fits := fits or _wraps_between(value, low - wrap // 8, high + wrap // 8, wrap)) == 1
         ):
-            paused = [at for at in places if not self._is_at_zero(at)]
+            paused = [at for at in places.tolist() if not self._is_at_zero(at)]
             self._verdict[paused] = JUMP
             first, last = (places[0], places[-1]) if len(places) else (0, probe.first)
             self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), faults)
@@ -285,18 +291,20 @@ class Unwrap:
             )
             faults.append(self._fault(Cause.KEY_UNKNOWN, before, resumed, resumed))
 
+    def _extend(self, lowest: int, highest: int, count: int) -> None:
+        now = self._now
+        now.bottom = min(now.bottom, lowest) if now.count else lowest
+        now.top, now.count = max(now.top, highest), now.count + count
+
     def _pass_on(self, value: I64, verdict: U8, faults: list[Fault]) -> None:
         """Keep the rows after each reset apart from those before it."""
         now, counter, start = self._now, self._counter, 0
-        doubtful = verdict.any()
-        for at in [*(np.flatnonzero(verdict == BREAK).tolist() if doubtful else ()), len(value)]:
+        for at in [*np.flatnonzero(verdict == BREAK).tolist(), len(value)]:
             if now.ended and not faults:
                 break
-            believed = value[start:at][verdict[start:at] <= BREAK] if doubtful else value
+            believed = value[start:at][verdict[start:at] <= BREAK]
             if len(believed):
-                lowest = int(believed.min())
-                now.bottom = min(now.bottom, lowest) if now.count else lowest
-                now.top, now.count = max(now.top, int(believed.max())), now.count + len(believed)
+                self._extend(int(believed.min()), int(believed.max()), len(believed))
             start = at
             if at == len(value):
                 return

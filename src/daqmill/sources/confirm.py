@@ -44,6 +44,8 @@ _ROW_BITS, _BLOCK_BITS = 3, 10
 # few such jumps, and one in 4,000 lands there by chance.
 _ZERO_BITS = 12
 _UNLIMITED = 2**62
+# Readings in order are checked in groups of this size, with vector instructions.
+_GROUP_ROWS = 512
 
 # All values are in ticks, unwrapped by the shortest way from `top`.
 _STATE = np.dtype(
@@ -215,6 +217,24 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
 
 
 @kernel
+def _rising(raw: I64, state: Out[_State], value: Out[I64]) -> int:
+    """What `_ordinary` does, several times faster, for groups of readings that are in order."""
+    c, count = state[0], 0
+    while count + _GROUP_ROWS <= len(raw):
+        group, near = raw[count : count + _GROUP_ROWS], min(_near(state), 2**52)
+        step, longest = _distance(group[0], c["top"], c["spare_bits"]), np.uint64(0)
+        first, out = c["top"] + step, value[count : count + _GROUP_ROWS]
+        shift, out[0] = first - group[0], first
+        for i in range(np.uint64(1), np.uint64(_GROUP_ROWS)):
+            longest = max(longest, np.uint64(group[i] - group[i - np.uint64(1)]))
+            out[i] = group[i] + shift
+        if max(longest, np.uint64(step)) > np.uint64(near) or not first <= out[-1] <= c["most"]:
+            break
+        c["top"], c["count"], count = out[-1], c["count"] + _GROUP_ROWS, count + _GROUP_ROWS
+    return count
+
+
+@kernel
 def _ordinary(raw: I64, state: Out[_State], value: Out[I64]) -> int:
     """Take the leading readings that need no others to agree. Returns how many those are."""
     c = state[0]
@@ -248,15 +268,18 @@ def _confirm(
 ) -> int:
     """Fill `value` and the zeroed `verdict`, as far as can be decided. Returns how far that is."""
     c = state[0]
-    i = marked = 0
+    i = marked = retry = 0
     while i < len(raw):
         marked = max(marked, i) if len(marks) else len(raw)
         while marked < len(raw) and not marks[marked]:
             marked += 1
         if c["verdict"] == GOOD:
-            i += _ordinary(raw[i:marked], state, value[i:])
-            if i == len(raw):
-                break
+            if i >= retry:
+                i += _rising(raw[i:marked], state, value[i:])
+                retry = i + _GROUP_ROWS * (1 if c["worst"] == 0 else _GROUP_ROWS)
+            i += _ordinary(raw[i : min(marked, retry)], state, value[i:])
+            if i == len(raw) or i == retry:
+                continue
         mark, top, near = marks[i] if i == marked else 0, c["top"], _near(state)
         step, narrow = _distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED
         usual = float(step) * c["count"] <= _STEPS * float(top - c["bottom"]) and c["count"] > 0
@@ -324,6 +347,11 @@ class Confirm:
         """That of the first reading that waits."""
         top = int(self._state[0]["top"])
         return nearest(int(self._raw[0]), top, self._limits.bits)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest and highest believed value since the last break."""
+        return int(self._state[0]["bottom"]), int(self._state[0]["top"])
 
     @property
     def worst(self) -> int:

@@ -1,7 +1,6 @@
 """A source's trigger or time counter, as its configuration describes it."""
 
 from fractions import Fraction
-from math import floor
 
 import numpy as np
 
@@ -34,7 +33,10 @@ def _all_counted(rows: FragmentRows, kinds: int) -> bool:
 @kernel
 def _scale(ticks: Out[I64], numerator: int, denominator: int, offset: int) -> None:
     halvings = int(np.log2(denominator))
-    if denominator == 1 << halvings:  # most ticks are such fractions, and need no division
+    if denominator == 1:
+        for i in range(np.uint64(len(ticks))):
+            ticks[i] = ticks[i] * numerator + offset
+    elif denominator == 1 << halvings:  # most ticks are such fractions, and need no division
         for i in range(np.uint64(len(ticks))):
             part = (ticks[i] & denominator - 1) * numerator >> halvings
             ticks[i] = (ticks[i] >> halvings) * numerator + part + offset
@@ -51,6 +53,7 @@ class Counter:
         source, self.name = config.sources[name], name
         self.by_time = config.build.by == "time"
         self.tick = source.tick if self.by_time else Fraction(1)
+        self._numerator, self._denominator = self.tick.as_integer_ratio()
         self.bits, self.offset = source.bits, in_keys(source.offset)
         self.wrap: int = 2**source.bits  # in ticks
         self.wrap_keys = self.wrap * self.tick
@@ -79,20 +82,20 @@ class Counter:
         )
 
     def key(self, ticks: int) -> int:
-        return floor(int(ticks) * self.tick) + self.offset
+        return int(ticks) * self._numerator // self._denominator + self.offset
 
     def keys(self, ticks: I64) -> I64:
         """The array is changed in place."""
         if self.tick != 1 or self.offset:
-            _scale(ticks, *self.tick.as_integer_ratio(), self.offset)
+            _scale(ticks, self._numerator, self._denominator, self.offset)
         return ticks
 
     def ticks(self, key: int) -> int:
-        return max(-END, min((key - self.offset) // self.tick, END))
+        return max(-END, min((key - self.offset) * self._denominator // self._numerator, END))
 
     def in_ticks(self, length: float) -> int:
         """A difference of keys."""
-        return min(int(length // self.tick), 2**62)
+        return min(int(length) * self._denominator // self._numerator, 2**62)
 
     def counted(self, rows: Rows) -> I64 | None:
         """The rows that this counter numbers, or None for all. The others count on their own."""
