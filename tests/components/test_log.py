@@ -138,6 +138,26 @@ def test_numbers_give_keys_to_the_picosecond(tmp_path):
     assert opened(tmp_path, RUN_ORIGIN).read().key.tolist() == [1, 1_500_000_000_000]
 
 
+@pytest.mark.parametrize(
+    ("time", "keys"),
+    [
+        ("-{}", {}),
+        (".{}", {}),
+        ("Mar 18 2025 13:0{}", RUN),
+        ("Tue Mar 18 13:0{}:00 2025", RUN | {"date_format": "%a %b %d %H:%M:%S %Y"}),
+        ("Tue 18.03.2025 13:0{}", RUN | {"date_format": "%a %d.%m.%Y %H:%M"}),
+    ],
+)
+def test_rows_are_checked_also_if_their_times_begin_with_no_digit(tmp_path, time, keys):
+    times = [*map(time.format, (1, 2, 3))]
+    whole = "time,hv\n{},1500\n{},1500\n{},1400".format(*times)
+    assert len(read(tmp_path, whole, **keys)[0]) == 3
+    with pytest.raises(ConfigError, match=r"line 4 .*half written"):
+        read(tmp_path, whole[:-2], **keys)
+    with pytest.raises(ConfigError, match="line 2: a quote is not closed"):
+        read(tmp_path, 'time,hv,note\n{},1,"up\n{},2,\n{},3,down"\n'.format(*times), **keys)
+
+
 def test_a_half_written_line_is_refused_or_in_a_live_run_awaited(tmp_path):
     with pytest.raises(ConfigError, match=r"line 3 .*half written"):
         read(tmp_path, "time,hv\n0,1500\n60,14")

@@ -11,6 +11,10 @@ from daqmill.errors import suggest
 # Instruments put dozens of lines of settings above a table, but not this much.
 _TITLE_CHARACTERS = 1 << 20
 _TITLE_LINES = 100
+_KEY_START = re.compile(
+    r"(?i)[-+\[]?[.,]?\d|(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? \d|"
+    r"([a-z]+,? )?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -]+\d\d?\b"
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Header:
         return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])
 
     def is_row(self, line: str) -> bool:
-        """Whether a line has a digit where a row has its key."""
-        return "".join(self.split(line)[self.key :])[:1].isdigit()
+        """Whether a line has a number or a date where a row has its key."""
+        return bool(_KEY_START.match(" ".join(self.split(line)[self.key :]).lstrip()))
 
 
 def column_name(title: str) -> str:
