@@ -62,6 +62,27 @@ def test_a_clock_that_runs_steadily_through_a_change_needs_no_zone(zone, change)
         assert converted(clock, origin) == true
 
 
+@pytest.mark.parametrize(
+    "minutes",
+    [
+        range(-150, 400, 120),
+        range(-220, 400, 90),
+        [*range(-180, -30, 10), *range(45, 180, 10)],
+    ],
+)
+def test_a_change_between_two_rows_is_not_taken_for_a_steady_clock(minutes):
+    zone, change = CHANGES[0]
+    with pytest.raises(ValueError, match=r"line \d+: .*`timezone`"):
+        converted(log(zone, change, minutes)[0], origin_at(zone, change, -48))
+
+
+def test_a_steady_clock_may_jitter():
+    zone, change = CHANGES[0]
+    origin = origin_at(zone, change, -48)
+    clock, true = log(origin.tzinfo, change, [m + m % 7 / 20 for m in range(-200, 200)])
+    assert converted(clock, origin) == true
+
+
 def test_a_fixed_offset_settles_a_log_with_few_rows():
     clock, true = log(UTC, CHANGES[1][1], [-1000, 1000])
     assert converted(clock, origin_at(UTC, CHANGES[1][1], -48), UTC) == true

@@ -17,6 +17,7 @@ MICROSECOND = timedelta(microseconds=1)
 UNIX_ZERO = datetime(1970, 1, 1, tzinfo=UTC)
 _WEEK_SECONDS = 7 * 86400  # No zone changes its clocks twice in a week.
 _REACH_WEEKS = 16  # Keys reach a little over 100 days from the origin.
+_JITTER = 60 * 10**6  # A step may differ from the usual one by this much, however small that is.
 
 
 def clock_reading(moment: datetime) -> int:
@@ -107,9 +108,22 @@ def _doubtful(change: _Change, clock: I64) -> Bool:
         return np.zeros_like(beyond)
     if (back := _steps_back(change, clock)).any():
         return back
+    if not _keeps_pace(change, clock):
+        return beyond
     # Once sorted, a log still has twice the usual number of rows in a repeated hour.
     usual = max(np.count_nonzero(change.inside(clock, n * change.shift)) for n in (-1, 1))
     return beyond & (count >= 1.5 * usual)
+
+
+def _keeps_pace(change: _Change, clock: I64) -> bool:
+    """Whether rows pass the repeated hour at their usual step. A long step can hide the change."""
+    times = np.unique(clock)
+    steps, inside = np.diff(times), change.inside(times)
+    near = inside[:-1] | inside[1:]
+    if near.all():
+        return False
+    usual = np.median(steps[~near])
+    return bool((abs(steps[near] - usual) <= max(usual / 10, _JITTER)).all())
 
 
 @cache
