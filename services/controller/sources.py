@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from daqmill.config.schema import Config
 from daqmill.config.units import SECOND, size_text
@@ -17,8 +18,7 @@ _FAR_APART = 2**20
 class _Source:
     heard: int = START  # its marks have arrived up to here
     latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
-    announced: bool = False
-    at: float = 0.0  # when it last did
+    at: float = 0.0  # when that came
 
 
 class Sources:
@@ -33,7 +33,7 @@ class Sources:
     def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
         """Returns the marks that are new."""
         source = self._all[name]
-        source.latest, source.announced, source.at = announce, True, now
+        source.latest, source.at = announce, now
         if announce.HasField("first") and self._first_seen is None:
             self._first_seen = now
         if announce.HasField("top"):
@@ -81,24 +81,25 @@ class Sources:
 
     def anchor(self, now: float) -> Anchor | None:
         """The first key of the widest counter, once no source is worth waiting for."""
+
+        def rank(name: str) -> tuple[Any, ...]:
+            settings = self._config.sources[name]
+            wrap = 2**settings.bits * (settings.tick if self._config.build.by == "time" else 1)
+            return settings.role != "optional", wrap
+
+        begun = [name for name, source in self._all.items() if source.latest.HasField("first")]
+        best = max(begun or self._all, key=lambda name: (*rank(name), self._all[name].latest.first))
         hurry = any(source.latest.full for source in self._all.values())
         waited = 0.0 if self._first_seen is None else now - self._first_seen
         for name, source in self._all.items():
             settings, latest = self._config.sources[name], source.latest
+            # One that would not be the anchor is placed by the others once they are under way.
+            needless = hurry or (begun and rank(name) <= rank(best))
             overdue = min(waited, latest.quiet) > settings.timeout / SECOND
-            silent = settings.live and (
-                overdue or latest.HasField("stop_at") or (hurry and latest.quiet)
-            )
-            if not source.announced or not (latest.HasField("first") or latest.keyless or silent):
+            silent = overdue or (needless and latest.quiet) or latest.HasField("stop_at")
+            if not (latest.HasField("first") or latest.keyless or (settings.live and silent)):
                 return None
-
-        def rank(name: str) -> tuple[object, ...]:
-            settings, latest = self._config.sources[name], self._all[name].latest
-            span = 2**settings.bits * (settings.tick if self._config.build.by == "time" else 1)
-            return latest.HasField("first"), settings.role != "optional", span, latest.first
-
-        name = max(self._all, key=rank)
-        return Anchor(key=self._all[name].latest.first, source=name)
+        return Anchor(key=self._all[best].latest.first, source=best)
 
     def mismatch(self) -> str | None:
         """Why no trigger number of two required sources can match, if that is so."""

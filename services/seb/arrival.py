@@ -66,3 +66,5 @@ class ArrivalClock:
                 self.base = (arrival.at, top)
             self.checked_at, self.lag, self.on_time = arrival.at, lag, lag == 0
             self.counts_wraps = lag == 0 and interval[1] - interval[0] < counter.wrap
+            if counter.by_time and arrival.lead is not None:  # its own clock misses a wrong start
+                self.counts_wraps &= 2 * abs(counter.ticks(arrival.lead) - top) < counter.wrap

@@ -168,7 +168,7 @@ class Seb(Duty):
 
     @property
     def _rows_are_overdue(self) -> bool:
-        return bool(self._stop and self._stop.emptied) and self._silence.quiet > _SETTLE_SECONDS
+        return bool(self._stop and self._stop.emptied) and self._silence.still > _SETTLE_SECONDS
 
     def _got(self, began: float, stop: Stop | None, reading: Reading) -> None:
         self._busy, self._reading, seconds = False, reading, self._post.now - began
@@ -227,7 +227,8 @@ class Seb(Duty):
             unkeyed=bool(self._step and self._step.unkeyed),
         )
         listening = self._busy and not (self._reading.backlog or self._reading.replayed)
-        if self._live and announce.HasField("top") and listening and not announce.unkeyed:
+        telling = self._step and not (self._step.unkeyed or self._step.replays)
+        if self._live and announce.HasField("top") and listening and telling:
             announce.top_age = self._post.now - self._heard_at
         self._post.send(CONTROLLER, announce=announce)
         self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
@@ -251,7 +252,12 @@ class Seb(Duty):
                 "arrival": self._buffer.arrival(piece.start, piece.end),
             }
             if self._step.rates:
-                report["rates"] = (*self._step.rates.near(start, end), self._watermark)
+                # What the others give after the end of the run makes no outage.
+                heard = min(
+                    self._watermark,
+                    self._state.end if self._state.HasField("end") and self._live else END,
+                )
+                report["rates"] = (*self._step.rates.near(start, end), heard)
             if piece.last:
                 more, report["after_end"] = self._after_end(piece.end, self._step)
                 asides += more

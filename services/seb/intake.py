@@ -181,7 +181,7 @@ class Intake:
     def _from_source(self, order: Order) -> Input:
         restarted, self._replaying = self._reader is None and self._opened.exists(), False
         chunk = self._open().read(self.size)
-        if order.finish and not (len(chunk.rows) or finish(self._open())):
+        if order.finish and not (chunk.backlog or finish(self._open())):
             chunk = replace(chunk, last=True)
         if order.stopping and not (self._link and self._link[0]):
             chunk = replace(chunk, down="")  # a front end may close once the run is stopped
@@ -196,7 +196,11 @@ class Intake:
         changed = (chunk.down, chunk.backlog > 0) != (
             self._link or (None if given.restarted else ("", False))
         )
-        return bool(found or chunk.notes or changed) or given.floor > START or self._sorter.waits
+        return (
+            bool(found or chunk.notes or changed)
+            or given.floor > START
+            or self._sorter.waits(given)
+        )
 
     def _from_file(self) -> Input:
         """Chunks grow while their rows fit. The position has the size, so that they repeat."""

@@ -69,8 +69,11 @@ class OutageLog:
         return next((each for each in lasting if each["cause"] == Cause.NOT_CONNECTED), None)
 
     def _add(self, new: Outage) -> None:
-        self._unlisted += len(self._outages) >= LISTED_OUTAGES
-        self._outages = [*self._outages[1 - LISTED_OUTAGES :], new]
+        over = (each for each in self._outages if each["last"] is not None and "count" not in each)
+        if len(self._outages) >= LISTED_OUTAGES:
+            self._change(next(over, self._outages[0]), None)
+            self._unlisted += 1
+        self._outages = [*self._outages, new]
 
     def _change(self, old: Outage, news: Any) -> None:
         """Without `news`, it is removed."""

@@ -8,11 +8,13 @@ from typing import Annotated, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.building.silences import POINT, STEADY_HITS, Points, Rates
+from daqmill.building.silences import FEWEST_HITS, POINT, STEADY_HITS, Points, Rates
 from daqmill.kernel import I64, Out, kernel
 from daqmill.rows import END, START
 
 _MICROSECOND_BITS = 20
+# Of hits at random times, somewhat more than this share are over half a mean step apart.
+_RANDOM_SHARE_APART = 0.5
 # The rate is worked out anew every 64 hits, unless it seems to be changing.
 _RENEW_MASK = 63
 # The rate has changed once steps that are three times too long or too short add up to this, which
@@ -23,6 +25,7 @@ _STATE = np.dtype(
     [
         ("top", "i8"),
         ("count", "i8"),
+        ("apart", "i8"),  # the hits that came over half a mean step after the one before
         ("rate", "f8"),  # 0 until it is known
         ("point", POINT),  # the latest
         ("settled", "?"),  # the rate has been measured since the latest change
@@ -59,7 +62,7 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
     top, count, rate, slower, faster = c["top"], c["count"], c["rate"], c["slower"], c["faster"]
     slower_key, slower_count = c["slower_key"], c["slower_count"]
     faster_key, faster_count = c["faster_key"], c["faster_count"]
-    added = edges = 0
+    added, edges, apart = 0, 0, c["apart"]
     for key in keys:
         before, top = top, max(top, key)
         if top >> _MICROSECOND_BITS == before >> _MICROSECOND_BITS:
@@ -69,7 +72,7 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
         faster_key, faster_count = (faster_key, faster_count) if faster else (before, count)
         slower = max(slower + steps - _FACTOR, 0.0)
         faster = max(faster + (rate > 0) - _FACTOR * steps, 0.0)
-        count += 1
+        count, apart = count + 1, apart + (steps > 0.5 or rate == 0)
         if count == 1:
             added = _add_point(top, count, state, points, added)
         elif max(slower, faster) > _CHANGE_STEPS:
@@ -85,6 +88,8 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
                 rate = (count - earlier) / (top - since)
             added, slower, faster = _add_point(top, count, state, points, added), 0.0, 0.0
             c["settled"] = False
+        elif rate == 0 and seen == FEWEST_HITS:
+            rate = seen / (top - c["point"]["key"])
         elif seen == STEADY_HITS and not c["settled"]:
             # These hits were held against an outdated rate, so they may hide a long step.
             rate, c["settled"] = seen / (top - c["point"]["key"]), True
@@ -94,6 +99,7 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
     c["top"], c["count"], c["rate"], c["slower"], c["faster"] = top, count, rate, slower, faster
     c["slower_key"], c["slower_count"] = slower_key, slower_count
     c["faster_key"], c["faster_count"] = faster_key, faster_count
+    c["apart"] = apart
     return added, edges
 
 
@@ -112,6 +118,7 @@ class RateLog:
         log, last = cls(None), points[-1]
         log._points, now = points, log._state[0]
         now["top"], now["count"], now["point"] = last["key"], last["count"], last
+        now["apart"] = last["count"]
         return log
 
     def save(self) -> list[Any]:
@@ -144,8 +151,9 @@ class RateLog:
             (now[f"{way}_key"], now[f"{way}_count"]) for way in ("slower", "faster") if now[way]
         ]
         added = _add_point(*min(ends, default=(now["top"], now["count"])), state, last, 0)
-        return Rates(np.append(self._points, last[:added]), self._gaps, int(now["top"]))
+        apart = min(int(now["apart"]) / max(int(now["count"]), 1) / _RANDOM_SHARE_APART, 1.0)
+        return Rates(np.append(self._points, last[:added]), self._gaps, int(now["top"]), apart)
 
     def forget(self, below: int) -> None:
         """No slice will need the details below this key."""
-        self._points, self._gaps, _ = Rates(self._points, self._gaps, START).near(below, END)
+        self._points, self._gaps, *_ = Rates(self._points, self._gaps, START).near(below, END)

@@ -25,11 +25,14 @@ class Silence:
         self._timeout = source.timeout / SECOND
         self._by_clock = not self._by_time and source.disorder is None
         self._expected = not self._by_time and source.role != "optional"
+        self._grid = config.build.grid  # the end lies on it
         self._tops: deque[tuple[float, int]] = deque()
         self._others: deque[tuple[float, int]] = deque()  # their key, and when that was heard
         self._listened = self.quiet = self._left_behind = self._beam_until = 0.0
         self._lead, self._top = START, START
         self._pressed = False
+        self._moved_at = 0.0  # when its highest key last rose
+        self._ending_at: float | None = None  # when the end of the run became known
 
     def acknowledged(self, acknowledge: Acknowledge, now: float) -> None:
         if acknowledge.lead > self._lead:
@@ -47,7 +50,7 @@ class Silence:
         self._listened += seconds
         self.quiet = 0.0 if heard else self.quiet + seconds
         if top is not None and top > self._top:
-            self._top = top
+            self._top, self._moved_at = top, self._listened
             self._tops.append((self._listened, top))
         if heard:
             self._left_behind = 0.0
@@ -80,7 +83,15 @@ class Silence:
             return self._lead
         return floor if self._by_clock else START
 
+    @property
+    def still(self) -> float:
+        """For how long its highest key has not risen. Scaler events may have come meanwhile."""
+        return self._listened - self._moved_at
+
     def drained(self, end: int) -> bool:
         """Whether a source has had its time to send all rows below the run's end."""
-        behind = self._expected and self._top + 1 < end
-        return self.quiet > (self._timeout if behind else _DISORDER_SECONDS)
+        self._ending_at = self._listened if self._ending_at is None else self._ending_at
+        behind, waited = self._top + 1 < end, self._listened - self._ending_at
+        if self._top + self._grid < end and waited > self._timeout + _DISORDER_SECONDS:
+            return True  # its counter lags far behind the others
+        return self.still > (self._timeout if behind and self._expected else _DISORDER_SECONDS)

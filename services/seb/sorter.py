@@ -77,6 +77,7 @@ class Step:
     top: int | None
     bottom: int | None
     undecided: list[Rows]  # neither in a run nor aside yet, and with their raw keys
+    replays: bool  # its clock does not go with the wall clock
     unkeyed: bool  # all further rows will be set aside
     bytes_read: int
     progress: float | None  # the share of the input read by now
@@ -102,6 +103,7 @@ class Sorter:
         self._waiting = [_Waiting(*each) for each in saved.get("waiting", [])]
         self._top: int = saved.get("top", 0)  # the highest key so far, or else the first to come
         self._fate: int = saved.get("fate", GOOD)  # the verdict on the next uncounted event
+        self._fed_at = 0.0  # when the latest live chunk was read
         self._bytes_read = 0  # by this process, for its rate
         self.position: Any = saved.get("position")
         self.report: dict[str, Any] = saved.get("report", {"read": 0, "lost": 0, "damage": []})
@@ -117,10 +119,12 @@ class Sorter:
     def watermark(self) -> int:
         return self._reorder.watermark
 
-    @property
-    def waits(self) -> bool:
-        """Whether rows wait for their verdict, which time alone may bring."""
-        return bool(self._waiting)
+    def waits(self, given: Input) -> bool:
+        """Whether rows wait for a verdict that this input may bring, though it has no rows."""
+        if not self._waiting or given.arrival is None:
+            return False
+        recent = self._fed_at <= self._waiting[-1].came + _BLOCK_SECONDS
+        return recent or given.settle or self._unwrap.waiting
 
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
         """`first` is the counter's first value, and `anchor` the first key of the run."""
@@ -134,7 +138,7 @@ class Sorter:
     def feed(self, given: Input) -> Step:
         chunk, arrival, position = given.chunk, given.arrival, self.watermark
         at, runs = arrival and arrival.at, list[Rows]()
-        asides = self._note(chunk)
+        asides, self._fed_at = self._note(chunk), at or 0.0
         self._outages.before(chunk, given.restarted, self._next_key, at)
         whole = not self._waiting
         key, verdict = self._judge(given)
@@ -159,6 +163,7 @@ class Sorter:
             span and span[1],
             span and span[0],
             [each.rows for each in self._waiting],
+            self._counter.by_time and self._unwrap.clock.on_time is False,
             self._unwrap.ended,
             self._bytes_read,
             chunk.progress,

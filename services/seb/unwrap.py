@@ -215,7 +215,11 @@ class Unwrap:
         (low, high), now.unchecked = interval, None
         room = top < low and high - top >= self._counter.wrap
         off_time = on_time and JUMP in verdict and not low <= top <= high
-        if BREAK in verdict or off_time or (room and (on_time is not False or now.silence)):
+        # A sender that replays data lags behind at will, so the clock has to have proved itself.
+        trusted = (
+            on_time or now.silence or (on_time is None and self._counter.by_time and gap.any())
+        )
+        if BREAK in verdict or off_time or (room and trusted):
             self._doubt = _Doubt(before, passed, arrival.at)
 
     def _release(

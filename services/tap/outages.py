@@ -1,6 +1,7 @@
 """Each source's outages over a whole run, and the live time that they leave."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 from daqmill.building.silences import STEADY_HITS, joined
@@ -98,23 +99,27 @@ class Outages:
 
     def _missed_wraps(self, sources: Mapping[str, Any]) -> Iterator[tuple[str, list[Outage]]]:
         """A counter that was only followed from row to row must end where the others do."""
-        expected = {n: s for n, s in sources.items() if "last" in s and s["role"] != "optional"}
-        ends = sorted(expected, key=lambda name: -expected[name]["last"])[:2]
-        widest = max((self._counters[name].wrap_keys for name in expected), default=0)
-        for name, source in sources.items():
-            counter, other = self._counters[name], next((n for n in ends if n != name), None)
-            known = source.get("on_time") or any(
-                o["last"] is None for o in source.get("outages", ())
-            )
-            if not (counter.narrow and "last" in source and other) or known:
+        heard = sorted(
+            (n for n, s in sources.items() if "last" in s), key=lambda n: -sources[n]["last"]
+        )
+        expected = [name for name in heard if sources[name]["role"] != "optional"]
+        for name in heard:
+            counter, source = self._counters[name], sources[name]
+            lasting = any(each["last"] is None for each in source.get("outages", ()))
+            if not counter.narrow or source.get("on_time") or lasting:
                 continue
-            wrap, settings = counter.wrap_keys, self._config.sources[name]
-            apart = sources[other]["last"] - source["last"]
+            wrap, last = counter.wrap_keys, source["last"]
+            # It may end after a source that is optional, or whose own wraps are no surer.
+            later = (other for other in heard[:1] if 2 * (sources[other]["last"] - last) > wrap)
+            wider = (n for n in expected if self._counters[n].wrap_keys > wrap)
+            earlier = (n for n in islice(wider, 1) if 2 * (last - sources[n]["last"]) > wrap)
+            if (other := next(chain(later, earlier), None)) is None:
+                continue
             together = 8 * abs(source["first"] - sources[other]["first"]) < wrap
-            room = apart if together or wrap >= widest else abs(apart)
-            if 8 * room >= 7 * wrap and not (together and settings.max_gap):
-                detail = self._explain(counter, source["first"], other, round(apart / wrap))
-                yield name, [outage(Cause.KEY_UNKNOWN, detail, source["first"], source["last"])]
+            if not (together and self._config.sources[name].max_gap):
+                wraps = round((sources[other]["last"] - last) / wrap)
+                detail = self._explain(counter, source["first"], other, wraps)
+                yield name, [outage(Cause.KEY_UNKNOWN, detail, source["first"], last)]
 
     def _explain(self, counter: Counter, first: int, other: str, wraps: int) -> str:
         wrap, key = counter.wrap_keys, f"sources.{counter.name}"
@@ -126,10 +131,11 @@ class Outages:
         if total := (first - counter.offset) // wrap + wraps:
             offset = counter.given_offset + round(total * wrap)
             value = f'"{time_text(offset)}"' if self._by_time else offset
-            text += f". If it began that far from {other}, set {key}.offset = {value}"
+            text += f". Only if all its rows are off by that much, set {key}.offset = {value}"
         return (
-            f"{text}. If it only stopped early, set {key}.max_gap to its longest pause. A longer "
-            "pause than a wrap needs a counter with more bits"
+            f"{text}. If it was quiet for a whole wrap in between, the keys after that are wrong, "
+            f"and it needs more bits. If it just stopped early, set {key}.max_gap to its longest "
+            "pause"
         )
 
 

@@ -40,10 +40,9 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         share = (
             "" if summary["progress"] is None else f"about {summary['progress']:.0%} of the way, "
         )
-        yield (
-            f"it was stopped {share}at {key_text(end, by_time)}, before the end of its input; "
-            "`daqmill run --resume` finishes it"
-        )
+        begun = any("last" in source for source in summary["sources"].values())
+        where = f"{share}at {key_text(end, by_time)}" if begun else "before its first event"
+        yield f"it was stopped {where}, with input left; `daqmill run --resume` finishes it"
     for name, source in summary["sources"].items():
         yield from (f"{name}: {text}" for text in _of_source(source, by_time))
     for name, level in summary["levels"].items():

@@ -8,6 +8,7 @@ import pytest
 
 from daqmill.config.units import SECOND
 from daqmill.engine.service import seb_of
+from daqmill.rows import Kind
 from tests.simulation.scripted import Clock, Readout, configure
 from tests.simulation.world import World
 
@@ -316,3 +317,85 @@ def test_a_sender_that_is_not_in_real_time_is_followed_from_row_to_row(tmp_path,
     source = clock(times, bits=29)
     source["script"] = [Readout(r.key, energy=r.energy, at=r.at / speed) for r in source["script"]]
     assert_complete(take(tmp_path, "time", {"a": source, "b": source}, live=True), len(times))
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("others", [1, 6])
+@pytest.mark.parametrize(("hits", "back"), [(15, 99), (10, 4), (500, 99)])
+def test_sources_that_die_early_or_together_have_outages(tmp_path, live, others, hits, back):
+    times = particles(6, 200)
+    dying = clock(times, (np.arange(len(times)) < hits) | (times > back))
+    sources = {f"s{n}": dying for n in range(others)}
+    run = take(
+        tmp_path, "time", sources | {"slow": clock(times, np.arange(len(times)) % 2 == 0)}, live
+    )
+    assert all(len(causes(run, name)) == 1 for name in sources)
+    assert run.summary["incomplete"] > 100
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(("hits", "apart"), [(30, 90), (8, 300), (300, 1000)])
+def test_bursts_beside_a_steady_source_are_complete(tmp_path, live, hits, apart):
+    bursts = (particles(8, 5) * TICKS).astype(int).tolist()
+    ticks = sorted(tick + apart * n for tick in bursts for n in range(hits))
+    script = [Readout(tick, at=tick / TICKS) for tick in ticks]
+    sources = {"bursts": {"script": script, "tick": "125 MHz"}, "steady": clock(particles(8, 1000))}
+    assert take(tmp_path, "time", sources, live).summary["reasons"] == []
+
+
+@pytest.mark.parametrize("start", [3, 4.5])
+def test_a_narrow_clock_that_begins_within_its_timeout_is_placed_by_the_others(tmp_path, start):
+    times = particles(9, 20)
+    sources = {"wide": clock(times), "narrow": clock(times, times > start, 29)}
+    assert_right(take(tmp_path, "time", sources, live=True), len(times))
+
+
+def test_an_optional_counter_that_begins_over_a_wrap_late_is_placed_by_the_others(tmp_path):
+    late = counter(range(3001, 5000), 1000, 11, role="optional")
+    sources = {"all": counter(range(5000), 1000), "late": late}
+    assert_complete(take(tmp_path, "number", sources, live=True), 5000)
+
+
+def test_a_missed_wrap_shows_beside_an_optional_source_that_ends_a_little_earlier(tmp_path):
+    narrow = counter([*range(500), *range(1600, 5000)], 1, 10, role="optional")
+    run = take(
+        tmp_path, "number", {"wide": counter(range(4700), 1, role="optional"), "narrow": narrow}
+    )
+    assert causes(run, "narrow") == ["key unknown"]
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_wild_time_stamps_at_the_end_of_a_file_are_set_aside(tmp_path, count):
+    times = particles(3, 100)
+    times[-count:] += 10**5
+    assert take(tmp_path, "time", {"a": clock(times)}).summary["causes"] == {"wild": count}
+
+
+def test_a_stop_ends_although_scalers_go_on_and_these_are_no_repeats(tmp_path):
+    source = counter(range(100), 100, endless=True)
+    source["script"] += [Readout(9000 + n, ((99,),), Kind.SCALER, at=1 + n / 2) for n in range(999)]
+    run = take(tmp_path, "number", {"a": source}, True, lambda world: world.at(5, world.stop))
+    assert run.summary["status"] == "complete" and run.summary["sources"]["a"]["read"] < 120
+
+
+def test_a_stop_ends_although_one_clock_lags_far_behind(tmp_path):
+    times = particles(60, 20)
+    sources = {"a": clock(times, zero=-3600, endless=True), "b": clock(times, endless=True)}
+    run = take(tmp_path, "time", sources, True, lambda world: world.at(3, world.stop))
+    assert run.summary["sources"]["b"]["read"] < 300
+
+
+def test_a_row_that_waits_for_others_fills_no_spool(tmp_path):
+    source = clock(particles(1, 100), endless=True)
+    source["script"].append(Readout(2**45, at=1))
+    sizes = []
+
+    def watch(world):
+        for at in 10, 40:
+            world.at(
+                at, lambda: sizes.append(sum(p.stat().st_size for p in tmp_path.rglob("spool-*")))
+            )
+        world.at(41, world.stop)
+
+    assert take(tmp_path, "time", {"a": source}, True, watch).summary["causes"] == {"wild": 1}
+    assert sizes[0] == sizes[1] > 0

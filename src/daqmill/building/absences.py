@@ -22,7 +22,7 @@ def by_time(reports: Sequence[dict[str, Any]], start: int, end: int) -> list[tup
     unix, absent = _clock(reports, 1 / SECOND), list[tuple[int, int, int]]()
     given = [report.pop("rates", None) for report in reports]
     rates = [Rates(*each[:-1]) for each in given if each]
-    witnesses = silences.witnesses(rates)
+    witnesses = silences.witnesses(rates, start, end)
     for index, report in enumerate(reports):
         ranges = known = absent_ranges(report.get("outages", ()))
         if rates:

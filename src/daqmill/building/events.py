@@ -102,7 +102,9 @@ def _match(
                         agreed[format], agreed_at[format] = row["tag"], start
                         if tag <= 0xFFFF:  # the type is the first source's, but it may have no more
                             tag = int(row["tag"]) if tag < 0 else tag | row["tag"] & 0xFFFF0000
-                    flag |= _REPEATED * (source == previous and not mark & FOLLOWS)
+                    flag |= _REPEATED * (
+                        source == previous and not mark & FOLLOWS and kind == PHYSICS
+                    )
                     flag |= _MISMATCH * (row["tag"] != agreed[format])
                 missing[np.uint64(event * width + (source >> 3))] &= ~(1 << (source & 7))
                 exists, previous = exists or roles[np.uint64(source)] == LEVEL1, source

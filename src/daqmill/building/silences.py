@@ -18,14 +18,18 @@ Range: TypeAlias = tuple[int, int]  # of keys: from the first up to the second
 
 # A rate is known from so many hits, to about a quarter.
 STEADY_HITS = 20
-# Twice that, since a change of rate is placed only to within so many hits.
+# Its order of magnitude is known from so many.
+FEWEST_HITS = 5
+# A source that gives bursts is silent once a pause is this many times its longest other one.
+_LONGER_PAUSE = 8
+# Twice STEADY_HITS, since a change of rate is placed only to within so many hits.
 _MISSED_HITS = 2 * STEADY_HITS
 _SHARE_OF_USUAL_RATE = 0.1
 # A source that begins late is judged by its rate over so many hits.
 _FIRST_HITS = 5 * STEADY_HITS
 # The hits of one particle lie this close, so an event just before a source's return may have it.
 _PARTICLE_PICOSECONDS = 10**6
-# The sources that a silence is held against are the busiest ones. More would add little.
+# The sources that a silence is held against are the busiest ones in its slice.
 _WITNESSES = 4
 # Beside those in a slice, so many points before and after it, and at the start, are kept.
 _KEPT_POINTS = 64
@@ -42,6 +46,7 @@ class Rates(NamedTuple):
     points: Points
     gaps: I64  # pairs: the keys of the hits on either side
     top: int
+    apart: float = 1.0  # the share of its hits that come by themselves, and not in small bursts
 
     def near(self, start: int, end: int) -> "Rates":
         """All that this range of keys needs."""
@@ -49,7 +54,8 @@ class Rates(NamedTuple):
         wanted = np.arange(len(self.points))
         around = (wanted >= first - _KEPT_POINTS) & (wanted < stop + _KEPT_POINTS)
         overlap = (self.gaps[:, 0] < end) & (self.gaps[:, 1] > start)
-        return Rates(self.points[around | (wanted < _KEPT_POINTS)], self.gaps[overlap], self.top)
+        kept = self.points[around | (wanted < _KEPT_POINTS)]
+        return self._replace(points=kept, gaps=self.gaps[overlap])
 
     @property
     def total(self) -> int:
@@ -82,10 +88,12 @@ class Rates(NamedTuple):
                 yield start, min(until, self.top + 1) if end == keys[-1] else end, hits
 
 
-def witnesses(rates: Sequence[Rates]) -> list[Rates]:
-    """The sources that silences are held against, and one in case a silence is their own."""
-    heard = (each for each in rates if each.total)
-    return sorted(heard, key=lambda each: -each.total)[: _WITNESSES + 1]
+def witnesses(rates: Sequence[Rates], start: int, end: int) -> list[Rates]:
+    """The sources that silences in a slice are held against, and one in case it is their own."""
+    heard = [each for each in rates if each.total]
+    if len(heard) > _WITNESSES + 1:
+        heard.sort(key=lambda each: (each.count_at(start) - each.count_at(end), -each.total))
+    return heard[: _WITNESSES + 1]
 
 
 def late_start(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
@@ -126,8 +134,8 @@ def _outages(
     for other in others:
         usual, needed = 0.0, float(_MISSED_HITS)
         if own is not None:
-            if not (own_rate := own.usual(usual_at)):
-                return []
+            if not (own_rate := _rate_beside(own, other, since, until, usual_at)):
+                continue
             # Where noise makes up most of its hits, the rate with beam is that beside the silence.
             span = _MISSED_HITS / own_rate
             beside = other.count_at(usual_at) - other.count_at(usual_at - span)
@@ -136,6 +144,24 @@ def _outages(
         stretches = other.stretches(since, until, _SHARE_OF_USUAL_RATE * usual)
         found += [(first, stop) for first, stop, hits in stretches if hits >= needed]
     return joined(found)
+
+
+def _rate_beside(own: Rates, other: Rates, since: int, until: int, usual_at: int) -> float:
+    """The rate at which a silent source should have given hits; 0 if silences are its nature."""
+    keys, counts, began = own.points["key"], own.points["count"], int(other.points["key"][0])
+    length, others_rate = max(int(keys[-1]) - int(keys[0]), 1), other.usual(usual_at)
+    since_start = max(int(keys[-1]) - began, length)
+    if others_rate * length < FEWEST_HITS:  # all that it gave is one burst
+        return 1 / max(since_start, 1 / (others_rate or 1))
+    # Bursts beside a steady source are how it always is, unless they stay away for longer.
+    pauses = np.diff(keys)[(np.diff(counts) == 1) & ((keys[1:] <= since) | (keys[:-1] >= until))]
+    rate = own.usual(usual_at)
+    bursts = own.total < _SHARE_OF_USUAL_RATE * rate * length or 2 * pauses.sum() > length
+    steady = 2 * (other.count_at(keys[-1]) - other.count_at(keys[0])) > others_rate * length
+    silence = min(until, other.top) - max(since, began)
+    if bursts and steady and len(pauses) > 1 and silence < _LONGER_PAUSE * int(pauses.max()):
+        return 0.0
+    return own.apart * (rate or (own.total >= FEWEST_HITS) * own.total / since_start)
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:

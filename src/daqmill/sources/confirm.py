@@ -37,6 +37,9 @@ _BLOCK_ROWS = 1 << 16
 FIRST_ROWS = 32
 # A step is ordinary up to this many times the usual size. One in 3,000 random steps is longer.
 _STEPS = 8
+# The last rows have too few after them to agree. They are believed unless they jump by this many
+# times all that the source has covered.
+_UNHEARD_OF = 100
 # A narrow counter that goes back may have gone forward by nearly a wrap instead. Disorder is
 # assumed for single rows up to an eighth of a wrap, and for a block of rows up to a thousandth.
 _ROW_BITS, _BLOCK_BITS = 3, 10
@@ -182,6 +185,9 @@ def _judge_ahead(
         c["worst"] = max(c["worst"], ahead)  # the following rows are late, and no break
     if ahead <= c["jump"]:
         return GOOD
+    reach = max(c["top"] - c["bottom"], c["longest"], c["far"])
+    if len(raw) < FEWEST_ROWS <= c["count"] and ahead // _UNHEARD_OF > reach:
+        return WILD
     return BREAK if 0 < c["max_gap"] < ahead else JUMP
 
 
@@ -291,7 +297,7 @@ def _confirm(
             found = c["verdict"]
         elif mark & RESET:
             found = BREAK
-        elif mark & ON_TIME and (step > near or (narrow and step < 0)):
+        elif mark & ON_TIME and ((step > near and not usual) or (narrow and step < 0)):
             found = JUMP
         elif abs(step) <= near or (step > 0 and usual):
             found = GOOD

@@ -51,7 +51,9 @@ def _count(
         first = int(believed[0])
         if top is None:
             top = int(believed.min()) - 1
-        elif verdict[0] == BREAK and (first % 2**bits <= 1 or bits > _NARROW_BITS):
+        elif verdict[0] == BREAK and (
+            first % 2**bits <= min(_RECENT_DATAGRAMS, 2**bits >> 8) or bits > _NARROW_BITS
+        ):
             top = first - max(first % 2**bits, 1)  # the sender counts from 0 or 1 again
         lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
     return top, lost
