@@ -67,7 +67,7 @@ def latency(folder, _scale):
     with LocalBroker() as local:
         for name, broker in {"one process": None, "services": local.url}.items():
             ports, sent, delays = free_ports(4), [], []
-            source = {"format": "records", "listen": True, "disorder": 0}
+            source = {"format": "records", "listen": True, "reconnect": False, "disorder": 0}
             source["fields"] = {"number": "<u4", "energy": "<u4"}
             tables = {
                 "build": {"by": "number"},
@@ -81,7 +81,7 @@ def latency(folder, _scale):
                     time.sleep(0.01)
                     count, now = stack.events(), time.monotonic()
                     delays += [now - at for at in sent[len(delays) : count]]
-                assert stack.stop() == 0 and stack.events() == len(sent)
+                assert stack.process.wait() == 0 and stack.events() == len(sent)
             median, slow = np.percentile(delays, [50, 99])
             print(f"{name}: committed after {median:.3f} s; 99% within {slow:.3f} s")
 
