@@ -69,7 +69,7 @@ def test_a_backlog_of_datagrams_behind_slow_code_is_written_at_ctrl_c(tmp_path):
         "import time, daqmill, awkward as ak\n"
         "@daqmill.factory\n"
         "def slow(hits):\n"
-        "    time.sleep(len(hits) * 1e-5)\n"
+        "    time.sleep(len(hits) * 2e-5)\n"
         "    return ak.num(hits)\n"
     )
     tables["factories"] = {"slow": {"use": "slow.py:slow"}}
