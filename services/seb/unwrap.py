@@ -73,7 +73,7 @@ class _State:
     fresh: bool = False  # the SEB was waiting for that chunk
     silence: bool = False  # it ended a silence, and none of its rows has come here yet
     behind: bool = False  # more rows were waiting at the latest read
-    unchecked: int | None = None  # `top` before a gap, at which the clock was not known
+    unchecked: int | None = None  # `top` before a gap, that no clock has checked yet
 
 
 class Unwrap:
@@ -210,9 +210,10 @@ class Unwrap:
         now, heard, on_time = self._now, Arrival(*self._now.heard), self.clock.on_time
         before, passed = (now.top, False) if now.unchecked is None else (now.unchecked, True)
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
-            now.unchecked = before if passed or (now.count and _AFTER_GAP in gap) else None
+            now.unchecked = before if passed or _AFTER_GAP in gap else None
             return
-        (low, high), now.unchecked = interval, None
+        low, high = interval
+        now.unchecked = now.unchecked if top < low else None
         room = top < low and high - top >= self._counter.wrap
         off_time = on_time and JUMP in verdict and not low <= top <= high
         # A sender that replays data lags behind at will, so the clock has to have proved itself.
@@ -220,7 +221,7 @@ class Unwrap:
             on_time or now.silence or (on_time is None and self._counter.by_time and gap.any())
         )
         if BREAK in verdict or off_time or (room and trusted):
-            self._doubt = _Doubt(before, passed, arrival.at)
+            self._doubt, now.unchecked = _Doubt(before, passed, arrival.at), None
 
     def _release(
         self, doubt: _Doubt, arrival: Arrival, hurry: bool, faults: list[Fault]
