@@ -37,12 +37,12 @@ test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that K
 	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster
 
 image:
-	docker build --tag $(IMAGE) --file services/Dockerfile .
+	docker build --tag $(IMAGE) .
 
 lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src/daqmill services
+	$(BIN)/mypy src/daqmill
 	$(BIN)/lint-imports
 
 proto: $(VENV)  ## after a change in proto/

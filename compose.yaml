@@ -25,7 +25,7 @@ x-service: &service
 services:
   controller:
     <<: *service
-    build: {context: ., dockerfile: services/Dockerfile}
+    build: .
     command: [serve, controller, &config "${CONFIG:-simulated.toml}", &output --set=output=/data]
     ports: ["127.0.0.1:8750:8750"]
   seb: {<<: *service, command: [serve, seb, *config, *output]}

@@ -10,10 +10,10 @@ import numba
 import numpy as np
 
 import daqmill
-from daqmill.batch import Batch, Table
+from daqmill.components.execution.guard import Guard
 from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
-from daqmill.guard import Guard
+from daqmill.data.batch import Batch, Table
 
 EVENTS, HITS_AN_EVENT = 125_000, 8
 

@@ -14,17 +14,17 @@ from pathlib import Path
 import awkward as ak
 import numpy as np
 import uproot
-from daqmill.services.seb.intake import Intake, Order
 
 from benchmarks.inputs import HIT, SOURCES, Crates, mbs_events
 from benchmarks.timing import Stopwatch, arguments, heading, row
-from daqmill.batch import Batch
 from daqmill.building.events import build_events
 from daqmill.config.load import validate
+from daqmill.data.batch import Batch
 from daqmill.engine.allocator import keep_memory
-from daqmill.outputs.journal import last_record
-from daqmill.outputs.sink import RunInfo
-from daqmill.outputs.stored import chunks, rows_to_arrow
+from daqmill.runs.info import run_info
+from daqmill.runs.journal import last_record
+from daqmill.runs.raw_files import chunks, rows_to_arrow
+from daqmill.services.seb.reader import Intake, Order
 from daqmill.wire.messages_pb2 import Anchor
 from tests.system.stack import Stack, wait_for, write_config
 
@@ -60,7 +60,7 @@ def write_events(crates, keys, count):
     sources = {path.stem: {"format": "lmd", "url": path.name} for path in crates.files}
     outputs = {"events": keys | {"max_size": "10 GB"}}
     config, folder = configured(crates.folder, "number", sources, outputs=outputs), crates.folder
-    sink = config.outputs["events"].open("events", ["f"], RunInfo(1, folder, 0, config), None)
+    sink = config.outputs["events"].open("events", ["f"], run_info(config, 1, folder, 0), None)
     watch, written, roles = Stopwatch(), 0, np.zeros(SOURCES, np.uint8)
     for read in zip(*(chunks(s, CHUNK // SOURCES) for s in config.sources.values()), strict=True):
         runs = {"f": list(enumerate(chunk.rows for chunk in read))}

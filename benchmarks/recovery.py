@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.launch.broker import LocalBroker
-from daqmill.ledger import Ledger
+from daqmill.runs.ledger import Ledger
 from tests.system.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
 # No commit of what was past the fault when it struck can take this long.

@@ -13,7 +13,7 @@ from daqmill.config.load import load
 from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import ALL, CONTROLLER, Message
 from daqmill.launch.broker import LocalBroker
-from daqmill.ledger import Ledger
+from daqmill.runs.ledger import Ledger
 from daqmill.wire.messages_pb2 import Announce, Envelope
 from tests.simulation.world import World
 from tests.system.stack import experiment, wait_for

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill import preflight
 from daqmill.config.load import load
+from daqmill.launch.check import preflight
 from daqmill.sources.decoder import Datagrams
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from daqmill import plugins
-from daqmill.components.declare import Declaration
-from daqmill.config import components, units
+from daqmill import plugins, units
+from daqmill.components.model.declare import Declaration
+from daqmill.config import components
 from daqmill.config.schema import Build, Config
-from daqmill.config.section import Section, meanings
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import Output
+from daqmill.section import Section, meanings
 from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.source import Source
 

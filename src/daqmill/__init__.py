@@ -4,36 +4,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from daqmill.components.declare import Next as Next
-    from daqmill.components.declare import factory as factory
-    from daqmill.components.declare import folder as folder
-    from daqmill.components.declare import processor as processor
-    from daqmill.components.declare import trigger as trigger
-    from daqmill.components.declare import unfolder as unfolder
-    from daqmill.components.randomness import Random as Random
+    from daqmill.components.model.declare import Next as Next
+    from daqmill.components.model.declare import factory as factory
+    from daqmill.components.model.declare import folder as folder
+    from daqmill.components.model.declare import processor as processor
+    from daqmill.components.model.declare import trigger as trigger
+    from daqmill.components.model.declare import unfolder as unfolder
+    from daqmill.components.model.randomness import Random as Random
     from daqmill.components.testing import call as call
-    from daqmill.config.units import Duration as Duration
     from daqmill.errors import ConfigError as ConfigError
     from daqmill.errors import RunError as RunError
     from daqmill.launch.run import run as run
     from daqmill.monitor.client import Control as Control
-    from daqmill.outputs.reading import Run as Run
-    from daqmill.outputs.reading import open as open
+    from daqmill.runs.reading import Run as Run
+    from daqmill.runs.reading import open as open
+    from daqmill.units import Duration as Duration
 
 # Names load on first use, so that the command line starts without NumPy or Numba.
 _HOMES = {
-    "Next": "daqmill.components.declare",
-    "factory": "daqmill.components.declare",
-    "folder": "daqmill.components.declare",
-    "processor": "daqmill.components.declare",
-    "trigger": "daqmill.components.declare",
-    "unfolder": "daqmill.components.declare",
+    "Next": "daqmill.components.model.declare",
+    "factory": "daqmill.components.model.declare",
+    "folder": "daqmill.components.model.declare",
+    "processor": "daqmill.components.model.declare",
+    "trigger": "daqmill.components.model.declare",
+    "unfolder": "daqmill.components.model.declare",
     "call": "daqmill.components.testing",
     "Control": "daqmill.monitor.client",
-    "Duration": "daqmill.config.units",
-    "Random": "daqmill.components.randomness",
-    "Run": "daqmill.outputs.reading",
-    "open": "daqmill.outputs.reading",
+    "Duration": "daqmill.units",
+    "Random": "daqmill.components.model.randomness",
+    "Run": "daqmill.runs.reading",
+    "open": "daqmill.runs.reading",
     "ConfigError": "daqmill.errors",
     "RunError": "daqmill.errors",
     "run": "daqmill.launch.run",

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class _Foreseen(Exception):
@@ -49,3 +50,15 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return "".join(traceback.format_exception(error)).rstrip()
+
+
+def refuse_newer(path: Path | str, version: int, known: int) -> None:
+    if version > known:
+        raise RunError(
+            f"{path}: format version {version} is newer than this daqmill's {known}; "
+            "upgrade daqmill"
+        )
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -8,8 +8,6 @@ import awkward as ak
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.kernel import I64, U32
-
 # Keys lie strictly between these two. In picoseconds that is 104 days either way.
 START = -9 * 10**18
 END = 9 * 10**18
@@ -68,15 +66,15 @@ class Rows:
     waveforms, are in `nested`, one record a row.
     """
 
-    key: I64
+    key: NDArray[np.int64]
     data: NDArray[np.void]
-    words: U32 = field(default_factory=lambda: np.empty(0, np.uint32))
+    words: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
     nested: ak.Array | None = None
 
     def __len__(self) -> int:
         return len(self.key)
 
-    def __getitem__(self, where: slice | I64) -> "Rows":
+    def __getitem__(self, where: slice | NDArray[np.int64]) -> "Rows":
         nested = None if self.nested is None else self.nested[where]
         data = self.data[where] if isinstance(where, slice) else self.data.take(where)
         return Rows(self.key[where], data, self.words, nested)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daqmill.batch import Flag
+from daqmill.data.batch import Flag
 from tests.components.chain import CUTS, GAP, LENGTHS, chain, hits, output, times
 
 

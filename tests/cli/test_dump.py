@@ -5,8 +5,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from daqmill.batch import Aside
 from daqmill.cli.dump import dump as command
+from daqmill.data.batch import Aside
 from daqmill.errors import ConfigError
 from tests.outputs.tapping import Tap, events
 from tests.sources.test_recognise import csv

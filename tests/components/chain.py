@@ -10,10 +10,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from daqmill.building.assemble import assemble
+from daqmill.components.execution.guard import Guard
+from daqmill.components.execution.slice_state import layout_of
 from daqmill.components.plan import compile_plan
-from daqmill.components.work import layout_of
 from daqmill.config.load import validate
-from daqmill.guard import Guard
 from daqmill.rows import END, FRAGMENT, PHYSICS, START, Rows
 from daqmill.wire import codec
 from daqmill.wire.payloads import Part

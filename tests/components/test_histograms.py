@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill import preflight
 from daqmill.components import histograms
 from daqmill.errors import ConfigError
+from daqmill.launch.check import preflight
 from tests.components.chain import GAP, chain, configure, hits
 
 MATRIX = {"bins": 3, "range": [0, 3]}

@@ -3,7 +3,7 @@ import numba
 import numpy as np
 import pytest
 
-from daqmill.components import lazy
+from daqmill.components.execution import lazy
 
 HITS = ak.Array(
     [[{"e": 1, "t": 0.5, "w": [1, 2], "fields": 7}, {"e": 2, "t": 1.5, "w": [], "fields": 8}], []]

@@ -3,7 +3,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from daqmill.components.log import LogFile
+from daqmill.components.conditions.log import LogFile
 from daqmill.config.components import Condition
 from daqmill.errors import ConfigError
 

@@ -6,10 +6,10 @@ import pytest
 import uproot
 
 import daqmill
-from daqmill import preflight
-from daqmill.components.run_number import RunNumbers, stated
+from daqmill.components.model.run_number import RunNumbers, stated
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
+from daqmill.launch.check import preflight
 from daqmill.sources.decoder import Window
 from tests.formats import lmd_bytes, test_hld
 from tests.formats.prdf_bytes import buffer, event, frame, packet

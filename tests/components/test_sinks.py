@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from daqmill.components import histograms, states
+from daqmill.components import histograms
+from daqmill.components.processors import states
 from daqmill.errors import RunError
-from daqmill.outputs.sink import RunInfo
+from daqmill.runs.info import run_info
 from tests.components.chain import GAP, chain, hits
 
 TIMES = np.cumsum(np.random.default_rng(0).integers(1, 30, 400))
@@ -24,7 +25,7 @@ HISTOGRAMS = {
 
 def tap(run, folder, batches, name):
     """Each slice is first written by a tap that dies before the commit. Yields committed states."""
-    info, committed = RunInfo(1, folder, 0.0, run.config), {}
+    info, committed = run_info(run.config, 1, folder, 0.0), {}
     for batch in [*batches, None]:
         for commits in False, True:
             sink = run.plan.sinks(info, committed)[name]

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pytest
 
-from daqmill.components.summer_time import clock_reading, to_utc
+from daqmill.components.conditions.summer_time import clock_reading, to_utc
 
 BERLIN = ZoneInfo("Europe/Berlin")
 CHANGES = [

@@ -27,7 +27,7 @@ from pathlib import Path
 import typer
 
 from daqmill import cli
-from daqmill.components.code import bind, find
+from daqmill.components.model.code import bind, find
 from daqmill.config.components import Component
 from daqmill.config.load import load
 from daqmill.errors import ConfigError

@@ -1,7 +1,8 @@
-from daqmill.engine.follower import Duty, Follower
 from daqmill.engine.loop import perform
-from daqmill.engine.service import Context, Exit, Message, Signal, Work
+from daqmill.engine.service import Exit, Message, Signal, Work
 from daqmill.errors import RunError
+from daqmill.services.context import Context
+from daqmill.services.host import Duty, Follower
 from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State
 
 FIRST, SECOND = Run(number=1, started=10), Run(number=2, started=20)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from daqmill.components.execution.guard import Guard
 from daqmill.errors import RunError
-from daqmill.guard import Guard
 
 
 def failing_on(bad):

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 
 import daqmill
 from daqmill.config.load import load
+from daqmill.disk.mapped import mapped, place_of
 from daqmill.engine import amqp
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import Message
 from daqmill.engine.transports import LocalPeer
 from daqmill.launch.broker import LocalBroker, free_ports
-from daqmill.mapped import mapped, place_of
 from daqmill.wire.codec import checksum
 from daqmill.wire.messages_pb2 import Envelope, Flush, Payload
 from tests.system.stack import Stack, command, experiment, wait_for, write_config

@@ -6,8 +6,8 @@ from multiprocessing import get_context
 
 import numpy as np
 
+from daqmill.disk.mapped import mapped, place_of
 from daqmill.engine.segments import MAX_DESCRIPTORS, Segments, borrowed
-from daqmill.mapped import mapped, place_of
 
 
 def passed(segments, *frames):

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from daqmill.formats.prdf_lzo import pack_1x
+from daqmill.formats.prdf.lzo import pack_1x
 
 MARK, PHENIX, ONCS = 0xFFFFFF00, 0xFFFFFFC0, 0xFFFFC0C0
 TIME = 1_700_000_000

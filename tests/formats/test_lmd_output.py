@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from daqmill.batch import Batch, Table
 from daqmill.config.load import validate
+from daqmill.data.batch import Batch, Table
+from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError
-from daqmill.formats.lmd_output import LmdEncoder
+from daqmill.formats.lmd.output import LmdEncoder
 from daqmill.formats.simulator import truth
-from daqmill.fragments import Fragments
-from daqmill.outputs.sink import RunInfo
 from daqmill.rows import EMPTY, FOLLOWS, Kind
+from daqmill.runs.info import run_info
 from daqmill.sources.decoder import Window
 from tests.formats.lmd_bytes import EVENTS, event, events_of, packed, plain, simple, subevent
 from tests.sources.reading import free_port, keys, rows_of, source, until
@@ -48,7 +48,7 @@ def parsed(events):
 def opened(folder, **output):
     config = configured(folder, **output)
     return config.outputs["events"].open(
-        "events", ["fragments"], RunInfo(1, folder, 0, config), None
+        "events", ["fragments"], run_info(config, 1, folder, 0), None
     )
 
 
@@ -99,10 +99,10 @@ def test_fragments_of_other_formats_get_a_subevent_header():
 
 def test_only_fragments_can_be_written():
     config = configured(".")
-    assert config.outputs["events"].wanted(["fragments", "tracks"], config) == ["fragments"]
+    assert config.outputs["events"].wanted(["fragments", "tracks"], config.sources) == ["fragments"]
     for config in configured(".", collections=["tracks"]), configured(".", by="time"):
         with pytest.raises(ConfigError, match="holds only"):
-            config.outputs["events"].wanted(["hits", "tracks"], config)
+            config.outputs["events"].wanted(["hits", "tracks"], config.sources)
 
 
 @needs_mbsprint

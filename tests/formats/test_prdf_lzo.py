@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from daqmill.formats.prdf_lzo import pack_1x, unpack_1c, unpack_1x, unpack_2a
+from daqmill.formats.prdf.lzo import pack_1x, unpack_1c, unpack_1x, unpack_2a
 from tests.sources.reading import mangled
 
 LIBRARY = ctypes.util.find_library("lzo2")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from daqmill.building.events import build_events
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.sink import RunInfo
+from daqmill.runs.info import run_info
 from daqmill.sources.decoder import Window
 from tests.formats.prdf_bytes import (
     ONCS,
@@ -229,7 +229,7 @@ def test_fuzz_whatever_was_read_can_be_written_and_read_again(data, variant):
     rows = PRDF.decode(Window(np.frombuffer(data + b"\0", np.uint8), 0, True), None).rows
     rows = rows[np.lexsort((rows.data["kind"], rows.key))]
     table, _ = build_events({"fragments": [(0, rows)]}, np.zeros(1, np.uint8), ["prdf"], 0, 2**32)
-    encoder = config.outputs["b"].encoder(["fragments"], RunInfo(1, Path(), TIME, config))
+    encoder = config.outputs["b"].encoder(["fragments"], run_info(config, 1, Path(), TIME))
     back, flaws = decode_all(PRDF, b"".join(encoder.encode(table)), 10**6)
     assert not flaws
     assert list(filter(None, payloads(back))) == list(filter(None, payloads(listed(rows))))

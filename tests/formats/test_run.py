@@ -6,7 +6,7 @@ import pytest
 import daqmill
 from daqmill.config.load import load
 from daqmill.errors import ConfigError
-from daqmill.preflight import check
+from daqmill.launch.check.preflight import check
 
 ANALYSIS = """
 import awkward as ak

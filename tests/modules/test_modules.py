@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill import ConfigError, RunError, preflight
+from daqmill import ConfigError, RunError
 from daqmill.config.load import validate
+from daqmill.launch.check import preflight
 from daqmill.modules.buffers import Pool, sealed
 from daqmill.sources.source import finish
 from tests.modules.user_modules import seen

@@ -2,12 +2,12 @@ import re
 
 import numpy as np
 import pytest
-from daqmill.services.tap.history import History
 
 import daqmill
 from daqmill.config.components import Histogram
 from daqmill.monitor import charts
-from daqmill.monitor.words import si, span
+from daqmill.runs.formatting import si, span
+from daqmill.services.tap.history import History
 
 
 @pytest.mark.parametrize("bins", [[1], [512], [4096], [100_003], [3, 1000], [127, 64]])

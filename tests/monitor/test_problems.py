@@ -1,7 +1,7 @@
 import pytest
 
 from daqmill.monitor import problems
-from daqmill.monitor.words import main_counts
+from daqmill.runs.formatting import main_counts
 
 SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0, "lost_rate": 0}
 GOOD = {

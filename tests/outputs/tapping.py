@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
-from daqmill.batch import Batch, Table
 from daqmill.config.load import validate
-from daqmill.outputs import aside
-from daqmill.outputs.journal import Journal, last_record
-from daqmill.outputs.sink import RunInfo
+from daqmill.data.batch import Batch, Table
+from daqmill.runs import set_aside
+from daqmill.runs.info import run_info
+from daqmill.runs.journal import Journal, last_record
 
 
 def events(start, count, sources=2, **columns):
@@ -28,10 +28,10 @@ class Tap:
             "outputs": {name: {"select": "all"} | keys for name, keys in outputs.items()},
         }
         self.folder, config = folder, validate(config, folder)
-        run = self.run = RunInfo(7, folder, 0, config)
+        run = self.run = run_info(config, 7, folder, 0)
         self.collections = collections
         self.journal = Journal(folder)
-        self.sinks = {aside.SINK: aside.AsideFile(run, None)}
+        self.sinks = {set_aside.SINK: set_aside.AsideFile(run, None)}
         for name, output in config.outputs.items():
             for series in [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]:
                 self.sinks[f"outputs/{series}"] = output.open(series, collections, run, None)

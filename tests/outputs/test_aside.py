@@ -6,10 +6,10 @@ import pyarrow as pa
 import pytest
 
 import daqmill
-from daqmill.batch import Aside
+from daqmill.data.batch import Aside
 from daqmill.errors import RunError
-from daqmill.outputs.aside import SINK, AsideFile
-from daqmill.outputs.journal import last_record
+from daqmill.runs.journal import last_record
+from daqmill.runs.set_aside import SINK, AsideFile
 from tests.outputs.tapping import Tap, events
 
 

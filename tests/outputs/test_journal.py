@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from daqmill.errors import RunError
-from daqmill.outputs.journal import NAME, Journal, last_record
+from daqmill.runs.journal import NAME, Journal, last_record
 
 
 def write(folder, *records):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill.batch import Table
 from daqmill.config.load import load
-from daqmill.fragments import Fragments
-from daqmill.outputs.stored import chunks
+from daqmill.data.batch import Table
+from daqmill.data.fragments import Fragments
 from daqmill.rows import FRAGMENT
+from daqmill.runs.raw_files import chunks
 from tests.outputs.tapping import Tap
 
 TAPS = [2, 0, 0, 2, 1, 2]  # of each slice; the fourth tap gets none

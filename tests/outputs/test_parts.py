@@ -8,13 +8,15 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from daqmill.batch import Aside, Batch, Table
+from daqmill.data.batch import Aside, Batch, Table
+from daqmill.disk import durable
 from daqmill.errors import RunError
-from daqmill.outputs import aside, closed, durable, journal, parts
-from daqmill.outputs.aside import AsideFile
-from daqmill.outputs.journal import Journal
+from daqmill.outputs import closed, parts
 from daqmill.outputs.parts import Encoder, FileOutput
 from daqmill.outputs.sink import RunInfo
+from daqmill.runs import journal, set_aside
+from daqmill.runs.journal import Journal
+from daqmill.runs.set_aside import AsideFile
 
 
 class Text(Encoder):
@@ -59,7 +61,7 @@ def tap(folder, batches=BATCHES, **keys):
     """Write what is not yet committed, committing after every other slice."""
     folder.mkdir(exist_ok=True)
     output = TextOutput.model_validate({"format": "text", "max_size": "12 B"} | keys)
-    run = RunInfo(1, folder, 0, SimpleNamespace(triggers={"a": None, "b": None}))
+    run = RunInfo(1, folder, 0, {}, ["a", "b"], "number", 1)
     log = Journal(folder)
     last = log.last or {"slice": 0, "sinks": [None, None]}
     sinks = [output.open("events", [], run, last["sinks"][0]), AsideFile(run, last["sinks"][1])]
@@ -100,7 +102,7 @@ def test_parts_rotate_by_time_and_none_is_empty(tmp_path):
 def test_a_run_without_events_gives_one_file_and_none_of_asides(tmp_path):
     tap(tmp_path, [])
     assert files(tmp_path) == {"events-0000.txt": "<0@0||0>"}
-    assert not (tmp_path / aside.NAME).exists()
+    assert not (tmp_path / set_aside.NAME).exists()
 
 
 def test_only_selected_events_are_written(tmp_path):
@@ -110,7 +112,9 @@ def test_only_selected_events_are_written(tmp_path):
 
 def photographs(folder, action):
     """The folder's content before each line that `action` runs: what a kill there would leave."""
-    watched = {module.__file__ for module in (aside, closed, durable, journal, parts)} | {__file__}
+    watched = {module.__file__ for module in (set_aside, closed, durable, journal, parts)} | {
+        __file__
+    }
     seen, lock = [], threading.Lock()
 
     def trace(frame, event, argument):
@@ -186,7 +190,7 @@ def test_a_full_disk_raises_and_the_run_can_be_finished_later(tmp_path, full_dis
 
 
 def test_committed_bytes_that_are_gone_are_not_made_up(tmp_path):
-    run = RunInfo(1, tmp_path, 0, SimpleNamespace(triggers={}))
+    run = RunInfo(1, tmp_path, 0, {}, [], "number", 1)
     output = TextOutput(format="text")
     sink = output.open("events", [], run, None)
     sink.write(sink.prepare(batch(1, 2)))

@@ -4,9 +4,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import daqmill
-from daqmill.batch import Aside
+from daqmill.data.batch import Aside
+from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError, RunError
-from daqmill.fragments import Fragments
 from daqmill.outputs import spool
 from daqmill.rows import FRAGMENT
 from tests.outputs.tapping import Tap, events

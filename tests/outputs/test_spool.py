@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import daqmill
-from daqmill.batch import Flag
+from daqmill.data.batch import Flag
+from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError, RunError
 from daqmill.formats.parquet import ParquetOutput
-from daqmill.fragments import Fragments
 from daqmill.outputs import spool
 from daqmill.outputs.columns import bits_of, collection_to_arrow, names_of
 from daqmill.rows import FRAGMENT, Kind

@@ -1,8 +1,8 @@
 import pytest
 
 from daqmill.errors import ConfigError
-from daqmill.scaling.autoscaler import Autoscaler
-from daqmill.scaling.governor import Policy
+from daqmill.launch.scaling.autoscaler import Autoscaler
+from daqmill.launch.scaling.governor import Policy
 
 
 class Deployment:

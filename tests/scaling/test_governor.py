@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from daqmill.scaling.governor import Governor, Policy
+from daqmill.launch.scaling.governor import Governor, Policy
 
 POLICY = Policy(least=1, most=8, up_after=10, down_after=60)
 

@@ -1,12 +1,14 @@
 import pytest
-from daqmill.services.controller.dispatch import Dispatch
-from daqmill.services.controller.roster import Roster
 
 from daqmill.components.plan import compile_plan
-from daqmill.engine.service import PROGRESS, TAP, Context
+from daqmill.engine.service import TAP
 from daqmill.errors import RunError
-from daqmill.ledger import Cut
 from daqmill.rows import END
+from daqmill.runs.ledger import Cut
+from daqmill.services.context import Context
+from daqmill.services.controller.dispatch import Dispatch
+from daqmill.services.controller.roster import Roster
+from daqmill.services.protocol import PROGRESS
 from daqmill.wire.messages_pb2 import Heartbeat
 from tests.components.chain import configure
 

@@ -8,8 +8,8 @@ import pytest
 
 import daqmill
 from daqmill.config.load import load
+from daqmill.disk.durable import GrowingFile
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.durable import GrowingFile
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World
 from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, write_config

@@ -6,9 +6,9 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from daqmill.config.units import SECOND
-from daqmill.engine.service import seb_of
 from daqmill.rows import Kind
+from daqmill.services.protocol import seb_of
+from daqmill.units import SECOND
 from tests.simulation.scripted import Clock, Readout, configure
 from tests.simulation.world import World
 

@@ -6,12 +6,12 @@ from fractions import Fraction
 from math import floor
 
 import pytest
-from daqmill.services.seb.arrival import Arrival
-from daqmill.services.seb.sorter import Input, Sorter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.rows import END, Kind
+from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.sorter import Input, Sorter
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
 from tests.simulation.scripted import Clock, Readout, configure

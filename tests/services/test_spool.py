@@ -1,11 +1,11 @@
 """The spool of a live source gives back what was appended, whatever its files held before."""
 
 import pytest
-from daqmill.services.seb import spool
-from daqmill.services.seb.intake import Intake, Order
-from daqmill.services.seb.spool import Spool
 
 from daqmill.errors import RunError
+from daqmill.services.seb import spool
+from daqmill.services.seb.reader import Intake, Order
+from daqmill.services.seb.spool import Spool
 from daqmill.wire.messages_pb2 import Anchor
 from tests.simulation.scripted import Clock, Readout, configure
 

@@ -3,19 +3,20 @@
 from collections import Counter
 
 import pytest
+
+from daqmill.data.batch import Batch
+from daqmill.disk.directories import run_folder
+from daqmill.engine.service import TAP
+from daqmill.errors import RunError
+from daqmill.launch.check import preflight
+from daqmill.rows import END, START
+from daqmill.runs import set_aside
+from daqmill.runs.journal import last_record
+from daqmill.runs.ledger import Cut
+from daqmill.services.context import Context
 from daqmill.services.controller.dispatch import Dispatch
 from daqmill.services.controller.roster import Roster
 from daqmill.services.tap.commit import Committer
-
-from daqmill import preflight
-from daqmill.batch import Batch
-from daqmill.engine.service import TAP, Context
-from daqmill.errors import RunError
-from daqmill.folders import run_folder
-from daqmill.ledger import Cut
-from daqmill.outputs import aside
-from daqmill.outputs.journal import last_record
-from daqmill.rows import END, START
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import Parcel
 from tests.simulation.scripted import configure
@@ -32,7 +33,7 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     before = last_record(run_folder(tmp_path, 1))
     parcel = Parcel(Batch(1, START, 5, {}, {}), {})
     prepared = committer.prepare(pb.Slice(start=START, end=5), parcel, {})
-    monkeypatch.setattr(aside.AsideFile, "sync", full)
+    monkeypatch.setattr(set_aside.AsideFile, "sync", full)
     with pytest.raises(RunError, match="No space"):
         committer.commit([prepared], {"outputs/events.0": "not committed"})
     epoch, states, _ = committer.fence()

@@ -7,17 +7,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from daqmill.services.controller.machine import Machine
-from daqmill.services.seb.arrival import ArrivalClock
-from daqmill.services.seb.duty import Seb
-from daqmill.services.seb.stop import Stop
-from daqmill.services.tap import summary
-from daqmill.services.tap.lead import Lead
 
 from daqmill.building import silences
+from daqmill.disk.durable import GrowingFile
 from daqmill.engine import segments
-from daqmill.outputs.durable import GrowingFile
 from daqmill.rows import END
+from daqmill.services.controller.coordinator import Machine
+from daqmill.services.seb.arrival import ArrivalClock
+from daqmill.services.seb.service import Seb
+from daqmill.services.seb.stop import Stop
+from daqmill.services.tap import summary
+from daqmill.services.tap.coordinator import Lead
 from tests.simulation import laws
 from tests.simulation.beam import at_the_beam
 from tests.simulation.experiments import by_number, by_time

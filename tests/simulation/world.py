@@ -9,24 +9,15 @@ from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import daqmill
-from daqmill import preflight
+from daqmill.disk.directories import run_folder
 from daqmill.engine.loop import perform
 from daqmill.engine.segments import Segments, borrowed
-from daqmill.engine.service import (
-    ALL,
-    CONTROLLER,
-    Command,
-    Context,
-    Exit,
-    Message,
-    Signal,
-    Work,
-    ignore,
-)
-from daqmill.folders import run_folder
+from daqmill.engine.service import ALL, CONTROLLER, Command, Exit, Message, Signal, Work, ignore
 from daqmill.launch import roles
-from daqmill.ledger import Ledger
-from daqmill.outputs.journal import Journal
+from daqmill.launch.check import preflight
+from daqmill.runs.journal import Journal
+from daqmill.runs.ledger import Ledger
+from daqmill.services.context import Context
 from daqmill.wire import codec
 from tests.simulation.laws import NotExactlyOnce, require
 from tests.simulation.scripted import Clock
@@ -102,7 +93,7 @@ class World:
                 self.maybe_die()
 
             stack.enter_context(mock.patch("secrets.token_hex", lambda _: next(replicas)))
-            stack.enter_context(mock.patch("daqmill.engine.worker.SANDBOX_FROM_ATTEMPT", 10**6))
+            stack.enter_context(mock.patch("daqmill.services.worker.SANDBOX_FROM_ATTEMPT", 10**6))
             stack.enter_context(mock.patch("daqmill.engine.segments._LEAST_BYTES", 64))
             stack.enter_context(mock.patch("os.fsync"))
             stack.enter_context(mock.patch.object(Journal, "append", torn))

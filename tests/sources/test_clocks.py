@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from daqmill.config.clocks import check_clocks, utc_origin
 from daqmill.config.load import validate
-from daqmill.config.units import SECOND
 from daqmill.errors import ConfigError
-from daqmill.sources.clocks import check_clocks, utc_origin
 from daqmill.sources.source import in_keys
+from daqmill.units import SECOND
 from tests.sources.reading import chunks, keys
 
 COMPASS = {"format": "compass", "url": "a.csv"}

@@ -11,8 +11,8 @@ import pytest
 import daqmill
 from daqmill.config.load import load
 from daqmill.errors import RunError
-from daqmill.sources import input_files
-from daqmill.sources.input_files import InputFiles
+from daqmill.runs import input_files
+from daqmill.runs.input_files import InputFiles
 from tests.formats import lmd_bytes, test_podio
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from daqmill.config.load import load
-from daqmill.sources.offsets import offset_advice, peak
+from daqmill.launch.check.offsets import offset_advice, peak
 
 
 def advice(by, **sources):

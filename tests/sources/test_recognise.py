@@ -6,10 +6,10 @@ import pytest
 
 from daqmill import plugins
 from daqmill.errors import ConfigError
+from daqmill.formats.recognise import recognise, survey
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoded
 from daqmill.sources.encoded import EncodedSource
-from daqmill.sources.recognise import recognise, survey
 
 
 def csv(path, start, header="BOARD;CHANNEL;TIMETAG;ENERGY;ENERGYSHORT;FLAGS\n"):

@@ -4,11 +4,11 @@ import struct
 import tty
 
 import pytest
-from daqmill.services.seb.intake import Intake, Order
 
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, START
+from daqmill.services.seb.reader import Intake, Order
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from daqmill.outputs.journal import last_record
+from daqmill.runs.journal import last_record
 
 COMMAND = str(Path(sys.executable).with_name("daqmill"))
 USER_CODE = Path(__file__).with_name("user_code.py")

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daqmill.batch import Table
-from daqmill.fragments import Fragments
+from daqmill.data.batch import Table
+from daqmill.data.fragments import Fragments
 from daqmill.rows import FRAGMENT, Rows
 from daqmill.wire import codec, records
 from daqmill.wire.payloads import Part

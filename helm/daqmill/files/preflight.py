@@ -4,10 +4,11 @@ import re
 import sys
 from pathlib import Path
 
-from daqmill import ConfigError, preflight
+from daqmill import ConfigError
 from daqmill.components.plan import compile_plan
+from daqmill.config.clocks import check_clocks
 from daqmill.config.load import load
-from daqmill.sources.clocks import check_clocks
+from daqmill.launch.check import preflight
 
 WHERE = (
     "Pods have code from --set-file files.PATH=FILE in /experiment, and data from a volume, as in "

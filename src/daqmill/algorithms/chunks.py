@@ -6,9 +6,9 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill import arrays
-from daqmill.components.declare import unfolder
-from daqmill.fragments import offsets_of
+from daqmill.components.model.declare import unfolder
+from daqmill.data import arrays
+from daqmill.data.fragments import offsets_of
 
 
 @unfolder(native=True, exhaustive=True)

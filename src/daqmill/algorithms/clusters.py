@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.components.declare import factory
+from daqmill.components.model.declare import factory
+from daqmill.data import arrays
+from daqmill.data.kernel import I64, U64, inline
 from daqmill.errors import RunError
-from daqmill.kernel import I64, U64, inline
 
 _BLOCK = 1024  # hits that are sorted together
 _MANY = 128  # hits of an event that is quicker to sort alone

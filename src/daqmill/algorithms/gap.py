@@ -6,13 +6,13 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill import arrays
 from daqmill.algorithms.timing import Timed, merged
-from daqmill.batch import Flag
-from daqmill.components.declare import unfolder
-from daqmill.config.units import Time
-from daqmill.kernel import I64, U8, inline
+from daqmill.components.model.declare import unfolder
+from daqmill.data import arrays
+from daqmill.data.batch import Flag
+from daqmill.data.kernel import I64, U8, inline
 from daqmill.rows import END
+from daqmill.units import Time
 
 _CUT = int(Flag.CUT)
 _GAPS_OF_REACH = 100

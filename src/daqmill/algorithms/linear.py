@@ -5,8 +5,8 @@ from typing import Annotated, Any, TypeAlias
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.components.declare import factory
+from daqmill.components.model.declare import factory
+from daqmill.data import arrays
 
 Constants: TypeAlias = float | dict[int, float]
 

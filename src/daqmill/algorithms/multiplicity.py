@@ -6,9 +6,9 @@ import awkward as ak
 import numpy as np
 from pydantic import NonNegativeInt
 
-from daqmill import arrays
-from daqmill.components.declare import trigger
-from daqmill.kernel import I64, Bool
+from daqmill.components.model.declare import trigger
+from daqmill.data import arrays
+from daqmill.data.kernel import I64, Bool
 
 
 @trigger(native=True, fields=("distinct",))

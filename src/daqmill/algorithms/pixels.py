@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
 from daqmill.algorithms.gap import Length
-from daqmill.components.declare import factory
-from daqmill.kernel import I64, inline
+from daqmill.components.model.declare import factory
+from daqmill.data import arrays
+from daqmill.data.kernel import I64, inline
 
 _MAX_PIXELS = 1 << 28
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.arrays import Layout
-from daqmill.fragments import offsets_of
-from daqmill.kernel import I64
+from daqmill.data import arrays
+from daqmill.data.arrays import Layout
+from daqmill.data.fragments import offsets_of
+from daqmill.data.kernel import I64
 
 
 @dataclass(frozen=True)

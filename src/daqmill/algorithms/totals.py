@@ -5,10 +5,10 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.arrays import Layout
-from daqmill.components.declare import folder
-from daqmill.kernel import I64
+from daqmill.components.model.declare import folder
+from daqmill.data import arrays
+from daqmill.data.arrays import Layout
+from daqmill.data.kernel import I64
 
 
 @folder(native=True, fallible=False)

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
 from daqmill.algorithms.gap import Length
 from daqmill.algorithms.timing import Timed
-from daqmill.components.declare import unfolder
-from daqmill.fragments import offsets_of
-from daqmill.kernel import I64
+from daqmill.components.model.declare import unfolder
+from daqmill.data import arrays
+from daqmill.data.fragments import offsets_of
+from daqmill.data.kernel import I64
 
 
 @unfolder(native=True, reach=lambda before, after: max(before, after) + 1)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.batch import Table
 from daqmill.building import silences
 from daqmill.building.silences import STEADY_HITS, Range, Rates
-from daqmill.config.units import SECOND
+from daqmill.data.batch import Table
 from daqmill.rows import PHYSICS
 from daqmill.sources.outages import absent_ranges
+from daqmill.units import SECOND
 
 
 def by_time(reports: Sequence[dict[str, Any]], start: int, end: int) -> list[tuple[int, int, int]]:

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from daqmill.batch import Batch, Table
 from daqmill.building import absences
 from daqmill.building.events import ROLES, build_events
-from daqmill.building.ready import as_recorded, ready_source, ready_table
 from daqmill.building.timeslices import build_timeslices
+from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
-from daqmill.kernel import U8
+from daqmill.data.batch import Batch, Table
+from daqmill.data.kernel import U8
 from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
+from daqmill.sources.ready import ready_table
 from daqmill.wire.payloads import Parcel, Part
 
 
@@ -36,11 +37,12 @@ def assemble(
     batch = Batch(
         run, start, end, {}, asides=tuple(a for parts in shares for a in parts[-1].asides)
     )
-    if ready_source(config):
+    if config.gives_whole_events:
         table = ready_table([rows for part in shares[0] for rows in part.runs])
         tally[f"levels/{config.build.level}/built"] = 0
-        config = as_recorded(config)[0]
-        config = config.model_copy(update={"sources": {}})  # this run's summary has none of them
+        config = as_recorded(config).model_copy(
+            update={"sources": {}}
+        )  # this run's summary has none of them
     elif config.build.by == "time":
         table = build_timeslices(collections, len(reports), config.build.timeslice)
         if absent := absences.by_time(list(reports.values()), start, end):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.batch import Collection, Flag, Table
 from daqmill.building.hits import in_lists, merged_hits
 from daqmill.building.order import ranks
-from daqmill.fragments import Fragments
-from daqmill.kernel import I64, U8, U32, Out, kernel
+from daqmill.data.batch import Collection, Flag, Table
+from daqmill.data.fragments import Fragments
+from daqmill.data.kernel import I64, U8, U32, Out, kernel
 from daqmill.rows import EMPTY, FOLLOWS, FRAGMENT, PHYSICS, FragmentRows, Kind, Rows
 
 _REPEATED, _MISMATCH = int(Flag.REPEATED), int(Flag.MISMATCH)

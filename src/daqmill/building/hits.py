@@ -8,7 +8,7 @@ import numpy as np
 
 from daqmill.building.order import merge
 from daqmill.building.records import records_of
-from daqmill.kernel import I64
+from daqmill.data.kernel import I64
 from daqmill.rows import Rows
 
 

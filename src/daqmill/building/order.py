@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from daqmill.kernel import I64, kernel
+from daqmill.data.kernel import I64, kernel
 
 
 def stable_order(key: I64) -> I64:

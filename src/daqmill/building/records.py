@@ -5,7 +5,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.fragments import Fragments
+from daqmill.data.fragments import Fragments
 from daqmill.rows import Rows
 
 

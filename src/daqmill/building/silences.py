@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.kernel import I64
+from daqmill.data.kernel import I64
 from daqmill.rows import START
 from daqmill.sources.decoder import runs
 

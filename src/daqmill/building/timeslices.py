@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from daqmill.batch import Table
 from daqmill.building.hits import in_lists, merged_hits
 from daqmill.building.order import cells
+from daqmill.data.batch import Table
 from daqmill.rows import Rows
 
 

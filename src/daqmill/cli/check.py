@@ -27,15 +27,15 @@ def check(
     ] = False,
 ) -> None:
     """Validate a configuration, and print its stages and parameters."""
-    from daqmill import preflight
     from daqmill.components import drawing
     from daqmill.config.load import load
+    from daqmill.launch.check import preflight
     from daqmill.modules.check import check_modules
 
     loaded = load(config, settings or ())
     plan = preflight.check(loaded)
     if offsets:
-        from daqmill.sources.offsets import offset_advice
+        from daqmill.launch.check.offsets import offset_advice
 
         print(*offset_advice(loaded), sep="\n")
         return

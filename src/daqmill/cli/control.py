@@ -11,7 +11,7 @@ import typer
 from daqmill.cli import app
 from daqmill.cli.options import DEGRADED, Settings, Url
 from daqmill.errors import RunError
-from daqmill.monitor.words import printable
+from daqmill.runs.formatting import printable
 
 if TYPE_CHECKING:
     from daqmill.monitor.client import Control
@@ -131,8 +131,8 @@ def runs(
 def _ledger(config: Path) -> list[dict[str, Any]]:
     from contextlib import closing
 
-    from daqmill import ledger
     from daqmill.config.load import load
+    from daqmill.runs import ledger
 
     output = load(config).output
     if not (output / ledger.NAME).exists():

@@ -30,13 +30,13 @@ def convert(
     """Convert data from one format to another. Files of several front ends are built together."""
     from daqmill.cli.display import progress_bar
     from daqmill.config.load import load
+    from daqmill.disk.durable import rename
     from daqmill.launch.supervisor import take_run
-    from daqmill.outputs import aside
-    from daqmill.outputs.durable import rename
-    from daqmill.outputs.reading import Run
+    from daqmill.runs import set_aside
+    from daqmill.runs.reading import Run
 
-    asides = target.with_name(f"{target.name}.{aside.NAME}")
-    for path in target, asides, aside.bulk_path(asides):
+    asides = target.with_name(f"{target.name}.{set_aside.NAME}")
+    for path in target, asides, set_aside.bulk_path(asides):
         if path.exists():
             raise ConfigError(f"{path}: exists already; the last name must be that of a new file")
     gzipped = target.suffix.lower() == ".gz"
@@ -58,9 +58,9 @@ def convert(
             raise ConfigError("--set: convert writes one file; to get several, use `daqmill run`")
         rename(parts[0], target)
         if summary["set_aside"]:
-            rename(folder / aside.NAME, asides)
-        if (bulk := aside.bulk_path(folder / aside.NAME)).exists():
-            rename(bulk, aside.bulk_path(asides))
+            rename(folder / set_aside.NAME, asides)
+        if (bulk := set_aside.bulk_path(folder / set_aside.NAME)).exists():
+            rename(bulk, set_aside.bulk_path(asides))
     level = config.outputs["events"].level
     count = summary["levels"].get(level, {}).get("built", 0)
     print(f"{target}: {count:,} {level}s from {', '.join(config.sources)}")
@@ -78,11 +78,11 @@ def _configuration(
     inputs: list[str], format: str, gzipped: bool, gap: str | None
 ) -> dict[str, Any]:
     from daqmill import plugins
-    from daqmill.config.units import picoseconds
+    from daqmill.formats.recognise import survey
     from daqmill.outputs.parts import FileOutput
     from daqmill.outputs.raw import RawFiles
     from daqmill.outputs.spool import TableOutput
-    from daqmill.sources.recognise import survey
+    from daqmill.units import picoseconds
 
     formats = {point.name: point.load() for point in plugins.installed("outputs")}
     formats = {name: kind for name, kind in formats.items() if issubclass(kind, FileOutput)}

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from daqmill.monitor import report
-from daqmill.monitor.words import count_tables, main_counts, main_level
+from daqmill.runs.formatting import count_tables, main_counts, main_level
 
 _COLOURS = {"complete": "green", "degraded": "yellow"}
 

@@ -30,7 +30,7 @@ def dump(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """Print the first events of a run, or of a file."""
-    from daqmill.outputs.aside import as_text
+    from daqmill.runs.set_aside import as_text
 
     damage: list[str] = []
     title, records = _contents(path, output, skip, damage)
@@ -48,17 +48,17 @@ def dump(
 def _contents(
     path: Path, output: str | None, skip: int, damage: list[str]
 ) -> tuple[str, Iterator[dict[str, Any]]]:
-    from daqmill.outputs import aside, journal, reading, stored
-    from daqmill.outputs.aside_reading import AsideReader
-    from daqmill.sources.recognise import recognise
+    from daqmill.formats.recognise import recognise
+    from daqmill.runs import journal, raw_files, reading, set_aside, table_files
+    from daqmill.runs.set_aside_reading import AsideReader
 
-    if path.is_dir() or (path.name == aside.NAME and reading.is_run(path.parent)):
+    if path.is_dir() or (path.name == set_aside.NAME and reading.is_run(path.parent)):
         run = reading.open(path if path.is_dir() else path.parent)
         counts = (
             f"{run.summary[n]:,} {n}" for n in ("events", "accepted", "incomplete", "set_aside")
         )
         title = f"{run.folder}: {run.summary['status']}, {', '.join(counts).replace('_', ' ')}"
-        if path.name == aside.NAME:
+        if path.name == set_aside.NAME:
             return title, islice(run.asides(), skip, None)
         return title, _records(run.tables(output) if run.outputs else iter(()), skip)
     if (part := reading.part_of(path)) and reading.is_run(path.parent):
@@ -67,21 +67,21 @@ def _contents(
             return f"{path}: output {series}", _records(run.part(series, number), skip)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or folder")
-    if path.name.endswith(aside.NAME):
+    if path.name.endswith(set_aside.NAME):
         records = AsideReader(path, path.stat().st_size).records()
         return f"{path}: data that were set aside", islice(records, skip, None)
     if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
         raise ConfigError(f"{path}: holds no events; name its folder, or see report.html beside it")
     source = recognise(path).source
-    if source.format == "run" and (format := stored.table_format(path)):
-        return f"{path}: {format.suffix}", _records(stored.read_table(format, path), skip)
+    if source.format == "run" and (format := table_files.table_format(path)):
+        return f"{path}: {format.suffix}", _records(table_files.read_table(format, path), skip)
 
     def tables() -> Iterator[Any]:
-        for chunk in stored.chunks(source, 1 << 20):
+        for chunk in raw_files.chunks(source, 1 << 20):
             damage.extend(flaw.detail for flaw in chunk.damage)
             for note in chunk.notes:
                 print(f"warning: {path}: {note}", file=sys.stderr)
-            yield stored.rows_to_arrow(source, chunk.rows)
+            yield raw_files.rows_to_arrow(source, chunk.rows)
 
     return f"{path}: {source.format}, with raw keys in file order", _records(tables(), skip)
 

@@ -14,7 +14,7 @@ from daqmill.cli import app
 from daqmill.errors import ConfigError
 
 if TYPE_CHECKING:
-    from daqmill.sources.recognise import Found, Survey
+    from daqmill.formats.recognise import Found, Survey
 
 _TOP = """\
 # Paths are relative to this file. `daqmill check` tests it, and `daqmill run` takes a run.
@@ -85,8 +85,8 @@ def init(
 ) -> None:
     """Write a commented configuration for some data files or, with none, for a simulation."""
     from daqmill.config.load import load
-    from daqmill.preflight import check
-    from daqmill.sources.recognise import survey
+    from daqmill.formats.recognise import survey
+    from daqmill.launch.check.preflight import check
 
     body = _SIMULATED + _GAP.format("100 ns") + _PAIR + _SPECTRUM.format(1024)
     if files:
@@ -139,7 +139,7 @@ def _analysis(survey: "Survey") -> Iterator[str]:
 
 def _options(found: "Found", several: bool) -> Iterator[str]:
     """The keys that a source may need next, as comments."""
-    from daqmill.config.section import meanings
+    from daqmill.section import meanings
     from daqmill.sources.encoded import EncodedSource
 
     if several and found.by == "time":

@@ -29,7 +29,7 @@ def run(
     from daqmill.config.load import load
     from daqmill.launch.logs import log_to_stderr
     from daqmill.launch.supervisor import take_run
-    from daqmill.outputs.reading import Run
+    from daqmill.runs.reading import Run
 
     log_to_stderr("daqmill", log is LogStyle.JSON)
     loaded = load(config, settings or ())

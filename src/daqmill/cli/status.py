@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from daqmill.monitor.words import (
+from daqmill.runs.formatting import (
     HEALTH,
     SOURCE_HEAD,
     count_title,

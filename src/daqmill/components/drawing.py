@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from daqmill.components.code import Code
-from daqmill.components.graph import RUN, Input, Node
+from daqmill.components.model.code import Code
+from daqmill.components.model.graph import RUN, Input, Node
 from daqmill.components.plan import Plan
 from daqmill.config.components import Resource
-from daqmill.config.units import time_text
+from daqmill.units import time_text
 
 
 def _input(plan: Plan, wanted: Input) -> str:

@@ -7,25 +7,25 @@ The bins of all histograms, with their flow bins, are numbered through.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.batch import Batch
-from daqmill.components import inputs
-from daqmill.components.graph import Graph, Input, Node
-from daqmill.components.work import Work
+from daqmill.components.execution import inputs
+from daqmill.components.execution.slice_state import Work
+from daqmill.components.model.graph import Graph, Input, Node
 from daqmill.config.components import Histogram
+from daqmill.data import arrays
+from daqmill.data.batch import Batch
+from daqmill.data.kernel import I64
+from daqmill.disk.durable import GrowingFile, gone, rename
 from daqmill.errors import RunError, suggest
-from daqmill.kernel import I64
 from daqmill.outputs.closed import check_closed, note_closed
-from daqmill.outputs.durable import GrowingFile, gone, rename
-from daqmill.outputs.reading import HISTOGRAMS, read_histograms
 from daqmill.rows import PHYSICS
+from daqmill.runs.reading import HISTOGRAMS, read_histograms
 
 if TYPE_CHECKING:
     import hist
@@ -310,3 +310,19 @@ class HistogramSink:
         if self._file:
             self._file.close()
         self._file = None
+
+
+# The bins that an axis is drawn with at most, by the number of axes.
+_MOST_BINS = {1: 512, 2: 64}
+
+
+def picture(section: Histogram, counts: I64) -> dict[str, Any]:
+    """`counts`, which has flow bins, with neighbouring bins merged until a page can draw them."""
+    inner, axes = counts[(slice(1, -1),) * counts.ndim], []
+    for axis, (label, bins, low, high) in enumerate(section.axes):
+        least = ceil(bins / _MOST_BINS[counts.ndim])
+        merged = next((n for n in range(least, 2 * least) if bins % n == 0), least)
+        inner = np.add.reduceat(inner, np.arange(0, bins, merged), axis)
+        axes.append([label, low, low + (high - low) * merged * inner.shape[axis] / bins])
+    entries = int(counts.sum())
+    return {"axes": axes, "shape": list(inner.shape), "counts": inner.ravel(), "entries": entries}

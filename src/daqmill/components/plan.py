@@ -3,23 +3,26 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from daqmill.batch import Batch
-from daqmill.building.ready import ReadySource, as_recorded
-from daqmill.components import run_number
-from daqmill.components.graph import Graph
+from daqmill.components.execution.guard import Guard
 from daqmill.components.histograms import HistogramSink
-from daqmill.components.processors import ProcessorSink
-from daqmill.components.provenance import check_replay, provenance
+from daqmill.components.model import run_number
+from daqmill.components.model.graph import Graph
+from daqmill.components.model.stage import ROLES, Stage
+from daqmill.components.planning.provenance import check_replay, provenance
+from daqmill.components.planning.schedule import schedule
+from daqmill.components.planning.wiring import wire
+from daqmill.components.processors.sink import ProcessorSink
 from daqmill.components.runner import Runner
-from daqmill.components.schedule import ROLES, Stage, schedule
-from daqmill.components.wiring import wire
+from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
+from daqmill.data.batch import Batch
 from daqmill.errors import ConfigError, suggest
-from daqmill.guard import Guard
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.runs.info import run_info
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Plan:
     recall: bool  # whether it also builds the latest earlier event of each kind but physics
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
+    given: Config  # `graph.config` differs from this in a replay
 
     @cached_property
     def sees_run(self) -> bool:
@@ -40,11 +44,20 @@ class Plan:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
         return Runner(self.graph, self.stages, self.reach, pool)
 
+    def run_info(self, number: int, folder: Path, started: float, controlled: bool) -> RunInfo:
+        """The run as its sinks see it. A replay has the sources and number of the stored run."""
+        config = self.graph.config
+        made = {each.level: provenance(self.graph, each.level) for each in config.outputs.values()}
+        return replace(
+            run_info(config, config.recording.run if config.recording else number, folder, started),
+            controlled=controlled,
+            roles=tuple(stage.role for stage in self.stages),
+            provenance=made,
+            data_runs=run_number.data_runs(self.given),
+        )
+
     def outputs(self, run: RunInfo, states: Mapping[str, Any], writer: str = "") -> dict[str, Sink]:
         """Open the outputs, or one writer's files of them, each with its state by the same name."""
-        return self._outputs(self._as_seen(run), states, writer)
-
-    def _outputs(self, run: RunInfo, states: Mapping[str, Any], writer: str) -> dict[str, Sink]:
         sinks = {}
         for name, output in self.graph.config.outputs.items():
             own = f"{name}.{writer}" if writer else name
@@ -54,41 +67,30 @@ class Plan:
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
         """Open the processors and histograms; and the outputs, unless writers have them."""
-        config, run = self.graph.config, self._as_seen(run)
-        sinks = {} if config.writers else self._outputs(run, states, "")
+        config = self.graph.config
+        sinks = {} if config.writers else self.outputs(run, states)
         for node in self.graph.nodes:
             if node.kind == "processor":
                 key = f"processors/{node.name}"
-                sinks[key] = ProcessorSink(node, run, states.get(key))
+                sinks[key] = ProcessorSink(node, config, run, states.get(key))
         if config.histograms:
             sinks["histograms"] = HistogramSink(
                 config.histograms, run.folder, states.get("histograms")
             )
         return sinks
 
-    def _as_seen(self, run: RunInfo) -> RunInfo:
-        number, roles = as_recorded(run.config, run.number)[1], (s.role for s in self.stages)
-        config = self.graph.config
-        made = {each.level: provenance(self.graph, each.level) for each in config.outputs.values()}
-        run = replace(run, data_runs=run_number.data_runs(run.config))
-        return replace(run, config=config, number=number, roles=tuple(roles), provenance=made)
-
 
 def compile_plan(config: Config) -> Plan:
     """Import the components and wire them. Raises ConfigError."""
-    config = as_recorded(config)[0]
+    given, config = config, as_recorded(config)
     graph = wire(config)
     stages, reach = schedule(graph)
     check_replay(graph)
-    if (
-        reach
-        and config.build.level == "timeslice"
-        and any(isinstance(source, ReadySource) for source in config.sources.values())
-    ):
+    if reach and config.build.level == "timeslice" and config.gives_whole_events:
         reach += config.build.timeslice  # a replayed timeslice lies at its start, hits and all
     _check_pools(config, stages)
     recall = any(node.kind == "condition" and node.inputs for node in stages[0].nodes)
-    return Plan(stages, reach, recall, graph.written, graph)
+    return Plan(stages, reach, recall, graph.written, graph, given)
 
 
 def _check_pools(config: Config, stages: list[Stage]) -> None:

@@ -9,30 +9,30 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.arrays import Layout
-from daqmill.batch import Batch
-from daqmill.components import (
+from daqmill.components import histograms
+from daqmill.components.conditions.intervals import Intervals
+from daqmill.components.execution import (
     calls,
     empty_timeslices,
-    histograms,
     inputs,
-    run_number,
     stepwise,
     unclaimed,
     unfolding,
 )
-from daqmill.components.conditions import Intervals
-from daqmill.components.graph import Graph, Node
-from daqmill.components.randomness import Random, seeds
-from daqmill.components.run_number import REMEDY, UNCLEAR
-from daqmill.components.schedule import Stage
-from daqmill.components.work import Work
-from daqmill.config.units import SECOND
+from daqmill.components.execution.guard import Guard
+from daqmill.components.execution.slice_state import Work
+from daqmill.components.model import run_number
+from daqmill.components.model.graph import Graph, Node
+from daqmill.components.model.randomness import Random, seeds
+from daqmill.components.model.run_number import REMEDY, UNCLEAR
+from daqmill.components.model.stage import Stage
+from daqmill.data import arrays
+from daqmill.data.arrays import Layout
+from daqmill.data.batch import Batch
+from daqmill.data.kernel import Bool
 from daqmill.errors import RunError, user_traceback
-from daqmill.guard import Guard
-from daqmill.kernel import Bool
 from daqmill.rows import PHYSICS
+from daqmill.units import SECOND
 
 
 @contextmanager

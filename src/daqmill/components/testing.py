@@ -7,10 +7,10 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill import arrays
-from daqmill.components import calls, unfolding
-from daqmill.components.code import bind, find
-from daqmill.components.randomness import Random, mixed
+from daqmill.components.execution import calls, unfolding
+from daqmill.components.model.code import bind, find
+from daqmill.components.model.randomness import Random, mixed
+from daqmill.data import arrays
 from daqmill.rows import END, START
 
 

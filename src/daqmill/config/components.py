@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from daqmill.config.section import AnyCase, ConfigPath, Listed, Name, Section
-from daqmill.config.units import SECOND, Duration, Tick, TimeZone
+from daqmill.section import AnyCase, ConfigPath, Listed, Name, Section
+from daqmill.units import SECOND, Duration, Tick, TimeZone
 
 MAX_TRIGGERS = 64
 MAX_BINS = 20_000_000

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from daqmill.config.components import Resource
-from daqmill.config.section import Name
+from daqmill.section import Name
 
 
 class Module(Resource):

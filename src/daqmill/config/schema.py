@@ -16,10 +16,12 @@ from pydantic import (
 from daqmill import plugins
 from daqmill.config.components import Components
 from daqmill.config.modules import Module
-from daqmill.config.section import AnyCase, ConfigPath, Name, Section
-from daqmill.config.units import SECOND, Duration, Size
+from daqmill.data.metadata import TableMetadata
 from daqmill.outputs.sink import Output
+from daqmill.section import AnyCase, ConfigPath, Name, Section
+from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Source
+from daqmill.units import SECOND, Duration, Size
 
 MAX_SOURCES = 1024
 MAX_REPLICAS = 1024
@@ -103,6 +105,13 @@ class Config(Components):
         return self
 
     @model_validator(mode="after")
+    def _whole_events_come_alone(self) -> Self:
+        for name, source in self.sources.items():
+            if isinstance(source, ReadySource) and len(self.sources) > 1:
+                raise ValueError(f"sources.{name}: gives whole events, so it must be the only one")
+        return self
+
+    @model_validator(mode="after")
     def _sources_of_a_format_agree(self) -> Self:
         firsts: dict[str, str] = {}
         for name, source in self.sources.items() if self.build.by == "number" else ():
@@ -131,6 +140,16 @@ class Config(Components):
         tables = json.loads(json.dumps(self._given, default=str))
         tables = {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
         return tables | ({"replicas": {"tap": len(self.writers)}} if self.writers else {})
+
+    @property
+    def gives_whole_events(self) -> bool:
+        """Whether the source's rows are whole events already, so that nothing is built."""
+        return isinstance(next(iter(self.sources.values())), ReadySource)
+
+    @property
+    def recording(self) -> TableMetadata | None:
+        """What an earlier run says of its events, if this run replays them."""
+        return next(iter(self.sources.values())).recording
 
     @property
     def writers(self) -> list[str]:

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from daqmill.mapped import mapped, nameless_file, place_of
+from daqmill.disk.mapped import mapped, nameless_file, place_of
 from daqmill.wire import codec
 from daqmill.wire.codec import Frame
 from daqmill.wire.messages_pb2 import Payload

@@ -3,38 +3,17 @@
 It has no I/O and no clock of its own, so the engine and the simulation can both drive it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-from daqmill.components.plan import Plan
-from daqmill.config.schema import Config
-from daqmill.engine.fork_server import ForkServer
-from daqmill.guard import Watch, unwatched
 from daqmill.wire.messages_pb2 import Envelope, Run, Terms
 
 T = TypeVar("T")
 
 CONTROLLER = "controller"
-TAP = "tap"
 ALL = "all"
-
-# Seconds between repeats of whatever is cumulative.
-BEAT = 0.2
-# Seconds without a heartbeat after which a service counts as gone.
-DEAD = 0.8
-# The gauge that rises while a service is getting on with the slices that it holds.
-PROGRESS = "calls_total"
-
-
-def seb_of(source: str) -> str:
-    return f"seb.{source}"
-
-
-def taps(config: Config) -> list[str]:
-    """The addresses of the tap, and of the writers that it leads."""
-    return [TAP, *(f"{TAP}.{name}" for name in config.writers)]
 
 
 @dataclass(frozen=True)
@@ -105,23 +84,6 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Context:
-    """What the `create` function of a service gets."""
-
-    config: Config
-    plan: Plan
-    name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
-    replica: str = ""  # tells a worker from all others, past and present
-    run: int | None = None  # the run that the controller is to take up
-    watch: Watch = unwatched
-    waits: bool = False  # for run control, before and after each run
-    # Takes sources for this partition, and is told whether the run is new.
-    claim: Callable[[Sequence[str], bool], Closable] | None = None
-    terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
-    keepers: ForkServer | None = None  # for sandboxes, if a worker here can have user code
-
-
 @dataclass(eq=False)
 class Post:
     """Collects the instructions of one service for one run."""
@@ -154,3 +116,6 @@ class Post:
 
 def ignore(_result: object) -> None:
     """The `then` of work that has no result."""
+
+
+TAP = "tap"

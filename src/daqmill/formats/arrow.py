@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 import pyarrow as pa
 
-from daqmill.config.section import AnyCase
 from daqmill.outputs.spool import Pieces, TableOutput
+from daqmill.section import AnyCase
 
 # A slow run makes many tiny slices, which would be slow to read.
 _MOST_BATCHES, _TINY_BYTES = 32, 1 << 18

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daqmill.batch import Table
-from daqmill.fragments import Fragments, offsets_of
-from daqmill.kernel import I64, U32, Bool, Out, kernel
+from daqmill.data.batch import Table
+from daqmill.data.fragments import Fragments, offsets_of
+from daqmill.data.kernel import I64, U32, Bool, Out, kernel
 from daqmill.rows import FragmentRows
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator
 
+from daqmill.data.kernel import U8
 from daqmill.errors import suggest
-from daqmill.kernel import U8
 from daqmill.rows import PHYSICS, Kind
 
 _LABELS = {kind.label: kind for kind in Kind}

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import pyarrow as pa
 
-from daqmill.config.section import AnyCase
 from daqmill.outputs.spool import TableOutput
+from daqmill.section import AnyCase
 
 _LABELS = ["kind", *(f"{name}.list.element" for name in ("missing", "flags", "triggers"))]
 

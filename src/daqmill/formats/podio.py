@@ -11,12 +11,11 @@ from typing import Annotated, Any, ClassVar
 import awkward as ak
 import numpy as np
 
-from daqmill.building.ready import ReadySource, ready_rows
-from daqmill.config.section import Listed
-from daqmill.errors import ConfigError, RunError, suggest
-from daqmill.outputs.stored import first_line
+from daqmill.errors import ConfigError, RunError, first_line, suggest
 from daqmill.rows import Rows
+from daqmill.section import Listed
 from daqmill.sources import files
+from daqmill.sources.ready import ReadySource, ready_rows
 from daqmill.sources.source import Chunk, Damage, Reader
 
 _BLOCK_BYTES = 32 << 20  # in the file

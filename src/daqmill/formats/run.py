@@ -11,22 +11,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daqmill.building.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
-from daqmill.config.section import Name, absolute
+from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs import merging, reading, stored
-from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, About, bits_of, to_awkward
+from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, bits_of, to_awkward
 from daqmill.rows import Rows
+from daqmill.runs import merging, reading, table_files
+from daqmill.section import Name, absolute
 from daqmill.sources import files
+from daqmill.sources.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
 from daqmill.sources.source import Chunk, Reader
 
 _Part = Callable[[], Iterator[pa.Table]]
 
 
 def _file(path: Path) -> _Part:
-    if not (format := stored.table_format(path)):
+    if not (format := table_files.table_format(path)):
         raise ConfigError(f"{path}: not a Parquet, Arrow or ROOT file of a run")
-    return partial(stored.read_table, format, path)
+    return partial(table_files.read_table, format, path)
 
 
 def _all_of(parts: list[_Part]) -> Iterator[pa.Table]:
@@ -80,11 +81,11 @@ class RunSource(ReadySource):
         return [lambda: merging.by_entry([*map(_all_of, self._by_tap)])]
 
     @cached_property
-    def _heads(self) -> list[tuple[pa.Schema, About]]:
+    def _heads(self) -> list[tuple[pa.Schema, TableMetadata]]:
         """Those of each part."""
         try:
             schemas = [next(part()).schema for parts in self._by_tap for part in parts]
-            return [(schema, About.of(schema, self.url)) for schema in schemas]
+            return [(schema, TableMetadata.of(schema, self.url)) for schema in schemas]
         except RunError as error:
             raise ConfigError(str(error)) from None
 
@@ -101,8 +102,8 @@ class RunSource(ReadySource):
         return dict.fromkeys(stated or [self.recording.run], self.url)
 
     @cached_property
-    def recording(self) -> About:
-        return About.of(self._head.schema, self.url)
+    def recording(self) -> TableMetadata:
+        return TableMetadata.of(self._head.schema, self.url)
 
     @property
     def triggered(self) -> bool:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from daqmill.config.section import AnyCase
-from daqmill.config.units import SECOND, Duration, Size, Time
-from daqmill.fragments import offsets_of
-from daqmill.kernel import F64, I64, U64
+from daqmill.data.fragments import offsets_of
+from daqmill.data.kernel import F64, I64, U64
 from daqmill.rows import END, FRAGMENT, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
+from daqmill.section import AnyCase
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, Source
+from daqmill.units import SECOND, Duration, Size, Time
 
 HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
 PEAK = 662  # caesium-137, in keV

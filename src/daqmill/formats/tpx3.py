@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from daqmill.config.section import AnyCase, Listed
-from daqmill.config.units import SECOND
+from daqmill.data.kernel import I64, U8, Bool, Out, inline, kernel
 from daqmill.errors import RunError
-from daqmill.kernel import I64, U8, Bool, Out, inline, kernel
 from daqmill.rows import Rows
+from daqmill.section import AnyCase, Listed
 from daqmill.sources.decoder import Decoded, Flaw, Window, runs, word_at
 from daqmill.sources.encoded import EncodedSource
+from daqmill.units import SECOND
 
 PIXEL = np.dtype([("chip", "u2"), ("x", "u2"), ("y", "u2"), ("tot", "u2")])
 EDGE = np.dtype([(name, "u2") for name in ("chip", "input", "rising", "counter", "fine_error")])

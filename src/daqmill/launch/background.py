@@ -10,8 +10,8 @@ from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
 
+from daqmill.disk.directories import lock
 from daqmill.errors import ConfigError, RunError, explain
-from daqmill.folders import lock
 from daqmill.monitor.access import create_private, private_file
 
 _DRAIN_SECONDS = 300

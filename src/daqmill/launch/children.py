@@ -19,15 +19,15 @@ from typing import Any
 
 from setproctitle import setproctitle
 
-from daqmill import plugins, preflight
+from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
 from daqmill.engine.amqp import connect
-from daqmill.engine.lifeline import Lifeline
+from daqmill.engine.parent_watch import Lifeline
 from daqmill.engine.rabbit import Network
-from daqmill.engine.sandbox import cause_of_death
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.launch import roles
 from daqmill.launch.broker import LocalBroker
+from daqmill.launch.check import preflight
 from daqmill.launch.logs import log_to_stderr
 from daqmill.launch.serve import network_for
 from daqmill.monitor.access import LOOPBACK
@@ -88,8 +88,6 @@ class Child:
 
 def checked(config: Config, lifeline: Lifeline) -> list[str]:
     """The roles that the configuration needs. Raises ConfigError."""
-    for name in plugins.installed("services").names:
-        plugins.load("services", name)
     child = Child("check", lambda: roles.needed(config, preflight.check(config)), lifeline)
     try:
         import_module("pyarrow.compute")  # on the other core meanwhile, and not in the first slice

@@ -2,16 +2,25 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 
-from daqmill import plugins
+from daqmill.components.model.stage import ROLES
 from daqmill.components.plan import Plan
-from daqmill.components.schedule import ROLES
 from daqmill.config.schema import Config
-from daqmill.engine.service import Context, Service
+from daqmill.engine.service import Service
 from daqmill.errors import ConfigError, suggest
+from daqmill.services import atp, controller, seb, tap, worker
+from daqmill.services.context import Context
 
 _MOST_MAPPERS_BY_DEFAULT = 4
+# The unfolder, the mapper and the folder are all plain workers.
+_SERVICES: dict[str, Callable[[Context], Service]] = {
+    "controller": controller.create,
+    "seb": seb.create,
+    "atp": atp.create,
+    "tap": tap.create,
+}
 
 
 def needed(config: Config, plan: Plan) -> list[str]:
@@ -52,5 +61,4 @@ def may_run_components(names: list[str], config: Config) -> bool:
 def create(role: str, shared: Context) -> Service:
     kind, _, name = role.partition(":")
     context = replace(shared, name=name or kind, replica=secrets.token_hex(4))
-    service: Service = plugins.load("services", kind)(context)
-    return service
+    return _SERVICES.get(kind, worker.create)(context)

@@ -6,10 +6,10 @@ from os import PathLike
 from typing import Any
 
 from daqmill.config.load import load
+from daqmill.config.settings import Settings, as_text
 from daqmill.errors import RunError
 from daqmill.launch.supervisor import take_run
-from daqmill.outputs.reading import Run
-from daqmill.settings import Settings, as_text
+from daqmill.runs.reading import Run
 
 log = logging.getLogger(__name__)
 

@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
+from daqmill.components.sandbox import trials
+from daqmill.components.sandbox.watchdog import Watchdog
+from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
-from daqmill.engine import sandbox
 from daqmill.engine.allocator import keep_memory
 from daqmill.engine.claim import Claim
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.rabbit import Network, RabbitBus
-from daqmill.engine.service import ALL, CONTROLLER, Context, Exit, Signal
-from daqmill.engine.watchdog import Watchdog
+from daqmill.engine.service import ALL, CONTROLLER, Exit, Signal
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
+from daqmill.monitor import report
 from daqmill.monitor.access import LOOPBACK, is_loopback
-from daqmill.sources.clocks import check_clocks
+from daqmill.services.context import Context
 
 if TYPE_CHECKING:
     from daqmill.monitor.api import Scaler
@@ -48,13 +50,20 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
-    keepers = sandbox.keepers() if roles.may_run_components(names, config) else None
+    keepers = trials.keepers() if roles.may_run_components(names, config) else None
     check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None
     shared = Context(
-        config, plan, run=run, watch=watchdog.watch, waits=waits, claim=claim, keepers=keepers
+        config,
+        plan,
+        run=run,
+        watch=watchdog.watch,
+        waits=waits,
+        claim=claim,
+        write_report=report.write,
+        keepers=keepers,
     )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]
@@ -68,7 +77,7 @@ def serve(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
     with ExitStack() as stack:
         if CONTROLLER in addresses and (cluster := os.environ.get("DAQMILL_KUBERNETES")):
-            from daqmill.scaling.autoscaler import for_controller
+            from daqmill.launch.scaling.autoscaler import for_controller
 
             scaler = stack.enter_context(for_controller(cluster, config.output, engine))
         if http is not None:

@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
+from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
-from daqmill.engine.lifeline import Lifeline
+from daqmill.engine.parent_watch import Lifeline
 from daqmill.engine.rabbit import Network
-from daqmill.engine.sandbox import cause_of_death
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.background import findable
 from daqmill.launch.children import POLL, Child, checked, networked, stop_on_signal

@@ -12,17 +12,17 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
-from daqmill.engine.lifeline import Lifeline
+from daqmill.disk.directories import remove_state, run_folder
+from daqmill.engine.parent_watch import Lifeline
 from daqmill.engine.rabbit import Network
-from daqmill.engine.sandbox import cause_of_death
 from daqmill.errors import ConfigError, RunError
-from daqmill.folders import remove_state, run_folder
 from daqmill.launch.broker import LocalBroker
 from daqmill.launch.children import POLL, Child, checked, networked, stop_on_signal
 from daqmill.launch.serve import serve
-from daqmill.ledger import Ledger
-from daqmill.outputs.journal import last_record
+from daqmill.runs.journal import last_record
+from daqmill.runs.ledger import Ledger
 
 log = logging.getLogger(__name__)
 

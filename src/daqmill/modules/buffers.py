@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.kernel import U8
+from daqmill.data.kernel import U8
 
 
 class _Memory(bytearray):

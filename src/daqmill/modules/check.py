@@ -1,6 +1,6 @@
 """What can be checked of modules before a run."""
 
-from daqmill.components.code import Code
+from daqmill.components.model.code import Code
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.source import ModuleSource

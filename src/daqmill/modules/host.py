@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from daqmill.config.units import SECOND, picoseconds
-from daqmill.kernel import U8
+from daqmill.data.kernel import U8
 from daqmill.modules.buffers import Pool
 from daqmill.modules.ports import Queue, Stopped
+from daqmill.units import SECOND, picoseconds
 
 
 @dataclass(eq=False)

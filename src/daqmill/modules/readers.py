@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from daqmill.config.modules import modules_in
+from daqmill.data.kernel import U8
 from daqmill.errors import RunError
-from daqmill.kernel import U8
 from daqmill.modules.buffers import pieces, sealed
 from daqmill.modules.running import Running
 from daqmill.modules.wiring import Graph, wire

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from daqmill.config.modules import Module
-from daqmill.config.section import Name
 from daqmill.modules.readers import graph_of, read_rows
 from daqmill.modules.wiring import Graph, lone
 from daqmill.rows import Rows
+from daqmill.section import Name
 from daqmill.sources.address import module_of
 from daqmill.sources.source import Reader, Source
 

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import ValidationError
 
 from daqmill.config.load import describe
+from daqmill.data.kernel import I64, U8
 from daqmill.errors import ConfigError
-from daqmill.kernel import I64, U8
 from daqmill.modules.host import Host
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Datagrams, Decoded, Window

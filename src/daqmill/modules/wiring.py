@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from daqmill.components.code import Code, bind, find
+from daqmill.components.model.code import Code, bind, find
 from daqmill.config.modules import Module
 from daqmill.errors import ConfigError, suggest
 from daqmill.modules import transport

@@ -7,11 +7,11 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from daqmill.config.schema import MAX_REPLICAS
-from daqmill.config.units import SECOND, Duration
 from daqmill.engine.loop import Engine
 from daqmill.engine.service import CONTROLLER, TAP, Command
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.monitor.observer import Observer
+from daqmill.units import SECOND, Duration
 from daqmill.wire.messages_pb2 import Terms
 
 # Starting a run imports its components, which may be slow.

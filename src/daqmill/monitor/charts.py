@@ -7,27 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.config.components import Histogram
-from daqmill.kernel import I64
+from daqmill.data.kernel import I64
 from daqmill.monitor.markup import Html, tag
-from daqmill.monitor.words import si
+from daqmill.runs.formatting import si
 
-# The bins that an axis is drawn with at most, by the number of axes.
-_MOST_BINS = {1: 512, 2: 64}
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 250, 58, 496, 22, 210
 _SHADES = ("#3b2f80", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725")
-
-
-def picture(section: Histogram, counts: I64) -> dict[str, Any]:
-    """`counts`, which has flow bins, with neighbouring bins merged until a page can draw them."""
-    inner, axes = counts[(slice(1, -1),) * counts.ndim], []
-    for axis, (label, bins, low, high) in enumerate(section.axes):
-        least = ceil(bins / _MOST_BINS[counts.ndim])
-        merged = next((n for n in range(least, 2 * least) if bins % n == 0), least)
-        inner = np.add.reduceat(inner, np.arange(0, bins, merged), axis)
-        axes.append([label, low, low + (high - low) * merged * inner.shape[axis] / bins])
-    entries = int(counts.sum())
-    return {"axes": axes, "shape": list(inner.shape), "counts": inner.ravel(), "entries": entries}
 
 
 @dataclass(frozen=True)

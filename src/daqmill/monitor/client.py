@@ -10,9 +10,9 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
+from daqmill.config.settings import Settings, as_text
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
-from daqmill.settings import Settings, as_text
 
 # How long `wait` bears with a controller that is being restarted.
 _PATIENCE = 60

@@ -10,12 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from daqmill.config.units import SECOND
 from daqmill.engine.loop import Bus, Engine
-from daqmill.engine.service import CONTROLLER, TAP, Context, seb_of
-from daqmill.ledger import Ledger
+from daqmill.engine.service import CONTROLLER, TAP
 from daqmill.monitor import problems
-from daqmill.monitor.words import ACTIVE, main_counts
+from daqmill.runs.formatting import ACTIVE, main_counts
+from daqmill.runs.ledger import Ledger
+from daqmill.services.context import Context
+from daqmill.services.protocol import seb_of
+from daqmill.units import SECOND
 
 # Seconds for which the engine may be too busy to answer.
 PATIENCE = 5

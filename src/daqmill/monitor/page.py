@@ -7,11 +7,11 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, JSONResponse
 
-from daqmill.folders import run_folder
+from daqmill.disk.directories import run_folder
 from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.monitor.observer import Look, Observer
-from daqmill.monitor.words import (
+from daqmill.runs.formatting import (
     ACTIVE,
     HEALTH,
     SOURCE_HEAD,

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from daqmill.monitor.words import si, span
+from daqmill.runs.formatting import si, span
 
 log = logging.getLogger(__name__)
 

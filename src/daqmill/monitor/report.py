@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from daqmill.disk.durable import write_whole
 from daqmill.monitor import charts
 from daqmill.monitor.markup import Html, join, static, table, tag
-from daqmill.monitor.words import (
+from daqmill.runs.formatting import (
     TONES,
     count_tables,
     count_title,
@@ -49,6 +51,16 @@ def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:
     for name, source in summary["sources"].items():
         for each in source.get("outages", ()):
             yield [name, each["cause"], *outage_ranges(each, by_time)]
+
+
+def write(
+    directory: Path,
+    summary: Mapping[str, Any],
+    history: Sequence[Sequence[float]],
+    pictures: Mapping[str, Any],
+) -> None:
+    """Put the report into the directory of its run."""
+    write_whole(directory / NAME, render(summary, history, pictures).encode(errors="replace"))
 
 
 def render(

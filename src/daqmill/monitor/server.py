@@ -21,12 +21,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from daqmill.engine.loop import Bus, Engine
-from daqmill.engine.service import Context
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access, api, metrics
 from daqmill.monitor.api import Scaler
 from daqmill.monitor.observer import PATIENCE, Observer
 from daqmill.monitor.page import Page
+from daqmill.services.context import Context
 
 MAX_BODY_BYTES = 64_000
 

@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import xxhash
 
+from daqmill.disk.directories import state_folder
+from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
-from daqmill.folders import state_folder
-from daqmill.outputs.durable import write_whole
 
 # So much of each end of a file is checksummed. That holds a header or footer, and some events.
 _END_BYTES = 4096

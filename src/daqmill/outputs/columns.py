@@ -1,67 +1,26 @@
 """A table of events as plain Arrow columns, and back to Awkward."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import awkward as ak
 import numpy as np
 import pyarrow as pa
 
-from daqmill.arrays import for_users
-from daqmill.batch import Collection, Flag, Table
+from daqmill.data.arrays import for_users
+from daqmill.data.batch import Collection, Flag, Table
+from daqmill.data.fragments import Fragments, offsets_of
+from daqmill.data.kernel import U8
+from daqmill.data.metadata import TableMetadata
 from daqmill.errors import RunError
-from daqmill.fragments import Fragments, offsets_of
-from daqmill.kernel import U8
-from daqmill.outputs.journal import refuse_newer
 from daqmill.outputs.schemas import field_of
 from daqmill.rows import Kind
 
-VERSION = 2
 OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
 # A collection of records whose fields take the place of columns, in a verbatim replay.
 AS_RECORDED = "as-recorded"
 KINDS = [kind.label for kind in Kind]
 FLAGS = [str(flag.name).lower() for flag in Flag]
-
-
-@dataclass(frozen=True)
-class About:
-    """What a table's schema says of it, as JSON under the key `daqmill`."""
-
-    run: int
-    by: str
-    level: str
-    timeslice: int
-    sources: dict[str, str]  # in order, each with its collection
-    triggers: list[str]
-    collections: list[str]
-    origin: str | None = None  # the date and time of key 0
-    # By collection, the others of its level that went into it.
-    made_from: dict[str, list[str]] = field(default_factory=dict)
-    # The numbers among the parameters of the unfolder that made the events.
-    unfolded_with: dict[str, float] = field(default_factory=dict)
-    # These two may differ among the parts of a run that was resumed by a later daqmill.
-    # The lowest and highest run number that the data or the user stated; `run` is the folder's.
-    data_runs: list[int] = field(default_factory=list, compare=False)
-    version: int = field(default=VERSION, compare=False)
-
-    def json(self) -> str:
-        return json.dumps(vars(self))
-
-    @classmethod
-    def parse(cls, text: str | bytes | None, path: Path | str) -> "About":
-        if text is None:
-            raise RunError(f"{path}: holds no events written by daqmill")
-        about = json.loads(text)
-        refuse_newer(path, about["version"], VERSION)
-        return cls(**about)
-
-    @classmethod
-    def of(cls, schema: pa.Schema, path: Path | str) -> "About":
-        return cls.parse((schema.metadata or {}).get(b"daqmill"), path)
 
 
 def kinds_to_arrow(kinds: Any) -> pa.Array:
@@ -150,7 +109,7 @@ def no_events() -> pa.Table:
     return pa.table(_own_columns(Table.of(np.empty(0, np.int64), 0), []))
 
 
-def to_arrow(table: Table, about: About) -> pa.RecordBatch:
+def to_arrow(table: Table, about: TableMetadata) -> pa.RecordBatch:
     columns = _own_columns(table, list(about.sources))
     if about.triggers:
         fired = np.ascontiguousarray(table.fired, "<u8").view(np.uint8).reshape(-1, 8)

@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from daqmill.batch import Batch, Table
-from daqmill.config.units import SECOND, Duration, Size
+from daqmill.data.batch import Batch, Table
+from daqmill.disk.durable import GrowingFile, gone, rename
 from daqmill.outputs.closed import check_closed, note_closed
-from daqmill.outputs.durable import GrowingFile, gone, rename
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import Output, RunInfo, Sink
+from daqmill.sources.source import Source
+from daqmill.units import SECOND, Duration, Size
 
 # A commit checks so many closed parts, in turn, so that its cost does not grow with the run.
 _PARTS_CHECKED_A_COMMIT = 32
@@ -65,6 +66,9 @@ class Encoder(ABC):
 class FileOutput(Output):
     """An output that is written as `NAME-0000.SUFFIX` and so on."""
 
+    # The source format that reads these files back, unless they hold tables.
+    read_by: ClassVar[type[Source] | None] = None
+
     max_size: Size = 10**9
     """A new file is begun before one grows past this size."""
     max_time: Duration | None = None
@@ -111,7 +115,7 @@ class Parts:
         self, name: str, output: FileOutput, collections: list[str], run: RunInfo, state: Any
     ) -> None:
         self._name, self._output, self._collections = name, output, collections
-        self._folder, self._triggers = run.folder, list(run.config.triggers)
+        self._folder, self._triggers = run.folder, run.triggers
         self._encoder = output.encoder(collections, run)
         self._suffix = self._encoder.suffix + ".gz" * output.gzipped
         self._part = self._synced = Part(**state["part"]) if state else Part()

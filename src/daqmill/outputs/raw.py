@@ -1,21 +1,20 @@
 """What the outputs share that hold the front ends' data in a front end's format."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
-from daqmill.config.section import AnyCase
 from daqmill.errors import ConfigError
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import Output
-
-if TYPE_CHECKING:
-    from daqmill.config.schema import Config
+from daqmill.section import AnyCase
+from daqmill.sources.source import Source
 
 
 class RawOutput(Output):
     """An output that holds fragments and nothing else."""
 
-    def wanted(self, available: list[str], config: "Config") -> list[str]:
-        raw = {source.collection_name for source in config.sources.values() if source.triggered}
+    def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
+        raw = {source.collection_name for source in sources.values() if source.triggered}
         wanted = [name for name in available if name in raw]
         if self.collections is None and not wanted:
             raise ConfigError(
@@ -24,7 +23,7 @@ class RawOutput(Output):
             )
         for name in set(self.collections or ()) - set(wanted):
             raise ConfigError(f"format {self.format} holds only fragments, and so not {name!r}")
-        return super().wanted(wanted, config)
+        return super().wanted(wanted, sources)
 
 
 class RawFiles(RawOutput, FileOutput):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from daqmill.batch import Table
-from daqmill.kernel import Bool
+from daqmill.data.batch import Table
+from daqmill.data.kernel import Bool
 from daqmill.rows import PHYSICS, Kind
 
 # What `select` may name beside triggers.

@@ -1,15 +1,15 @@
 """What the tap may rely on from anything that it writes to."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from daqmill.batch import Batch
-from daqmill.config.section import AnyCase, Listed, Name, Section
-
-if TYPE_CHECKING:
-    from daqmill.config.schema import Config
+from daqmill.data.batch import Batch
+from daqmill.section import AnyCase, Listed, Name, Section
+from daqmill.sources.source import Source
 
 
 class Sink(Protocol):
@@ -47,7 +47,11 @@ class RunInfo:
     number: int
     folder: Path
     started: float  # Unix time
-    config: "Config"
+    sources: Mapping[str, Source]
+    triggers: list[str]  # in the order of their bits
+    by: str  # "time" or "number"
+    timeslice: int  # its length, in picoseconds
+    origin: datetime | None = None  # the instant that key 0 stands for
     controlled: bool = False  # run control started it
     roles: tuple[str, ...] = ("atp",)  # of the stages that a slice passes
     provenance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by level
@@ -67,7 +71,7 @@ class Output(Section):
     """`"accepted"`, `"all"`, or names of triggers and of kinds such as `"scaler"`; required once
     there are triggers."""
 
-    def wanted(self, available: list[str], config: "Config") -> list[str]:
+    def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
         """Which of the collections at its level this output writes.
 
         Raises ConfigError if the format cannot hold them.

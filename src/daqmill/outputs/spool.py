@@ -7,24 +7,22 @@ Where the types change, that stream ends and another begins.
 import mmap
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import pyarrow as pa
 
-from daqmill.batch import Table
+from daqmill.data.batch import Table
+from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.columns import AS_RECORDED, OWN, About, to_arrow
+from daqmill.outputs.columns import AS_RECORDED, OWN, to_arrow
 from daqmill.outputs.parts import Encoder, FileOutput, Part, Parts
 from daqmill.outputs.schemas import conformed, joined, unified
 from daqmill.outputs.sink import RunInfo, Sink
-from daqmill.sources.clocks import run_origin
-
-if TYPE_CHECKING:
-    from daqmill.config.schema import Config
+from daqmill.sources.source import Source
 
 GROUP_BYTES = 32 << 20
 _MAGIC = b"ARROW1\0\0"
@@ -37,26 +35,31 @@ class TableOutput(FileOutput):
 
     suffix: ClassVar[str]
 
-    def wanted(self, available: list[str], config: "Config") -> list[str]:
-        wanted = super().wanted(available, config)
+    def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
+        wanted = super().wanted(available, sources)
         if taken := [name for name in wanted if name in OWN]:
             raise ConfigError(f"{taken[0]!r} is a column of every table; rename that collection")
         return wanted
 
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
-        config = run.config
-        sources = {name: source.collection_name for name, source in config.sources.items()}
-        build, triggers = config.build, list(config.triggers)
-        if AS_RECORDED in collections:
+        sources = {name: source.collection_name for name, source in run.sources.items()}
+        triggers, recording = run.triggers, next(iter(run.sources.values())).recording
+        if recording and AS_RECORDED in collections:
             collections = [name for name in collections if name != AS_RECORDED]
-            source: Any = next(iter(config.sources.values()))
-            triggers = source.recording.triggers
-        about = About(
-            run.number, build.by, self.level, build.timeslice, sources, triggers, collections
+            triggers = recording.triggers
+        about = TableMetadata(
+            run.number,
+            run.by,
+            self.level,
+            run.timeslice,
+            sources,
+            triggers,
+            collections,
+            origin=run.origin.isoformat() if run.origin else None,
+            data_runs=list(run.data_runs),
+            **run.provenance.get(self.level, {}),
         )
-        about = replace(about, data_runs=list(run.data_runs), **run.provenance.get(self.level, {}))
-        origin = run_origin(config)
-        return _Spooler(self, replace(about, origin=origin.isoformat()) if origin else about)
+        return _Spooler(self, about)
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
         return _SpooledParts(name, self, collections, run, state)
@@ -98,7 +101,7 @@ class _SpooledParts(Parts):
 
 
 class _Spooler(Encoder):
-    def __init__(self, output: TableOutput, about: About) -> None:
+    def __init__(self, output: TableOutput, about: TableMetadata) -> None:
         self.suffix, self._output, self._about = output.suffix, output, about
         self.opening = b""  # the schema and dictionaries of the slice being written
         self._schema: pa.Schema | None = None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.kernel import I64, U8, Out, inline, kernel
+from daqmill.data.kernel import I64, U8, Out, inline, kernel
 
 # The verdicts on a reading. Those up to BREAK are believed.
 GOOD = 0

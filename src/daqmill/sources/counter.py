@@ -4,13 +4,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from daqmill.config.schema import Config
-from daqmill.config.units import SECOND
+from daqmill.data.kernel import I64, Out, kernel
 from daqmill.errors import RunError
-from daqmill.kernel import I64, Out, kernel
 from daqmill.rows import END, START, FragmentRows, Rows
 from daqmill.sources.confirm import Limits, first_value, nearest
-from daqmill.sources.source import in_keys
+from daqmill.sources.source import Source, in_keys
+from daqmill.units import SECOND
 
 # A longer step is a jump: front ends are out of order by less than this, unless they say so.
 _JUMP_NUMBERS, _JUMP_PICOSECONDS = 64, SECOND
@@ -49,14 +48,14 @@ def _scale(ticks: Out[I64], numerator: int, denominator: int, offset: int) -> No
 class Counter:
     """It has no state. `key = floor(ticks * tick) + offset`, where `ticks` is unwrapped."""
 
-    def __init__(self, config: Config, name: str) -> None:
-        source, self.name = config.sources[name], name
-        self.by_time = config.build.by == "time"
+    def __init__(self, source: Source, name: str) -> None:
+        self.name = name
+        self.by_time = source.by_time
         self.tick = source.tick if self.by_time else Fraction(1)
         self._numerator, self._denominator = self.tick.as_integer_ratio()
         self.bits, self.offset = source.bits, in_keys(source.offset)
         self.wrap: int = 2**source.bits  # in ticks
-        self.wrap_keys = self.wrap * self.tick
+        self.wrap_keys = source.wrap_keys
         self.narrow = self.wrap_keys < END and source.bits < 62
         self._counted = sum(1 << kind for kind in source.counted)
         self.given_offset = in_keys(source.given_offset)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from daqmill.kernel import I64, U8, U32, Bool, Out, kernel
+from daqmill.data.kernel import I64, U8, U32, Bool, Out, kernel
 from daqmill.rows import MAX_FRAGMENT_BYTES, Rows
 from daqmill.sources.source import Damage
 

@@ -13,15 +13,15 @@ from typing import Any, ClassVar, Self, cast
 from pydantic import model_validator
 
 from daqmill import plugins
-from daqmill.config.units import SECOND
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
-from daqmill.sources import files, links
+from daqmill.sources import connections, files
 from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window
 from daqmill.sources.source import Chunk, Reader, Source, finish
 from daqmill.sources.stream import StreamReader
+from daqmill.units import SECOND
 
 _log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class EncodedSource(Source):
         """The sockets that this format comes through, with their default ports."""
         return dict.fromkeys(["tcp", "udp"] if self.takes_datagrams else ["tcp"])
 
-    def link(self, address: Address) -> links.Link:
-        return links.TcpServer(address) if self.listen else links.TcpClient(address)
+    def link(self, address: Address) -> connections.Link:
+        return connections.TcpServer(address) if self.listen else connections.TcpClient(address)
 
     @model_validator(mode="after")
     def _keys_suit_the_url(self) -> Self:
@@ -173,7 +173,7 @@ class EncodedSource(Source):
             _log.error("%s", gap)
             return _Ended(Chunk(self.empty(position["state"]), position, last=True, gaps=(gap,)))
         if self._pipe:
-            link, reconnect = links.Pipe(self._pipe), bool(self.reconnect)
+            link, reconnect = connections.Pipe(self._pipe), bool(self.reconnect)
             return StreamReader(link, str(self._pipe), self, reconnect, position)
         try:
             paths = files.find(self._folder, self.url)

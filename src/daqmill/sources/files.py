@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from daqmill.data.kernel import U8
+from daqmill.disk.mapped import mapped
 from daqmill.errors import ConfigError, RunError
-from daqmill.kernel import U8
-from daqmill.mapped import mapped
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Decoded, Decoder, Window, damage_of, step
 from daqmill.sources.source import Chunk, Damage
 

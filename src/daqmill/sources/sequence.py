@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.kernel import I64, U8, Bool, Out, kernel
+from daqmill.data.kernel import I64, U8, Bool, Out, kernel
 from daqmill.sources.confirm import BREAK, Confirm, Limits
 
 # A copy of a datagram is recognised among so many earlier ones.

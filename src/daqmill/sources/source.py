@@ -17,11 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from daqmill.config.section import AnyCase, Name, Section
-from daqmill.config.units import SECOND, Duration, Size, Tick, picoseconds, time_text
-from daqmill.kernel import Bool
+from daqmill.data.kernel import Bool
+from daqmill.data.metadata import TableMetadata
 from daqmill.rows import Kind, Rows
+from daqmill.section import AnyCase, Name, Section
 from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
+from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 
 # What a connection may hold: Linux gives each of its two ends a buffer of up to 16 MiB.
 STREAM_BACKLOG_BYTES = 32 << 20
@@ -151,12 +152,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _gap_is_within_a_wrap(self) -> Self:
-        wrap = 2**self.bits * (self.tick if self._by == "time" else 1)
-        if self.max_gap and in_keys(self.max_gap) + in_keys(self.disorder or 0) >= wrap:
-            size = f"{float(wrap / SECOND):.4g} s" if self._by == "time" else wrap
+        if self.max_gap and in_keys(self.max_gap) + in_keys(self.disorder or 0) >= self.wrap_keys:
             raise ValueError(
-                f"max_gap and disorder together must be below the counter's range of {size}, "
-                "since it cannot show a longer gap"
+                "max_gap and disorder together must be below the counter's range of "
+                f"{self.wrap_text}, since it cannot show a longer gap"
             )
         return self
 
@@ -183,6 +182,22 @@ class Source(Section):
     def default(self, **values: Any) -> None:
         """Set the keys that the user left out."""
         self.__dict__.update({k: v for k, v in values.items() if k not in self.model_fields_set})
+
+    @property
+    def by_time(self) -> bool:
+        """Whether the run is built by time, and not by trigger number."""
+        return self._by == "time"
+
+    @property
+    def wrap_keys(self) -> Fraction:
+        """The range of keys after which the counter wraps."""
+        return (self.tick if self.by_time else Fraction(1)) * (1 << self.bits)
+
+    @property
+    def wrap_text(self) -> str:
+        """`wrap_keys`, for messages."""
+        wrap = self.wrap_keys
+        return f"{float(wrap / SECOND):.4g} s" if self.by_time else f"{int(wrap):,}"
 
     @property
     def given_offset(self) -> int | str:
@@ -227,6 +242,11 @@ class Source(Section):
     def collection_name(self) -> str:
         return self.collection or ("fragments" if self.triggered else "hits")
 
+    @property
+    def recording(self) -> TableMetadata | None:
+        """What an earlier run says of its events, if this source replays them."""
+        return None
+
     def run_numbers(self) -> dict[int, str]:
         """Those that the source's files state, each with a file. Raises ConfigError."""
         return {}
@@ -268,3 +288,9 @@ class Source(Section):
 def in_keys(value: int | str) -> int:
     """A source's `offset`, `disorder` or `max_gap` as a difference of keys."""
     return picoseconds(value) if isinstance(value, str) else value
+
+
+def source_of(section: type[Source], format: str, path: Path, by: str) -> Source:
+    """Raises ValueError if the format needs other keys, or another build mode."""
+    table = {"format": format, "url": str(path.absolute())}
+    return section.model_validate(table, context={"folder": Path(), "by": by})

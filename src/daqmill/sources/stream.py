@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from daqmill.rows import Rows
+from daqmill.sources.connections import Link
 from daqmill.sources.decoder import Decoder, Window, damage_of, step
-from daqmill.sources.links import Link
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Damage
 
 WAIT_SECONDS = 0.025

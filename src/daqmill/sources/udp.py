@@ -13,7 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from daqmill.kernel import I64, U8, Out, kernel
+from daqmill.data.kernel import I64, U8, Out, kernel
 from daqmill.sources.address import Address
 from daqmill.sources.decoder import Datagrams, Decoder, damage_of, joined
 from daqmill.sources.source import Chunk

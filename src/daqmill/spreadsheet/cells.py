@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from daqmill.kernel import I64, Bool
+from daqmill.data.kernel import I64, Bool
 from daqmill.spreadsheet.header import Header, column_name
 
 ERROR_CELL = r"#n/a|#[a-z/0]+[!?]"  # such as #DIV/0!, which begins no comment

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daqmill.kernel import I64
+from daqmill.data.kernel import I64
 from daqmill.spreadsheet.cells import ERROR_CELL, Cells, matches
 
 _NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"

@@ -5,7 +5,7 @@ import re
 from daqmill.spreadsheet.cells import TOTAL
 from daqmill.spreadsheet.header import Header
 
-# About a hundred rows, which show the ways in which a file spells its last column.
+# TableMetadata a hundred rows, which show the ways in which a file spells its last column.
 _SAMPLE_CHARACTERS = 8192
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
-from daqmill.batch import Aside, Batch, Table
-from daqmill.fragments import Fragments, trimmed
+from daqmill.data.batch import Aside, Batch, Table
+from daqmill.data.fragments import Fragments, trimmed
 from daqmill.rows import Rows
 from daqmill.sources.source import Chunk, Damage
 from daqmill.wire.messages_pb2 import Payload

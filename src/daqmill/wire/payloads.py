@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from daqmill.batch import Aside, Batch
+from daqmill.data.batch import Aside, Batch
 from daqmill.rows import Rows
 
 

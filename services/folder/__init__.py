@@ -1,5 +1,0 @@
-"""The folder: reduces children into their parent."""
-
-from daqmill.engine.worker import create
-
-__all__ = ["create"]

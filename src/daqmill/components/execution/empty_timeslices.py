@@ -1,0 +1,119 @@
+"""Timeslices without a hit of any source, which come to exist when a factory moves one there."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import awkward as ak
+import numpy as np
+
+from daqmill.components.execution import inputs, stepwise
+from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.model.graph import TIMESLICE, Node, link
+from daqmill.data import arrays
+from daqmill.data.arrays import Layout
+from daqmill.data.batch import Table
+from daqmill.data.fragments import offsets_of
+from daqmill.data.kernel import I64, Bool
+from daqmill.rows import Kind
+
+
+def may_hold_hits(layout: Layout) -> bool:
+    """Lists that were all empty have no type yet."""
+    return layout.is_unknown or (
+        layout.purelist_depth == 2
+        and (arrays.is_timed(layout) or arrays.spans(layout)[2].is_unknown)
+    )
+
+
+def add_stand_ins(work: Work, node: Node) -> I64:
+    """Add the empty timeslices that may get a hit, and give the rows of those that see anything."""
+    keys = _within_reach(work, node)
+    if not len(keys):
+        return keys
+    stand_in = insert(work, node, keys, {})
+    table = work.tables[TIMESLICE]
+    # Only physics events are siblings, and these must not be each other's.
+    work.put(TIMESLICE, replace(table, kind=np.where(stand_in, np.uint8(Kind.OTHER), table.kind)))
+    rows, sees = np.flatnonzero(stand_in), np.zeros(len(keys), np.bool_)
+    for wanted in node.inputs.values():
+        if wanted.relation == "siblings":
+            starts, stops, _ = arrays.spans(inputs.gather(work, node, wanted, rows))
+            sees |= stops > starts
+    return rows[sees]
+
+
+def _within_reach(work: Work, node: Node) -> I64:
+    grid, batch = work.graph.config.build.grid, work.batch
+    cells, steps = work.tables[TIMESLICE].key // grid, -(-node.reach // grid)
+    if not len(cells):
+        return cells
+    # Each gap between timeslices is entered from both sides, and no cell is taken twice.
+    after_stops = np.minimum(cells + 1 + steps, np.append(cells[1:], cells[-1] + 1 + steps))
+    before_starts = np.maximum(cells - steps, np.append(cells[0] - steps, after_stops[:-1]))
+    ranges = np.stack([before_starts, cells, cells + 1, after_stops], axis=1).reshape(-1, 2)
+    needed = inputs.shifted(np.array([batch.start]), -node.margin)[0] // grid
+    until = inputs.shifted(np.array([batch.end]), node.margin)[0] // grid
+    starts, stops = ranges.clip(needed, until).T
+    offsets = offsets_of(stops - starts)
+    keys: I64 = (np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts)) * grid
+    return keys
+
+
+def holding_hits(made: Mapping[str, Layout], keys: I64, length: int) -> Bool:
+    """Which of the timeslices at `keys` were given an item whose time lies within them."""
+    holding = np.zeros(len(keys), np.bool_)
+    for layout in filter(arrays.is_timed, made.values()):
+        offsets, items = arrays.flat(layout)
+        rows = np.repeat(np.arange(len(keys)), np.diff(offsets))
+        since = arrays.column(items, "time") - keys[rows]
+        holding[rows[(since >= 0) & (since < length)]] = True
+    return holding
+
+
+def insert(work: Work, node: Node, keys: I64, made: Mapping[str, Layout]) -> Bool:
+    """Add timeslices that have only the collections `made`, and say which rows they became."""
+    old, built = work.tables[TIMESLICE], int(work.tally[f"levels/{TIMESLICE}/built"])
+    places = np.searchsorted(old.key, keys)
+    order = np.insert(np.arange(len(old)), places, len(old) + np.arange(len(keys)))
+    new = order >= len(old)
+    before, through = np.searchsorted(keys, [work.batch.start, work.batch.end]).tolist()
+
+    # Timeslices that have left the table keep their numbers, so entries are moved, not counted.
+    following = np.append(old.entry, max(built, old.entry.max(initial=0) + 1))[places]
+    following[:before] = following[:before].clip(max=0)
+    following[before:through] = following[before:through].clip(0, built)
+    following[through:] = following[through:].clip(min=built)
+    entry = np.concatenate([old.entry, following])[order] + offsets_of(new)[:-1] - before
+
+    collections = {}
+    for name, collection in old.collections.items():
+        layout = layout_of(collection)
+        if name in made:
+            layout = arrays.take(arrays.joined([layout, made[name]]), order)
+        elif name in map(link, work.graph.levels):
+            layout = stepwise.links(layout, ~new)
+        else:
+            layout = arrays.padded(layout, ~new)
+        collections[name] = ak.Array(layout)
+    table = Table.of(
+        np.insert(old.key, places, keys),
+        len(work.graph.config.sources),
+        entry=entry,
+        collections=collections,
+    )
+    for column in "kind", "flags", "missing", "fired", "accepted":
+        getattr(table, column)[~new] = getattr(old, column)
+    if len(old):  # their hits come from the nearest timeslice, and lack what that lacks
+        earlier, later = np.maximum(places - 1, 0), np.minimum(places, len(old) - 1)
+        nearest = np.where(keys - old.key[earlier] <= old.key[later] - keys, earlier, later)
+        table.missing[new] = old.missing[nearest]
+    table.accepted[new] = not node.after_decision  # no trigger has fired on them
+    work.put(TIMESLICE, table)
+    for name in work.below(TIMESLICE):
+        below = work.tables[name]
+        parents = entry[~new][np.searchsorted(old.entry, below.parents[TIMESLICE])]
+        work.put(name, replace(below, parents={**below.parents, TIMESLICE: parents}))
+    work.count(f"levels/{TIMESLICE}/built", through - before)
+    incomplete = table.missing[new][before:through].any(axis=1)
+    work.count(f"levels/{TIMESLICE}/incomplete", np.count_nonzero(incomplete))
+    return new

@@ -1,0 +1,205 @@
+"""Counts the hits that an unfolder leaves out of all its children, by source."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.model.graph import SPECIAL, Graph, Input, Node
+from daqmill.data import arrays
+from daqmill.data.arrays import Layout
+from daqmill.data.kernel import F64, I64, Bool, Out, kernel
+
+# Stepping over this many hits costs about as much as one binary search.
+_NEAR_HITS = 32
+
+
+def count(work: Work, node: Node) -> None:
+    """The children are in the table, with those of neighbours that can hold the slice's hits."""
+    assert node.code
+    names = list(work.graph.config.sources)
+    left_out = np.zeros(len(names), np.int64)
+    if not node.code.declared.exhaustive:
+        for (name, outputs), sources in _judged_by(work.graph, node).items():
+            left_out[sources] += _left_out(work, node, name, outputs)[sources]
+    if node.builds_events and not work.graph.config.gives_whole_events:
+        given = set().union(*(_sources_of(work.graph, wanted) for wanted in node.inputs.values()))
+        for source, name in enumerate(names):
+            if source not in given:
+                left_out[source] = work.tally[f"sources/{name}/built"]
+            if left_out[source]:
+                work.count(f"sources/{name}/built", -left_out[source])
+                work.count(f"sources/{name}/unclaimed", left_out[source])
+    work.count(f"levels/{node.child}/unclaimed", left_out.sum())
+
+
+def _sources_of(graph: Graph, wanted: Input) -> set[int]:
+    """Those whose rows can have gone into an input."""
+    if wanted.relation == "resource" or wanted.name in SPECIAL:
+        return set()
+    maker = graph.maker(wanted)
+    if maker is None:
+        collections = [source.collection_name for source in graph.config.sources.values()]
+        found = {at for at, name in enumerate(collections) if name == wanted.name}
+        found = found or set(range(len(collections)))  # a replay does not say
+    else:
+        passed_on = maker.kind == "unfolder" and wanted.name in maker.inputs
+        origins = [maker.inputs[wanted.name]] if passed_on else maker.inputs.values()
+        found = set().union(*(_sources_of(graph, origin) for origin in origins))
+    return found if wanted.source is None else found & {wanted.source}
+
+
+def _judged_by(graph: Graph, node: Node) -> dict[tuple[str, tuple[str, ...]], list[int]]:
+    """By a collection of the parents, and the outputs that can hold its hits: some sources.
+
+    A source may be in several inputs, and must count once. It counts in an input that children get
+    under the same name, or else in another; and in its own collection before one made from it.
+    """
+    ranks: dict[int, dict[tuple[str, tuple[str, ...]], tuple[bool, bool]]] = {}
+    for argument, wanted in node.inputs.items():
+        for source in _sources_of(graph, wanted) if wanted.level == node.level else ():
+            split = argument in node.outputs
+            which = wanted.name, (argument,) if split else tuple(node.outputs)
+            raw = wanted.name in graph.levels[node.level].raw
+            ranks.setdefault(source, {})[which] = not split, not raw
+    judged: dict[tuple[str, tuple[str, ...]], list[int]] = {}
+    for source, candidates in ranks.items():
+        best = min(candidates.values())
+        for which in {w[0]: w for w, rank in candidates.items() if rank == best}.values():
+            judged.setdefault(which, []).append(source)
+    return judged
+
+
+def _left_out(work: Work, node: Node, name: str, outputs: Iterable[str]) -> I64:
+    """By source, the slice's own hits of one collection that are in none of `outputs`."""
+    sources = len(work.graph.config.sources)
+    counts = np.zeros(sources, np.int64)
+    collection = layout_of(work.tables[node.level].collections[name])
+    children = work.tables[node.child]
+    made = [layout_of(children.collections[output]) for output in outputs if len(children)]
+    held = [layout for layout in made if {"time", "source"} <= set(layout.fields)]
+    if not (arrays.is_timed(collection) and "source" in collection.fields) or (made and not held):
+        return counts  # nothing tells one hit from another
+    starts, stops, hits = arrays.spans(collection)
+    own, left = work.own(node.level), np.zeros(hits.length, np.bool_)
+    _set(left, np.ascontiguousarray(starts[own]), np.ascontiguousarray(stops[own]), True)
+    for layout in held:
+        if not _claim_by_place(left, hits, layout):
+            offsets, items = _items(layout)
+            unknown = _claim_by_value(left, hits, items)
+            # An item whose time was changed stands for some hit of its source.
+            mine = offsets[work.own(node.child).start], offsets[work.own(node.child).stop]
+            unknown = unknown[slice(*np.searchsorted(unknown, mine))]
+            counts -= _by_source(arrays.column(items, "source")[unknown], sources)
+    counts += _by_source(arrays.column(hits, "source")[left], sources)
+    return np.maximum(counts, 0)
+
+
+def _by_source(source: I64, sources: int) -> I64:
+    known = source[(source >= 0) & (source < sources)]
+    return np.bincount(known.astype(np.int64), minlength=sources)
+
+
+def _items(children: Layout) -> tuple[I64, Layout]:
+    """The records of all children, however deep they lie, and where those of each child begin."""
+    offsets, items = np.arange(children.length + 1), arrays.direct(children)
+    while items.purelist_depth > 1:
+        inner, items = arrays.flat(items)
+        offsets = inner[offsets]
+    if items.is_option:
+        offsets = np.append(0, np.cumsum(items.mask_as_bool(True)))[offsets]
+        items = arrays.direct(items.project())
+    return offsets, items
+
+
+@kernel
+def _set(marks: Out[Bool], starts: I64, stops: I64, value: bool) -> None:
+    for i in range(len(starts)):
+        marks[starts[i] : stops[i]] = value
+
+
+def _claim_by_place(left: Bool, hits: Layout, children: Layout) -> bool:
+    """The quick way, for children that refer to their parents' hits. Says whether they do."""
+    if children.purelist_depth != 2:
+        return False
+    starts, stops, items = arrays.spans(children)
+    if not (items.is_record and items.content("time").is_numpy):
+        return False
+    theirs, ours = arrays.column(items, "time"), arrays.column(hits, "time")
+    if (theirs.ctypes.data, theirs.strides) != (ours.ctypes.data, ours.strides):
+        return False
+    _set(left, np.ascontiguousarray(starts), np.ascontiguousarray(stops), False)
+    return True
+
+
+def _claim_by_value(left: Bool, hits: Layout, items: Layout) -> I64:
+    """Claim the hits that `items` are copies of. Returns the items that are copies of none.
+
+    Of the hits with an item's time and source, it claims those that agree in all other fields too;
+    or all of them if none does, since the unfolder has then changed a field.
+    """
+    ours, theirs = (_numeric(records) for records in (hits, items))
+    if not {"time", "source"} <= theirs.keys():
+        return np.arange(items.length)
+    time = ours["time"]
+    order = np.argsort(time, kind="stable") if (time[1:] < time[:-1]).any() else slice(None)
+    others = sorted((ours.keys() & theirs.keys()) - {"time", "source"})
+    sorted_left, found = left[order], np.zeros(items.length, np.bool_)
+    _match(*_marks(ours, others, order), *_marks(theirs, others, slice(None)), sorted_left, found)
+    left[order] = sorted_left
+    return np.flatnonzero(~found)
+
+
+def _numeric(records: Layout) -> dict[str, I64]:
+    fields = {name: arrays.certain(arrays.direct(records[name])) for name in records.fields}
+    return {
+        name: field.data
+        for name, field in fields.items()
+        if field.is_numpy and field.data.ndim == 1 and field.dtype.kind in "biuf"
+    }
+
+
+def _marks(fields: dict[str, I64], others: list[str], rows: slice | I64) -> tuple[I64, I64, F64]:
+    """The time, the source, and a digest of the `others` that does not depend on their types."""
+    digest = np.zeros(len(fields["time"]))
+    for name in others:
+        digest *= np.pi  # irrational, so that no two small integers cancel
+        digest += fields[name]
+    time, source = (np.ascontiguousarray(fields[n][rows], np.int64) for n in ("time", "source"))
+    return time, source, digest[rows]
+
+
+@kernel
+def _match(
+    time: I64,
+    source: I64,
+    digest: F64,
+    item_time: I64,
+    item_source: I64,
+    item_digest: F64,
+    left: Out[Bool],
+    found: Out[Bool],
+) -> None:
+    """`time` is in order. Items mostly are, so each search begins after the last match."""
+    at = 0
+    for item in range(len(item_time)):
+        wanted, limit = item_time[item], min(at + _NEAR_HITS, len(time))
+        while at < limit and time[at] < wanted:
+            at += 1
+        if at == len(time) or time[at] != wanted:
+            at = np.searchsorted(time, wanted)
+        elif source[at] == item_source[item] and digest[at] == item_digest[item]:
+            left[at], found[item] = False, True
+            at += 1
+            continue
+        first = stop = at
+        while first and time[first - 1] == wanted:
+            first -= 1
+        while stop < len(time) and time[stop] == wanted:
+            stop += 1
+        for exact in (True, False):
+            for hit in range(first, first if found[item] else stop):
+                alike = digest[hit] == item_digest[item] or not exact
+                if alike and source[hit] == item_source[item]:
+                    left[hit], found[item] = False, True
+                    at = hit + 1

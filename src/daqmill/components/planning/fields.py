@@ -1,0 +1,57 @@
+"""Before a run: whether the sources have the fields that histograms and parameters name."""
+
+from daqmill.components.histograms import UNPAIRED, of_two_sources, sources_in
+from daqmill.components.model.graph import Graph, Input, Node
+from daqmill.errors import ConfigError, suggest
+from daqmill.rows import Rows
+
+
+def check_fields(graph: Graph) -> None:
+    """Looks at the sources' files. What user code makes is known only once it runs."""
+    for node in graph.nodes:
+        named: list[tuple[str, Input, str]] = []
+        if node.kind == "histogram":
+            _check_pairs(graph, node)
+            for axis, wanted in node.inputs.items():
+                path = graph.split(getattr(node.section, axis))[1]
+                named += [(axis, wanted, field) for field in path[:1] or [""]]
+        elif node.code:
+            for key in node.code.declared.fields:
+                named.append((key, next(iter(node.inputs.values())), node.code.values[key]))
+        for key, wanted, field in named:
+            known = _fields(graph, wanted)
+            if known and field is not None and field not in known:
+                problem = f"has no field {field!r}" if field else "needs a field, after a dot"
+                raise ConfigError(
+                    f"{node.where}.{key}: {wanted.name!r} {problem}; {suggest(field, known)}"
+                )
+
+
+def _check_pairs(graph: Graph, node: Node) -> None:
+    """The items of sources pair up only with themselves, or as those of one source and another."""
+    if len(node.inputs) < 2 or of_two_sources(graph, node):
+        return
+    x, y = node.inputs.values()
+    same = (x.level, sources_in(graph, x)) == (y.level, sources_in(graph, y))
+    if _fields(graph, x) and _fields(graph, y) and not same:
+        raise ConfigError(f"{node.where}: {UNPAIRED}")
+
+
+def _fields(graph: Graph, wanted: Input) -> list[str] | None:
+    while (maker := graph.maker(wanted)) and maker.kind == "unfolder" and maker.code:
+        if not (maker.code.variadic and maker.code.declared.native and wanted.name in maker.inputs):
+            return None
+        wanted = maker.inputs[wanted.name]
+    sources = [s for s in graph.config.sources.values() if s.collection_name == wanted.name]
+    if maker or not sources or wanted.relation == "resource" or graph.config.gives_whole_events:
+        return None
+    rows = sources[0].template()
+    timed = graph.config.build.by == "time" and not rows.triggered
+    return ["time"] * timed + ["source", *own_fields(rows)]
+
+
+def own_fields(rows: Rows) -> list[str]:
+    """Those that a source gives its items; building adds `source`, and `time` to hits."""
+    if rows.triggered:
+        return ["id", "status", "words"]
+    return [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]

@@ -1,0 +1,1 @@
+"""Processors: user code that sees every event in order, in the tap."""

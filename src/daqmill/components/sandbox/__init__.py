@@ -1,0 +1,1 @@
+"""Protection against user code that crashes or hangs its process."""

@@ -1,0 +1,193 @@
+"""Runs a stage in a process of its own, to find the events on which user code dies or hangs.
+
+The worker starts a keeper: a process that never runs user code, and so can fork safely.
+For each batch the keeper forks a trial, watches which call it is in, and after a death forks
+another that splits that call, until the events at fault are known and the stage is through.
+A stalled machine or a kill from outside can end any trial, so an event is at fault only if it has
+ended two.
+"""
+
+import faulthandler
+import json
+import logging
+import mmap
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing import get_context
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from daqmill.components.execution.guard import Call, Guard
+from daqmill.components.plan import compile_plan
+from daqmill.config.load import validate
+from daqmill.config.schema import Config
+from daqmill.data.batch import Batch
+from daqmill.engine.fork_server import ForkServer
+from daqmill.engine.parent_watch import Lifeline
+from daqmill.errors import RunError, explain
+from daqmill.wire import records
+
+log = logging.getLogger(__name__)
+
+DEATHS_IN_A_ROW = 5
+_UNUSED_SECONDS = 60
+# How often the keeper looks at its trial; far more often than the controller needs to hear of it.
+_POLL_SECONDS = 0.1
+
+_Report = Callable[[bool], None]
+
+
+class _Death(NamedTuple):
+    call: Call | None  # None outside user code
+    reason: str
+
+
+def keepers() -> ForkServer:
+    """What sandboxes get their keepers from. Call it before any thread or user code runs."""
+    return ForkServer("sandbox", _keep)
+
+
+class Sandbox:
+    def __init__(self, config: Config, pool: str, server: ForkServer | None) -> None:
+        self._setup = {"given": config.identity, "folder": str(config.folder), "pool": pool}
+        self._server = server
+        self._keeper: Any = None  # the stream to it
+        self._used = 0.0
+        self.calls = 0  # rises for as long as calls into user code return
+
+    def run(self, stage: int, batch: Batch) -> Batch:
+        result: Batch | str | None = None
+        while result is None:
+            self._keeper = self._keeper or self._connect()
+            try:
+                records.write(self._keeper, self._setup | {"stage": stage, "batch": batch})
+                while (result := records.read(self._keeper)) is None:
+                    self.calls += 1
+            except (ConnectionError, EOFError):  # the keeper was killed
+                self.close()
+        self._used = time.monotonic()
+        if isinstance(result, str):
+            raise RunError(result)
+        return result
+
+    def _connect(self) -> Any:
+        assert self._server
+        try:
+            with self._server.connect() as connection:
+                return connection.makefile("rwb")
+        except ConnectionError:
+            log.error("the sandbox's first process was killed; only a restart makes a new one")
+            os._exit(1)
+
+    def close_if_unused(self) -> None:
+        if time.monotonic() > self._used + _UNUSED_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        if self._keeper is not None:
+            with suppress(ConnectionError):
+                self._keeper.close()
+            self._keeper = None
+
+
+def cause_of_death(exit_code: int) -> str:
+    return signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
+
+
+def _keep(connection: socket.socket) -> None:
+    """Answers each request with None for every sign of progress, and then with the result."""
+    worker: Any = connection.makefile("rwb")
+    lifeline = Lifeline()  # the trial ends with the keeper
+
+    def report(progressed: bool) -> None:
+        if wait([connection], 0):  # a worker that waits sends nothing but the end of its stream
+            raise EOFError
+        if progressed:
+            records.write(worker, None)
+
+    while True:
+        request = records.read(worker)
+        try:
+            answer = _answer(request, report, lifeline)
+        except OSError as error:
+            answer = f"the sandbox for user code cannot run: {explain(error)}"
+        records.write(worker, answer)
+
+
+def _answer(request: dict[str, Any], report: _Report, lifeline: Lifeline) -> Batch | str:
+    """The result of the stage, or why the run fails."""
+    deaths: dict[Call, str] = {}
+    suspects: set[Call | None] = set()
+    while isinstance(found := _try(request, deaths, report, lifeline), _Death):
+        name, first, stop = found.call or (request["pool"], 0, 0)
+        if stop - first <= 1 and found.call not in suspects:
+            suspects.add(found.call)
+            continue
+        if first == stop:
+            return f"{name} failed without any event. {found.reason}"
+        deaths[name, first, stop] = found.reason
+        if all((name, first - n, first - n + 1) in deaths for n in range(DEATHS_IN_A_ROW)):
+            return f"{name} failed on {DEATHS_IN_A_ROW} events in a row. {found.reason}"
+    return found
+
+
+def _try(
+    request: dict[str, Any], deaths: dict[Call, str], report: _Report, lifeline: Lifeline
+) -> Batch | str | _Death:
+    board = mmap.mmap(-1, 1024)
+    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
+        arguments = (request, deaths, board, result, stack, lifeline)
+        trial = get_context("fork").Process(target=_trial, args=arguments)
+        trial.start()
+        posted = board[:]
+        while trial.exitcode is None:
+            trial.join(_POLL_SECONDS)
+            before, posted = posted, board[:]
+            report(posted != before)
+        call, seconds, began = json.loads(board[:].split(b"\0")[0] or "[null, null, 0]")
+        if trial.exitcode == 0 and call is None:
+            result.seek(0)
+            answer: Batch | str = records.read(result)
+            return answer
+        stack.seek(0)
+        if seconds is not None and time.monotonic() - began >= seconds:
+            reason = f"It did not return within its timeout of {seconds:g} s."
+        else:
+            reason = f"It ended its process ({cause_of_death(trial.exitcode)})."
+        return _Death(call and tuple(call), f"{reason}\n{stack.read()}".rstrip())
+
+
+def _trial(
+    request: dict[str, Any],
+    deaths: dict[Call, str],
+    board: mmap.mmap,
+    result: IO[bytes],
+    stack: IO[str],
+    lifeline: Lifeline,
+) -> None:
+    lifeline.hold()
+    faulthandler.enable(stack, all_threads=False)
+    try:
+        config = validate(request["given"], Path(request["folder"]))
+        run = compile_plan(config).start(request["pool"])
+        guard = Guard(partial(_post, board, stack), deaths)
+        records.write(result, run(request["stage"], request["batch"], guard))
+    except BaseException as error:
+        records.write(result, explain(error))
+    os._exit(0)
+
+
+def _post(board: mmap.mmap, stack: IO[str], call: Call | None, seconds: float | None) -> None:
+    # A timer that has gone off ends the process here, while the board still names its call.
+    faulthandler.cancel_dump_traceback_later()
+    text = json.dumps([call, seconds, time.monotonic()]).encode() + b"\0"
+    board[: len(text)] = text
+    if seconds is not None:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=stack)

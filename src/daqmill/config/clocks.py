@@ -1,0 +1,38 @@
+"""The origin of a run's keys, and whether the clocks of its sources can be compared."""
+
+from datetime import UTC, datetime
+
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError
+from daqmill.sources.clocks import SHARED, earliest_origin, instant_of
+
+
+def run_origin(config: Config) -> datetime | None:
+    """The instant that key 0 stands for, if any source says, in the zone that it says it in."""
+    if recording := config.recording:
+        return instant_of(recording.origin) if recording.origin else None
+    return earliest_origin(config.given) if config.build.by == "time" else None
+
+
+def utc_origin(config: Config) -> datetime | None:
+    origin = run_origin(config)
+    return origin and origin.astimezone(UTC)
+
+
+def check_clocks(config: Config) -> None:
+    """Raises ConfigError if times would be compared that count from different origins."""
+    if config.build.by != "time":
+        return
+    dated = any(source.zero for source in config.sources.values())
+    clocks: dict[str, str] = {}
+    for name, source in config.sources.items():
+        if source.zero:
+            clocks.setdefault("a date", name)
+        elif source.origin != SHARED and (source.counts_from or dated):
+            clocks.setdefault(source.counts_from or "an unknown time", name)
+    if len(clocks) > 1:
+        (one, first), (other, second) = sorted(clocks.items(), key=lambda c: c[0] != "a date")[:2]
+        raise ConfigError(
+            f"sources.{second}.origin: {second} counts from {other}, but {first} from {one}; "
+            'give the date and time of each zero, or origin = "shared" if they share a clock'
+        )

@@ -1,0 +1,1 @@
+"""Events in memory: batches of tables, fragments, Awkward layouts, and compiled kernels."""

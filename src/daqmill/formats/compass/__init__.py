@@ -1,0 +1,1 @@
+"""CAEN CoMPASS list-mode files, as CSV or binary."""

@@ -1,0 +1,1 @@
+"""GSI's list-mode data (LMD), in files and from or to MBS servers."""

@@ -1,0 +1,122 @@
+"""An MBS stream server, which shows a sample of the events to Go4, mbsprint and the like."""
+
+import queue
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+from daqmill.data.batch import Batch
+from daqmill.formats.lmd.events import HEADER_BYTES, VARIABLE_BUFFER
+from daqmill.formats.lmd.mbs_client import GET_EVENTS, STREAM_PORT
+from daqmill.formats.lmd.output import LmdEncoder
+from daqmill.outputs.raw import RawOutput
+from daqmill.outputs.selection import selected
+from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.rows import MAX_FRAGMENT_BYTES
+from daqmill.sources.address import parse
+from daqmill.units import Size
+
+MAX_CLIENTS = 16
+_PORTS = {"mbs": STREAM_PORT, "mbss": STREAM_PORT}
+_QUEUED_BUFFERS = 4
+# A client that has asked gets an empty buffer after this long, which also shows if it has gone.
+_KEEPALIVE_SECONDS = 1
+
+
+class MbsOutput(RawOutput):
+    """An MBS stream server, which shows a sample of the events to Go4 or `mbsprint`."""
+
+    url: Annotated[str, AfterValidator(lambda url: str(parse(url, _PORTS)))] = "mbs://127.0.0.1"
+    """Where to listen. The protocol has no password: all who can reach it see the events."""
+    buffer: Annotated[Size, Field(ge=1024, le=MAX_FRAGMENT_BYTES)] = 1 << 20
+    """The most that a client gets for one request. Larger events are not shown."""
+
+    def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
+        return _Server(self, collections, run)
+
+
+class _Server:
+    """Each client has a thread and a short queue. The run only ever offers, and never waits."""
+
+    def __init__(self, output: MbsOutput, collections: list[str], run: RunInfo) -> None:
+        self._output, self._collections = output, collections
+        self._encoder, self._triggers = LmdEncoder(run), run.triggers
+        self._clients: dict[socket.socket, queue.Queue[bytes]] = {}
+        self._listener = parse(output.url, _PORTS).bind(socket.SOCK_STREAM)
+        self._closed = False
+        threading.Thread(target=self._accept, name="mbs-server", daemon=True).start()
+
+    def prepare(self, batch: Batch) -> bytes:
+        if all(waiting.full() for waiting in list(self._clients.values())):
+            return b""
+        table = batch.tables[self._output.level]
+        kept = {n: table.collections[n] for n in self._collections if n in table.collections}
+        table = replace(table, collections=kept)
+        sizes, room = 4 * self._encoder.sizes(table), self._output.buffer - HEADER_BYTES
+        shown = np.flatnonzero(
+            selected(table, self._output.select, self._triggers) & (sizes <= room)
+        )
+        shown = shown[: np.searchsorted(np.cumsum(sizes[shown]), room, "right")]
+        if not len(shown):
+            return b""
+        return self._buffer(b"".join(self._encoder.encode(table[shown])), len(shown))
+
+    def _buffer(self, events: bytes, count: int) -> bytes:
+        capacity, used = (self._output.buffer - HEADER_BYTES) // 2, len(events) // 2
+        words = (capacity, VARIABLE_BUFFER, 0, 0, count, 0, int(time.time()), 0, 1, 0, used, 0)
+        return struct.pack("=12I", *words) + events
+
+    def write(self, prepared: bytes) -> None:
+        for waiting in list(self._clients.values()) if prepared else ():
+            with suppress(queue.Full):
+                waiting.put_nowait(prepared)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                client = self._listener.accept()[0]
+            except OSError:
+                time.sleep(0.05)
+                continue
+            if len(self._clients) >= MAX_CLIENTS or self._closed:
+                client.close()
+                continue
+            self._clients[client] = queue.Queue(_QUEUED_BUFFERS)
+            threading.Thread(None, self._serve, "mbs-client", (client,), daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, suppress(OSError):
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            # No streams: buffers vary in length, and each request gets one.
+            client.sendall(struct.pack("=4I", 1, self._output.buffer, 1, 0))
+            while client.recv(len(GET_EVENTS), socket.MSG_WAITALL)[:7] == GET_EVENTS[:7]:
+                try:
+                    buffer = self._clients[client].get(timeout=_KEEPALIVE_SECONDS)
+                except queue.Empty:
+                    buffer = self._buffer(b"", 0)
+                client.sendall(buffer)
+        del self._clients[client]
+
+    def finish(self) -> None:
+        pass
+
+    def sync(self) -> Any:
+        return None
+
+    def settle(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._closed = True
+        # Shutting down wakes a thread that waits in `accept` or `recv`; closing would not.
+        for connection in (self._listener, *list(self._clients)):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self._listener.close()

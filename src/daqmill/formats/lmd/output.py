@@ -1,0 +1,133 @@
+"""Built events as MBS events, in the kind of LMD file that DABC reads and writes."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from daqmill.data.batch import Table
+from daqmill.data.fragments import Fragments, copy_row
+from daqmill.data.kernel import I64, U32, Bool, Out, kernel
+from daqmill.formats.lmd.events import (
+    EVENT_HEADER_WORDS,
+    FILE_HEADER,
+    SUBEVENT_HEADER_WORDS,
+    TYPE_10_1,
+)
+from daqmill.formats.lmd.source import KINDS, LmdSource
+from daqmill.outputs.parts import Encoder, Part
+from daqmill.outputs.raw import RawFiles
+from daqmill.outputs.sink import RunInfo
+from daqmill.rows import FragmentRows
+
+# DABC insists on these values: no largest size, no index and no count.
+_HEADER = np.array([0x7FFFFFF4, FILE_HEADER, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], np.uint32)
+# Fragments of this many words, on average, are written from where they lie.
+_LARGE = 4096
+
+
+@kernel
+def _sizes(offsets: I64, rows: FragmentRows, framed: Bool) -> I64:
+    sizes = np.empty(len(offsets) - 1, np.int64)
+    for event in range(len(sizes)):
+        size = np.int64(EVENT_HEADER_WORDS)
+        for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
+            row = rows[i]
+            size += np.int64(row["size"])
+            if not framed[row["source"]]:
+                size += SUBEVENT_HEADER_WORDS - np.int64(row["head"]) - np.int64(row["tail"])
+        sizes[event] = size
+    return sizes
+
+
+@kernel
+def _encode(
+    key: I64,
+    trigger: U32,
+    sizes: I64,
+    offsets: I64,
+    rows: FragmentRows,
+    framed: Bool,
+    addresses: I64,
+    lengths: I64,
+    out: Out[U32],
+) -> None:
+    """Each event's header and then its rows. Rows of other formats get a subevent header."""
+    at, base, last = 0, int(np.int64(out.ctypes.data)), np.uint64(len(lengths) - 1)
+    for event in range(len(key)):
+        out[at], out[at + 1] = 2 * sizes[event] - 4, TYPE_10_1
+        out[at + 2], out[at + 3] = trigger[event] << 16, key[event] & 0xFFFFFFFF
+        at += EVENT_HEADER_WORDS
+        for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
+            row, start = rows[i], at
+            own, block = framed[row["source"]], min(row["block"], last)
+            at += 0 if own else SUBEVENT_HEADER_WORDS
+            size = copy_row(
+                row, own, addresses[block], lengths[block], base + 4 * at, len(out) - at
+            )
+            if size < 0:
+                raise IndexError("a fragment lies outside its buffer")
+            at += size
+            if not own:
+                out[start], out[start + 1] = 2 * (at - start) - 4, TYPE_10_1
+                out[start + 2] = row["id"]
+
+
+def _fragments(table: Table) -> Fragments:
+    found = [each for each in table.collections.values() if isinstance(each, Fragments)]
+    return Fragments.joined(found, len(table))
+
+
+def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
+    places = fragments.rows[["block", "start", "size"]].tolist()
+    words = [fragments.blocks[block][start : start + size] for block, start, size in places]
+    pieces = []
+    for header, (first, stop) in zip(headers, pairwise(fragments.offsets.tolist()), strict=True):
+        pieces += [header, *words[first:stop]]
+    return pieces
+
+
+class LmdEncoder(Encoder):
+    suffix = "lmd"
+
+    def __init__(self, run: RunInfo) -> None:
+        self._framed = np.array([s.format == "lmd" for s in run.sources.values()])
+
+    def header(self, part: Part) -> bytes:
+        return _HEADER.tobytes()
+
+    def sizes(self, table: Table) -> I64:
+        """The words in each event."""
+        fragments = _fragments(table)
+        return _sizes(fragments.offsets, fragments.rows, self._framed)
+
+    def encode(self, table: Table) -> Sequence[Any]:
+        fragments = _fragments(table)
+        sizes = _sizes(fragments.offsets, fragments.rows, self._framed)
+        key, triggers = np.ascontiguousarray(table.key), self._triggers(table)
+        large = self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table))
+        # Without any rows, the kernel writes just the events' headers.
+        offsets = np.zeros_like(fragments.offsets) if large else fragments.offsets
+        out = np.empty(EVENT_HEADER_WORDS * len(table) if large else sizes.sum(), np.uint32)
+        rows, memory = fragments.rows, fragments.memory()
+        _encode(key, triggers, sizes, offsets, rows, self._framed, *memory, out)
+        return _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
+
+    def _triggers(self, table: Table) -> U32:
+        """Other formats number their trigger types otherwise; the kind of event is kept."""
+        triggers: U32 = table.tag & np.uint32(0xFFFF)
+        if not self._framed.all():
+            triggers[(triggers == 0) | (triggers >= min(KINDS))] = 1
+            for trigger, kind in KINDS.items():
+                triggers[table.kind == kind] = trigger
+        return triggers
+
+
+class LmdOutput(RawFiles):
+    """Raw fragments in LMD files, as DABC and Go4 read them."""
+
+    read_by = LmdSource
+
+    def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
+        return LmdEncoder(run)

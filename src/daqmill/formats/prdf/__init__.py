@@ -1,0 +1,1 @@
+"""The PHENIX raw data format (PRDF), for reading and writing."""

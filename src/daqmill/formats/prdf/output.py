@@ -1,0 +1,132 @@
+"""Built events in PRDF files."""
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from daqmill.data.batch import Table
+from daqmill.data.kernel import I64, U32, Bool
+from daqmill.errors import RunError
+from daqmill.formats.framing import Framed, framed
+from daqmill.formats.prdf import buffers as buffers
+from daqmill.formats.prdf.events import (
+    EVENT_HEADER_WORDS,
+    FRAME_HEADER_WORDS,
+    PACKET_HEADER_WORDS,
+    TYPES,
+)
+from daqmill.formats.prdf.frames import STAGES, UNIX_TIME, survey, write_events
+from daqmill.formats.prdf.source import PrdfSource
+from daqmill.outputs.parts import Encoder, FileOutput, Part
+from daqmill.outputs.raw import RawOutput
+from daqmill.outputs.sink import RunInfo
+from daqmill.rows import Kind
+from daqmill.section import AnyCase
+
+_BUFFER_WORDS = 1 << 18  # a buffer ends with the first event that reaches this size
+_TYPES = np.array([TYPES[kind] for kind in sorted(TYPES)], np.uint32)
+
+
+class PrdfEncoder(Encoder):
+    suffix = "prdf"
+
+    def __init__(self, output: "PrdfOutput", run: RunInfo) -> None:
+        self._output = output
+        self._own = np.array([source.format == "prdf" for source in run.sources.values()])
+        self._stages = np.array([STAGES[role] << 28 for role in (*run.roles, "tap")], np.uint32)
+        # For events in which no PRDF source has a part.
+        number = run.data_runs[0] if len(run.data_runs) == 1 else run.number
+        self._header = [EVENT_HEADER_WORDS, 0, 0, number, int(run.started), UNIX_TIME, 0, 0]
+        # PRDF and MBS front ends send begin and end events of their own.
+        formats = {source.format for source in run.sources.values()}
+        self.marks_run = run.controlled and not formats & {"prdf", "lmd"}
+
+    def header(self, part: Part) -> bytes:
+        if not self.marks_run or part.number:
+            return b""
+        return self._mark(Kind.BEGIN_OF_RUN, max(part.first_key - 1, 0), self._header[4])
+
+    def trailer(self, part: Part) -> bytes:
+        if not self.marks_run or not part.last:
+            return b""
+        return self._mark(Kind.END_OF_RUN, part.last_key + 1, int(time.time()))
+
+    def _mark(self, kind: Kind, number: int, unix: int) -> bytes:
+        """A buffer with one event, which is only a header."""
+        event, oncs = np.array(self._header, np.uint32), self._output.variant == "oncs"
+        event[1:3] = TYPES[kind], number & 0xFFFFFFFF
+        event[4:6] = (0, unix) if oncs else (unix, UNIX_TIME)
+        return b"".join(self._buffers(event, np.array([len(event)]), np.array([oncs])))
+
+    def encode(self, table: Table) -> Sequence[Any]:
+        if not len(table):
+            return []
+        found = framed(table, EVENT_HEADER_WORDS, bare=self._own)
+        spans, stamps = np.zeros(len(found.rows), np.int64), np.full(len(table), -1)
+        phenix = np.zeros(len(table), np.bool_)
+        gathered = (found.offsets, found.rows, found.at, found.words)
+        survey(*gathered, self._own, spans, stamps, phenix)
+        oncs = self._variants(found, ~phenix & (stamps >= 0))
+        found.words[-EVENT_HEADER_WORDS:] = self._header
+        stamps[stamps < 0] = len(found.words) - EVENT_HEADER_WORDS
+        added = EVENT_HEADER_WORDS + FRAME_HEADER_WORDS + len(self._own) + len(self._stages) + 1
+        added = added * len(table) + (PACKET_HEADER_WORDS + 1) * len(found.rows)
+        out = np.empty((len(found.words) + added) * 1001 // 1000, np.uint32)
+        ends = np.empty(len(table), np.int64)
+        write_events(
+            *gathered,
+            spans,
+            stamps,
+            oncs,
+            np.ascontiguousarray(table.key),
+            table.tag & np.uint32(0xFFFF) if self._own.all() else _TYPES[table.kind],
+            np.ascontiguousarray(table.flags),
+            table.missing.ravel(),
+            len(self._own),
+            self._stages,
+            ends,
+            out,
+        )
+        return self._buffers(out, ends, oncs)
+
+    def _variants(self, found: Framed, as_read: Bool) -> Bool:
+        """Which events are written as ONCS."""
+        variant = self._output.variant
+        if variant is None and self._output.compression != "zlib":
+            return as_read
+        if variant == "oncs" and (widest := found.rows["id"].max(initial=0)) > 0xFFFF:
+            raise RunError(f'id {widest} does not fit in an ONCS subevent; set variant = "phenix"')
+        return np.full(len(as_read), variant == "oncs")
+
+    def _buffers(self, out: U32, ends: I64, oncs: Bool) -> list[Any]:
+        changes = (oncs[:-1] != oncs[1:]) | (np.diff(ends // _BUFFER_WORDS, prepend=0)[:-1] > 0)
+        pieces, first, start = list[Any](), 0, 0
+        for last in [*np.flatnonzero(changes).tolist(), len(ends) - 1]:
+            marker = buffers.ONCS if oncs[last] else buffers.PHENIX
+            events = out[start : ends[last]]
+            pieces += buffers.pack(events, last + 1 - first, marker, self._output.compression)
+            first, start = last + 1, ends[last]
+        return pieces
+
+
+class PrdfOutput(RawOutput, FileOutput):
+    """Raw fragments in PRDF files, as sPHENIX's tools read them."""
+
+    read_by = PrdfSource
+
+    variant: Annotated[Literal["phenix", "oncs"], AnyCase] | None = None
+    """By default, events of ONCS subevents alone stay ONCS, and all others get a PHENIX frame."""
+    compression: Annotated[Literal["zlib", "lzo", "bzip2"], AnyCase] | None = None
+    """How each buffer is compressed; by default it is not."""
+
+    @model_validator(mode="after")
+    def _is_readable(self) -> Self:
+        if (self.variant, self.compression) == ("oncs", "zlib"):
+            raise ValueError('sPHENIX\'s tools cannot read ONCS in zlib; set compression = "lzo"')
+        return self
+
+    def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
+        return PrdfEncoder(self, run)

@@ -1,0 +1,210 @@
+"""Telling what data files are, for `dump`, `convert` and `init`.
+
+A format needs nothing special for this. Each installed source that needs no key but `url` is
+asked through `template`, its check before a run, and must then give rows from the file's start.
+"""
+
+import glob
+import os
+import re
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from daqmill import plugins
+from daqmill.errors import ConfigError, RunError
+from daqmill.rows import PHYSICS, Rows
+from daqmill.sources import files
+from daqmill.sources.ready import ReadySource
+from daqmill.sources.source import Damage, Source, source_of
+from daqmill.units import time_text
+
+_HEAD_BYTES = 1 << 20
+# A suffix says only which format to ask first, and whose complaint to show. Most are its name.
+_SUFFIXES = {"csv": "compass", "evt": "prdf", "parquet": "run", "arrow": "run", "root": "run"}
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Source
+    by: str  # how its rows are built
+    head: Rows  # its first rows
+
+
+def _as_format(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
+    """Also returns the damage at the start. Raises ConfigError or RunError."""
+    for by in "number", "time":
+        try:
+            source = source_of(plugins.load("sources", format), format, path, by)
+        except ValueError:
+            continue
+        if by == "time" or isinstance(source, ReadySource) or source.triggered:
+            head, damage = source.template(), list[Damage]()
+            with closing(source.open()) as reader:
+                for _ in range(4):  # headers may be chunks of their own
+                    chunk = reader.read(_HEAD_BYTES)
+                    head, damage = chunk.rows, [*damage, *chunk.damage]
+                    if len(head) or chunk.last:
+                        break
+            return Found(source, by, head), damage
+    return None
+
+
+def recognise(path: Path) -> Found:
+    """The first format that reads the file's start, or else the one that finds least damage."""
+    if not (path.is_file() or path.is_dir()):
+        raise ConfigError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
+    if path.is_file() and not path.stat().st_size:
+        raise ConfigError(f"{path}: is empty")
+    suffixes = ["run"] if path.is_dir() else [suffix[1:].lower() for suffix in path.suffixes]
+    hints = {_SUFFIXES.get(suffix, suffix) for suffix in suffixes}
+    found, complaints = [], list[str]()
+    for format in sorted(plugins.installed("sources").names, key=lambda n: (n not in hints, n)):
+        named = format in hints
+        try:
+            tried = _as_format(format, path)
+        except (ConfigError, RunError) as error:
+            complaints[:0] = [str(error)] * named
+            continue
+        if tried is None:
+            continue
+        candidate, damage = tried
+        if len(candidate.head) and not damage:
+            return candidate  # and so the other formats need not be loaded
+        if damage and not len(candidate.head):
+            complaints.append(f"{damage[0].detail} (read as {format})")
+        else:
+            rank = (not len(candidate.head), sum(len(flaw.raw) for flaw in damage), not named)
+            found.append((rank, candidate))
+    if found:
+        return min(found, key=lambda ranked: ranked[0])[1]
+    complaints.append(
+        f"{path}: of no format that can be recognised; leave it out or, if it has rows of one "
+        'size, describe them in a source with format = "records"'
+    )
+    raise ConfigError(complaints[0])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What some files are, as tables of a configuration whose urls are absolute."""
+
+    build: dict[str, Any]
+    sources: dict[str, dict[str, Any]]
+    found: dict[str, Found]
+
+    @property
+    def level(self) -> str:
+        """The level that the sources give."""
+        source = next(iter(self.found.values())).source
+        if isinstance(source, ReadySource):
+            return "timeslice" if "timeslice" in self.build else "event"
+        return "timeslice" if self.build["by"] == "time" else "event"
+
+
+def survey(names: list[str]) -> Survey:
+    """Each name is a file, a glob or a run folder.
+
+    Files are parts of one source if a glob names them, or if they differ only in a number at the
+    end of their names and do not start with the same keys.
+    """
+    series: list[tuple[list[Path], Found, str | None]] = []
+    given = [Path(name).expanduser().absolute() for name in names]
+    for path in sorted(filter(Path.exists, set(given)), key=lambda p: (len(p.name), p)):
+        before = next((s for s in series if _follows(path, s[0][0])), None)
+        try:
+            found = recognise(path)
+        except ConfigError:
+            if before is None:
+                raise
+            found = None  # a continuation may have no header
+        if before and (found is None or _continues(found, before[1])):
+            before[0].append(path)
+        elif found:
+            series.append(([path], found, None))
+    for pattern in given:
+        if not pattern.exists():
+            paths = files.find(Path(), str(pattern))
+            series.append((paths, recognise(paths[0]), str(pattern)))
+    series.sort(key=lambda s: given.index(Path(s[2]) if s[2] else s[0][0]))
+    if len({found.by for _, found, _ in series}) > 1:
+        kinds = {found.by: paths[0].name for paths, found, _ in series}
+        raise ConfigError(
+            f"{kinds['time']} has time stamps and {kinds['number']} has trigger numbers, "
+            "so they cannot be built together; name files of one kind"
+        )
+    labels = _names([(paths[0], found) for paths, found, _ in series])
+    sources, collections = {}, dict[frozenset[str], str]()
+    for label, (paths, found, url) in zip(labels, series, strict=True):
+        sources[label] = {"format": found.source.format, "url": url or _pattern(paths)}
+        rows = found.head
+        fields = frozenset([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])
+        usual = found.source.collection_name
+        taken = usual in collections.values() and not isinstance(found.source, ReadySource)
+        if collections.setdefault(fields, f"{label}_{usual}" if taken else usual) != usual:
+            sources[label]["collection"] = collections[fields]
+    first = series[0][1]
+    build = {"by": first.by}
+    if isinstance(first.source, ReadySource) and (about := first.source.recording):
+        build = {"by": about.by}
+        if about.level == "timeslice":
+            build["timeslice"] = time_text(about.timeslice)
+    return Survey(build, sources, dict(zip(labels, (s[1] for s in series), strict=True)))
+
+
+def _stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
+def _follows(path: Path, first: Path) -> bool:
+    base, first_base = (re.sub(r"[-_.]?\d+$", "", _stem(each)) for each in (path, first))
+    alike = (path.parent, path.suffix) == (first.parent, first.suffix)
+    return alike and base in (first_base, _stem(first))
+
+
+def _continues(later: Found, first: Found) -> bool:
+    def keys(rows: Rows) -> list[int]:
+        key = rows.key[rows.data["kind"] == PHYSICS] if rows.triggered else rows.key
+        return sorted([*key[:1], *key[-1:]])
+
+    if later.source.format != first.source.format:
+        return False
+    ours, theirs = keys(later.head), keys(first.head)
+    if isinstance(first.source, ReadySource) or not (ours and theirs):
+        return True
+    return ours[0] > theirs[1] or ours[1] < theirs[0]
+
+
+def _pattern(paths: list[Path]) -> str:
+    """A glob for just these files."""
+    if len(paths) == 1:
+        return str(paths[0])
+    names = [path.name for path in paths]
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    if all(name[len(start) :][:1].isdigit() for name in names):
+        start = start.rstrip("0123456789")  # so that it goes on to match part 10
+    patterns = [f"{glob.escape(start.rstrip('.'))}*{glob.escape(paths[0].suffix)}"]
+    if len(set(map(len, names))) == 1:
+        places = ("".join(sorted(set(letters))) for letters in zip(*names, strict=True))
+        patterns.append("".join(f"[{p}]" if len(p) > 1 else glob.escape(p) for p in places))
+    for pattern in patterns:
+        if files.find(paths[0].parent, pattern) == paths:
+            return str(paths[0].parent / pattern)
+    raise ConfigError(
+        f"{names[0]} and {names[1]} are parts of one source, but no glob matches only the "
+        "parts that were named; name all of them, or put these in a folder of their own"
+    )
+
+
+def _names(series: list[tuple[Path, Found]]) -> list[str]:
+    """A name for each source: the words that tell its file from the others, or its format."""
+    words = [re.findall("[a-z0-9]+", _stem(path).lower()) for path, _ in series]
+    shared = set(words[0]).intersection(*words)
+    names = []
+    for own, (_, found) in zip(words, series, strict=True):
+        name = "_".join(word for word in own if word not in shared)
+        if not re.fullmatch(r"[a-z]\w*\d", name):  # as "crate1" is; a word may be taken already
+            name = f"{found.source.format}_{name}".rstrip("_")
+        names.append(name[:32])
+    return [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]

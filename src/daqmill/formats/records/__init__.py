@@ -1,0 +1,1 @@
+"""Fixed-size binary records, whose fields the configuration lists."""

@@ -1,0 +1,1 @@
+"""ROOT files, with a TTree or an RNTuple."""

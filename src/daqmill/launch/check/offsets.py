@@ -1,0 +1,114 @@
+"""Measures how far the keys of each source lie from those of the first."""
+
+import time
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from daqmill.config.schema import Config
+from daqmill.data.kernel import I64
+from daqmill.sources.confirm import BREAK, Confirm
+from daqmill.sources.counter import Counter
+from daqmill.sources.source import in_keys
+
+_ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
+# Hits are compared with so many of the other source's, before and after; the further, the fewer.
+_NEIGHBOURS, _PAIRS = (50, 1000, 20_000), 4_000_000
+# The logarithm of a likelihood ratio that chance does not reach in so many trials.
+_SIGNIFICANT = 25
+
+
+def offset_advice(config: Config) -> list[str]:
+    """A line for each source but the first. It reads the start of each, and live ones for 5 s."""
+    (reference, first), *others = _samples(config).items()
+    lines = []
+    for name, keys in others:
+        offset = config.sources[name].given_offset
+        if not len(keys) or not len(first):
+            lines.append(f"{name}: no data from {reference if len(keys) else name}")
+        elif config.build.by == "number":
+            apart = int(keys[0] - first[0])
+            lines.append(
+                f"{name}: starts at {keys[0]}, and {reference} at {first[0]}; if that is the same "
+                f"event, set sources.{name}.offset = {in_keys(offset) - apart}"
+            )
+        elif (found := peak(first, keys)) is None:
+            lines.append(
+                f"{name}: no peak in the time difference to {reference}, within "
+                f"{_NEIGHBOURS[-1]:,} hits either way; check `tick`, or set a rough `offset` first"
+            )
+        else:
+            centre, spread, pairs = found
+            better = (in_keys(offset) - centre) / 1000
+            lines.append(
+                f"{name} - {reference}: peak at {centre / 1000:.1f} ns, +-{spread / 1000:.1f} ns, "
+                f'from {pairs:,} pairs; set sources.{name}.offset = "{better:.1f} ns"'
+            )
+    return lines or [f"{reference} is the only source, so there is no offset to measure"]
+
+
+def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
+    """The median, half width and size of the strongest excess in `second - first`, both sorted."""
+    for neighbours in _NEIGHBOURS:
+        if found := _peak_within(first, second, neighbours):
+            if neighbours == _NEIGHBOURS[0]:
+                return found
+            # A wide search has seen few pairs, so it only says where to look.
+            if closer := _peak_within(first + found[0], second, _NEIGHBOURS[0]):
+                return found[0] + closer[0], *closer[1:]
+    return None
+
+
+def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, int] | None:
+    first, most = first[(first >= second[0]) & (first <= second[-1])], _PAIRS // (2 * neighbours)
+    first = first[max(len(first) - most, 0) // 2 :][:most]
+    near = second.searchsorted(first)[:, None] + np.arange(-neighbours, neighbours)
+    apart = np.sort(
+        (second.take(near, mode="clip") - first[:, None])[(near >= 0) & (near < len(second))]
+    )
+    if len(apart) < 2:
+        return None
+    # Chance alone gives so many differences for each picosecond.
+    density = len(first) * len(second) / max(int(second[-1] - second[0]), 1)
+    best, found, width = float(_SIGNIFICANT), None, 1000
+    while density * width < len(first) / 4:
+        counts = apart.searchsorted(apart + width, "right") - np.arange(len(apart))
+        count, chance = int(counts.max()), density * width
+        score = count * np.log(count / chance) - (count - chance) if count > max(chance, 5) else 0
+        if score > best:
+            # A pulser gives equal peaks, a period apart: take the nearest.
+            starts = np.flatnonzero(counts >= 0.9 * count)
+            start = apart[starts[np.abs(apart[starts]).argmin()]]
+            best, found = (
+                score,
+                apart[(apart >= start - width // 2) & (apart <= start + 3 * width // 2)],
+            )
+        width *= 2
+    if found is None:
+        return None
+    low, middle, high = np.percentile(found, [16, 50, 84])
+    return round(middle), round((high - low) / 2), len(found)
+
+
+def _samples(config: Config) -> dict[str, I64]:
+    """The first keys of every source, sorted. Live sources are read side by side."""
+    counters = {name: Counter(config.sources[name], name) for name in config.sources}
+    raw: dict[str, list[I64]] = {name: [] for name in config.sources}
+    with ExitStack() as stack:
+        readers = {n: stack.enter_context(closing(s.open())) for n, s in config.sources.items()}
+        deadline = time.monotonic() + _SECONDS
+        while readers:
+            for name, reader in list(readers.items()):
+                chunk = reader.read(_CHUNK_BYTES)
+                raw[name].append(counters[name].readings(chunk.rows))
+                late = config.sources[name].live and time.monotonic() > deadline
+                if chunk.last or late or sum(map(len, raw[name])) > _ROWS:
+                    del readers[name]
+    return {name: _believed(counters[name], np.concatenate(raw[name])) for name in raw}
+
+
+def _believed(counter: Counter, raw: I64) -> I64:
+    if len(raw):
+        counter.first_value(raw)
+    values, verdicts = Confirm(counter.limits).feed(raw, final=True)
+    return np.sort(counter.keys(values[verdicts <= BREAK]))

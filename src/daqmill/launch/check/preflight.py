@@ -1,0 +1,90 @@
+"""Everything that can be checked before a run."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from daqmill.components.model import run_number
+from daqmill.components.plan import Plan, compile_plan
+from daqmill.components.planning.fields import check_fields, own_fields
+from daqmill.config.clocks import check_clocks
+from daqmill.config.schema import Config
+from daqmill.errors import ConfigError
+from daqmill.modules.check import check_modules
+from daqmill.sources import files
+from daqmill.sources.confirm import FIRST_ROWS, first_value
+from daqmill.sources.counter import Counter
+from daqmill.sources.encoded import EncodedSource
+
+# A counter that wraps may come to any value again. It does so at a file's start once in so many
+# files, if the file before began this close to zero.
+_CHANCE_OF_WRAP = 4096
+
+
+def check(config: Config) -> Plan:
+    """Look at the sources, the components and the output folder. Raises ConfigError."""
+    check_modules(config)
+    _check_sources(config)
+    _check_files_differ(config)
+    check_clocks(config)
+    _check_one_acquisition(config)
+    existing = next(path for path in (config.output, *config.output.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ConfigError(f"output: {existing} is not a folder that can be written to")
+    plan = compile_plan(config)
+    check_fields(plan.graph)
+    run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))
+    return plan
+
+
+def _check_sources(config: Config) -> None:
+    first_of: dict[str, tuple[str, list[str]]] = {}
+    for name, source in config.sources.items():
+        try:
+            fields = sorted(own_fields(source.template()))
+        except ConfigError as error:
+            raise ConfigError(f"sources.{name}: {error}") from None
+        if source.triggered and config.build.by == "time":
+            raise ConfigError(f'sources.{name}: it has no time stamps; set build.by = "number"')
+        other, theirs = first_of.setdefault(source.collection_name, (name, fields))
+        if fields != theirs:
+            raise ConfigError(
+                f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
+                f"({', '.join(theirs)}); give one of them its own `collection`"
+            )
+
+
+def _check_files_differ(config: Config) -> None:
+    """Rows that are read twice coincide with themselves."""
+    readers: dict[tuple[Path, str], str] = {}
+    for name, source in config.sources.items():
+        if isinstance(source, EncodedSource) and not source.live:
+            manner = repr(source.model_dump(exclude={"url", "offset", "role", "collection"}))
+            for path in files.find(config.folder, source.url):
+                if (other := readers.setdefault((path, manner), name)) != name:
+                    raise ConfigError(
+                        f"sources.{name}.url: {other} reads {path} too; correct one of the two "
+                        "or, to read it twice, name a link to it"
+                    )
+
+
+def _check_one_acquisition(config: Config) -> None:
+    """A lone source's acquisitions are built one after another. Those of several would not meet."""
+    for name, source in config.sources.items() if len(config.sources) > 1 else ():
+        if not isinstance(source, EncodedSource) or source.disorder is not None:
+            continue
+        counter, earlier = Counter(config.sources[name], name), None
+        for path, rows in source.heads():
+            if not len(readings := counter.readings(rows)):
+                continue
+            first, _ = first_value(readings, counter.limits)
+            if earlier and first <= earlier[1]:
+                raise ConfigError(
+                    f"sources.{name}.url: {path} begins before {earlier[0]} ends. Read each "
+                    "acquisition in a run of its own, and each channel's files in a source of "
+                    f"their own; or set sources.{name}.disorder if rows are that far out of order"
+                )
+            middle = int(np.sort(readings)[len(readings) // 2])
+            telling = not counter.narrow or 0 <= middle <= counter.wrap // _CHANCE_OF_WRAP
+            earlier = (path, middle) if telling and len(readings) >= FIRST_ROWS else None

@@ -1,0 +1,15 @@
+"""What the sinks of a run are told about it."""
+
+from pathlib import Path
+
+from daqmill.config.clocks import run_origin
+from daqmill.config.schema import Config
+from daqmill.outputs.sink import RunInfo
+
+
+def run_info(config: Config, number: int, folder: Path, started: float) -> RunInfo:
+    build, triggers = config.build, list(config.triggers)
+    origin = run_origin(config)
+    return RunInfo(
+        number, folder, started, config.sources, triggers, build.by, build.timeslice, origin
+    )

@@ -1,0 +1,216 @@
+"""The runs of an output folder, and the cuts of those that are unfinished."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from daqmill.config.schema import Config
+from daqmill.disk.directories import lock, run_folder, state_folder
+from daqmill.errors import ConfigError, RunError
+from daqmill.rows import END
+from daqmill.runs.journal import reopen_stopped
+
+VERSION = 1
+NAME = "ledger.sqlite"
+RUNNING = "running"
+
+_SCHEMA = (
+    """CREATE TABLE runs (
+        number INTEGER PRIMARY KEY, partition TEXT NOT NULL, started INTEGER NOT NULL,
+        configuration TEXT NOT NULL, status TEXT NOT NULL, failure TEXT NOT NULL DEFAULT '',
+        anchor_key INTEGER, anchor_source TEXT, draining INTEGER NOT NULL DEFAULT 0, end INTEGER,
+        terms TEXT, pauses INTEGER NOT NULL DEFAULT 0, events INTEGER, ended INTEGER
+    )""",
+    """CREATE TABLE cuts (
+        run INTEGER, start INTEGER, end INTEGER, last INTEGER, size INTEGER, attempt INTEGER,
+        PRIMARY KEY (run, start)
+    ) WITHOUT ROWID""",
+    f"PRAGMA user_version = {VERSION}",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A run."""
+
+    number: int
+    partition: str
+    started: int  # Unix time in microseconds
+    configuration: str  # as JSON
+    status: str
+    failure: str
+    anchor_key: int | None
+    anchor_source: str | None
+    draining: bool
+    end: int | None
+    terms: str | None  # as JSON, if run control started it
+    pauses: int
+    events: int | None  # known once it has ended
+    ended: int | None
+
+    def listed(self) -> dict[str, Any]:
+        """As `daqmill runs --json` gives it."""
+        terms = json.loads(self.terms or "{}")
+        return {
+            "run": self.number,
+            "partition": self.partition,
+            "status": self.status,
+            "failure": self.failure,
+            "type": terms.get("type", ""),
+            "comment": terms.get("comment", ""),
+            "started": self.started / 1e6,
+            "seconds": self.ended and (self.ended - self.started) / 1e6,
+            "events": self.events,
+        }
+
+
+@dataclass(frozen=True)
+class Cut:
+    start: int
+    end: int
+    last: bool
+    size: int  # bytes, about
+    attempt: int = 0
+
+
+class Ledger:
+    """Several processes may have it open. Only the owner of a run changes that run."""
+
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        output.mkdir(parents=True, exist_ok=True)
+        with self._errors():
+            self._db = sqlite3.connect(
+                output / NAME, timeout=30, isolation_level=None, check_same_thread=False
+            )
+            # Cuts are written for every slice. This way they need no fsync each.
+            with lock(output / ".ledger.lock", "the ledger is locked", patience=30):
+                self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+        with self._transaction():
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise RunError(f"{output / NAME}: written by a newer daqmill; upgrade this one")
+            for statement in () if version else _SCHEMA:
+                self._db.execute(statement)
+
+    def begin(self, config: Config, terms: str | None = None) -> Entry:
+        """A new run, with a folder that no run has had."""
+        with self._transaction():
+            number, started = self._db.execute(
+                "SELECT coalesce(max(number), 0), coalesce(max(started), 0) FROM runs"
+            ).fetchone()
+            digits = (path.name.removeprefix("run-") for path in self._output.glob("run-*"))
+            number = 1 + max([number, *(int(text) for text in digits if text.isdecimal())])
+            run_folder(self._output, number).mkdir()
+            self._db.execute(
+                "INSERT INTO runs (number, partition, started, configuration, status, terms)"
+                " VALUES (?, ?, ?, ?, ?, ?)",
+                (
+                    number,
+                    config.partition,
+                    max(started + 1, time.time_ns() // 1000),
+                    json.dumps(config.identity),
+                    RUNNING,
+                    terms,
+                ),
+            )
+        return self.entry(number)
+
+    def reopen(self, config: Config) -> Entry:
+        """The partition's latest run that crashed, failed or was stopped in its files."""
+        runs = [run for run in self.runs(config.partition) if self._is_unfinished(run)]
+        if not runs:
+            raise ConfigError(f"{self._output}: no unfinished run to resume")
+        then, now = json.loads(runs[-1].configuration), config.identity
+        if changed := sorted(key for key in then | now if then.get(key) != now.get(key)):
+            raise ConfigError(
+                f"{', '.join(changed)}: not as run {runs[-1].number} began; to resume it, "
+                "restore the configuration and repeat its --set options"
+            )
+        number = runs[-1].number
+        if all(source.finite for source in config.sources.values()):
+            self._take_back_stop(runs[-1])
+        self.update(number, status=RUNNING, failure="")
+        return self.entry(number)
+
+    def _is_unfinished(self, run: Entry) -> bool:
+        stopped = run.status == "degraded" and run.end is not None
+        state = state_folder(run_folder(self._output, run.number))
+        return run.status in (RUNNING, "failed") or (stopped and state.exists())
+
+    def _take_back_stop(self, run: Entry) -> None:
+        """The journal goes first: if this is interrupted, the ledger still has the run stopped."""
+        if not run.draining or not reopen_stopped(run_folder(self._output, run.number)):
+            return
+        with self._transaction():
+            self._db.execute("DELETE FROM cuts WHERE run = ? AND start = end", (run.number,))
+            self._db.execute(
+                "UPDATE cuts SET last = 0 WHERE run = ? AND end < ?", (run.number, END)
+            )
+            self._db.execute(
+                "UPDATE runs SET draining = 0, end = NULL, status = ? WHERE number = ?",
+                (RUNNING, run.number),
+            )
+
+    def latest(self, config: Config) -> Entry | None:
+        """The partition's latest run, if it has this configuration."""
+        runs = self.runs(config.partition, 1)
+        return runs[-1] if runs and json.loads(runs[-1].configuration) == config.identity else None
+
+    def runs(self, partition: str | None = None, latest: int = -1) -> list[Entry]:
+        """Oldest first."""
+        return self._entries("partition", partition, latest)
+
+    def entry(self, number: int) -> Entry:
+        return self._entries("number", number)[0]
+
+    def update(self, run: int, **columns: Any) -> None:
+        assignments = ", ".join(f"{name} = :{name}" for name in columns)
+        with self._transaction():
+            self._db.execute(
+                f"UPDATE runs SET {assignments} WHERE number = :run", columns | {"run": run}
+            )
+
+    def add_cut(self, run: int, cut: Cut, committed: int) -> None:
+        """Also forgets the cuts that are `committed`."""
+        with self._transaction():
+            self._db.execute("DELETE FROM cuts WHERE run = ? AND end <= ?", (run, committed))
+            self._db.execute("INSERT INTO cuts VALUES (?, ?, ?, ?, ?, ?)", (run, *astuple(cut)))
+
+    def take_cuts(self, run: int) -> list[Cut]:
+        """For a controller that takes up a run: each cut counts as tried once more."""
+        with self._transaction():
+            self._db.execute("UPDATE cuts SET attempt = attempt + 1 WHERE run = ?", (run,))
+            rows = self._db.execute("SELECT * FROM cuts WHERE run = ? ORDER BY start", (run,))
+            return [Cut(*row[1:]) for row in rows]
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _entries(self, column: str, value: object, latest: int = -1) -> list[Entry]:
+        names = ", ".join(field.name for field in fields(Entry))
+        with self._errors():
+            query = (
+                f"SELECT {names} FROM runs WHERE {column} = coalesce(?, {column})"
+                " ORDER BY number DESC LIMIT ?"
+            )
+            return [Entry(*row) for row in self._db.execute(query, (value, latest))][::-1]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise RunError(f"{self._output / NAME}: {error}") from None

@@ -1,0 +1,278 @@
+"""A run folder, as `daqmill.open` gives it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import pyarrow as pa
+
+from daqmill import plugins
+from daqmill.data.metadata import TableMetadata
+from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.outputs.columns import no_events, to_events
+from daqmill.outputs.parts import FileOutput, Part, growing, part_path
+from daqmill.outputs.schemas import joined
+from daqmill.outputs.spool import TableOutput, read_spool
+from daqmill.runs import journal, merging, raw_files, set_aside, table_files
+from daqmill.runs.set_aside_reading import AsideReader
+from daqmill.sources.source import Source
+
+SUMMARY = "summary.json"
+HISTOGRAMS = "histograms.root"
+_PART = re.compile(r"([\w-]+(?:\.\d+)?)-(\d{4,})\.[a-z].*")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / SUMMARY).is_file() or (folder / journal.NAME).is_file()
+
+
+def open(path: str | PathLike[str]) -> "Run":
+    """The run in a run folder, or the latest one in an output folder."""
+    folder = Path(path).expanduser().absolute()
+    if is_run(folder):
+        return Run(folder)
+    if folder.is_file():
+        raise ConfigError(
+            f"{folder}: is a file; name its run folder, or read it with uproot or pyarrow"
+        )
+    runs = [run for run in folder.glob("run-*") if run.name[4:].isdigit()]
+    if not runs:
+        why = "holds no run" if folder.is_dir() else "no such folder"
+        raise ConfigError(f"{folder}: {why}; name a folder such as out or out/run-000001")
+    return Run(max(runs, key=lambda run: int(run.name[4:])))
+
+
+def part_of(path: Path) -> tuple[str, int] | None:
+    """The series and the number of a file that is named like a part."""
+    match = _PART.fullmatch(path.name)
+    return (match[1], int(match[2])) if match else None
+
+
+def read_histograms(folder: Path) -> dict[str, Any]:
+    import uproot
+
+    with (folder / HISTOGRAMS).open("rb") as stream, uproot.open(stream) as file:
+        return {name: histogram.to_hist() for name, histogram in file.items(cycle=False)}
+
+
+class Run:
+    """What a run had committed when it was opened, whether it has ended, runs on or has crashed.
+
+    Reading changes nothing. Where a method takes the `name` of an output, it may be left out if
+    there is only one, one called `events`, or only one at the level `event`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        ended = (folder / SUMMARY).exists()
+        record = journal.last_record(folder)
+        if not (record or ended):
+            raise RunError(f"{folder}: this run has committed nothing yet")
+        self._sinks: dict[str, Any] | None = record["sinks"] if record else None
+        self.summary: dict[str, Any] = record["summary"] if record and not ended else self._ended()
+
+    def _ended(self) -> Any:
+        try:
+            return json.loads((self.folder / SUMMARY).read_bytes())
+        except ValueError as error:
+            raise RunError(f"{self.folder / SUMMARY}: not valid JSON: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.summary['status']}, {self.summary['events']:,} events>"
+
+    @property
+    def outputs(self) -> dict[str, dict[str, Any]]:
+        """The `[outputs.*]` tables of its configuration."""
+        return dict(self.summary["configuration"]["outputs"])
+
+    def output(self, name: str | None = None) -> str:
+        """The output that `name` stands for."""
+        outputs = self.outputs
+        if name is None:
+            of_events = [name for name, output in outputs.items() if output["level"] == "event"]
+            for names in list(outputs), [n for n in outputs if n == "events"], of_events:
+                if len(names) == 1:
+                    return names[0]
+            raise ConfigError(f"{self.folder}: name an output; {suggest('', outputs)}")
+        if name not in outputs:
+            raise ConfigError(f"{self.folder}: no output {name!r}; {suggest(name, outputs)}")
+        return name
+
+    def series(self, name: str | None = None) -> list[str]:
+        """What an output's files are called: `events` or, with several taps, `events.0` and on."""
+        name, taps = self.output(name), self.summary["configuration"]["replicas"].get("tap", 1)
+        return [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]
+
+    def parts(self, series: str) -> list[int]:
+        """The numbers of the files of one of `series`."""
+        if last := self._last_part(series):
+            return list(range(last.number + bool(last.size)))
+        return [] if self._sinks is not None else sorted(self._whole_parts(series))
+
+    def part(
+        self, series: str, number: int, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """One file, with at least the `columns` that it has."""
+        name, last = series.partition(".")[0], self._last_part(series)
+        if self._sinks and last:
+            suffix = self._sinks[f"outputs/{series}"]["suffix"]
+            path = part_path(self.folder, series, number, suffix)
+        else:
+            path = self._whole_parts(series)[number]
+        open_part = last if last and last.number == number else None
+        if format := self.table_format(name):
+            return _read_tables(format, path, open_part, columns)
+        return _read_raw(self._raw_format(name), self.outputs[name]["format"], path, open_part)
+
+    def table_format(self, name: str) -> type[TableOutput] | None:
+        """None for an output of raw fragments."""
+        format = self._format(name)
+        return format if issubclass(format, TableOutput) else None
+
+    def _raw_format(self, name: str) -> type[Source]:
+        if (section := self._format(name).read_by) is None:
+            raise ConfigError(f"outputs.{name}: daqmill cannot read this format back")
+        return section
+
+    def _format(self, name: str) -> type[FileOutput]:
+        try:
+            format: type[FileOutput] = plugins.load("outputs", self.outputs[name]["format"])
+        except ValueError as error:
+            raise ConfigError(f"outputs.{name}: format {error}") from None
+        return format
+
+    def tables(
+        self, name: str | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """An output in order, some tens of MB at a time."""
+        name = self.output(name)
+        columns = [columns] if isinstance(columns, str) else columns
+        known: set[str] = set()
+        for table in self._in_order(name, list({*columns, "entry"}) if columns else None):
+            known.update(table.column_names)
+            absent = [c for c in columns or () if c not in table.column_names]
+            if absent and len(table):
+                choices = suggest(absent[0], known)
+                raise ConfigError(f"output {name!r} has no column {absent[0]!r}; {choices}")
+            yield table.select([c for c in columns if c not in absent]) if columns else table
+
+    def _in_order(self, name: str, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        def stream(series: str) -> Iterator[pa.Table]:
+            for number in self.parts(series):
+                yield from self.part(series, number, columns)
+
+        streams = [stream(series) for series in self.series(name)]
+        if len(streams) == 1 or self.table_format(name):
+            return merging.by_entry(streams)
+        return merging.by_key(
+            streams, raw_files.key_bits(self._raw_format(name), self.outputs[name]["format"])
+        )
+
+    def table(self, name: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
+        """A whole output, with its stored types."""
+        tables = list(self.tables(name, columns))
+        table = joined(tables) if tables else no_events()
+        if len(table) or not columns:
+            return table
+        # Without events nothing says which collections there would have been.
+        wanted = [columns] if isinstance(columns, str) else columns
+        return pa.table({c: table[c] if c in table.column_names else pa.nulls(0) for c in wanted})
+
+    def batches(
+        self, name: str | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[ak.Array]:
+        """What `arrays` gives, some tens of MB at a time."""
+        return (to_events(table) for table in self.tables(name, columns) if len(table))
+
+    def arrays(self, name: str | None = None, columns: Sequence[str] | None = None) -> ak.Array:
+        """A whole output, one record an event. Unsigned numbers are int64, except `words`."""
+        return to_events(self.table(name, columns))
+
+    @cached_property
+    def events(self) -> ak.Array:
+        return self.arrays()
+
+    @cached_property
+    def set_aside(self) -> list[dict[str, Any]]:
+        """One dict for each record, with `cause`, `origin`, `detail` and `data`."""
+        return list(self.asides())
+
+    def asides(self) -> Iterator[dict[str, Any]]:
+        """What `set_aside` holds, one at a time."""
+        return self._aside_reader().records()
+
+    def aside_batches(self, cause: str, origin: str) -> Iterator[ak.Array]:
+        """What `aside_arrays` gives, a piece at a time."""
+        return self._aside_reader().batches(cause, origin)
+
+    def aside_arrays(self, cause: str, origin: str) -> ak.Array:
+        """The data that one source or component set aside for one cause, as Awkward records."""
+        batches = list(self.aside_batches(cause, origin))
+        return ak.concatenate(batches) if batches else ak.Array([])
+
+    def _aside_reader(self) -> AsideReader:
+        path = self.folder / set_aside.NAME
+        size = path.stat().st_size if path.exists() else 0
+        if size and self._sinks is not None:
+            size = (self._sinks.get(set_aside.SINK) or {"size": 0})["size"]
+        return AsideReader(path, size)
+
+    @cached_property
+    def histograms(self) -> dict[str, Any]:
+        """The histograms by name, as `hist.Hist`."""
+        if (self.folder / HISTOGRAMS).exists():
+            return read_histograms(self.folder)
+        if self.summary["configuration"]["histograms"]:
+            raise RunError(
+                f"{self.folder}: histograms are saved when a run ends, and this one is "
+                f"{self.summary['status']}; if it has stopped, `daqmill run --resume` ends it"
+            )
+        return {}
+
+    def _last_part(self, series: str) -> Part | None:
+        state = (self._sinks or {}).get(f"outputs/{series}")
+        return Part(**state["part"]) if isinstance(state, dict) and "part" in state else None
+
+    def _whole_parts(self, series: str) -> dict[int, Path]:
+        paths = [p for p in self.folder.glob(f"{series}-*") if p.suffix not in (".part", ".tmp")]
+        return {part[1]: path for path in paths if (part := part_of(path)) and part[0] == series}
+
+
+# A running tap may seal a part at any moment, so its growing name is tried first. `part` is given
+# for the last one, which may by now hold more than it did when the run was opened.
+
+
+def _read_tables(
+    format: type[TableOutput], path: Path, part: Part | None, columns: Sequence[str] | None
+) -> Iterator[pa.Table]:
+    try:
+        spool = growing(path).open("rb")
+    except FileNotFoundError:
+        left = part.events if part else 2**62
+        for table in table_files.read_table(format, path, columns):
+            yield table.slice(0, min(left, len(table)))
+            left -= min(left, len(table))
+        return
+    with spool:
+        for table in read_spool(spool, part.size if part else None):
+            TableMetadata.of(table.schema, path)
+            yield table
+
+
+def _read_raw(
+    section: type[Source], format: str, path: Path, part: Part | None
+) -> Iterator[pa.Table]:
+    size = part.content if part else None
+    try:
+        rest = raw_files.read_raw(section, format, growing(path), size)
+        yield next(rest)
+    except (RunError, FileNotFoundError):
+        if growing(path).exists():
+            raise
+        rest = raw_files.read_raw(section, format, path, size)
+    yield from rest

@@ -1,0 +1,95 @@
+"""The assembly and trigger processor: pulls a slice from every SEB, builds it, and triggers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from daqmill.building.assemble import assemble
+from daqmill.components.model.run_number import RunNumbers
+from daqmill.engine.service import CONTROLLER, Post, Service
+from daqmill.services import worker
+from daqmill.services.context import Context
+from daqmill.services.protocol import seb_of
+from daqmill.wire import messages_pb2 as pb
+from daqmill.wire.payloads import Parcel, Part
+
+# With no part for this many seconds, one may be lost: the controller is left to try again.
+_PATIENCE = 0.8
+
+
+@dataclass
+class _Gathering:
+    piece: pb.Slice
+    heard: float
+    parts: dict[str, dict[int, Part]]
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def whole(self) -> bool:
+        if len(self.counts) < len(self.parts):
+            return False
+        return all(len(self.parts[seb]) == count for seb, count in self.counts.items())
+
+
+class Atp(worker.Worker):
+    def __init__(self, context: Context, post: Post) -> None:
+        super().__init__(context, post)
+        self._sebs = [seb_of(name) for name in context.config.sources]
+        self._gatherings: dict[int, _Gathering] = {}
+        self._run_numbers = RunNumbers(context.config, post.run.number)
+
+    def receive(self, envelope: pb.Envelope, payload: Any) -> None:
+        match envelope.WhichOneof("body"):
+            case "assign":
+                self._request(envelope.assign.slice)
+            case "data":
+                self._gather(envelope.sender, envelope.data, payload)
+            case "last_data":
+                self._gather(envelope.sender, envelope.last_data, payload)
+            case _:
+                super().receive(envelope, payload)
+                for start in [start for start in self._gatherings if start < self.committed]:
+                    del self._gatherings[start]
+
+    def _request(self, piece: pb.Slice) -> None:
+        earlier = self._gatherings.get(piece.start)
+        if piece.start >= self.committed and not (earlier and earlier.piece == piece):
+            parts: dict[str, dict[int, Part]] = {seb: {} for seb in self._sebs}
+            self._gatherings[piece.start] = _Gathering(piece, self.post.now, parts)
+        if piece.start >= self.committed:
+            for seb in self._sebs:
+                self.post.send(seb, data_request=pb.DataRequest(slice=piece))
+
+    def _gather(self, seb: str, data: pb.Data | pb.LastData, part: Part) -> None:
+        piece = data.slice
+        gathering = self._gatherings.get(piece.start)
+        if gathering is None or gathering.piece != piece:
+            return
+        if isinstance(data, pb.LastData):
+            if data.freed:
+                del self._gatherings[piece.start]
+                return
+            gathering.counts[seb] = data.part + 1
+        gathering.parts[seb][data.part], gathering.heard = part, self.post.now
+        if gathering.whole():
+            del self._gatherings[piece.start]
+            shares = [[parts[i] for i in sorted(parts)] for parts in gathering.parts.values()]
+            self.process(piece, 0, partial(self._build, piece, shares))
+
+    def _build(self, piece: pb.Slice, shares: list[list[Part]]) -> Parcel:
+        config, run = self.context.config, None
+        if self.context.plan.sees_run:
+            rows = ([rows for part in parts for rows in part.runs] for parts in shares)
+            run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
+        return assemble(config, run, piece.start, piece.end, shares)
+
+    def passed_on(self, piece: pb.Slice) -> None:
+        self.post.send(CONTROLLER, reply=pb.Reply(slice=piece))
+
+    def holds(self) -> Iterable[int]:
+        since = self.post.now - _PATIENCE
+        return [*super().holds(), *(at for at, g in self._gatherings.items() if g.heard > since)]
+
+
+def create(context: Context) -> Service:
+    return worker.create(context, Atp)

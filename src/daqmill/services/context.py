@@ -1,0 +1,32 @@
+"""What a service is given when it is created."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from daqmill.components.execution.guard import Watch, unwatched
+from daqmill.components.plan import Plan
+from daqmill.config.schema import Config
+from daqmill.engine.fork_server import ForkServer
+from daqmill.engine.service import Closable
+from daqmill.wire.messages_pb2 import Terms
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the `create` function of a service gets."""
+
+    config: Config
+    plan: Plan
+    name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
+    replica: str = ""  # tells a worker from all others, past and present
+    run: int | None = None  # the run that the controller is to take up
+    watch: Watch = unwatched
+    waits: bool = False  # for run control, before and after each run
+    # Takes sources for this partition, and is told whether the run is new.
+    claim: Callable[[Sequence[str], bool], Closable] | None = None
+    terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
+    # Gets the directory, the summary, the history and the histograms of a run that has ended.
+    write_report: Callable[[Path, Any, Any, Any], None] = lambda *_: None
+    keepers: ForkServer | None = None  # for sandboxes, if a worker here can have user code

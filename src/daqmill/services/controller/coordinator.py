@@ -1,0 +1,283 @@
+"""The controller's state machine for one run, from its ledger entry to its end."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from daqmill.engine.service import ALL, CONTROLLER, Done, Event, Instruction, Message, Post, Signal
+from daqmill.errors import RunError, explain
+from daqmill.rows import END, START
+from daqmill.runs.ledger import RUNNING, Cut, Entry, Ledger
+from daqmill.services.context import Context
+from daqmill.services.controller.cutter import Cutter
+from daqmill.services.controller.dispatch import Dispatch
+from daqmill.services.controller.roster import Roster
+from daqmill.services.controller.sources import Sources
+from daqmill.services.protocol import BEAT, seb_of
+from daqmill.wire import messages_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# In seconds: how long a service may be absent, and how often that is said;
+_ABSENT_LIMIT, _ABSENT_NOTICE = 600, 5
+# how long a jam must last to be believed; and how long the tap gets to close a failed run.
+_JAM_LIMIT, _CLOSING_LIMIT = 2, 3
+# Every service gets a copy of a Flush. All together get at most so many a second.
+_FLUSHES = 2000
+# A trigger number with this many bits takes many seconds to wrap, at any rate.
+_SLOW_WRAP_BITS = 24
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A run that this controller owns."""
+
+    context: Context
+    ledger: Ledger
+    entry: Entry
+    cuts: list[Cut]
+    at: float = field(default_factory=time.time)
+
+
+class Machine:
+    def __init__(self, opened: Opened, now: float) -> None:
+        context, entry, config = opened.context, opened.entry, opened.context.config
+        self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
+        self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
+        self._sources, self._cutter = Sources(config, self._reach), Cutter(config, self._reach)
+        self._sebs = {seb_of(name): name for name in config.sources}
+        self.roster = Roster(context)  # of those that have taken up this run
+        self._dispatch = Dispatch(self.roster, context.plan)
+        self._live = [name for name, source in config.sources.items() if source.live]
+        # Their wraps are counted by the others' trigger numbers, which soon go out of date.
+        numbered = self._live if config.build.by == "number" else []
+        self._narrow = [name for name in numbered if config.sources[name].bits < _SLOW_WRAP_BITS]
+        self._state = pb.State(end=entry.end, terms=context.terms, pauses=entry.pauses)
+        self._state.phase = pb.State.DRAINING if entry.draining else pb.State.RUNNING
+        if entry.anchor_source is not None:
+            self._state.anchor.CopyFrom(pb.Anchor(key=entry.anchor_key, source=entry.anchor_source))
+        self._committed: int | None = None  # unknown until the tap has said
+        self._events, self._view = 0, dict[str, Any]()
+        self._recording = self._stop_wanted = self._ending = self._flush_wanted = False
+        self._pause_wanted = bool(entry.pauses % 2)
+        self._began = now - (opened.at - entry.started / 1e6)
+        self._next_beat = self._complete_at = self._noticed_at = self._moved_at = now
+        self._failed_at = self._committed_at = self._next_flush = now
+        for cut in opened.cuts:
+            self._cutter.skip_to(cut.end, cut.last)
+            self._dispatch.add(cut, now)
+        if entry.status != RUNNING:
+            self._state.failure, self._events = entry.failure, entry.events or 0
+            self._end(entry.status)
+
+    def stop(self) -> None:
+        self._stop_wanted = True
+
+    def pause(self, wanted: bool) -> None:
+        self._pause_wanted = wanted
+
+    @property
+    def phase(self) -> str:
+        if self._stop_wanted or self._ending or self._state.phase != pb.State.RUNNING:
+            return "draining"
+        return "paused" if self._pause_wanted else "running"
+
+    def status(self) -> dict[str, Any]:
+        now = self._post.now
+        gauges = {
+            "slices_in_flight": len(self._dispatch),
+            "commit_age_seconds": now - self._committed_at,
+        }
+        return self._view | {
+            "run": self.number,
+            "terms": MessageToDict(self._state.terms),
+            "seconds": now - self._began,
+            "gauges": self._dispatch.totals | gauges,
+        }
+
+    def handle(self, event: Event, now: float) -> list[Instruction]:
+        self._post.now = now
+        try:
+            if isinstance(event, Done) and self._post.owns(event):
+                if event.error is not None:
+                    raise RunError(explain(event.error))
+                event.work.then(event.result)
+            elif isinstance(event, Message) and not self._ending:
+                self._receive(event.envelope, event.payload)
+            if not self._ending:
+                self._advance(ticked=event is Signal.TICK)
+        except RunError as error:
+            self._fail(str(error))
+        return self._post.collect()
+
+    def _receive(self, envelope: pb.Envelope, payload: Any) -> None:
+        sender, now = envelope.sender, self._post.now
+        if envelope.run != self._post.run:
+            if envelope.HasField("heartbeat"):
+                self._post.send(sender, state=self._state)
+            return
+        match envelope.WhichOneof("body"):
+            case "heartbeat":
+                self._dispatch.heartbeat(sender, envelope.heartbeat, now)
+                if envelope.heartbeat.failure:
+                    self._fail(envelope.heartbeat.failure)
+            case "announce" if sender in self._sebs:
+                name = self._sebs[sender]
+                self._cutter.add(self._sources.announce(name, envelope.announce, now))
+                if self._sources.misses(name):
+                    self._acknowledge([name])
+            case "reply":
+                self._dispatch.replied(envelope.reply.slice, now)
+            case "committed":
+                if payload and envelope.committed.events >= self._events:
+                    self._view = payload
+                self._commit(envelope.committed)
+
+    def _commit(self, committed: pb.Committed) -> None:
+        if self._committed is None or committed.key > self._committed:
+            self._committed, self._events = committed.key, committed.events
+            self._committed_at = self._moved_at = self._post.now
+            self._cutter.skip_to(committed.key, committed.key == END)
+            if cuts := self._dispatch.commit(committed.key, self._post.now):
+                self._cutter.took(cuts[-1].size, committed.seconds)
+            self._flush_wanted = True
+        if committed.status:
+            self._end(committed.status)
+
+    @property
+    def _flushed(self) -> int:
+        committed = START if self._committed is None else self._committed
+        if committed == END and not self._live and self._state.HasField("end"):
+            committed = self._state.end  # files that were stopped may be read on later
+        return END if committed == END else max(committed - self._reach, START)
+
+    def _flush(self) -> None:
+        self._flush_wanted = False
+        self._next_flush = self._post.now + len(self.roster.members) / _FLUSHES
+        if self._committed is not None:
+            self._post.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
+
+    def _acknowledge(self, sources: list[str]) -> None:
+        reports = self._view.get("summary", {}).get("sources", {})
+        for name, news in (
+            self._sources.acknowledgements(sources, self._post.now) if sources else ()
+        ):
+            outages = reports.get(name, {}).get("outages", ())
+            news.in_outage = any(outage["last"] is None for outage in outages)
+            self._post.send(seb_of(name), acknowledge=news)
+
+    def _advance(self, ticked: bool) -> None:
+        now = self._post.now
+        if now >= self._next_beat:
+            self._next_beat = now + BEAT
+            self._post.send(ALL, state=self._state)
+            self._flush()
+            self._acknowledge(self._live)
+        elif self._flush_wanted and now >= self._next_flush:
+            self._flush()
+        elif ticked:
+            self._acknowledge(self._narrow)
+        if self._state.phase == pb.State.FAILED:
+            if now > self._failed_at + _CLOSING_LIMIT:
+                self._end("failed")
+            return
+        if ticked:
+            self._dispatch.expire(now)
+        absent = self.roster.absent
+        if ticked:
+            self._watch(absent)
+        if not self._recording:
+            self._decide()
+        if not absent and self._committed is not None:
+            held = self._sources.held
+            for piece in self._dispatch.assign(held if held == END else held - self._reach, now):
+                self._post.send(piece.route[0], assign=pb.Assign(slice=piece))
+
+    def _watch(self, absent: list[str]) -> None:
+        now = self._post.now
+        if not absent:
+            self._complete_at = self._noticed_at = now
+        elif now > self._complete_at + _ABSENT_LIMIT:
+            raise RunError(f"no word from {', '.join(absent)} for {_ABSENT_LIMIT} s")
+        elif now > self._noticed_at + _ABSENT_NOTICE:
+            self._noticed_at = now
+            log.info("waiting for %s (%.0f s)", ", ".join(absent), now - self._complete_at)
+        idle = not absent and not len(self._dispatch) and not self._cutter.finished
+        jam = self._sources.jam(self._flushed) if idle else None
+        if not jam:
+            self._moved_at = now
+        elif now > self._moved_at + _JAM_LIMIT:
+            raise RunError(jam)
+
+    def _decide(self) -> None:
+        """Whatever is decided here is in the ledger before anybody hears of it."""
+        state, now = self._state, self._post.now
+        draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
+        if 0 < state.terms.events <= self._events or 0 < state.terms.seconds <= now - self._began:
+            self.stop()
+        if self._stop_wanted and not draining:
+            self._record(pb.State(phase=pb.State.DRAINING), draining=True)
+        elif self._pause_wanted != state.pauses % 2:
+            self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
+        elif not state.HasField("anchor"):
+            if anchor := self._sources.anchor(now):
+                news = pb.State(anchor=anchor)
+                self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
+        elif self._committed is None:
+            return
+        elif draining and not ends and (stop_at := self._sources.stop_at) is not None:
+            end = END if self._cutter.finished else self._cutter.end_key(stop_at + self._reach)
+            self._record(pb.State(end=end), end=end)
+        elif self._dispatch.has_room:
+            cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
+            if cut is not None:
+                if reason := self._sources.mismatch():
+                    raise RunError(reason)
+                add = partial(self._ledger.add_cut, self.number, cut, self._committed)
+                self._write(add, partial(self._dispatch.add, cut, now))
+
+    def _record(self, news: pb.State, **columns: Any) -> None:
+        def publish() -> None:
+            if self._state.phase != pb.State.FAILED:
+                self._state.MergeFrom(news)
+                self._next_beat = 0.0
+
+        self._write(partial(self._ledger.update, self.number, **columns), publish)
+
+    def _write(self, call: Callable[[], None], then: Callable[[], None]) -> None:
+        def written(_: None) -> None:
+            self._recording = False
+            then()
+
+        self._recording = True
+        self._post.work("ledger", call, written)
+
+    def _fail(self, reason: str) -> None:
+        if self._state.phase != pb.State.FAILED and not self._ending:
+            self._state.phase, self._state.failure = pb.State.FAILED, reason
+            self._failed_at, self._next_beat = self._post.now, 0.0
+
+    def _end(self, status: str) -> None:
+        failure = self._state.failure if status == "failed" else ""
+
+        def close() -> None:
+            ended = time.time_ns() // 1000
+            # The summary has the status too, and a run that stays open here can be resumed.
+            with suppress(RunError):
+                self._ledger.update(
+                    self.number, status=status, failure=failure, events=self._events, ended=ended
+                )
+
+        def closed(_: None) -> None:
+            self._flush()
+            self._post.send(ALL, state=pb.State(phase=pb.State.ENDED))
+            self._post.exit(status, failure)
+
+        self._ending = True
+        self._post.work("ledger", close, closed)

@@ -1,0 +1,161 @@
+"""Which slices are in flight, and where each goes."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from daqmill.components.model.graph import Node
+from daqmill.components.plan import Plan
+from daqmill.config.components import TIMEOUT_PICOSECONDS
+from daqmill.engine.service import TAP
+from daqmill.errors import RunError
+from daqmill.rows import START
+from daqmill.runs.ledger import Cut
+from daqmill.services.controller.roster import Member, Roster
+from daqmill.services.protocol import PROGRESS
+from daqmill.units import SECOND
+from daqmill.wire.messages_pb2 import Heartbeat, Slice
+
+# A slice that nobody has held for this many seconds is assigned again; later with each attempt.
+_LOST = 1.0
+# Nobody holds a slice while it travels, which may go as slowly as this many bytes a second.
+_SLOWEST = 100e6
+MAX_ATTEMPTS = 50
+# A slice may stand still for so many times the `timeout` of the components that have it. That
+# bounds what has no timeout of its own: compiling, resources, a processor's `end`, and writing.
+_STALL_TIMEOUTS = 60
+# Compiling takes many seconds on a busy host, however short a `timeout` is.
+_LEAST_STALL_SECONDS = 60
+
+
+@dataclass
+class _Flight:
+    cut: Cut
+    attempt: int
+    route: Sequence[str] = ()  # empty while it waits to be assigned
+    passed: int = 0  # the stages known to be done
+    seen: float = 0.0
+    born: float = 0.0
+    moved: float = 0.0  # when it last made progress
+
+    def reach(self, stage: int, now: float) -> None:
+        if stage > self.passed:
+            self.passed, self.moved = stage, now
+
+
+def _stall_seconds(nodes: Iterable[Node], least: int) -> float:
+    timeout = max([least, *(node.section.timeout for node in nodes if node.code)])
+    return max(_STALL_TIMEOUTS * timeout / SECOND, _LEAST_STALL_SECONDS)
+
+
+class Dispatch:
+    def __init__(self, roster: Roster, plan: Plan) -> None:
+        self._roster, self._plan = roster, plan
+        self._flights: dict[int, _Flight] = {}
+        self._turns: dict[str, int] = {}  # by writer, the end of the last slice that it was given
+        names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
+        self.totals = dict.fromkeys(names, 0.0)
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    @property
+    def has_room(self) -> bool:
+        """Enough slices to keep every stage, and the largest pool, busy."""
+        return len(self) < len(self._roster.stops) + 2 + 2 * self._roster.largest_pool
+
+    def add(self, cut: Cut, now: float) -> None:
+        self._flights[cut.start] = _Flight(cut, cut.attempt, born=now)
+
+    def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
+        before = self._roster.members.get(sender)
+        progressed = before is None or before.gauges.get(PROGRESS) != beat.gauges.get(PROGRESS)
+        self._roster.hear(sender, Member(now, beat.pool, beat.gauges))
+        for flight in filter(None, map(self._flights.get, beat.holds)):
+            flight.seen = now
+            if progressed:
+                flight.moved = now
+            if sender == TAP:
+                flight.reach(len(self._roster.stops), now)
+            elif sender in flight.route:
+                flight.reach(flight.route.index(sender), now)
+
+    def replied(self, piece: Slice, now: float) -> None:
+        if flight := self._flights.get(piece.start):
+            flight.seen = now
+            flight.reach(1, now)
+
+    def commit(self, key: int, now: float) -> list[Cut]:
+        """Forget the slices below `key`, and return them."""
+        flights = [f for f in self._flights.values() if f.cut.start < key and f.cut.end <= key]
+        for flight in flights:
+            del self._flights[flight.cut.start]
+            self.totals["slices_total"] += 1
+            self.totals["slice_seconds_total"] += now - flight.born
+            self.totals["bytes_total"] += flight.cut.size
+        for waiting in self._flights.values() if flights else ():
+            waiting.moved = now
+        return [flight.cut for flight in flights]
+
+    def expire(self, now: float) -> None:
+        """The one rule of recovery: a slice that nobody holds is assigned again."""
+        self._roster.expire(now)
+        self._check_progress(now)
+        travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
+        for flight in self._flights.values():
+            whole = all(name in self._roster.members for name in flight.route)
+            patience = _LOST * (1 + min(flight.attempt, 8) / 4) + travel * whole
+            if flight.route and now - flight.seen > patience:
+                flight.route, flight.attempt = (), flight.attempt + 1
+                self.totals["retries_total"] += 1
+                if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
+                    raise RunError(
+                        f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
+                        f"{MAX_ATTEMPTS} times; check that the services reach each other's data "
+                        "ports, and have enough memory"
+                    )
+
+    def _check_progress(self, now: float) -> None:
+        """All others may be waiting for the oldest slice, so only that one has to move."""
+        flight = next(iter(self._flights.values()), None)
+        if flight is None or not flight.route or now - flight.moved <= _LEAST_STALL_SECONDS:
+            return
+        if flight.passed < len(self._plan.stages):
+            stage = self._plan.stages[flight.passed]
+            limit = _stall_seconds(stage.nodes, 0 if stage.foreign else TIMEOUT_PICOSECONDS)
+            holder = f"{flight.route[flight.passed]} ({stage.description})"
+        else:
+            processors = (node for node in self._plan.graph.nodes if node.kind == "processor")
+            limit, holder = (
+                _stall_seconds(processors, TIMEOUT_PICOSECONDS),
+                "the tap (outputs and processors)",
+            )
+        if now - flight.moved > limit:
+            raise RunError(
+                f"{holder} has made no progress on a slice for {limit:g} s; mend what hangs there "
+                "or, if a component is only slow to start or end, raise its `timeout`"
+            )
+
+    def assign(self, below: int, now: float) -> Iterator[Slice]:
+        """Route the waiting slices that end by `below`, oldest first. Every pool must be served."""
+        for flight in self._flights.values():
+            cut = flight.cut
+            if not flight.route and cut.end <= below:
+                flight.route = [self._most_available(pool) for pool in self._roster.stops]
+                flight.passed, flight.seen, flight.moved = 0, now, now
+                if self._roster.stops[-1] == TAP:
+                    self._turns[flight.route[-1]] = cut.end
+                yield Slice(
+                    start=cut.start,
+                    end=cut.end,
+                    last=cut.last,
+                    attempt=flight.attempt,
+                    route=flight.route,
+                    size=cut.size,
+                )
+
+    def _most_available(self, pool: str) -> str:
+        """Idle writers take turns: only with a slice does one close a file at its `max_time`."""
+        load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
+        workers = (name for name, each in self._roster.members.items() if each.pool == pool)
+        return min(workers, key=lambda name: (load[name], self._turns.get(name, START), name))

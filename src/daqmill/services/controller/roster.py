@@ -1,0 +1,42 @@
+"""Which services are alive, and which of those that a run needs are not."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from daqmill.engine.service import TAP
+from daqmill.services.context import Context
+from daqmill.services.protocol import DEAD, seb_of, taps
+
+
+class Member(NamedTuple):
+    heard: float
+    pool: str
+    gauges: Mapping[str, float]
+
+
+class Roster:
+    def __init__(self, context: Context) -> None:
+        config = context.config
+        # The pool of each stop of a slice.
+        self.stops = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
+        self._needed = [*map(seb_of, config.sources), *taps(config)]
+        self.members: dict[str, Member] = {}  # by address
+        self._count()
+
+    def hear(self, address: str, member: Member) -> None:
+        before, self.members[address] = self.members.get(address), member
+        if before is None or before.pool != member.pool:
+            self._count()
+
+    def expire(self, now: float) -> None:
+        alive = {name: each for name, each in self.members.items() if now - each.heard < DEAD}
+        if len(alive) < len(self.members):
+            self.members = alive
+            self._count()
+
+    def _count(self) -> None:
+        sizes = Counter(member.pool for member in self.members.values() if member.pool)
+        absent = [name for name in self._needed if name not in self.members]
+        self.absent = list(dict.fromkeys(absent + [p for p in self.stops if p not in sizes]))
+        self.largest_pool = max(sizes.values(), default=1)

@@ -1,0 +1,137 @@
+"""What the SEBs have announced, and what follows from all of it together."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from daqmill.config.schema import Config
+from daqmill.rows import END, START
+from daqmill.services.protocol import BEAT
+from daqmill.units import SECOND, size_text
+from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
+
+# A source that starts this many triggers after another has not just missed a few.
+_FAR_APART = 2**20
+
+
+@dataclass
+class _Source:
+    heard: int = START  # its marks have arrived up to here
+    latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
+    at: float = 0.0  # when that came
+
+
+class Sources:
+    def __init__(self, config: Config, reach: int) -> None:
+        self._config, self._stride = config, config.build.grid + 2 * reach
+        self._all = {name: _Source() for name in config.sources}
+        self._first_seen: float | None = None
+        self._lead = START
+        self.frontier = START  # every row below this key is known
+        self.held = START  # the same, but lower while a restarted SEB gets its rows back
+
+    def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
+        """Returns the marks that are new."""
+        source = self._all[name]
+        source.latest, source.at = announce, now
+        if announce.HasField("first") and self._first_seen is None:
+            self._first_seen = now
+        if announce.HasField("top"):
+            self._lead = max(self._lead, min(announce.key, announce.top + 1))
+        self.held = min([each.latest.key for each in self._all.values()])
+        if self.misses(name):
+            return []
+        marks = zip(announce.mark_keys, announce.mark_bytes, strict=True)
+        new = [mark for mark in marks if mark[0] >= source.heard]
+        source.heard = max(source.heard, announce.key)
+        self.frontier = min([each.heard for each in self._all.values()])
+        return new
+
+    def misses(self, name: str) -> bool:
+        """Whether the marks before the latest announce have not arrived."""
+        return self._all[name].latest.marks_from > self._all[name].heard
+
+    def acknowledgements(
+        self, names: Iterable[str], now: float
+    ) -> Iterator[tuple[str, Acknowledge]]:
+        sources = self._all.values()
+        pressed, lead = any(s.latest.full or s.heard == END for s in sources), self._lead
+        if all(s.latest.unkeyed or s.heard == END for s in sources):
+            # What is set aside leaves a buffer with a slice, so there have to be further slices.
+            lead = min(max(lead, self.frontier + self._stride), END - 1)
+        foremost = sorted(self._positions(now), reverse=True)[:2]
+        for name in names:
+            heard = self._all[name].heard if self.misses(name) else None
+            others = next((key for key, other in foremost if other != name), None)
+            yield name, Acknowledge(heard=heard, lead=lead, pressed=pressed, others=others)
+
+    def _positions(self, now: float) -> Iterator[tuple[int, str]]:
+        """The key that each live source has come to. A clock goes on without rows."""
+        for name, source in self._all.items():
+            if source.latest.HasField("top_age") and now < source.at + 2 * BEAT:
+                age = (source.latest.top_age + now - source.at) * (self._config.build.by == "time")
+                yield source.latest.top + int(age * SECOND), name
+
+    @property
+    def stop_at(self) -> int | None:
+        latest = [source.latest for source in self._all.values()]
+        if all(announce.HasField("stop_at") for announce in latest):
+            return max(announce.stop_at for announce in latest)
+        return None
+
+    def anchor(self, now: float) -> Anchor | None:
+        """The first key of the widest counter, once no source is worth waiting for."""
+
+        def rank(name: str) -> tuple[Any, ...]:
+            settings = self._config.sources[name]
+            wrap = 2**settings.bits * (settings.tick if self._config.build.by == "time" else 1)
+            return settings.role != "optional", wrap
+
+        begun = [name for name, source in self._all.items() if source.latest.HasField("first")]
+        best = max(begun or self._all, key=lambda name: (*rank(name), self._all[name].latest.first))
+        hurry = any(source.latest.full for source in self._all.values())
+        waited = 0.0 if self._first_seen is None else now - self._first_seen
+        for name, source in self._all.items():
+            settings, latest = self._config.sources[name], source.latest
+            # One that would not be the anchor is placed by the others once they are under way.
+            needless = hurry or (begun and rank(name) <= rank(best))
+            overdue = min(waited, latest.quiet) > settings.timeout / SECOND
+            silent = overdue or (needless and latest.quiet) or latest.HasField("stop_at")
+            if not (latest.HasField("first") or latest.keyless or (settings.live and silent)):
+                return None
+        return Anchor(key=self._all[best].latest.first, source=best)
+
+    def mismatch(self) -> str | None:
+        """Why no trigger number of two required sources can match, if that is so."""
+        starts = {
+            name: source.latest.bottom
+            for name, source in self._all.items()
+            if source.latest.HasField("bottom") and self._config.sources[name].role != "optional"
+        }
+        if self._config.build.by == "time" or not starts:
+            return None
+        late = max(starts, key=starts.__getitem__)
+        for name, start in starts.items():
+            latest, apart = self._all[name].latest, starts[late] - start
+            ended_before = latest.key == END and latest.top < starts[late]
+            ended_before &= not (latest.unkeyed or self._config.sources[name].live)
+            if apart > _FAR_APART or (ended_before and latest.top > start):
+                offset = int(self._config.sources[late].offset) - apart
+                return (
+                    f"no trigger numbers match: {late} starts at {starts[late]} and {name} at "
+                    f"{start}; if that is the same event, set sources.{late}.offset = {offset}"
+                )
+        return None
+
+    def jam(self, flushed: int) -> str | None:
+        """Why nothing can be cut although all is flushed, if a full buffer is the reason."""
+        for name, source in self._all.items():
+            latest = source.latest
+            if latest.full and latest.flushed >= flushed and latest.key == self.frontier < END:
+                by_time = self._config.build.by == "time"
+                fix = "shorten build.timeslice or any reach, or " if by_time else ""
+                return (
+                    f"the buffer of source {name} ({size_text(self._config.buffer(name))}) is full "
+                    f"but holds nothing that can be built; {fix}raise sources.{name}.buffer"
+                )
+        return None

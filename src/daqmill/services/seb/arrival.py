@@ -1,0 +1,70 @@
+"""What the time of their arrival says about the keys of a live source's rows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from daqmill.sources.counter import Counter
+from daqmill.units import SECOND
+
+# Rows, and news of the other sources, reach an SEB within about this time.
+DELAY_SECONDS = 0.25
+# A source is compared with the clock at this interval, which is long against the delay.
+_CHECK_SECONDS = 1.0
+
+
+class Arrival(NamedTuple):
+    """The circumstances in which a live source's chunk was read."""
+
+    at: float = 0.0  # Unix time
+    quiet: float = 0.0  # for how many seconds the source had been listened to in vain
+    lead: int | None = None  # the key that the other sources have come to
+    earlier_lead: int | None = None  # the same, DELAY_SECONDS before
+    away: float = 0.0  # the seconds since the read before, which rows may have spent waiting
+
+
+@dataclass
+class ArrivalClock:
+    """By time, the clock is the wall clock. By number, it is the other sources' trigger number."""
+
+    base: tuple[float, int] | None = None  # by time: a moment, and the source's ticks then
+    checked_at: float | None = None
+    lag: int = 0  # in ticks, at that check
+    on_time: bool | None = None  # False for a source that replays data, or sends them late
+    counts_wraps: bool = False  # it was on time then, to within less than a wrap
+
+    def interval(self, counter: Counter, then: Arrival, now: Arrival) -> tuple[int, int] | None:
+        """The ticks between which a row lies that was sent just before `then`."""
+        if counter.by_time:
+            if self.base is not None:
+                due = self.base[1] + counter.in_ticks((then.at - self.base[0]) * SECOND)
+            elif then.lead is not None:
+                due = counter.ticks(then.lead)
+            else:
+                return None
+            # Both the base and the row may have been delayed.
+            slack = counter.in_ticks(2 * DELAY_SECONDS * SECOND)
+            slack = max(min(slack, counter.wrap // 8), slack // 2)
+            return due - slack, due + slack
+        if now.lead is None or then.earlier_lead is None:
+            return None
+        low, high = counter.ticks(then.earlier_lead), counter.ticks(now.lead)
+        if now.at < then.at + DELAY_SECONDS:  # news of that moment is still on its way
+            high += high - low
+        slack = min(counter.limits.far, counter.wrap // 8)
+        return low - slack, high + slack
+
+    def check(self, counter: Counter, arrival: Arrival, top: int) -> None:
+        """The source has come to `top`, and no rows of it are waiting."""
+        if self.checked_at is None:
+            self.base, self.checked_at = (arrival.at, top), arrival.at
+        if (interval := self.interval(counter, arrival, arrival)) is None:
+            return
+        lag = max(interval[0] - top, 0) + min(interval[1] - top, 0)
+        if lag < 0 or arrival.at >= self.checked_at + _CHECK_SECONDS:
+            # A source that is catching up is no measure of the time.
+            if lag <= 0 or lag >= self.lag > 0:
+                self.base = (arrival.at, top)
+            self.checked_at, self.lag, self.on_time = arrival.at, lag, lag == 0
+            self.counts_wraps = lag == 0 and interval[1] - interval[0] < counter.wrap
+            if counter.by_time and arrival.lead is not None:  # its own clock misses a wrong start
+                self.counts_wraps &= 2 * abs(counter.ticks(arrival.lead) - top) < counter.wrap

@@ -1,0 +1,136 @@
+"""The rows that an SEB holds: sorted runs, which may overlap, until they are flushed."""
+
+from bisect import bisect_left
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from daqmill.data.batch import Aside
+from daqmill.rows import END, PHYSICS, START, Rows
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, Step
+from daqmill.wire.codec import lean
+
+# Slices are cut at marks. A run gets so many, or more where they lie this far apart.
+_MARKS_A_RUN, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
+
+
+@dataclass
+class _Held:
+    """What is left of one step."""
+
+    runs: list[Rows]
+    specials: list[Rows]  # the rows of `runs` that are not physics, if they are to be recalled
+    asides: list[Aside]
+    asides_at: int
+    top: int  # once this key is flushed, nothing of the step is needed
+    size: int
+    progress: float | None
+    at: float | None  # when it came, if the source is live
+    checkpoint: dict[str, Any]
+
+
+class Buffer:
+    def __init__(self, slice_size: int, recall: bool, recalled: list[Rows], flushed: int) -> None:
+        self._coarsest, self._recall = slice_size // 4 + 1, recall
+        self._held: deque[_Held] = deque()
+        self._marks: list[tuple[int, int]] = []
+        self.recalled, self.flushed = recalled, flushed
+        self.size = 0
+        self._progress: float | None = None
+        self.checkpoint: dict[str, Any] | None = None
+
+    def add(self, step: Step) -> None:
+        marks = list(chain.from_iterable(map(self._marks_of, step.runs, step.sizes)))
+        if step.asides:
+            marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
+        specials = [
+            run[np.flatnonzero(run.data["kind"] != PHYSICS)]
+            for run in step.runs
+            if self._recall and run.triggered
+        ]
+        top = max((key for key, _ in marks), default=START)
+        size = OVERHEAD_BYTES + sum(size for _, size in marks)
+        held = _Held(
+            step.runs,
+            specials,
+            step.asides,
+            step.asides_at,
+            top,
+            size,
+            step.progress,
+            step.at,
+            step.checkpoint,
+        )
+        self._held.append(held)
+        self._marks = sorted(self._marks + marks)
+        self.size += size
+        if top < self.flushed:
+            self.flush(self.flushed)
+
+    def _marks_of(self, run: Rows, size: int) -> list[tuple[int, int]]:
+        count = max(size // self._coarsest, min(size // _MARK_BYTES, len(run) // _MARK_ROWS))
+        count = min(len(run), max(_MARKS_A_RUN, count))
+        keys = run.key[np.arange(1, count + 1) * len(run) // count - 1]
+        return list(zip(keys.tolist(), repeat(size // count)))
+
+    def marks(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Keys in the range, each with about how many bytes end there."""
+        return self._marks[bisect_left(self._marks, (start,)) : bisect_left(self._marks, (end,))]
+
+    def rows(self, start: int, end: int) -> list[Rows]:
+        """The rows of a range and, if wanted, the latest earlier ones of each kind but physics."""
+        pieces = (
+            run[slice(*run.key.searchsorted((start, end)))]
+            for held in self._held
+            if held.top >= start
+            for run in held.runs
+            if run.key[0] < end
+        )
+        return self._latest(start) + [piece for piece in pieces if len(piece)]
+
+    def asides(self, start: int, end: int) -> list[Aside]:
+        return [a for held in self._held if start <= held.asides_at < end for a in held.asides]
+
+    def rows_from(self, start: int) -> list[Rows]:
+        runs = (run for held in self._held for run in held.runs)
+        return [run[int(run.key.searchsorted(start)) :] for run in runs if run.key[-1] >= start]
+
+    def arrival(self, start: int, end: int) -> tuple[int, float] | None:
+        """A key of the range or just after it, and the Unix time at which that came."""
+        found = (held for held in self._held if held.runs and held.top >= start)
+        first = next((held for held in found if held.runs[0].key[0] < end), None)
+        return (first.top, first.at) if first and first.at else None
+
+    def top(self) -> int:
+        return max((held.top for held in self._held), default=START)
+
+    def progress(self, key: int) -> float | None:
+        """The share of the input that lies below `key`, about."""
+        shares = [held.progress for held in self._held if held.top < key] + [self._progress]
+        return 1.0 if key == END else max((s for s in shares if s is not None), default=None)
+
+    def flush(self, key: int) -> None:
+        self.flushed = key = max(key, self.flushed)
+        del self._marks[: bisect_left(self._marks, (key,))]
+        self.recalled = self._latest(key)
+        for held in self._held:
+            if held.top < key and held.size:
+                self.size -= held.size
+                held.runs, held.specials, held.asides, held.size = [], [], [], 0
+        while self._held and not self._held[0].size:
+            held = self._held.popleft()
+            self.checkpoint, self._progress = held.checkpoint, held.progress
+
+    def _latest(self, before: int) -> list[Rows]:
+        latest: dict[int, Rows] = {}
+        for rows in self.recalled + [rows for held in self._held for rows in held.specials]:
+            earlier = rows[: int(rows.key.searchsorted(before))]
+            for kind in np.unique(earlier.data["kind"]).tolist():
+                of_kind = earlier.data["kind"] == kind
+                key = earlier.key[of_kind][-1]
+                if kind not in latest or key > latest[kind].key[0]:
+                    latest[kind] = lean(earlier[np.flatnonzero(of_kind & (earlier.key == key))])
+        return [latest[kind] for kind in sorted(latest)]

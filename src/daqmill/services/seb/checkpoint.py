@@ -1,0 +1,91 @@
+"""An SEB's checkpoint, and how that and the spool's records of version 1 become today's."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from daqmill.building.silences import POINT
+from daqmill.disk.durable import write_whole
+from daqmill.errors import RunError
+from daqmill.rows import END, START
+from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.rates import RateLog
+from daqmill.services.seb.sorter import Input
+from daqmill.sources.confirm import Confirm
+from daqmill.sources.counter import Counter
+from daqmill.sources.outages import Cause, outage
+from daqmill.wire import codec, records
+
+VERSION = 2
+# What version 1 kept of a counter, in this order.
+_COUNTER_1 = (*range(9), "step", "last", "pending", "is_pending", "top", "bottom", "worst")
+
+
+def save(path: Path, saved: dict[str, Any], live: bool) -> None:
+    """A live source cannot be read afresh, so its checkpoint has to outlast a power cut."""
+    content = io.BytesIO()
+    records.write(content, saved | {"version": VERSION})
+    if live:
+        write_whole(path, content.getvalue())
+    else:
+        path.with_suffix(".tmp").write_bytes(content.getvalue())
+        path.with_suffix(".tmp").replace(path)
+
+
+def load(path: Path, counter: Counter, live: bool) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            saved: dict[str, Any] = records.read(file)
+    except (FileNotFoundError, EOFError, codec.Corrupt) as error:
+        if live and not isinstance(error, FileNotFoundError):
+            raise RunError(f"{path} is damaged; start a new run") from None
+        return {"sorter": None, "recalled": [], "flushed": START, "first": None}
+    if "version" not in saved:
+        saved["sorter"] = _sorter_from_version_1(saved["sorter"], counter)
+    return saved
+
+
+def spooled_input(record: tuple[Any, ...]) -> Input:
+    if len(record) == len(Input._fields):
+        chunk, floor, arrival, *flags = record
+        return Input(chunk, floor, Arrival(*arrival), *flags)
+    chunk, floor, _, at, quiet, _ = record  # version 1
+    return Input(chunk, floor, Arrival(at, quiet))
+
+
+def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, Any]:
+    was, report = dict(zip(_COUNTER_1, old["counter"], strict=True)), dict(old["report"])
+    top, bottom, read = was["top"], was["bottom"], report["read"]
+    watermark, middle, _ = old["keys"]
+    outages = [outage(Cause.ROWS_LOST, gap, watermark, watermark - 1) for gap in report.pop("gaps")]
+    for since, until in report.pop("absent"):
+        outages.append(outage(Cause.SILENT, "it sent nothing", since, until - 1))
+    if report["lost"]:
+        lost = outage(
+            Cause.ROWS_LOST, "datagrams or buffers were lost", counter.key(bottom), watermark
+        )
+        outages.append(lost | {"count": report["lost"]})
+    now: dict[str, Any] = {"anchor": (counter.key(top), str(END))}
+    new = {
+        "position": old["position"],
+        "unwrap": {"now": now},
+        "reorder": {"window": old["window"], "watermark": watermark, "middle": middle, "taken": []},
+        "outages": {"outages": outages},
+        "top": counter.key(top),
+        "report": report,
+    }
+    if read:
+        confirm = Confirm(counter.limits)
+        confirm.start(top, was["step"])
+        confirm.go_on(top, bottom, read, was["worst"])
+        now |= {"shift": 0, "top": top, "bottom": bottom, "count": read}
+        first, last = counter.key(bottom), counter.key(top) + 1
+        points = np.array(
+            [(first, 1, 0, 0), (last, read + 1, read, read * read / (last - first))], POINT
+        )
+        new |= {"confirm": confirm.save(), "rates": RateLog.after(points).save()}
+        if (zero_at := (old["turns"] or {}).get("zero_at", END)) < 1e17:
+            new["unwrap"]["clock"] = {"base": (zero_at, counter.ticks(0)), "checked_at": zero_at}
+    return new

@@ -1,0 +1,318 @@
+"""The SEB's state machine for one run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from daqmill.building.records import as_records
+from daqmill.data.batch import AFTER_END, Aside
+from daqmill.engine.service import CONTROLLER, Post, ignore
+from daqmill.rows import END, START, Rows
+from daqmill.services.context import Context
+from daqmill.services.host import Duty
+from daqmill.services.protocol import BEAT
+from daqmill.services.seb.buffer import Buffer
+from daqmill.services.seb.reader import Intake, Order, Reading
+from daqmill.services.seb.silence import Silence
+from daqmill.services.seb.sorter import Step
+from daqmill.services.seb.stop import Stop
+from daqmill.wire import messages_pb2 as pb
+from daqmill.wire.payloads import Part
+
+# Rows in one Data message, about.
+_PART_BYTES = 32 << 20
+# Seconds between checkpoints. Only a checkpoint lets a live source's spool be used again.
+_FILE_CHECKPOINT, _LIVE_CHECKPOINT = 2.0, 0.1
+# While they read on, all SEBs together announce at most so often a second.
+_ANNOUNCES = 1000
+# After a stop, rows that jump wait so long for others to agree.
+_SETTLE_SECONDS = 1.0
+
+
+class Seb(Duty):
+    def __init__(self, context: Context, post: Post) -> None:
+        config, self._name, self._post = context.config, context.name, post
+        self._context, self._live = context, config.sources[context.name].live
+        self._capacity, self._reach = config.buffer(self._name), context.plan.reach
+        self._silence = Silence(config, self._name)
+        self._intake: Intake | None = None
+        self._opening: Intake | None = None  # the same, as the read lane knows it
+        self._buffer = Buffer(config.slice_size, False, [], START)
+        self._state = pb.State()
+        self._step: Step | None = None
+        self._reading: Reading | None = None
+        self._heard, self._watermark = START, START
+        self._stop: Stop | None = None
+        self._stop_at: int | None = None
+        self._last_request: tuple[str, pb.Slice] | None = None  # it waits for the read in hand
+        self._saving = self._in_outage = False
+        self._busy, self._closed = False, False
+        self._heard_at, self._full_seconds = post.now, 0.0
+        self._announced: tuple[float, object] = (-1.0, None)
+        self._saved: tuple[float, object] = (post.now, None)
+        post.work("read", self._open, self._opened)
+
+    def _open(self) -> Intake:
+        self._opening = Intake(self._context.config, self._name, self._post.run.number, self._reach)
+        return self._opening
+
+    def _opened(self, intake: Intake) -> None:
+        self._intake, slice_size = intake, self._context.config.slice_size
+        flushed = max(intake.flushed, self._buffer.flushed)
+        self._buffer = Buffer(slice_size, self._context.plan.recall, intake.recalled, flushed)
+        self._read()
+
+    def receive(self, envelope: pb.Envelope, payload: Any) -> None:
+        match envelope.WhichOneof("body"):
+            case "state":
+                self._obey(envelope.state)
+            case "acknowledge":
+                if envelope.acknowledge.HasField("heard"):
+                    self._heard = envelope.acknowledge.heard
+                    self._announce()
+                self._silence.acknowledged(envelope.acknowledge, self._post.now)
+                self._in_outage = envelope.acknowledge.in_outage
+            case "data_request":
+                self._send_data(envelope.sender, envelope.data_request.slice)
+            case "flush":
+                self._flush(envelope.flush.key)
+        self._read()
+
+    def beat(self) -> None:
+        self._full_seconds += BEAT * self._full
+        self._announce()
+
+    def measure(self) -> dict[str, float]:
+        report = self._step.report if self._step else {}
+        role = self._context.config.sources[self._name].role
+        by_number = self._context.config.build.by == "number"
+        return {
+            "rows_total": report.get("read", 0),
+            "bytes_total": self._step.bytes_read if self._step else 0,
+            "lost_total": report.get("lost", 0),
+            "busy_seconds_total": self._full_seconds,
+            "buffer_bytes": self._buffer.size,
+            "buffer_capacity_bytes": self._capacity,
+            "data_age_seconds": self._post.now - self._heard_at,
+            "live": self._live,
+            "silent": self._silence.absent
+            and role != "optional"
+            and (by_number or self._in_outage),
+            "ended": bool(self._reading and self._reading.ended),
+        }
+
+    def leave(self) -> bool:
+        """What is read is in the spool or the file, so a successor can take over at once."""
+        self._closed = True
+        return not self._busy
+
+    def close(self, then: Callable[[Any], None]) -> None:
+        self._closed = True
+        self._post.work("read", self._close, then)
+
+    def _close(self) -> None:
+        if self._opening is not None:
+            self._opening.close(forget=self._buffer.flushed == END)
+
+    def _obey(self, state: pb.State) -> None:
+        """A State may be stale, so nothing that one has said is taken back."""
+        phase, pauses = self._state.phase, self._state.pauses
+        self._state.MergeFrom(state)
+        self._state.ClearField("terms")
+        self._state.phase, self._state.pauses = max(phase, state.phase), max(pauses, state.pauses)
+        if state.phase > phase:
+            self._stop = self._stop or Stop()
+            self._answer_stop()
+            self._announce()
+
+    @property
+    def _full(self) -> bool:
+        unsorted = self._reading.unsorted if self._reading else 0
+        return self._buffer.size + unsorted >= self._capacity
+
+    def _read(self) -> None:
+        state, reading = self._state, self._reading
+        if self._intake is None or self._busy or self._closed or state.phase == pb.State.FAILED:
+            return
+        beyond = state.end + self._reach + self._context.config.build.grid
+        enough = self._watermark >= (min(beyond, END) if state.HasField("end") else END)
+        if enough and not (reading and reading.replayed):
+            return
+        if state.pauses % 2 and state.phase == pb.State.RUNNING:
+            return
+        anchor = state.anchor if state.HasField("anchor") else None
+        # Until the anchor is known nothing is sorted, and only a live source is read on.
+        ready = reading and not self._step and (reading.keyless or reading.first is not None)
+        if ready and anchor is None and not (self._live and reading and not reading.ended):
+            return
+        if self._full and not (enough or (ready and anchor is not None)):
+            return
+        order = Order(anchor, self._buffer.flushed, stopping=bool(self._stop), replay_only=enough)
+        if self._live and reading and not reading.replayed and not enough:
+            order = self._live_order(order)
+        self._busy, got = True, partial(self._got, self._post.now, self._stop)
+        self._post.work("read", partial(self._intake.read, order), got)
+
+    def _live_order(self, order: Order) -> Order:
+        silence, state = self._silence, self._state
+        order = replace(order, arrival=silence.arrival(self._post.now))
+        if order.anchor is None:
+            return order
+        return replace(
+            order,
+            floor=silence.floor(unkeyed=bool(self._step and self._step.unkeyed)),
+            # While others send, the run ends beyond this source's rows unless those are wild.
+            settle=self._rows_are_overdue and not silence.others_send,
+            finish=state.HasField("end") and silence.drained(state.end),
+        )
+
+    @property
+    def _rows_are_overdue(self) -> bool:
+        return bool(self._stop and self._stop.emptied) and self._silence.still > _SETTLE_SECONDS
+
+    def _got(self, began: float, stop: Stop | None, reading: Reading) -> None:
+        self._busy, self._reading, seconds = False, reading, self._post.now - began
+        self._heard_at = self._post.now if reading.heard else self._heard_at
+        for self._step in reading.steps:
+            self._buffer.add(self._step)
+            self._watermark = self._step.watermark
+        top = self._step.top if self._step else None
+        self._silence.listened(seconds, reading.heard, top)
+        if stop and self._intake:
+            stop.note(reading, self._step, seconds, self._intake.size)
+        self._answer_stop()
+        self._read()
+        if self._last_request:
+            self._send_data(*self._last_request)
+        when, told = self._announced
+        due = self._post.now >= when + len(self._context.config.sources) / _ANNOUNCES
+        if self._news() != told and (due or not self._busy):
+            self._announce()
+
+    def _news(self) -> tuple[object, ...]:
+        start = self._reading and (self._reading.first, self._reading.keyless)
+        top = self._live and self._step and self._step.top
+        return self._watermark, self._full, self._stop_at, start, top
+
+    def _answer_stop(self) -> None:
+        """A file can stop anywhere. All that a live source has sent must be built."""
+        stop, reading, step = self._stop, self._reading, self._step
+        if stop is None or self._stop_at is not None or reading is None:
+            return
+        wild = self._rows_are_overdue and self._silence.others_send
+        if not self._live:
+            self._stop_at = START
+        elif (reading.ended and step) or stop.has_keys(step) or wild:
+            self._stop_at = START if step is None or step.top is None else step.top + 1
+            self._stop_at = max(self._stop_at, self._buffer.top() + 1)
+
+    def _announce(self) -> None:
+        if self._reading is None:
+            return
+        self._announced = (self._post.now, self._news())
+        marks = self._buffer.marks(self._heard, self._watermark)
+        announce = pb.Announce(
+            key=self._watermark,
+            marks_from=self._heard,
+            mark_keys=[key for key, _ in marks],
+            mark_bytes=[size for _, size in marks],
+            first=self._reading.first,
+            top=self._step.top if self._step else None,
+            bottom=self._step.bottom if self._step else None,
+            full=self._full,
+            flushed=self._buffer.flushed,
+            stop_at=self._stop_at,
+            keyless=self._reading.keyless,
+            quiet=self._silence.quiet,
+            unkeyed=bool(self._step and self._step.unkeyed),
+        )
+        listening = self._busy and not (self._reading.backlog or self._reading.replayed)
+        telling = self._step and not (self._step.unkeyed or self._step.replays)
+        if self._live and announce.HasField("top") and listening and telling:
+            announce.top_age = self._post.now - self._heard_at
+        self._post.send(CONTROLLER, announce=announce)
+        self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
+
+    def _send_data(self, atp: str, piece: pb.Slice) -> None:
+        start, end = max(piece.start - self._reach, START), min(piece.end + self._reach, END)
+        if piece.last:
+            self._last_request = (atp, piece) if self._live and self._busy else None
+        if start < self._buffer.flushed:
+            self._post.send(atp, last_data=pb.LastData(slice=piece, freed=True))
+        elif piece.last and self._last_request:
+            return
+        elif self._intake is not None and self._step is not None and end <= self._watermark:
+            *parts, last = _in_parts([self._intake.template, *self._buffer.rows(start, end)])
+            for index, part in enumerate(parts):
+                self._post.send(atp, Part(part), data=pb.Data(slice=piece, part=index))
+            asides = self._buffer.asides(piece.start, piece.end)
+            report = self._step.report | {
+                "progress": self._buffer.progress(piece.end),
+                "began": self._intake.began,
+                "arrival": self._buffer.arrival(piece.start, piece.end),
+            }
+            if self._step.rates:
+                # What the others give after the end of the run makes no outage.
+                heard = min(
+                    self._watermark,
+                    self._state.end if self._state.HasField("end") and self._live else END,
+                )
+                report["rates"] = (*self._step.rates.near(start, end), heard)
+            if piece.last:
+                more, report["after_end"] = self._after_end(piece.end, self._step)
+                asides += more
+            message = pb.LastData(slice=piece, part=len(parts))
+            self._post.send(atp, Part(last, tuple(asides), report), last_data=message)
+
+    def _after_end(self, end: int, step: Step) -> tuple[list[Aside], int]:
+        """What is still to be set aside, and how many rows lie past the end of the run.
+
+        Those of a live source are kept. Those of a file are still there, for a run that resumes.
+        """
+        rest, asides = (
+            [*self._buffer.rows_from(end), *step.undecided],
+            self._buffer.asides(end, END),
+        )
+        count = sum(map(len, rest))
+        if not self._live:
+            return [], count + sum(len(each.data) for each in asides if each.cause != "damaged")
+        detail = "it came after the run was stopped"
+        return [
+            *asides,
+            *(Aside(AFTER_END, self._name, detail, as_records(r)) for r in rest),
+        ], count
+
+    def _flush(self, key: int) -> None:
+        if key <= self._buffer.flushed:
+            return
+        buffer, intake = self._buffer, self._intake
+        buffer.flush(key)
+        when, saved = self._saved
+        due = self._post.now >= when + (_LIVE_CHECKPOINT if self._live else _FILE_CHECKPOINT)
+        if (
+            intake
+            and buffer.checkpoint
+            and buffer.checkpoint is not saved
+            and due
+            and not self._saving
+        ):
+            self._saved, self._saving = (self._post.now, buffer.checkpoint), True
+            save = partial(intake.save, buffer.checkpoint, buffer.recalled, buffer.flushed)
+            self._post.work("save", save, partial(self._trim, intake, buffer.checkpoint))
+
+    def _trim(self, intake: Intake, checkpoint: dict[str, Any], _: None) -> None:
+        self._saving = False
+        if self._live and not self._closed:
+            self._post.work("read", partial(intake.trim, checkpoint), ignore)
+
+
+def _in_parts(runs: list[Rows]) -> list[tuple[Rows, ...]]:
+    parts, size = [list[Rows]()], 0
+    for run in runs:
+        if size >= _PART_BYTES:
+            parts.append([])
+            size = 0
+        parts[-1].append(run)
+        size += run.nbytes
+    return [tuple(part) for part in parts]

@@ -1,0 +1,96 @@
+"""What a live source's SEB knows of time and of the other sources. It has no clock of its own."""
+
+from collections import deque
+
+from daqmill.config.schema import Config
+from daqmill.rows import START
+from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
+from daqmill.units import SECOND
+from daqmill.wire.messages_pb2 import Acknowledge
+
+# How long a fragment may lag behind later ones, by default.
+_DISORDER_SECONDS = 1.0
+# For how long after the other sources have moved on they count as taking data.
+_BEAM_SECONDS = 0.5
+# News of the other sources comes at least five times a second. After this, it has ceased.
+_NEWS_SECONDS = 0.5
+
+
+class Silence:
+    """Silence passes only while the SEB listens: one that is full or down judges nothing."""
+
+    def __init__(self, config: Config, name: str) -> None:
+        source, self._by_time = config.sources[name], config.build.by == "time"
+        self._timeout = source.timeout / SECOND
+        self._by_clock = not self._by_time and source.disorder is None
+        self._expected = not self._by_time and source.role != "optional"
+        self._grid = config.build.grid  # the end lies on it
+        self._tops: deque[tuple[float, int]] = deque()
+        self._others: deque[tuple[float, int]] = deque()  # their key, and when that was heard
+        self._listened = self.quiet = self._left_behind = self._beam_until = 0.0
+        self._lead, self._top = START, START
+        self._pressed = False
+        self._moved_at = 0.0  # when its highest key last rose
+        self._ending_at: float | None = None  # when the end of the run became known
+
+    def acknowledged(self, acknowledge: Acknowledge, now: float) -> None:
+        if acknowledge.lead > self._lead:
+            self._lead, self._beam_until = acknowledge.lead, self._listened + _BEAM_SECONDS
+        self._pressed = acknowledge.pressed
+        # A message that was held up has an earlier key.
+        if acknowledge.HasField("others") and (
+            self._by_time or not self._others or acknowledge.others >= self._others[-1][1]
+        ):
+            self._others.append((now, acknowledge.others))
+        while len(self._others) > 1 and self._others[1][0] <= now - DELAY_SECONDS:
+            self._others.popleft()
+
+    def listened(self, seconds: float, heard: bool, top: int | None) -> None:
+        self._listened += seconds
+        self.quiet = 0.0 if heard else self.quiet + seconds
+        if top is not None and top > self._top:
+            self._top, self._moved_at = top, self._listened
+            self._tops.append((self._listened, top))
+        if heard:
+            self._left_behind = 0.0
+        elif self._lead > self._top + 1 and (self._pressed or self.others_send):
+            # A pause of all sources is no silence, so only this time counts.
+            self._left_behind += seconds
+
+    @property
+    def others_send(self) -> bool:
+        return self._listened < self._beam_until
+
+    @property
+    def absent(self) -> bool:
+        """Whether building goes on without this source."""
+        return self._left_behind > self._timeout
+
+    def arrival(self, now: float) -> Arrival:
+        if not self._others or now > self._others[-1][0] + _NEWS_SECONDS:
+            return Arrival(quiet=self.quiet)
+        heard_at, lead = self._others[-1]
+        lead += int((now - heard_at) * SECOND) * self._by_time
+        return Arrival(quiet=self.quiet, lead=lead, earlier_lead=self._others[0][1])
+
+    def floor(self, unkeyed: bool) -> int:
+        """The key that the watermark may be raised to."""
+        floor = START
+        while self._tops and self._tops[0][0] + _DISORDER_SECONDS <= self._listened:
+            floor = self._tops.popleft()[1] + 1
+        if self.absent or unkeyed:
+            return self._lead
+        return floor if self._by_clock else START
+
+    @property
+    def still(self) -> float:
+        """For how long its highest key has not risen. Scaler events may have come meanwhile."""
+        return self._listened - self._moved_at
+
+    def drained(self, end: int) -> bool:
+        """Whether a source has had its time to send all rows below the run's end."""
+        self._ending_at = self._listened if self._ending_at is None else self._ending_at
+        behind, waited = self._top + 1 < end, self._listened - self._ending_at
+        if self._top + self._grid < end and waited > self._timeout + _DISORDER_SECONDS:
+            return True  # its counter lags far behind the others
+        return self.still > (self._timeout if behind and self._expected else _DISORDER_SECONDS)

@@ -1,0 +1,339 @@
+"""Takes a source's chunks through the three steps: confirm, unwrap and reorder.
+
+It is a function of its inputs alone, so a restarted SEB that reads them again holds the same rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import awkward as ak
+import numpy as np
+
+from daqmill.building.records import as_records
+from daqmill.building.silences import Rates
+from daqmill.config.schema import Config
+from daqmill.data.batch import Aside
+from daqmill.data.kernel import I64, U8
+from daqmill.rows import END, START, Rows
+from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
+from daqmill.services.seb.outages import OutageLog
+from daqmill.services.seb.rates import RateLog
+from daqmill.services.seb.reorder import Reorder
+from daqmill.services.seb.unwrap import AFTER_RESET, UNKNOWN, Unwrap
+from daqmill.sources import confirm
+from daqmill.sources.confirm import BREAK, GOOD, OUT_OF_RANGE, STRAY, Confirm
+from daqmill.sources.counter import Counter
+from daqmill.sources.source import Chunk
+from daqmill.wire.codec import lean
+
+# What a chunk costs to hold, beside its arrays.
+OVERHEAD_BYTES = 1024
+# A summary lists so many of a source's notes, and places of damage.
+_LISTED = 20
+# A live board that sends one channel after another comes round within twice the default disorder.
+_BLOCK_SECONDS = 2.0
+_NOT_BORNE_OUT = "wild", "the rows around it do not bear out its key"
+_LATE = "late", "it came after later rows, by more than its source's `disorder`"
+_SET_ASIDE = {
+    STRAY: _NOT_BORNE_OUT,
+    confirm.LATE: _LATE,
+    confirm.WILD: _NOT_BORNE_OUT,
+    OUT_OF_RANGE: ("wild", "its raw key is out of range"),
+    AFTER_RESET: ("reset", "its source's counter began again, unlike those of the others"),
+    UNKNOWN: ("unknown_key", "it is not known how often its counter had wrapped"),
+}
+
+
+class Input(NamedTuple):
+    """A chunk and, if it is live, all else that bears on it. This is what the spool keeps."""
+
+    chunk: Chunk
+    floor: int = START  # the watermark may be raised to this key
+    arrival: Arrival | None = None
+    restarted: bool = False  # the source was opened again for this chunk
+    settle: bool = False  # no row is to wait for later ones
+
+
+class _Waiting(NamedTuple):
+    """Rows without a verdict."""
+
+    rows: Rows
+    came: float
+    counted: I64 | None  # those that the counter numbers, unless all are
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one chunk adds to the buffer."""
+
+    runs: list[Rows]
+    sizes: list[int]  # of the runs
+    asides: list[Aside]
+    asides_at: int  # the key under which the asides travel
+    watermark: int  # every row below this key is known
+    top: int | None
+    bottom: int | None
+    undecided: list[Rows]  # neither in a run nor aside yet, and with their raw keys
+    replays: bool  # its clock does not go with the wall clock
+    unkeyed: bool  # all further rows will be set aside
+    bytes_read: int
+    progress: float | None  # the share of the input read by now
+    at: float | None  # Unix time, if the source is live
+    report: dict[str, Any]
+    rates: Rates | None
+    checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
+
+
+class Sorter:
+    def __init__(self, config: Config, name: str, reach: int, saved: dict[str, Any] | None) -> None:
+        self._source, self._name, saved = config.sources[name], name, saved or {}
+        self._counter = counter = Counter(config.sources[name], name)
+        alone, window = len(config.sources) == 1, config.buffer(name) // 2
+        self._confirm = Confirm(counter.limits, saved.get("confirm"))
+        self._unwrap = Unwrap(counter, alone, self._widest(config), saved.get("unwrap"))
+        disorder = counter.disorder  # keys are rounded down, so one more may lie within it
+        disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
+        self._reorder = Reorder(window, disorder, not counter.by_time, saved.get("reorder"))
+        self._outages = OutageLog(counter, self._source, saved.get("outages"))
+        self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
+        self._most_waiting, self._stride = window // 4, config.build.grid + 2 * reach
+        self._waiting = [_Waiting(*each) for each in saved.get("waiting", [])]
+        self._top: int = saved.get("top", 0)  # the highest key so far, or else the first to come
+        self._fate: int = saved.get("fate", GOOD)  # the verdict on the next uncounted event
+        self._fed_at = 0.0  # when the latest live chunk was read
+        self._bytes_read = 0  # by this process, for its rate
+        self.position: Any = saved.get("position")
+        self.report: dict[str, Any] = saved.get("report", {"read": 0, "lost": 0, "damage": []})
+
+    def _widest(self, config: Config) -> Fraction:
+        sources = config.sources.values()
+        return max(
+            (each.tick if self._counter.by_time else Fraction(1)) * (1 << each.bits)
+            for each in sources
+        )
+
+    @property
+    def watermark(self) -> int:
+        return self._reorder.watermark
+
+    def waits(self, given: Input) -> bool:
+        """Whether rows wait for a verdict that this input may bring, though it has no rows."""
+        if not self._waiting or given.arrival is None:
+            return False
+        recent = self._fed_at <= self._waiting[-1].came + _BLOCK_SECONDS
+        return recent or given.settle or self._unwrap.waiting
+
+    def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
+        """`first` is the counter's first value, and `anchor` the first key of the run."""
+        self._unwrap.start(anchor, anchor_wrap)
+        self._top = anchor if first is None else self._counter.key(self._unwrap.placed(first))
+
+    def forget(self, below: int) -> None:
+        if self._rates:
+            self._rates.forget(below)
+
+    def feed(self, given: Input) -> Step:
+        chunk, arrival, position = given.chunk, given.arrival, self.watermark
+        at, runs = arrival and arrival.at, list[Rows]()
+        asides, self._fed_at = self._note(chunk), at or 0.0
+        self._outages.before(chunk, given.restarted, self._next_key, at)
+        whole = not self._waiting
+        key, verdict = self._judge(given)
+        for rows, verdicts in self._decided(key, verdict):
+            self._place(rows, verdicts, at, runs, asides)
+        self._outages.after(chunk, self._next_key, at)
+        self._advance(given)
+        self.position, span = chunk.position, self._unwrap.span
+        whole &= len(runs) == 1 and len(runs[0]) == len(chunk.rows)
+        seen = (
+            {"worst_lateness": self._counter.key(self._confirm.worst) - self._counter.offset}
+            if span
+            else {}
+        )
+        seen |= {"on_time": self._unwrap.checked, "ended": chunk.last}
+        return Step(
+            runs,
+            [chunk.rows.nbytes] if whole else [_share(run) for run in runs],
+            asides,
+            position,
+            self.watermark,
+            span and span[1],
+            span and span[0],
+            [each.rows for each in self._waiting],
+            self._counter.by_time and self._unwrap.clock.on_time is False,
+            self._unwrap.ended,
+            self._bytes_read,
+            chunk.progress,
+            at,
+            self.report | seen | self._outages.listed(),
+            self._rates.rates() if self._rates else None,
+            self._checkpoint(),
+        )
+
+    @property
+    def _next_key(self) -> int:
+        """The lowest key that lies after all rows so far, and that no slice has yet."""
+        span = self._unwrap.span
+        return max(span[1] + 1 if span else START, self.watermark)
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "confirm": self._confirm.save(),
+            "unwrap": self._unwrap.save(),
+            "reorder": self._reorder.save(),
+            "outages": self._outages.save(),
+            "rates": self._rates and self._rates.save(),
+            "waiting": self._waiting,
+            "top": self._top,
+            "fate": self._fate,
+            "report": self.report,
+        }
+
+    def _note(self, chunk: Chunk) -> list[Aside]:
+        report = self.report
+        self.report = report | {
+            "read": report["read"] + len(chunk.rows),
+            "lost": report["lost"] + chunk.lost,
+            "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][:_LISTED],
+        }
+        if chunk.notes:
+            notes = dict.fromkeys([*report.get("notes", ()), *chunk.notes])
+            self.report["notes"] = list(notes)[:_LISTED]
+        return [
+            Aside("damaged", self._name, damage.detail, ak.Array([{"raw": damage.raw}]))
+            for damage in chunk.damage
+        ]
+
+    def _judge(self, given: Input) -> tuple[I64, U8]:
+        """The keys and verdicts of as many counted rows as can be decided now."""
+        chunk, arrival, at = given.chunk, given.arrival, given.arrival.at if given.arrival else 0
+        counted = self._counter.counted(chunk.rows)
+        raw, marks = chunk.rows.key if counted is None else chunk.rows.key[counted], None
+        on_time = arrival and len(raw) and self._unwrap.expects(int(raw[0]), arrival)
+        if on_time or chunk.resets:
+            marks = np.zeros(len(raw), np.uint8)
+            resets = chunk.resets if counted is None else counted.searchsorted(chunk.resets)
+            marks[:1] = confirm.ON_TIME if on_time else 0
+            marks[[row for row in resets if row < len(raw)]] = confirm.RESET
+        # Waiting for further rows is bounded by memory and, if the source is live, by time.
+        full = sum(_share(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
+        overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
+        overdue = (self._confirm.waiting,) * 2 if full else overdue
+        final = chunk.last or given.settle or (full and self._confirm.waiting < confirm.FEWEST_ROWS)
+        if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
+            final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
+        if len(chunk.rows):
+            self._waiting = [*self._waiting, _Waiting(chunk.rows, at, counted)]
+        value, verdict = self._confirm.feed(raw, marks, overdue, final)
+        if arrival:
+            self._unwrap.hear(arrival, len(raw) > 0, chunk.backlog > 0)
+        key, verdict, faults = self._unwrap.feed(
+            value, verdict, self._confirm, arrival, final or full
+        )
+        for fault in faults:
+            self._outages.add_fault(fault, self.watermark, arrival and at)
+        return key, verdict
+
+    def _overdue(self, now: float, seconds: float) -> int:
+        """How many of the readings that are not yet confirmed have waited for this long."""
+        recent = sum(len(rows) for rows, came, _ in self._waiting if now < came + seconds)
+        return max(self._confirm.waiting - recent, 0)
+
+    def _decided(self, key: I64, verdict: U8) -> Iterator[tuple[Rows, U8]]:
+        """The rows that these keys belong to, with those between them that are not counted."""
+        while self._waiting:
+            rows, came, counted = self._waiting[0]
+            count = min(len(key), total := len(rows) if counted is None else len(counted))
+            if count == total:
+                self._waiting = self._waiting[1:]
+            elif stop := count if counted is None else int(counted[count]):
+                rest = _Waiting(lean(rows[stop:]), came, self._counter.counted(rows[stop:]))
+                rows, self._waiting = rows[:stop], [rest, *self._waiting[1:]]
+            else:
+                return
+            own, found = key[:count], verdict[:count]
+            key, verdict = key[count:], verdict[count:]
+            if counted is not None or (rows.triggered and found.any()):
+                counted = np.arange(count) if counted is None else counted[:count]
+                own, found = self._among_counted(rows.key, counted, own, found)
+            elif rows.triggered:
+                self._top, self._fate = max(int(own.max()), self._top), GOOD
+            if found.max() >= OUT_OF_RANGE:
+                own = np.where(found == OUT_OF_RANGE, rows.key, own)
+            yield replace(rows, key=own), found
+
+    def _among_counted(self, raw: I64, counted: I64, key: I64, verdict: U8) -> tuple[I64, U8]:
+        """An event that counts on its own keeps its number only if that is near the rows before."""
+        believed, counter = verdict <= BREAK, self._counter
+        before = np.maximum.accumulate(np.append(self._top, key[believed]))
+        self._top, rows = int(before[-1]), np.arange(len(raw))
+        near, spare_bits = before[counted[believed].searchsorted(rows)], 64 - counter.bits
+        step = (raw + counter.offset - near) << spare_bits >> spare_bits
+        most = counter.limits.jump or counter.limits.far
+        keys = near + step * ((-most <= step) & (step <= most))
+        if counter.disorder is not None:
+            keys = np.maximum(keys, near - counter.disorder)
+        # It has no key either if the latest row before it has none.
+        telling = believed | (verdict >= AFTER_RESET)
+        fates = np.append(self._fate, verdict[telling] * ~believed[telling]).astype(np.uint8)
+        verdicts, self._fate = fates[counted[telling].searchsorted(rows)], int(fates[-1])
+        keys = np.where(verdicts, keys, np.maximum(keys, self.watermark))
+        keys[counted], verdicts[counted] = key, verdict
+        return keys, verdicts
+
+    def _place(
+        self, rows: Rows, verdict: U8, at: float | None, runs: list[Rows], asides: list[Aside]
+    ) -> None:
+        strays = None
+        if verdict.max() > BREAK:
+            if self._counter.disorder is None and not self._counter.by_time and STRAY in verdict:
+                # A number that nothing else has is just out of order.
+                free = self._reorder.free(
+                    rows.key, verdict <= BREAK, np.flatnonzero(verdict == STRAY)
+                )
+                verdict[free] = GOOD
+                strays = np.flatnonzero(verdict <= BREAK).searchsorted(free)
+            for found in np.unique(verdict[verdict > BREAK]).tolist():
+                self._set_aside(rows[np.flatnonzero(verdict == found)], *_SET_ASIDE[found], asides)
+            rows = rows[np.flatnonzero(verdict <= BREAK)]
+        if not len(rows):
+            return
+        if self._rates:
+            self._rates.add(rows.key)
+        late, rows = self._reorder.admit(rows, self._confirm.worst == 0, strays)
+        self._set_aside(late, *_LATE, asides)
+        if len(rows):
+            self._outages.rows_came(rows, at)
+            runs.append(rows)
+
+    def _advance(self, given: Input) -> None:
+        chunk, floor, size = given.chunk, given.floor, 0
+        if len(chunk.rows) or chunk.damage:
+            size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
+            self._bytes_read += chunk.rows.nbytes
+        span = self._unwrap.span
+        if self._unwrap.waiting:
+            floor = START
+        elif self._confirm.waiting and self._confirm.first is not None:
+            floor = min(floor, max(self._unwrap.key(self._confirm.next_value), self.watermark))
+        elif self._confirm.waiting:
+            floor = START
+        if floor > START and span is None:
+            self.report = self.report | {"timed_out_at_start": True}
+        if self._unwrap.ended and given.arrival is None:
+            # What is set aside leaves the buffer with a slice, so there have to be further slices.
+            floor = self._next_key + self._stride
+        self._reorder.advance(size, span and span[1], END if chunk.last else floor)
+
+    def _set_aside(self, rows: Rows, cause: str, detail: str, asides: list[Aside]) -> None:
+        if len(rows):
+            asides.append(Aside(cause, self._name, detail, as_records(rows)))
+
+
+def _share(rows: Rows) -> int:
+    """The bytes of some of a chunk's rows. Its words must not count once for each such run."""
+    own = 4 * int(rows.data["size"].sum()) if rows.triggered else 0
+    return rows.nbytes - rows.words.nbytes + own

@@ -1,0 +1,95 @@
+"""What a live source gave, on disk until it is flushed, so that it can be read again."""
+
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from daqmill.disk.durable import write_at
+from daqmill.errors import RunError
+from daqmill.wire import codec, records
+
+_MOST_SPARES = 8
+
+
+class Spool:
+    """Numbered files of records. A position is a file's number and a byte offset in it.
+
+    Records reach the operating system at once but are not synced: they outlast the process, not
+    a power cut. Old files are written over, which costs a third as much as making new ones; so
+    each record has its file's number, and an end mark behind it.
+    """
+
+    def __init__(
+        self, folder: Path, segment_bytes: int, position: list[int] | None, holes: bool = False
+    ) -> None:
+        """After a power cut there may be `holes`: a file then ends at its first bad record."""
+        self._folder, self._segment_bytes, self._holes = folder, segment_bytes, holes
+        self._number, self._offset = position or (0, 0)
+        self._spares: list[Path] = []
+        self._file = self._open()
+
+    @property
+    def position(self) -> list[int]:
+        return [self._number, self._offset]
+
+    def replay(self) -> Any:
+        """The next record from an earlier process, or None if appending may begin."""
+        self._file.seek(self._offset)
+        try:
+            number, record = records.read(self._file)
+        except codec.Corrupt as error:
+            if not self._holes:
+                where = f"{self._path(self._number)}, byte {self._offset}"
+                raise RunError(f"{where}: {error}") from None
+            number = None
+        except EOFError:
+            number = None
+        if number == self._number:
+            self._offset = self._file.tell()
+            return record
+        if not self._path(self._number + 1).exists():
+            return None
+        self._turn()
+        return self.replay()
+
+    def append(self, record: Any) -> None:
+        try:
+            if self._offset >= self._segment_bytes:
+                self._reuse(self._path(self._number + 1))
+                self._turn()
+            head, *rest = records.pieces((self._number, record))
+            # The head goes last, since it takes the place of the end mark.
+            descriptor = self._file.fileno()
+            stop = write_at(descriptor, [*rest, records.END_MARK], self._offset + len(head))
+            write_at(descriptor, [head], self._offset)
+            self._offset = stop - len(records.END_MARK)
+        except OSError as error:
+            error.filename = self._path(self._number)
+            raise
+
+    def trim(self, position: list[int]) -> None:
+        """The files before `position` are needed no more."""
+        paths = self._folder.glob("spool-*")
+        self._spares = [p for p in paths if int(p.name.removeprefix("spool-")) < position[0]]
+        while len(self._spares) > _MOST_SPARES:
+            self._spares.pop().unlink()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"spool-{number:06}"
+
+    def _open(self) -> IO[bytes]:
+        return os.fdopen(os.open(self._path(self._number), os.O_RDWR | os.O_CREAT, 0o644), "rb")
+
+    def _reuse(self, path: Path) -> None:
+        if self._spares:
+            with self._spares[-1].open("r+b") as spare:
+                spare.write(records.END_MARK)
+            self._spares.pop().rename(path)
+
+    def _turn(self) -> None:
+        self._file.close()
+        self._number, self._offset = self._number + 1, 0
+        self._file = self._open()

@@ -1,0 +1,36 @@
+"""When a live source's SEB has read all that was sent before the run was stopped."""
+
+from daqmill.services.seb.arrival import DELAY_SECONDS
+from daqmill.services.seb.reader import Reading
+from daqmill.services.seb.sorter import Step
+
+
+class Stop:
+    """A sender may go on for ever, so no more is read than can have been waiting."""
+
+    def __init__(self) -> None:
+        self._waiting_bytes: int | None = None
+        self._dry_seconds = 0.0
+        self._rows: int | None = None  # those read by the time that nothing older was left
+
+    def note(self, reading: Reading, step: Step | None, seconds: float, size: int) -> None:
+        """After a read of up to `size` bytes, which began after the stop."""
+        if reading.replayed or self._rows is not None:
+            return
+        if reading.backlog:
+            left = reading.backlog if self._waiting_bytes is None else self._waiting_bytes
+            self._waiting_bytes = left - size // 2  # a read may end early at the end of a buffer
+        else:
+            self._dry_seconds += seconds
+        spent = self._waiting_bytes is not None and self._waiting_bytes <= 0
+        if (spent or self._dry_seconds > DELAY_SECONDS) and (step or not reading.unsorted):
+            self._rows = step.report["read"] if step else 0
+
+    @property
+    def emptied(self) -> bool:
+        return self._rows is not None
+
+    def has_keys(self, step: Step | None) -> bool:
+        """Whether all those rows have their keys."""
+        decided = step.report["read"] - sum(map(len, step.undecided)) if step else 0
+        return self._rows is not None and decided >= self._rows

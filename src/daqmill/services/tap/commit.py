@@ -1,0 +1,227 @@
+"""All of the tap's I/O. A commit is: append, fsync, and one record in the journal."""
+
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from daqmill.components import histograms
+from daqmill.components.processors.sink import ProcessorSink
+from daqmill.data.kernel import I64
+from daqmill.disk.directories import run_folder
+from daqmill.disk.durable import gone, write_whole
+from daqmill.outputs.sink import RunInfo
+from daqmill.rows import END, START
+from daqmill.runs import journal, set_aside
+from daqmill.runs.formatting import main_counts
+from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
+from daqmill.runs.journal import Journal
+from daqmill.runs.reading import part_of
+from daqmill.services.context import Context
+from daqmill.services.tap.disk import writing
+from daqmill.services.tap.history import History
+from daqmill.services.tap.sinks import Sinks
+from daqmill.services.tap.status import final_status
+from daqmill.services.tap.summary import Totals, built_by_level
+from daqmill.services.tap.user_code import keep_code
+from daqmill.wire import messages_pb2 as pb
+from daqmill.wire.payloads import Parcel
+
+# Live histograms are renewed so seldom that it takes at most this share of a core.
+_VIEW_SHARE = 0.005
+_NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": None}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    piece: pb.Slice
+    parcel: Parcel
+    by_sink: dict[str, Any]
+
+
+def run_info(context: Context, run: pb.Run) -> RunInfo:
+    folder, controlled = run_folder(context.config.output, run.number), context.terms is not None
+    return context.plan.run_info(run.number, folder, run.started / 1e6, controlled)
+
+
+class Committer:
+    def __init__(self, context: Context, run: pb.Run) -> None:
+        self._run = run_info(context, run)
+        self._config, self._number = context.config, run.number
+        self._write_report_file = context.write_report
+        self._plan, self._terms = context.plan, context.terms
+        self._live = any(source.live for source in context.config.sources.values())
+        self._history = History(None, self._live)
+        self._pictures, self._pictures_due = dict[str, Any](), 0.0
+        self._journal: Journal | None = None
+        self._sinks = Sinks()
+        self._key, self._status = START, ""
+        self._summary: dict[str, Any] = {}
+
+    def open(self) -> tuple[pb.Committed, dict[str, int]]:
+        """Go back to the last commit. Also returns the events so far, by level."""
+        with writing(self._run.folder):
+            self._run.folder.mkdir(parents=True, exist_ok=True)
+            self._journal = Journal(self._run.folder)
+            # The first record comes before any part, and a new start would delete the parts.
+            if self._journal.last is None and any(map(part_of, self._run.folder.iterdir())):
+                raise gone(self._run.folder / journal.NAME)
+            last = self._last
+            self._key, self._totals = (
+                last["key"],
+                Totals(self._config, self._number, self._run.started, self._terms, last["totals"]),
+            )
+            self._history = History(last["history"], self._live)
+            keep_code(self._config, self._run.folder)
+            self._summary_file.unlink(missing_ok=True)
+            self._sinks[set_aside.SINK] = set_aside.AsideFile(
+                self._run, last["sinks"].get(set_aside.SINK)
+            )
+            self._sinks.update(self._plan.sinks(self._run, last["sinks"]))
+            self._record({})
+        return self._committed(), built_by_level(self._totals.tally)
+
+    def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
+        """A new epoch for the writers, their committed states, and the events so far.
+
+        It repeats the last record, since what is in memory may be half of a commit that failed.
+        """
+        if self._journal is None or (last := self._journal.last) is None or self._status:
+            return 0, {}, {}
+        epoch = last["epoch"] + 1
+        with writing(self._run.folder):
+            self._journal.append(last | {"epoch": epoch})
+        states = {k: v for k, v in last["sinks"].items() if k.startswith("outputs/")}
+        return epoch, states, built_by_level(self._totals.tally)
+
+    def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
+        return Prepared(piece, parcel, self._sinks.prepare(parcel.batch.renumbered(built)))
+
+    def commit(self, slices: Sequence[Prepared], states: dict[str, Any]) -> pb.Committed:
+        """`states` are those of the writers after these slices."""
+        with writing(self._run.folder):
+            for prepared in slices:
+                self._totals.add(prepared.piece, prepared.parcel)
+                self._sinks.write(prepared.by_sink)
+                self._key = END if prepared.piece.last else prepared.piece.end
+            # Fragments were copied from their mapped files only now, long after an SEB read them.
+            if slices:
+                refuse_modified(self._input_stamps)
+            self._record(states)
+        return self._committed(slices[-1].parcel.seconds if slices else 0)
+
+    def conclude(self) -> pb.Committed:
+        """End a run whose slices are all committed."""
+        with writing(self._run.folder):
+            pictures = self._committed_pictures(self._last)
+            self._sinks.finish()
+            summary = self._append({}, over=True)
+            self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
+        with contextlib.suppress(Exception):  # the data are whole, and must not fail for a plot
+            self._write_report(self._summary, pictures)
+        self._status = summary["status"]
+        return self._committed()
+
+    def view(self) -> dict[str, Any]:
+        """The run as of the last commit, for status. It may be called beside the other methods."""
+        sink = self._sinks.get("histograms")
+        due = self._status or time.monotonic() >= self._pictures_due
+        if isinstance(sink, histograms.HistogramSink) and due:
+            began = time.thread_time()
+            self._pictures = self._drawable(sink.counts)
+            self._pictures_due = time.monotonic() + (time.thread_time() - began) / _VIEW_SHARE
+        view = {
+            "summary": {k: v for k, v in self._summary.items() if k != "configuration"},
+            "history": np.array(self._history.points(), float).ravel(),
+            "histograms": self._pictures,
+        }
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(self._run.folder)
+            view["disk"] = {"free": disk.free, "size": disk.used + disk.free}
+        return view
+
+    @property
+    def calls(self) -> int:
+        """Those of the processors' `ordered` that have ended. Any thread may ask."""
+        sinks = list(self._sinks.values())
+        return sum(sink.calls for sink in sinks if isinstance(sink, ProcessorSink))
+
+    def fail(self, reason: str) -> pb.Committed:
+        """Leave the files as they were committed, so that the run can be resumed."""
+        last = self._journal.last if self._journal else None
+        self.close()
+        if last is not None and not self._status:
+            with contextlib.suppress(Exception):  # the disk may have failed, and a plot may too
+                self._write_summary(last["summary"] | {"status": "failed", "failure": reason})
+                self._write_report(self._summary, self._committed_pictures(last))
+        return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")
+
+    def close(self) -> None:
+        self._sinks.close()
+        if self._journal:
+            self._journal.close()
+        self._sinks, self._journal = Sinks(), None
+
+    @cached_property
+    def _input_stamps(self) -> dict[Path, Stamp]:
+        """Once there is a slice, every SEB has recorded its files."""
+        return recorded_stamps(self._run.folder)
+
+    @property
+    def _last(self) -> dict[str, Any]:
+        assert self._journal is not None
+        return self._journal.last or _NO_RECORD
+
+    def _committed(self, seconds: float = 0) -> pb.Committed:
+        events = self._summary["events"]
+        return pb.Committed(key=self._key, seconds=seconds, status=self._status, events=events)
+
+    def _record(self, states: dict[str, Any]) -> None:
+        self._append(states, over=False)
+        if self._key == END and not self._config.writers:
+            self.conclude()
+
+    def _append(self, states: dict[str, Any], over: bool) -> dict[str, Any]:
+        assert self._journal is not None
+        states = self._last["sinks"] | states | self._sinks.sync()
+        summary = self._totals.summary(time.time(), over)
+        record = {"key": self._key, "epoch": self._last["epoch"], "sinks": states}
+        record["totals"] = self._totals.save()
+        if over:
+            summary["status"] = final_status(summary)
+        else:
+            counts = main_counts(summary)
+            self._history.add(summary["seconds"], counts["events"], counts["accepted"])
+        self._journal.append(record | {"history": self._history.save(), "summary": summary})
+        self._summary = summary
+        self._sinks.settle()
+        return summary
+
+    @property
+    def _summary_file(self) -> Path:
+        return self._run.folder / "summary.json"
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
+        self._summary = summary
+        write_whole(self._summary_file, f"{json.dumps(summary, indent=2)}\n".encode())
+
+    def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
+        self._write_report_file(self._run.folder, summary, self._history.points(), pictures)
+
+    def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
+        if "histograms" not in record["sinks"]:
+            return {}
+        sections, state = self._plan.graph.config.histograms, record["sinks"]["histograms"]
+        found = histograms.committed(sections, self._run.folder, state)
+        return self._drawable({n: h.values(flow=True).astype(np.int64) for n, h in found.items()})
+
+    def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
+        sections = self._plan.graph.config.histograms
+        return {name: histograms.picture(sections[name], values) for name, values in counts.items()}

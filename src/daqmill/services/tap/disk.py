@@ -1,0 +1,25 @@
+"""What a tap says when it cannot write."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from daqmill.disk.durable import gone
+from daqmill.errors import RunError
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not folder.exists() and isinstance(error, FileNotFoundError):
+            raise gone(folder) from None
+        folder = folder.resolve()
+        disk = next(path for path in (folder, *folder.parents) if path.is_mount())
+        raise RunError(
+            f"cannot write {error.filename or folder}: {error.strerror} (the disk at {disk} "
+            f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
+            "safe; `daqmill run --resume` goes on from there"
+        ) from None

@@ -1,0 +1,73 @@
+"""The one place that decides a run's status: it is `complete` if there is no reason against that.
+
+A reason is a sign that an event is missing or wrong. It says where, and what to set.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from daqmill.config.schema import Config
+from daqmill.errors import RunError
+from daqmill.runs import set_aside
+from daqmill.runs.formatting import key_text, outage_text
+
+# Of each source's outages, the reasons name so many. The summary has the others too.
+_NAMED_OUTAGES = 3
+_FATES = ("built", "set_aside", "unclaimed", "after_end")
+_FLAGS = {
+    "repeated": "a source gave their number twice. If most are, its counter was reset, or has "
+    "fewer `bits` than is set",
+    "mismatch": "their sources disagree on the trigger type or tag. If most do, a source has "
+    "slipped by some triggers, or has fewer `bits` than is set; `daqmill check --offsets` shows "
+    "the `offset` to set",
+    "cut": "the edge of a timeslice cut them; raise the unfolder's `reach`",
+}
+
+
+def final_status(summary: Mapping[str, Any]) -> str:
+    """That of a run which has come to its end. Raises RunError if rows are not accounted for."""
+    for name, source in summary["sources"].items():
+        if sum(source[fate] for fate in _FATES) != source["read"] and not source.get("rebooted"):
+            raise RunError(f"the counts of source {name} do not balance: {source}")
+    return "degraded" if summary["reasons"] else "complete"
+
+
+def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str]) -> Iterator[str]:
+    """`errors` has the first error of each component."""
+    by_time = config.build.by == "time"
+    if (end := summary["stopped_at"]) is not None:
+        share = (
+            "" if summary["progress"] is None else f"about {summary['progress']:.0%} of the way, "
+        )
+        begun = any("last" in source for source in summary["sources"].values())
+        where = f"{share}at {key_text(end, by_time)}" if begun else "before its first event"
+        yield f"it was stopped {where}, with input left; `daqmill run --resume` finishes it"
+    for name, source in summary["sources"].items():
+        yield from (f"{name}: {text}" for text in _of_source(source, by_time))
+    for name, level in summary["levels"].items():
+        for flag, count in level.get("flags", {}).items():
+            if count:
+                yield f"{count:,} of {level['built']:,} {name}s are flagged {flag}: {_FLAGS[flag]}"
+    if summary["incomplete"] and config.gives_whole_events:
+        yield f"{summary['incomplete']:,} events lacked a source in the run that is replayed"
+    for name, error in errors.items():
+        yield f"events on which {name} failed are in {set_aside.NAME}; the first: {error}"
+
+
+def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
+    outages = source["outages"]
+    yield from (outage_text(each, by_time) for each in outages[:_NAMED_OUTAGES])
+    if more := len(outages[_NAMED_OUTAGES:]) + source["unlisted_outages"]:
+        yield f"it had {more:,} more outages"
+    yield from source["damage"]
+    if source.get("rebooted"):
+        yield "its host was restarted, so rows that were not committed may be lost"
+    if stray := source["set_aside"] - source["without_key"]:
+        yield (
+            f"the keys of {stray:,} of {source['read']:,} rows were late or wild, so they are in "
+            f"{set_aside.NAME}; check its `disorder`, `bits` and byte order"
+        )
+    # By time, events name a source as missing only during its outages.
+    if (missing := source["missing"]) and not by_time:
+        advice = "" if outages else '; if it may skip triggers, set its role = "optional"'
+        yield f"it is missing from {missing:,} event{'s' * (missing > 1)}{advice}"

@@ -1,0 +1,178 @@
+"""The counts of a run, added up slice by slice, and the summary that they give."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from daqmill.components.execution.guard import FAILURES_IN_A_ROW
+from daqmill.config.clocks import utc_origin
+from daqmill.config.schema import Config
+from daqmill.data.batch import AFTER_END
+from daqmill.errors import RunError
+from daqmill.rows import END
+from daqmill.services.tap.outages import Outages, add_silences
+from daqmill.services.tap.status import reasons
+from daqmill.services.tap.warnings import warnings_of
+from daqmill.wire.messages_pb2 import Slice, Terms
+from daqmill.wire.payloads import Parcel
+
+VERSION = 2
+# The causes for which rows are set aside that no outage accounts for.
+_STRAY = ("late", "wild")
+
+
+def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
+    paths = ((path.split("/"), count) for path, count in tally.items())
+    return {p[1]: int(count) for p, count in paths if p[0] == "levels" and p[2:] == ["built"]}
+
+
+def _gist(detail: str) -> str:
+    """The line of a traceback that names the error."""
+    lines = (line for line in detail.splitlines() if not line.startswith((" ", "Traceback")))
+    return next(lines, "")[:200]
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
+    return {"python": python_version()} | {name: version(name) for name in packages}
+
+
+class Totals:
+    def __init__(
+        self,
+        config: Config,
+        number: int,
+        started: float,
+        terms: Terms | None,
+        saved: dict[str, Any] | None,
+    ) -> None:
+        saved = saved or {"tally": {}, "reports": {}, "streaks": {}, "errors": {}}
+        self._config, self._number, self._started = config, number, started
+        self._configuration = config.model_dump(mode="json")
+        self._limits = terms or Terms()
+        self._terms = MessageToDict(self._limits)
+        origin = utc_origin(config)
+        self._origin = origin and origin.isoformat()
+        self.tally: dict[str, float] = saved["tally"]
+        self._reports: dict[str, dict[str, Any]] = saved["reports"]
+        # By component: its failures since it last worked, and the latest traceback.
+        self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
+        self._errors: dict[str, str] = saved["errors"]  # by component, its first
+        self._stopped_at: int | None = saved.get("stopped_at")
+        self._outages = Outages(config)
+
+    def save(self) -> dict[str, Any]:
+        failures = {"streaks": self._streaks, "errors": self._errors}
+        return {
+            "tally": self.tally,
+            "reports": self._reports,
+            "stopped_at": self._stopped_at,
+        } | failures
+
+    def add(self, piece: Slice, parcel: Parcel) -> None:
+        """Raises RunError if a component fails on everything."""
+        counts: Counter[str] = Counter(retries=piece.attempt)
+        counts.update(parcel.batch.tally)
+        for aside in (each for each in parcel.batch.asides if each.cause != AFTER_END):
+            counts[f"causes/{aside.cause}"] += len(aside.data)
+            if aside.cause == "failed":
+                streak = self._streaks.get(aside.origin, (0, ""))[0]
+                self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
+                self._errors.setdefault(aside.origin, _gist(aside.detail))
+            elif aside.cause != "damaged":
+                counts[f"sources/{aside.origin}/set_aside"] += len(aside.data)
+                if aside.cause not in _STRAY:
+                    counts[f"sources/{aside.origin}/without_key"] += len(aside.data)
+        self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
+        for name, report in parcel.reports.items():
+            earlier = self._reports.get(name, {})
+            first = {key: earlier[key] for key in ("first", "began") if key in earlier}
+            self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
+            if (pieces := report.pop("silent", None)) is not None:
+                add_silences(report, pieces)
+        self._stopped_at = piece.end if piece.last and self._is_cut_short(piece) else None
+        for name, (streak, detail) in list(self._streaks.items()):
+            never_worked = not self.tally.get(f"components/{name}/events")
+            if counts[f"components/{name}/events"]:
+                del self._streaks[name]
+            elif streak >= FAILURES_IN_A_ROW or (piece.last and never_worked):
+                raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
+
+    def _is_cut_short(self, last: Slice) -> bool:
+        """Whether a run on input that has an end was stopped before that, and not by its limit."""
+        terms = self._limits
+        events = self.tally.get("levels/event/built", 0)
+        if 0 < terms.events <= events or 0 < terms.seconds <= time.time() - self._started:
+            return False
+        rest = any(report["after_end"] or not report["ended"] for report in self._reports.values())
+        return (
+            rest and last.end < END and all(each.finite for each in self._config.sources.values())
+        )
+
+    def seconds(self, now: float) -> float:
+        return round(now - min((r["began"] for r in self._reports.values()), default=now), 4)
+
+    def summary(self, now: float, over: bool) -> dict[str, Any]:
+        """Its status is "running", also once the run is `over`."""
+        tree, config, seconds = self._tree(), self._config, self.seconds(now)
+        self._outages.describe(tree["sources"], now - seconds, now, over)
+        events = tree["levels"].get("event", {})
+        shares = [source.pop("progress", None) for source in tree["sources"].values()]
+        known = [share for share in shares if share is not None]
+        summary = {
+            "version": VERSION,
+            "run": self._number,
+            "status": "running",
+            "reasons": [],
+            "events": events.get("built", 0),
+            "accepted": events.get("accepted", 0),
+            "incomplete": (events or tree["levels"].get("timeslice", {})).get("incomplete", 0),
+            "set_aside": sum(tree["causes"].values()),
+            "retries": 0,
+            "seconds": seconds,
+            "started": self._started,
+            "terms": self._terms,
+            "origin": self._origin,
+            "progress": sum(known) / len(known) if known else None,
+            "stopped_at": self._stopped_at,
+            "warnings": [],
+        } | tree
+        summary["reasons"] = list(reasons(summary, config, self._errors))
+        summary["warnings"] = [*summary["reasons"], *warnings_of(summary, config)]
+        about = {"configuration": self._configuration, "folder": str(config.folder)}
+        return summary | about | {"versions": _versions()}
+
+    def _tree(self) -> dict[str, Any]:
+        counts = (
+            "read",
+            "built",
+            "set_aside",
+            "without_key",
+            "unclaimed",
+            "after_end",
+            "missing",
+            "lost",
+        )
+        blank = dict.fromkeys([*counts, "unlisted_outages"], 0) | {"damage": [], "ended": False}
+        sources = {
+            name: {"role": source.role, "live": source.live} | blank | self._reports.get(name, {})
+            for name, source in self._config.sources.items()
+        }
+        tree: dict[str, Any] = {"sources": sources, "levels": {}, "causes": {}}
+        for path, count in self.tally.items():
+            *branches, leaf = path.split("/")
+            node = tree
+            for branch in branches:
+                node = node.setdefault(branch, {})
+            node[leaf] = count
+        for source in sources.values():
+            source.pop("began", None)
+            source.pop("arrival", None)
+        return tree

@@ -1,0 +1,33 @@
+"""What is worth knowing about a run, although no event is missing or wrong for it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from daqmill.components.conditions import intervals
+from daqmill.config.schema import Config
+
+
+def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
+    for name, source in summary["sources"].items():
+        yield from (f"{name}: {note}" for note in source.get("notes", ()))
+        if source["unclaimed"] and config.build.by == "number":
+            yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"
+        if source["role"] == "optional":
+            continue
+        if "last" not in source and not source["outages"]:
+            yield f"{name} gave no data"
+        # No source has to take part in these, but one that does should do so every time.
+        for kind, count in source.get("kinds", {}).items():
+            built = summary["levels"]["event"]["kinds"][kind]
+            if count < built and not kind.endswith(" of run"):
+                yield (
+                    f"{name} has a part in only {count:,} of {built:,} {kind} events; "
+                    "`daqmill check --offsets` shows whether its numbers are off"
+                )
+    for name, counts in summary.get("histograms", {}).items():
+        for reason, count in counts["skipped"].items():
+            yield f"histograms.{name} lacks {count:,} events: {reason}"
+    for name, counts in summary.get("conditions", {}).items():
+        for cause, text in intervals.WARNINGS.items():
+            if counts.get(cause):
+                yield f"conditions.{name}: {text}"

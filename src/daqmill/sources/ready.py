@@ -1,0 +1,68 @@
+"""Sources whose rows are whole events already, so that there is nothing to build."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import awkward as ak
+import numpy as np
+from pydantic import model_validator
+
+from daqmill.data.batch import Collection, Table
+from daqmill.data.fragments import Fragments
+from daqmill.rows import FRAGMENT, PHYSICS, Rows
+from daqmill.sources.source import Source
+
+FRAGMENT_FIELDS = ["source", "id", "status", "words"]
+
+
+def ready_rows(key: Any, collections: dict[str, Any], sources: int = 1, **columns: Any) -> Rows:
+    """One row an event, with `kind`, `flags`, `tag` and `missing` as a `Table` has them.
+
+    The collections become the fields of `nested`.
+    """
+    fields = [("tag", "u4"), ("kind", "u1"), ("flags", "u1"), ("missing", "u1", (sources + 7) // 8)]
+    data = np.zeros(len(key), np.dtype([(*f[:2], f[2:]) for f in fields]))
+    for name, values in ({"kind": PHYSICS} | columns).items():
+        data[name] = values
+    layouts = [ak.to_layout(collection) for collection in collections.values()]
+    nested = ak.contents.RecordArray(layouts, list(collections), length=len(key))
+    return Rows(np.ascontiguousarray(key, np.int64), data, nested=ak.Array(nested))
+
+
+class ReadySource(Source):
+    """A source of `ready_rows`, in key order. It is the only source of its run."""
+
+    @model_validator(mode="after")
+    def _keys_are_final(self) -> Self:
+        for key in sorted(
+            self.model_fields_set & {"offset", "origin", "tick", "bits", "collection"}
+        ):
+            raise ValueError(f"format {self.format} gives whole events as they are; remove {key!r}")
+        # No step between two keys is long enough to make one of them suspect.
+        self.default(disorder="2400 h" if self._by == "time" else 2**62)
+        return self
+
+
+def ready_table(runs: Sequence[Rows]) -> Table:
+    """The events of a ready source's share of a slice."""
+    runs = sorted((rows for rows in runs if len(rows)), key=lambda rows: rows.key[0]) or runs[:1]
+    key, data = (np.concatenate([getattr(rows, name) for rows in runs]) for name in ("key", "data"))
+    nested: Any = runs[0].nested if len(runs) == 1 else ak.concatenate([r.nested for r in runs])
+    columns = {name: data[name].copy() for name in ("kind", "flags", "tag", "missing")}
+    collections = {name: _collection(nested[name]) for name in nested.fields}
+    return Table.of(key, 0, collections=collections, **columns)
+
+
+def _collection(array: ak.Array) -> Collection:
+    """Raw outputs take only `Fragments`."""
+    if array.fields != FRAGMENT_FIELDS or array.layout.minmax_depth != (2, 3):
+        return array
+    lists = ak.to_packed(array).layout
+    words = lists.content["words"]
+    if not (lists.is_list and words.is_list and getattr(words.content, "dtype", 0) == np.uint32):
+        return array
+    rows = np.zeros(len(words), FRAGMENT)
+    rows["start"], rows["size"] = words.offsets.data[:-1], np.diff(words.offsets.data)
+    for name in FRAGMENT_FIELDS[:-1]:
+        rows[name] = lists.content[name].to_backend_array()
+    return Fragments(lists.offsets.data.astype(np.int64), rows, (words.content.data,))
