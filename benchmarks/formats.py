@@ -24,7 +24,7 @@ from daqmill.engine.allocator import keep_memory
 from daqmill.runs.info import run_info
 from daqmill.runs.journal import last_record
 from daqmill.runs.raw_files import chunks, rows_to_arrow
-from daqmill.services.seb.reader import Intake, Order
+from daqmill.services.seb.reader import ReadRequest, SourceReader
 from daqmill.wire.messages_pb2 import Anchor
 from tests.system.stack import Stack, wait_for, write_config
 
@@ -173,14 +173,14 @@ def sort_tpx3(folder, size):
     """All that an SEB does before its buffer."""
     right = write_tpx3(folder / "hits", size)
     config = configured(folder, "time", {"quad": {"format": "tpx3", "url": "hits"}})
-    intake, watch, found = Intake(config, "quad", 1), Stopwatch(), [0, 0]
+    intake, watch, found = SourceReader(config, "quad", 1), Stopwatch(), [0, 0]
     with watch:
-        reading = intake.read(Order(None))
-    order = Order(Anchor(source="quad", key=reading.first))
+        reading = intake.read(ReadRequest(None))
+    order = ReadRequest(Anchor(source="quad", key=reading.first))
     while not (reading.ended and reading.steps):
         with watch:
             reading = intake.read(order)
-        for rows in (rows for step, _ in reading.steps for rows in step.runs):
+        for rows in (rows for step, _ in reading.steps for rows in step.blocks):
             assert (rows.key[1:] >= rows.key[:-1]).all()
             found = [found[0] + len(rows), found[1] + int(rows.data["tot"].sum())]
     intake.close(forget=True)

@@ -66,13 +66,13 @@ def _name(name: str) -> str:
     return name
 
 
-def absolute(path: str | Path, folder: Path) -> Path:
+def absolute(path: str | Path, directory: Path) -> Path:
     """A path as a configuration in `folder` spells it."""
-    return (folder / Path(path).expanduser()).absolute()
+    return (directory / Path(path).expanduser()).absolute()
 
 
 def _absolute(path: Path, info: ValidationInfo) -> Path:
-    return absolute(path, (info.context or {}).get("folder", Path()))
+    return absolute(path, (info.context or {}).get("directory", Path()))
 
 
 # Names go into file names, queue names and labels, so they are kept plain.

@@ -16,7 +16,7 @@ from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
 from daqmill.rows import END, FRAGMENT, PHYSICS, START, Rows
 from daqmill.wire import codec
-from daqmill.wire.payloads import Part
+from daqmill.wire.payloads import SourceRows
 
 HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
 HEADER = """
@@ -112,7 +112,7 @@ class Chain:
         """With `sent`, batches go through the codec between stages. Counts must balance."""
         grid, result = self.config.build.grid, Result([], Counter())
         for start, end in pairwise([START, *sorted({cut // grid * grid for cut in cuts}), END]):
-            shares = [[Part((self._share(rows, start, end),))] for rows in sources]
+            shares = [[SourceRows((self._share(rows, start, end),))] for rows in sources]
             batch = assemble(self.config, run, start, end, shares).batch
             for index, stage in enumerate(self.plan.stages):
                 batch = self.runners[stage.pool](index, batch, Guard())

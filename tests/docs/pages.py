@@ -109,8 +109,8 @@ def _check_tables(tables):
             home = section.use.rpartition(":")[0] if isinstance(section, Component) else None
             if home == "" or (home and Path(home).exists()):
                 kind = type(section).__name__.lower()
-                target = find(section.use, config.folder, name)
-                bind(target, kind, section.model_extra, config.folder, f"{table}.{name}")
+                target = find(section.use, config.directory, name)
+                bind(target, kind, section.model_extra, config.directory, f"{table}.{name}")
 
 
 def _run(command):

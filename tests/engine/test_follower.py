@@ -1,14 +1,14 @@
 from daqmill.engine.loop import perform
-from daqmill.engine.service import Exit, Message, Signal, Work
+from daqmill.engine.service import Exit, Message, Signal, Task
 from daqmill.errors import RunError
-from daqmill.services.context import Context
-from daqmill.services.host import Duty, Follower
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import RunHandler, ServiceHost
 from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State
 
 FIRST, SECOND = Run(number=1, started=10), Run(number=2, started=20)
 
 
-class Listener(Duty):
+class Listener(RunHandler):
     def __init__(self, post, heard, call):
         self.run, self.heard = post.run.number, heard
         post.work("lane", call, heard.append)
@@ -19,7 +19,9 @@ class Listener(Duty):
 
 
 def follower(heard, call=lambda: "done"):
-    service = Follower("it", Context(None, None), lambda _, post: Listener(post, heard, call))
+    service = ServiceHost(
+        "it", ServiceContext(None, None), lambda _, post: Listener(post, heard, call)
+    )
 
     def tell(run, **body):
         return service.handle(Message("it", Envelope(run=run, **body)), 0)
@@ -28,7 +30,7 @@ def follower(heard, call=lambda: "done"):
 
 
 def work_in(instructions):
-    [work] = [instruction for instruction in instructions if isinstance(instruction, Work)]
+    [work] = [instruction for instruction in instructions if isinstance(instruction, Task)]
     return work
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import daqmill
+from daqmill.components.histograms import picture
 from daqmill.config.components import Histogram
 from daqmill.monitor import charts
 from daqmill.runs.formatting import si, span
-from daqmill.services.tap.history import History
+from daqmill.services.tap.history import CountHistory
 
 
 @pytest.mark.parametrize("bins", [[1], [512], [4096], [100_003], [3, 1000], [127, 64]])
@@ -15,7 +16,7 @@ def test_rebinning_keeps_every_count_where_it_was(bins):
     axes = {"x": "a", "y": "b"} if len(bins) == 2 else {"x": "a"}
     section = Histogram(**axes, bins=bins, range=[[-5, n - 5] for n in bins])
     counts = np.random.default_rng(1).integers(0, 9, [n + 2 for n in bins])
-    found, inner = charts.picture(section, counts), counts[(slice(1, -1),) * len(bins)]
+    found, inner = picture(section, counts), counts[(slice(1, -1),) * len(bins)]
     centres = np.indices(bins).reshape(len(bins), -1).T - 4.5
     ranges = [axis[1:] for axis in found["axes"]]
     expected, _ = np.histogramdd(centres, found["shape"], ranges, weights=inner.ravel())
@@ -28,7 +29,7 @@ def test_rebinning_keeps_every_count_where_it_was(bins):
 
 @pytest.mark.parametrize(("log", "share"), [(False, 0.01), (True, np.log(20) / np.log(2000))])
 def test_bars_are_as_high_as_their_counts(log, share):
-    found = charts.picture(Histogram(x="a", bins=3, range=[0, 3]), np.array([0, 10, 1000, 0, 0]))
+    found = picture(Histogram(x="a", bins=3, range=[0, 3]), np.array([0, 10, 1000, 0, 0]))
     (figure,) = charts.histograms({"h": found}, log)
     path = re.search(r'd="([^"]*)" class="bars"', figure)[1]
     low, high, empty, base = map(float, re.findall(r"V([\d.]+)", path))
@@ -42,10 +43,10 @@ def test_a_run_of_any_length_has_a_rate_chart(history):
 
 
 def test_a_long_history_stays_small_and_true_across_restarts():
-    history = History(None, live=True)
+    history = CountHistory(None, live=True)
     for tick in range(1, 50_001):
         history.add(tick / 2, 50 * tick, 5 * tick)
-        history = History(history.save(), live=True)
+        history = CountHistory(history.save(), live=True)
     points = np.array(history.points())
     assert 50 < len(points) <= 120
     assert points[-1].tolist() == [25_000, 2_500_000, 250_000]

@@ -46,7 +46,7 @@ def test_each_fault_is_one_problem_in_plain_words(change, words):
 
 
 def test_a_problem_is_remembered_with_its_last_words():
-    log = problems.Log()
+    log = problems.ProblemLog()
     for now, found in enumerate([{"x": "one"}, {"x": "two"}, {"y": "other"}]):
         log.update(found, now)
     assert log.entries() == [

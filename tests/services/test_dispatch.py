@@ -5,9 +5,9 @@ from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.rows import END
 from daqmill.runs.ledger import Cut
-from daqmill.services.context import Context
-from daqmill.services.controller.dispatch import Dispatch
-from daqmill.services.controller.roster import Roster
+from daqmill.services.context import ServiceContext
+from daqmill.services.controller.dispatcher import SliceDispatcher
+from daqmill.services.controller.live_services import LiveServices
 from daqmill.services.protocol import PROGRESS
 from daqmill.wire.messages_pb2 import Heartbeat
 from tests.components.chain import configure
@@ -18,7 +18,7 @@ def hold(folder, holder, seconds, calls):
     factories = {"f": {"use": "f", "timeout": "2 s"}}
     config = configure(folder, "def f(keys): return keys.key", by="number", factories=factories)
     plan = compile_plan(config)
-    dispatch = Dispatch(Roster(Context(config, plan)), plan)
+    dispatch = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan)
     pools = {"atp.1": "atp", "mapper.1": "mapper", TAP: ""}
     dispatch.add(Cut(0, 9, False, 1), 0)
     for now in range(seconds):

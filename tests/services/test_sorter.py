@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from daqmill.rows import END, Kind
 from daqmill.services.seb.arrival import Arrival
-from daqmill.services.seb.sorter import Input, Sorter
+from daqmill.services.seb.sorter import ReceivedChunk, Sorter
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
 from tests.simulation.scripted import Clock, Readout, configure
@@ -29,7 +29,9 @@ def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
     sorter.start(None, 0, Fraction(1))
     for index, readouts in enumerate([*chunks, []]):
         chunk = Chunk(config.sources["a"].rows(readouts), index, index == len(chunks))
-        steps.append(sorter.feed(Input(chunk, arrival=Arrival(1) if "clock" in keys else None)))
+        steps.append(
+            sorter.feed(ReceivedChunk(chunk, arrival=Arrival(1) if "clock" in keys else None))
+        )
         if restarts:
             sorter = Sorter(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
     return steps
@@ -39,7 +41,7 @@ def fates(steps):
     """Each row's key and fate, by the index that it carries; and what else the run gets to know."""
     found = []
     for step in steps:
-        for run in step.runs:
+        for run in step.blocks:
             index = run.words[run.data["start"]] if run.triggered else run.data["energy"]
             found += [
                 (i, key, "built") for i, key in zip(index.tolist(), run.key.tolist(), strict=True)
@@ -142,7 +144,7 @@ def test_rising_counters_are_unwrapped_and_scaled_exactly(folder, first, steps, 
     chunks = [[Readout(value % 2**bits) for value in chunk] for chunk in values]
     done = steps_of(folder, "time", {"bits": bits, "tick": tick}, chunks)
     expected = [floor(value * Fraction(tick.split()[0])) for chunk in values for value in chunk]
-    assert [key for step in done for run in step.runs for key in run.key.tolist()] == expected
+    assert [key for step in done for run in step.blocks for key in run.key.tolist()] == expected
 
 
 readouts = st.builds(
@@ -166,10 +168,10 @@ def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
     keys = {"bits": bits, "disorder": disorder, "buffer": "8 kB", "tick": "125/64 ps"}
     watermark, rows = -END, Counter()
     for step in steps_of(folder, by, keys, chunks, alone):
-        for run in step.runs:
+        for run in step.blocks:
             assert watermark <= run.key[0] <= run.key[-1] < END
             assert run.key.tolist() == sorted(run.key.tolist())
-        rows.update(built=sum(map(len, step.runs)), aside=sum(len(a.data) for a in step.asides))
+        rows.update(built=sum(map(len, step.blocks)), aside=sum(len(a.data) for a in step.asides))
         assert rows.total() + sum(map(len, step.undecided)) == step.report["read"]
         assert step.watermark >= watermark
         watermark = step.watermark

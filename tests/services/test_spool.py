@@ -4,7 +4,7 @@ import pytest
 
 from daqmill.errors import RunError
 from daqmill.services.seb import spool
-from daqmill.services.seb.reader import Intake, Order
+from daqmill.services.seb.reader import ReadRequest, SourceReader
 from daqmill.services.seb.spool import Spool
 from daqmill.wire.messages_pb2 import Anchor
 from tests.simulation.scripted import Clock, Readout, configure
@@ -65,9 +65,9 @@ def test_after_a_torn_checkpoint_a_file_is_read_afresh_and_a_live_source_says_so
     for name in sources:
         (folder := tmp_path / f"run-000001/.state/seb-{name}").mkdir(parents=True)
         (folder / "checkpoint").touch()
-    intake = Intake(config, "file", 1, 0)
-    [step] = intake.read(Order(Anchor(source="file", key=7), 0)).steps
+    intake = SourceReader(config, "file", 1, 0)
+    [step] = intake.read(ReadRequest(Anchor(source="file", key=7), 0)).steps
     intake.close(False)
-    assert step.runs[0].key.tolist() == [7]
+    assert step.blocks[0].key.tolist() == [7]
     with pytest.raises(RunError, match="checkpoint is damaged"):
-        Intake(config, "live", 1, 0)
+        SourceReader(config, "live", 1, 0)

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from daqmill.data.batch import Batch
-from daqmill.disk.directories import run_folder
+from daqmill.disk.directories import run_directory
 from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.launch.check import preflight
@@ -13,12 +13,12 @@ from daqmill.rows import END, START
 from daqmill.runs import set_aside
 from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import Cut
-from daqmill.services.context import Context
-from daqmill.services.controller.dispatch import Dispatch
-from daqmill.services.controller.roster import Roster
+from daqmill.services.context import ServiceContext
+from daqmill.services.controller.dispatcher import SliceDispatcher
+from daqmill.services.controller.live_services import LiveServices
 from daqmill.services.tap.commit import Committer
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 from tests.simulation.scripted import configure
 
 
@@ -28,10 +28,10 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
         raise OSError(28, "No space left on device")
 
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 2})
-    committer = Committer(Context(config, preflight.check(config)), pb.Run(number=1))
+    committer = Committer(ServiceContext(config, preflight.check(config)), pb.Run(number=1))
     committer.open()
-    before = last_record(run_folder(tmp_path, 1))
-    parcel = Parcel(Batch(1, START, 5, {}, {}), {})
+    before = last_record(run_directory(tmp_path, 1))
+    parcel = SliceContents(Batch(1, START, 5, {}, {}), {})
     prepared = committer.prepare(pb.Slice(start=START, end=5), parcel, {})
     monkeypatch.setattr(set_aside.AsideFile, "sync", full)
     with pytest.raises(RunError, match="No space"):
@@ -39,13 +39,13 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     epoch, states, _ = committer.fence()
     committer.close()
     assert (epoch, states) == (1, {})
-    assert last_record(run_folder(tmp_path, 1)) == before | {"epoch": 1}
+    assert last_record(run_directory(tmp_path, 1)) == before | {"epoch": 1}
 
 
 def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 3})
     plan = preflight.check(config)
-    dispatch, turns = Dispatch(Roster(Context(config, plan)), plan), Counter()
+    dispatch, turns = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan), Counter()
     dispatch.heartbeat("atp.1", pb.Heartbeat(pool="atp"), 0)
     for writer in "tap.0", "tap.1", "tap.2":
         dispatch.heartbeat(writer, pb.Heartbeat(pool=TAP), 0)

@@ -112,7 +112,7 @@ def configure(folder, by, sources, **tables):
     )
     for name, keys in sources.items():
         keys = keys if isinstance(keys, dict) else {"script": keys}
-        context = {"folder": folder, "by": by}
+        context = {"directory": folder, "by": by}
         config.sources[name] = Scripted.model_validate(
             {"format": "scripted"} | keys, context=context
         )

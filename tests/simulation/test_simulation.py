@@ -12,12 +12,12 @@ from daqmill.building import silences
 from daqmill.disk.durable import GrowingFile
 from daqmill.engine import segments
 from daqmill.rows import END
-from daqmill.services.controller.coordinator import Machine
+from daqmill.services.controller.coordinator import RunCoordinator
 from daqmill.services.seb.arrival import ArrivalClock
 from daqmill.services.seb.service import Seb
-from daqmill.services.seb.stop import Stop
+from daqmill.services.seb.stop import StopProgress
 from daqmill.services.tap import summary
-from daqmill.services.tap.coordinator import Lead
+from daqmill.services.tap.coordinator import CommitCoordinator
 from tests.simulation import laws
 from tests.simulation.beam import at_the_beam
 from tests.simulation.experiments import by_number, by_time
@@ -89,12 +89,12 @@ def test_the_laws_hold_and_the_run_ends(start):
 
 
 def flush_before_commit(monkeypatch):
-    monkeypatch.setattr(Machine, "_flushed", property(lambda self: self._cutter.key))
+    monkeypatch.setattr(RunCoordinator, "_flushed", property(lambda self: self._cutter.key))
 
 
 def flush_without_lag(monkeypatch):
     flushed = property(lambda self: -END if self._committed is None else self._committed)
-    monkeypatch.setattr(Machine, "_flushed", flushed)
+    monkeypatch.setattr(RunCoordinator, "_flushed", flushed)
 
 
 def keep_what_was_not_committed(monkeypatch):
@@ -117,12 +117,12 @@ def reuse_memory_that_is_still_read(monkeypatch):
 
 
 def trust_a_writer_that_has_died(monkeypatch):
-    fence = Lead._fence
-    monkeypatch.setattr(Lead, "_fence", lambda self: self._fences or fence(self))
+    fence = CommitCoordinator._fence
+    monkeypatch.setattr(CommitCoordinator, "_fence", lambda self: self._fences or fence(self))
 
 
 def stop_without_reading_what_waits(monkeypatch):
-    monkeypatch.setattr(Stop, "has_keys", lambda self, step: True)
+    monkeypatch.setattr(StopProgress, "has_keys", lambda self, step: True)
     monkeypatch.setattr(Seb, "_after_end", lambda self, end, step: ([], len_after(self, end, step)))
 
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import daqmill
-from daqmill.disk.directories import run_folder
+from daqmill.disk.directories import run_directory
 from daqmill.engine.loop import perform
 from daqmill.engine.segments import Segments, borrowed
-from daqmill.engine.service import ALL, CONTROLLER, Command, Exit, Message, Signal, Work, ignore
+from daqmill.engine.service import ALL, CONTROLLER, Command, Exit, Message, Signal, Task, ignore
 from daqmill.launch import roles
 from daqmill.launch.check import preflight
 from daqmill.runs.journal import Journal
 from daqmill.runs.ledger import Ledger
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.wire import codec
 from tests.simulation.laws import NotExactlyOnce, require
 from tests.simulation.scripted import Clock
@@ -105,7 +105,7 @@ class World:
                 self.clock.now, _, action, arguments = heapq.heappop(self.agenda)
                 require(NotExactlyOnce, self.clock.now < limit, "the run does not end")
                 action(*arguments)
-        return daqmill.open(run_folder(self.config.output, self.number))
+        return daqmill.open(run_directory(self.config.output, self.number))
 
     def after(self, seconds, action, *arguments):
         self.at(self.clock.now + seconds, action, *arguments)
@@ -143,7 +143,7 @@ class World:
 
     def start(self, role):
         process = Process(
-            role, roles.create(role, Context(self.config, self.plan, run=self.number))
+            role, roles.create(role, ServiceContext(self.config, self.plan, run=self.number))
         )
         self.processes[process.service.address] = process
         self.after(self.random.uniform(0, 0.01), self.tick, process)
@@ -159,9 +159,9 @@ class World:
         if service.address == CONTROLLER:
             service.release()
             return
-        service._post.collect()
-        service._duty.close(ignore)
-        for work in service._post.collect():
+        service._outbox.collect()
+        service._handler.close(ignore)
+        for work in service._outbox.collect():
             work.call()
 
     def tick(self, process):
@@ -180,7 +180,7 @@ class World:
             match instruction:
                 case Message():
                     self.send(instruction)
-                case Work():
+                case Task():
                     lane = process.lanes.setdefault(instruction.lane, deque())
                     lane.append(instruction)
                     if len(lane) == 1:
@@ -191,8 +191,8 @@ class World:
                 case Exit():
                     self.exit = instruction
         kind, _, source = process.role.partition(":")
-        if kind == "seb" and hasattr(process.service._duty, "_buffer"):
-            self.fullest[source] = max(self.fullest[source], process.service._duty._buffer.size)
+        if kind == "seb" and hasattr(process.service._handler, "_buffer"):
+            self.fullest[source] = max(self.fullest[source], process.service._handler._buffer.size)
 
     def work(self, process, lane):
         if not process.alive:

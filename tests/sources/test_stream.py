@@ -8,7 +8,7 @@ import pytest
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, START
-from daqmill.services.seb.reader import Intake, Order
+from daqmill.services.seb.reader import ReadRequest, SourceReader
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until
@@ -93,8 +93,8 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     keys = {"format": "records", "url": "pipe", "tick": "1 ps", "fields": {"time": ">u2"}}
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     intake, order, steps = (
-        Intake(config, "a", 1, 0),
-        Order(Anchor(source="a", key=1), START, finish=True),
+        SourceReader(config, "a", 1, 0),
+        ReadRequest(Anchor(source="a", key=1), START, finish=True),
         [],
     )
     while not (steps and steps[-1].watermark == END):
@@ -112,8 +112,8 @@ def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     for half_a_record in b"\0", b"\1\0\2":
         os.write(writer, half_a_record)
-        intake = Intake(config, "a", 1, 0)
-        reading = intake.read(Order(Anchor(source="a", key=1), START))
+        intake = SourceReader(config, "a", 1, 0)
+        reading = intake.read(ReadRequest(Anchor(source="a", key=1), START))
         intake.close(False)
     os.close(writer)
     report = reading.steps[-1].report

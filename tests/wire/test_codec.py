@@ -11,7 +11,7 @@ from daqmill.data.batch import Table
 from daqmill.data.fragments import Fragments
 from daqmill.rows import FRAGMENT, Rows
 from daqmill.wire import codec, records
-from daqmill.wire.payloads import Part
+from daqmill.wire.payloads import SourceRows
 
 
 def sent(value):
@@ -69,7 +69,9 @@ def test_other_classes_are_not_sent():
 
 def a_part():
     data, words = fragment_rows(3, 4)
-    return Part((Rows(np.arange(3), data, words, ak.Array([{"a": [1]}] * 3)),), (), {"read": 3})
+    return SourceRows(
+        (Rows(np.arange(3), data, words, ak.Array([{"a": [1]}] * 3)),), (), {"read": 3}
+    )
 
 
 @given(st.data())
@@ -99,4 +101,4 @@ def test_fuzz_a_changed_description_decodes_or_is_refused(changes):
     except codec.Corrupt:
         return
     plain = int | float | str | bytes | list | tuple | dict | np.ndarray | None
-    assert isinstance(value, Part | plain)
+    assert isinstance(value, SourceRows | plain)

@@ -15,20 +15,20 @@ from daqmill.data.batch import Batch, Table
 from daqmill.data.kernel import U8
 from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources.ready import ready_table
-from daqmill.wire.payloads import Parcel, Part
+from daqmill.wire.payloads import SliceContents, SourceRows
 
 
 def assemble(
-    config: Config, run: int | None, start: int, end: int, shares: Sequence[Sequence[Part]]
-) -> Parcel:
+    config: Config, run: int | None, start: int, end: int, shares: Sequence[Sequence[SourceRows]]
+) -> SliceContents:
     """`shares` has the parts of each source, in the order of the configuration."""
     collections: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
     tally: Counter[str] = Counter()
     reports = {}
     for index, (name, source) in enumerate(config.sources.items()):
-        runs = [rows for part in shares[index] for rows in part.runs]
-        collections[source.collection_name] += [(index, rows) for rows in runs]
-        own = [rows.key[slice(*rows.key.searchsorted((start, end)))] for rows in runs]
+        blocks = [rows for part in shares[index] for rows in part.blocks]
+        collections[source.collection_name] += [(index, rows) for rows in blocks]
+        own = [rows.key[slice(*rows.key.searchsorted((start, end)))] for rows in blocks]
         tally[f"sources/{name}/built"] = sum(map(len, own))
         reports[name] = report = dict(shares[index][-1].report or {})
         if own := [keys for keys in own if len(keys)]:
@@ -38,7 +38,7 @@ def assemble(
         run, start, end, {}, asides=tuple(a for parts in shares for a in parts[-1].asides)
     )
     if config.gives_whole_events:
-        table = ready_table([rows for part in shares[0] for rows in part.runs])
+        table = ready_table([rows for part in shares[0] for rows in part.blocks])
         tally[f"levels/{config.build.level}/built"] = 0
         config = as_recorded(config).model_copy(
             update={"sources": {}}
@@ -65,7 +65,9 @@ def assemble(
     if first:
         table = replace(table, entry=table.entry - first, index=table.entry - first)
     tally.update(_counts(config, table, slice(first, stop)))
-    return Parcel(replace(batch, tables={config.build.level: table}, tally=dict(tally)), reports)
+    return SliceContents(
+        replace(batch, tables={config.build.level: table}, tally=dict(tally)), reports
+    )
 
 
 def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:
@@ -79,9 +81,11 @@ def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:
     return counts | _by_kind(level, kind)
 
 
-def _readouts_by_kind(path: str, parts: Sequence[Part], start: int, end: int) -> dict[str, int]:
-    runs = (rows for part in parts for rows in part.runs if rows.triggered)
-    own = [rows.data[slice(*rows.key.searchsorted((start, end)))] for rows in runs]
+def _readouts_by_kind(
+    path: str, parts: Sequence[SourceRows], start: int, end: int
+) -> dict[str, int]:
+    blocks = (rows for part in parts for rows in part.blocks if rows.triggered)
+    own = [rows.data[slice(*rows.key.searchsorted((start, end)))] for rows in blocks]
     kinds = [data["kind"][data["mark"] & FOLLOWS == 0] for data in own]
     return _by_kind(path, np.concatenate(kinds)) if kinds else {}
 

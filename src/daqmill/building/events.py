@@ -129,13 +129,13 @@ def _match(
     )
 
 
-def _grouped(runs: Sequence[tuple[int, Rows]]) -> tuple[I64, I64, FragmentRows, bool]:
-    """The rows in cells, one for each key and kind, and within a cell in the order of `runs`.
+def _grouped(blocks: Sequence[tuple[int, Rows]]) -> tuple[I64, I64, FragmentRows, bool]:
+    """The rows in cells, one for each key and kind, and within a cell in the order of `blocks`.
 
     Returns each cell's key and where it ends, the rows, and whether any of them is bare.
     """
-    key, cells, lowest = ranks([run.key for _, run in runs])
-    data = [np.ascontiguousarray(r.data) if r.triggered else _stand_ins(len(r)) for _, r in runs]
+    key, cells, lowest = ranks([block.key for _, block in blocks])
+    data = [np.ascontiguousarray(r.data) if r.triggered else _stand_ins(len(r)) for _, r in blocks]
     out = np.empty(sum(map(len, data)), FRAGMENT)
 
     def fill() -> tuple[I64, bool, bool]:
@@ -145,7 +145,7 @@ def _grouped(runs: Sequence[tuple[int, Rows]]) -> tuple[I64, I64, FragmentRows, 
         np.cumsum(ends, out=ends)
         found = [
             _scatter(data[block], cells[block], lowest, source, block, ends, out)
-            for block, (source, _) in enumerate(runs)
+            for block, (source, _) in enumerate(blocks)
         ]
         return ends, all(plain for plain, _ in found), any(bare for _, bare in found)
 
@@ -168,13 +168,15 @@ def build_events(
 
     Each format has its own meaning for a tag, so only sources of one format have to agree on it.
     """
-    runs = sorted((run for runs in collections.values() for run in runs), key=lambda run: run[0])
-    key, ends, out, bare = _grouped(runs)
+    blocks = sorted(
+        (block for blocks in collections.values() for block in blocks), key=lambda block: block[0]
+    )
+    key, ends, out, bare = _grouped(blocks)
     own, alike = np.array([start, end]), np.array([formats.index(each) for each in formats])
     unclaimed = np.zeros(len(roles), np.int64)
     keys, kind, flags, tag, missing, offsets = _match(key, ends, out, roles, alike, own, unclaimed)
-    fragments = Fragments(offsets, out[: offsets[-1]], tuple(run.words for _, run in runs))
-    triggered = {source for source, run in runs if run.triggered}
+    fragments = Fragments(offsets, out[: offsets[-1]], tuple(block.words for _, block in blocks))
+    triggered = {source for source, block in blocks if block.triggered}
     built: dict[str, Collection] = {}
     for name, members in collections.items():
         sources = {source for source, _ in members}
@@ -201,8 +203,8 @@ def _stand_ins(count: int) -> FragmentRows:
     return rows
 
 
-def _hits_by_event(runs: Sequence[tuple[int, Rows]], keys: I64, kind: U8) -> Collection:
-    key, hits = merged_hits(runs, None)
+def _hits_by_event(blocks: Sequence[tuple[int, Rows]], keys: I64, kind: U8) -> Collection:
+    key, hits = merged_hits(blocks, None)
     starts = key.searchsorted(keys)
     sizes = np.where(kind == PHYSICS, key.searchsorted(keys, "right") - starts, 0)
     if sizes.sum() < len(key):

@@ -12,25 +12,25 @@ from daqmill.data.kernel import I64
 from daqmill.rows import Rows
 
 
-def merged_hits(runs: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple[I64, Any]:
+def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple[I64, Any]:
     """The keys in order, and a record layout to match. Each run comes with its source's index."""
-    types = [rows.data.dtype for _, rows in runs]
-    runs = [run for run in runs if len(run[1])] or runs[:1]
-    key, order = merge([rows.key for _, rows in runs])
+    types = [rows.data.dtype for _, rows in blocks]
+    blocks = [block for block in blocks if len(block[1])] or blocks[:1]
+    key, order = merge([rows.key for _, rows in blocks])
 
     def arranged(column: Any) -> Any:
         return column if order is None else column.take(order, axis=0)
 
     key = arranged(key)
-    sources = [np.broadcast_to(np.int16(source), len(rows)) for source, rows in runs]
+    sources = [np.broadcast_to(np.int16(source), len(rows)) for source, rows in blocks]
     columns = {key_name: key} if key_name else {}
     columns["source"] = arranged(np.concatenate(sources))
     for name in types[0].names or ():
         common = np.result_type(*{dtype[name].base for dtype in types})
-        columns[name] = arranged(np.concatenate([r.data[name] for _, r in runs], dtype=common))
+        columns[name] = arranged(np.concatenate([r.data[name] for _, r in blocks], dtype=common))
     nested = None
-    if runs[0][1].nested is not None:
-        nested = ak.concatenate([rows.nested for _, rows in runs])
+    if blocks[0][1].nested is not None:
+        nested = ak.concatenate([rows.nested for _, rows in blocks])
         nested = nested if order is None else nested[order]
     return key, records_of(columns, nested)
 

@@ -1,4 +1,4 @@
-"""Merging sorted runs."""
+"""Merging sorted blocks."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -22,30 +22,34 @@ def stable_order(key: I64) -> I64:
     return order
 
 
-def merge(runs: Sequence[I64]) -> tuple[I64, I64 | None]:
-    """The keys of sorted runs end to end, and their stable order; None if they are in order."""
-    key = runs[0] if len(runs) == 1 else np.concatenate(runs)
-    filled = [run for run in runs if len(run)]
+def merge(blocks: Sequence[I64]) -> tuple[I64, I64 | None]:
+    """The keys of sorted blocks end to end, and their stable order; None if they are in order."""
+    key = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    filled = [block for block in blocks if len(block)]
     if all(a[-1] <= b[0] for a, b in pairwise(filled)):
         return key, None
-    # A stable sort merges the runs that it finds, which is quicker while they are few.
+    # A stable sort merges the blocks that it finds, which is quicker while they are few.
     return key, np.argsort(key, kind="stable") if len(filled) <= 4 else stable_order(key)
 
 
-def ranks(runs: Sequence[I64]) -> tuple[I64, list[I64], int]:
-    """Rising keys, with all those of the sorted runs; each row's place in them, plus a number."""
-    filled = [run for run in runs if len(run)]
-    lowest = min((int(run[0]) for run in filled), default=0)
-    stop = max((int(run[-1]) + 1 for run in filled), default=0)
+def ranks(blocks: Sequence[I64]) -> tuple[I64, list[I64], int]:
+    """Rising keys, with all those of the sorted blocks; each row's place in them, plus a number."""
+    filled = [block for block in blocks if len(block)]
+    lowest = min((int(block[0]) for block in filled), default=0)
+    stop = max((int(block[-1]) + 1 for block in filled), default=0)
     # Trigger numbers are dense, so they are their own places, for any number of sources.
     if stop - lowest <= 2 * sum(map(len, filled)):
-        return np.arange(lowest, stop), [np.ascontiguousarray(run) for run in runs], lowest
-    key, order = merge(runs)
+        return np.arange(lowest, stop), [np.ascontiguousarray(block) for block in blocks], lowest
+    key, order = merge(blocks)
     key = key if order is None else key[order]
     new = np.append(True, key[1:] != key[:-1])
     places = np.empty(len(key), np.int64)
     places[slice(None) if order is None else order] = new.cumsum()
-    return key[new], np.split(places, np.cumsum([len(run) for run in runs[:-1]], dtype=int)), 1
+    return (
+        key[new],
+        np.split(places, np.cumsum([len(block) for block in blocks[:-1]], dtype=int)),
+        1,
+    )
 
 
 @kernel

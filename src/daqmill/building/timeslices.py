@@ -14,7 +14,7 @@ def build_timeslices(
     collections: Mapping[str, Sequence[tuple[int, Rows]]], sources: int, grid: int
 ) -> Table:
     """The timeslices that hold a hit."""
-    merged = {name: merged_hits(runs, "time") for name, runs in collections.items()}
+    merged = {name: merged_hits(blocks, "time") for name, blocks in collections.items()}
     starts = np.unique(np.concatenate([cells(time, grid)[0] for time, _ in merged.values()]))
     lists = {
         name: in_lists(hits, np.append(time.searchsorted(starts), len(time)))

@@ -15,7 +15,7 @@ from daqmill.errors import ConfigError, RunError, suggest
 @app.command()
 def convert(
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT", help="Data files, globs or a run folder.")
+        list[str], typer.Argument(metavar="INPUT", help="Data files, globs or a run directory.")
     ],
     target: Annotated[Path, typer.Argument(help="The file to write, such as events.parquet.")],
     format: Annotated[
@@ -45,21 +45,21 @@ def convert(
     try:
         scratch = TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent)
     except OSError as error:
-        raise ConfigError(f"{target}: cannot write in that folder: {error.strerror}") from None
+        raise ConfigError(f"{target}: cannot write in that directory: {error.strerror}") from None
     with scratch as output, progress_bar() as progress:
         config = load(tables | {"output": output}, settings or ())
-        folder, failure = take_run(config, None, False, progress)
+        directory, failure = take_run(config, None, False, progress)
         if failure:
             raise RunError(f"{target} was not written: {failure.partition('. What was')[0]}")
-        summary, parts = Run(folder).summary, list(folder.glob("events[-.]*"))
+        summary, parts = Run(directory).summary, list(directory.glob("events[-.]*"))
         if summary["stopped_at"] is not None:
             raise RunError(f"{target} was not written: stopped before the end of the input")
         if len(parts) != 1:
             raise ConfigError("--set: convert writes one file; to get several, use `daqmill run`")
         rename(parts[0], target)
         if summary["set_aside"]:
-            rename(folder / set_aside.NAME, asides)
-        if (bulk := set_aside.bulk_path(folder / set_aside.NAME)).exists():
+            rename(directory / set_aside.NAME, asides)
+        if (bulk := set_aside.bulk_path(directory / set_aside.NAME)).exists():
             rename(bulk, set_aside.bulk_path(asides))
     level = config.outputs["events"].level
     count = summary["levels"].get(level, {}).get("built", 0)

@@ -44,7 +44,7 @@ def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
         yield show
 
 
-def show_summary(summary: dict[str, Any], folder: Path) -> None:
+def show_summary(summary: dict[str, Any], directory: Path) -> None:
     # However narrow the terminal is, no name or path is cut short.
     console = Console(highlight=False, markup=False, width=1000, soft_wrap=True)
     for head, rows in count_tables(summary):
@@ -59,8 +59,8 @@ def show_summary(summary: dict[str, Any], folder: Path) -> None:
         console.print(f"{label}: {warning}", style="yellow")
     status = Text(summary["status"], style=f"bold {_COLOURS.get(summary['status'], 'red')}")
     console.print(f"run {summary['run']} is", status.append(":"), _headline(summary))
-    console.print(str(folder))
-    console.print(f"report: {folder / report.NAME}")
+    console.print(str(directory))
+    console.print(f"report: {directory / report.NAME}")
 
 
 def _headline(summary: dict[str, Any]) -> str:

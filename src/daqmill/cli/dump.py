@@ -22,7 +22,9 @@ _STEP_BYTES = 1 << 16  # so much is made into Python objects at a time
 
 @app.command()
 def dump(
-    path: Annotated[Path, typer.Argument(help="A run folder, one of its files, or a data file.")],
+    path: Annotated[
+        Path, typer.Argument(help="A run directory, one of its files, or a data file.")
+    ],
     count: Annotated[int, typer.Option("-n", "--count", min=0, help="How many to print.")] = 10,
     everything: Annotated[bool, typer.Option("--all", help="Print all of them.")] = False,
     skip: Annotated[int, typer.Option(min=0, help="How many to pass over first.")] = 0,
@@ -66,12 +68,14 @@ def _contents(
         if number in run.parts(series) and series.partition(".")[0] in run.outputs:
             return f"{path}: output {series}", _records(run.part(series, number), skip)
     if not path.exists():
-        raise ConfigError(f"{path}: no such file or folder")
+        raise ConfigError(f"{path}: no such file or directory")
     if path.name.endswith(set_aside.NAME):
         records = AsideReader(path, path.stat().st_size).records()
         return f"{path}: data that were set aside", islice(records, skip, None)
     if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
-        raise ConfigError(f"{path}: holds no events; name its folder, or see report.html beside it")
+        raise ConfigError(
+            f"{path}: holds no events; name its directory, or see report.html beside it"
+        )
     source = recognise(path).source
     if source.format == "run" and (format := table_files.table_format(path)):
         return f"{path}: {format.suffix}", _records(table_files.read_table(format, path), skip)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _TOP = """\
 # Paths are relative to this file. `daqmill check` tests it, and `daqmill run` takes a run.
-output = "out"  # gets a folder for each run
+output = "out"  # gets a directory for each run
 """
 
 _SIMULATED = """
@@ -77,7 +77,7 @@ select = "accepted"  # all events, until there are triggers; or "all", or trigge
 def init(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FILE", help="Data files, globs or a run folder."),
+        typer.Argument(metavar="FILE", help="Data files, globs or a run directory."),
     ] = None,
     config: Annotated[Path, typer.Option("--config", "-o", help="The file to write.")] = Path(
         "daqmill.toml"
@@ -107,14 +107,14 @@ def _keys(table: dict[str, Any]) -> Iterator[str]:
     return (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items())
 
 
-def _tables(survey: "Survey", folder: Path) -> Iterator[str]:
+def _tables(survey: "Survey", directory: Path) -> Iterator[str]:
     yield from ("", "[build]", *_keys(survey.build), "")
     if len(survey.sources) > 1:
         yield "# Each source is one front end. For files that follow each other, give one a glob."
     for name, table in survey.sources.items():
         url = table["url"]
-        if Path(url).is_relative_to(folder):
-            url = os.path.relpath(url, folder)
+        if Path(url).is_relative_to(directory):
+            url = os.path.relpath(url, directory)
         yield from (f"[sources.{name}]", *_keys(table | {"url": url}))
         yield from (*_options(survey.found[name], len(survey.sources) > 1), "")
     if survey.level == "timeslice":

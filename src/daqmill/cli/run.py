@@ -34,11 +34,11 @@ def run(
     log_to_stderr("daqmill", log is LogStyle.JSON)
     loaded = load(config, settings or ())
     with progress_bar() as progress:
-        folder, failure = take_run(loaded, broker, resume, progress)
+        directory, failure = take_run(loaded, broker, resume, progress)
     if failure:
-        raise RunError(f"{folder.name} failed: {failure}")
-    summary = Run(folder).summary
-    show_summary(summary, folder)
+        raise RunError(f"{directory.name} failed: {failure}")
+    summary = Run(directory).summary
+    show_summary(summary, directory)
     raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
 
 

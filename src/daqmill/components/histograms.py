@@ -15,7 +15,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.components.execution import inputs
-from daqmill.components.execution.slice_state import Work
+from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model.graph import Graph, Input, Node
 from daqmill.config.components import Histogram
 from daqmill.data import arrays
@@ -51,7 +51,7 @@ def _pairs(counts: I64) -> I64:
     return np.stack([bins, counts[bins]], axis=1)
 
 
-def fill(node: Node, work: Work) -> None:
+def fill(node: Node, work: SliceState) -> None:
     """A plot must not end a run, so events that cannot be counted are skipped, with the reason."""
     section, table, own = node.section, work.tables[node.level], work.own(node.level)
     chosen = np.zeros(len(table), np.bool_)
@@ -68,7 +68,7 @@ def fill(node: Node, work: Work) -> None:
     _skip(work, node.name, reason, skipped)
 
 
-def skip_failed(node: Node, work: Work, trace: str, events: int) -> None:
+def skip_failed(node: Node, work: SliceState, trace: str, events: int) -> None:
     """A component that only histograms need has failed on some events, which stay in the run."""
     # Messages may differ from event to event, and the summary must not grow with them.
     line = re.findall(r'([^/"]+)", (line \d+)', trace)[:1]
@@ -79,12 +79,12 @@ def skip_failed(node: Node, work: Work, trace: str, events: int) -> None:
         _skip(work, name, f"{node.name} failed ({cause})", events)
 
 
-def _skip(work: Work, name: str, reason: str, events: int) -> None:
+def _skip(work: SliceState, name: str, reason: str, events: int) -> None:
     if events:
         work.count(f"histograms/{name}/skipped/{reason.replace('/', ' ')}", events)
 
 
-def _count(node: Node, work: Work, rows: inputs.Picked) -> tuple[I64, int]:
+def _count(node: Node, work: SliceState, rows: inputs.Picked) -> tuple[I64, int]:
     """The (bin, count) pairs, and the number of events in which x and y do not pair up."""
     quantities = []
     for wanted, (quantity, *_) in zip(node.inputs.values(), node.section.axes, strict=True):
@@ -180,21 +180,21 @@ def _entries(quantities: list[ak.Array]) -> list[Any]:
     return [values.astype(np.float64, casting="same_kind", copy=False) for values in flat]
 
 
-def _log(folder: Path, generation: int) -> Path:
-    return folder / f".histograms-v{_VERSION}-{generation}"
+def _log(directory: Path, generation: int) -> Path:
+    return directory / f".histograms-v{_VERSION}-{generation}"
 
 
 def _firsts(sections: Mapping[str, Histogram]) -> list[int]:
     return [0, *accumulate(prod(_shape(section)) for section in sections.values())]
 
 
-def _counts(sections: Mapping[str, Histogram], folder: Path, state: Any) -> I64:
+def _counts(sections: Mapping[str, Histogram], directory: Path, state: Any) -> I64:
     counts = np.zeros(_firsts(sections)[-1], np.int64)
     if state and state["bytes"]:
-        pairs = np.fromfile(_log(folder, state["generation"]), "<i8", state["bytes"] // 8)
+        pairs = np.fromfile(_log(directory, state["generation"]), "<i8", state["bytes"] // 8)
         if pairs.nbytes != state["bytes"]:
             raise RunError(
-                f"{_log(folder, state['generation'])} is shorter than what was committed"
+                f"{_log(directory, state['generation'])} is shorter than what was committed"
             )
         np.add.at(counts, pairs[::2], pairs[1::2])
     return counts
@@ -221,27 +221,27 @@ def _histograms(sections: Mapping[str, Histogram], counts: I64) -> dict[str, "hi
 
 
 def committed(
-    sections: Mapping[str, Histogram], folder: Path, state: Any
+    sections: Mapping[str, Histogram], directory: Path, state: Any
 ) -> dict[str, "hist.Hist[Any]"]:
     """The histograms as of a journalled state of the sink "histograms".
 
     During a run, FileNotFoundError means that the journal has a newer state.
     """
     if state and state["saved"]:
-        return read_histograms(folder)
-    return _histograms(sections, _counts(sections, folder, state))
+        return read_histograms(directory)
+    return _histograms(sections, _counts(sections, directory, state))
 
 
 class HistogramSink:
     """Appends each commit's counts to a log, which starts again from the totals when it is long."""
 
-    def __init__(self, sections: Mapping[str, Histogram], folder: Path, state: Any) -> None:
-        self._sections, self._folder = sections, folder
+    def __init__(self, sections: Mapping[str, Histogram], directory: Path, state: Any) -> None:
+        self._sections, self._directory = sections, directory
         self._state = dict(state or {"generation": 0, "bytes": 0, "saved": False})
         self._firsts = {
             f"histograms/{n}": at for n, at in zip(sections, _firsts(sections), strict=False)
         }
-        self._totals = _counts(sections, folder, self._state)
+        self._totals = _counts(sections, directory, self._state)
         self._pending: list[I64] = []
         self._limit = _LEAST_LOG_BYTES
         self._stale = True
@@ -258,7 +258,7 @@ class HistogramSink:
 
     def write(self, prepared: list[I64]) -> None:
         if self._state["saved"]:  # the run was stopped, and goes on
-            saved = committed(self._sections, self._folder, self._state)
+            saved = committed(self._sections, self._directory, self._state)
             self._state["saved"] = False
             for name, counts in self.counts.items():
                 counts[...] = saved[name].values(flow=True)
@@ -271,11 +271,11 @@ class HistogramSink:
         import uproot
 
         if not self._state["saved"]:
-            unfinished = self._folder / f".{HISTOGRAMS}"
+            unfinished = self._directory / f".{HISTOGRAMS}"
             with uproot.recreate(unfinished.open("w+b")) as file:
                 file.update(_histograms(self._sections, self._totals))
-            note_closed(self._folder / HISTOGRAMS, unfinished)
-            rename(unfinished, self._folder / HISTOGRAMS)
+            note_closed(self._directory / HISTOGRAMS, unfinished)
+            rename(unfinished, self._directory / HISTOGRAMS)
             self._state |= {"saved": True, "bytes": 0, "generation": self._state["generation"] + 1}
             self._pending, self._stale = [], True
             self.close()
@@ -289,20 +289,20 @@ class HistogramSink:
                 self._limit = max(_LEAST_LOG_BYTES, 4 * pairs.nbytes, self._totals.nbytes // 4)
                 self._stale = True
                 self.close()
-            path = _log(self._folder, state["generation"])
+            path = _log(self._directory, state["generation"])
             self._file = self._file or GrowingFile(path, state["bytes"])
             self._file.append(pairs.astype("<i8", copy=False))
             self._state, self._pending = state | {"bytes": self._file.size}, []
         if self._file:
             self._file.sync()
-        elif self._state["saved"] and not check_closed(self._folder / HISTOGRAMS):
-            raise gone(self._folder / HISTOGRAMS)
+        elif self._state["saved"] and not check_closed(self._directory / HISTOGRAMS):
+            raise gone(self._directory / HISTOGRAMS)
         return dict(self._state)
 
     def settle(self) -> None:
         if self._stale:
-            for log in self._folder.glob(".histograms-v*"):
-                if log != _log(self._folder, self._state["generation"]) or self._state["saved"]:
+            for log in self._directory.glob(".histograms-v*"):
+                if log != _log(self._directory, self._state["generation"]) or self._state["saved"]:
                     log.unlink()
             self._stale = False
 

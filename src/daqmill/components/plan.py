@@ -44,12 +44,14 @@ class Plan:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
         return Runner(self.graph, self.stages, self.reach, pool)
 
-    def run_info(self, number: int, folder: Path, started: float, controlled: bool) -> RunInfo:
+    def run_info(self, number: int, directory: Path, started: float, controlled: bool) -> RunInfo:
         """The run as its sinks see it. A replay has the sources and number of the stored run."""
         config = self.graph.config
         made = {each.level: provenance(self.graph, each.level) for each in config.outputs.values()}
         return replace(
-            run_info(config, config.recording.run if config.recording else number, folder, started),
+            run_info(
+                config, config.recording.run if config.recording else number, directory, started
+            ),
             controlled=controlled,
             roles=tuple(stage.role for stage in self.stages),
             provenance=made,
@@ -75,7 +77,7 @@ class Plan:
                 sinks[key] = ProcessorSink(node, config, run, states.get(key))
         if config.histograms:
             sinks["histograms"] = HistogramSink(
-                config.histograms, run.folder, states.get("histograms")
+                config.histograms, run.directory, states.get("histograms")
             )
         return sinks
 

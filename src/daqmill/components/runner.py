@@ -20,7 +20,7 @@ from daqmill.components.execution import (
     unfolding,
 )
 from daqmill.components.execution.guard import Guard
-from daqmill.components.execution.slice_state import Work
+from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model import run_number
 from daqmill.components.model.graph import Graph, Node
 from daqmill.components.model.randomness import Random, seeds
@@ -68,7 +68,7 @@ class Runner:
                 self._shared(node, None)
 
     def __call__(self, index: int, batch: Batch, guard: Guard) -> Batch:
-        stage, work = self._stages[index], Work(self._graph, batch)
+        stage, work = self._stages[index], SliceState(self._graph, batch)
         if index == 0:
             work.count_flags(self._graph.config.build.level)
         for node in stage.nodes:
@@ -91,7 +91,7 @@ class Runner:
             work.close()
         return work.done()
 
-    def _step(self, node: Node, work: Work, guard: Guard) -> None:
+    def _step(self, node: Node, work: SliceState, guard: Guard) -> None:
         if node.kind == "condition":
             self._intervals[node].add(work)
         elif node.kind == "decision":
@@ -106,7 +106,7 @@ class Runner:
             unfolding.adopt(work, node, made, called, self._identify)
             unclaimed.count(work, node)
         else:
-            before = Work(self._graph, work.done()) if node.moves_hits else None
+            before = SliceState(self._graph, work.done()) if node.moves_hits else None
             made, called = self._apply(node, work, guard)
             layouts = {to: made.get(of, arrays.joined([])) for of, to in node.outputs.items()}
             if node.kind == "join":
@@ -117,7 +117,7 @@ class Runner:
             if before and any(map(empty_timeslices.may_hold_hits, layouts.values())):
                 self._fill_empty(node, before, work, guard)
 
-    def _fill_empty(self, node: Node, before: Work, work: Work, guard: Guard) -> None:
+    def _fill_empty(self, node: Node, before: SliceState, work: SliceState, guard: Guard) -> None:
         """Call a factory on the empty timeslices within its reach, and add those that get a hit.
 
         `before` is a copy of the slice as the factory first saw it.
@@ -162,7 +162,7 @@ class Runner:
             shared[argument] = self._resources[wanted.name][1]
         return shared
 
-    def _apply(self, node: Node, work: Work, guard: Guard) -> tuple[dict[str, Layout], Bool]:
+    def _apply(self, node: Node, work: SliceState, guard: Guard) -> tuple[dict[str, Layout], Bool]:
         """Call a component. Returns its results, and which events of its level they are of."""
         try:
             return self._call(node, work, guard)
@@ -173,7 +173,7 @@ class Runner:
             histograms.skip_failed(node, work, str(error), own.stop - own.start)
             return {}, np.zeros(len(work.tables[node.level]), np.bool_)
 
-    def _call(self, node: Node, work: Work, guard: Guard) -> tuple[dict[str, Layout], Bool]:
+    def _call(self, node: Node, work: SliceState, guard: Guard) -> tuple[dict[str, Layout], Bool]:
         table, own = work.tables[node.level], work.own(node.level)
         intervals = self._graph.levels[node.level].intervals
         called = np.ones(len(table), np.bool_) if intervals else table.kind == PHYSICS
@@ -211,11 +211,11 @@ class Runner:
         names = pieces[0] if pieces else ()
         return {name: arrays.joined([piece[name] for piece in pieces]) for name in names}, called
 
-    def _lacks_run(self, node: Node, work: Work) -> bool:
+    def _lacks_run(self, node: Node, work: SliceState) -> bool:
         return work.batch.run is None and run_number.sees_run(self._graph, node)
 
     def _bound(
-        self, node: Node, work: Work, rows: inputs.Picked, alone: bool
+        self, node: Node, work: SliceState, rows: inputs.Picked, alone: bool
     ) -> Callable[[int, int], dict[str, Layout]]:
         assert node.code
         function, names = self._functions[node], list(node.outputs)
@@ -266,7 +266,7 @@ def _parts(gathered: Mapping[str, Any], part: slice) -> dict[str, Any]:
     }
 
 
-def _fire(node: Node, work: Work, verdicts: Layout | None, called: Bool) -> None:
+def _fire(node: Node, work: SliceState, verdicts: Layout | None, called: Bool) -> None:
     table, own = work.tables[node.level], work.own(node.level)
     fired = np.zeros(len(table), np.bool_)
     if verdicts is not None and verdicts.length:
@@ -280,7 +280,7 @@ def _fire(node: Node, work: Work, verdicts: Layout | None, called: Bool) -> None
     work.tables[node.level] = replace(table, fired=bits)
 
 
-def _decide(node: Node, work: Work) -> None:
+def _decide(node: Node, work: SliceState) -> None:
     """An event is accepted if a trigger of its level fired, and its parents are accepted."""
     table = work.tables[node.level]
     accepted = table.accepted & ((table.fired != 0) | (table.kind != PHYSICS))

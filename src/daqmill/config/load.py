@@ -16,7 +16,7 @@ from daqmill.errors import ConfigError, suggest
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_INCLUDES = 100
-# Of "/TABLE/KEY=VALUE": the output folder, data files, and files of code.
+# Of "/TABLE/KEY=VALUE": the output directory, data files, and files of code.
 _PATHS = re.compile(
     r"/output=|/(sources|modules|conditions)/[^/]+/url=(?!.*://)|/\w+/[^/]+/use=.*\.py:", re.I
 )
@@ -27,19 +27,21 @@ _NO_KEY = re.compile(r"int|str|float|bool|.*\[.*\]")
 def load(config: str | PathLike[str] | Mapping[str, Any], settings: Iterable[str] = ()) -> Config:
     """Read and validate. Each of `settings` is `KEY=VALUE`, with a dotted key."""
     if isinstance(config, Mapping):
-        tables, folder = copy.deepcopy(dict(config)), Path.cwd()
+        tables, directory = copy.deepcopy(dict(config)), Path.cwd()
     else:
-        tables, folder = _read(Path(config)), Path(config).absolute().parent
-    tables = _with_includes(tables, folder, folder, [])
+        tables, directory = _read(Path(config)), Path(config).absolute().parent
+    tables = _with_includes(tables, directory, directory, [])
     for setting in settings:
         apply_setting(setting, tables)
-    return validate(tables, folder)
+    return validate(tables, directory)
 
 
-def validate(tables: dict[str, Any], folder: Path) -> Config:
+def validate(tables: dict[str, Any], directory: Path) -> Config:
     by = str(_get(_get(tables, "build"), "by")).lower()
     try:
-        return Config.model_validate(tables, context={"folder": folder, "by": by, "given": tables})
+        return Config.model_validate(
+            tables, context={"directory": directory, "by": by, "given": tables}
+        )
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
 
@@ -100,7 +102,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _with_includes(
-    tables: dict[str, Any], home: Path, folder: Path, seen: list[Path]
+    tables: dict[str, Any], home: Path, directory: Path, seen: list[Path]
 ) -> dict[str, Any]:
     """`tables`, from a file in `home`, laid over those of the files that it includes."""
     names = _get(tables, "include") or []
@@ -113,8 +115,8 @@ def _with_includes(
         seen.append(path)
         if len(seen) > MAX_INCLUDES:
             raise ConfigError(f"include: {path} includes itself, or over {MAX_INCLUDES} files do")
-        included = _rebased(_read(path), Path(os.path.relpath(path.parent, folder)))
-        merged = _merged(merged, _with_includes(included, path.parent, folder, seen))
+        included = _rebased(_read(path), Path(os.path.relpath(path.parent, directory)))
+        merged = _merged(merged, _with_includes(included, path.parent, directory, seen))
     return _merged(merged, {key: v for key, v in tables.items() if key.lower() != "include"})
 
 

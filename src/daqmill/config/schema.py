@@ -72,14 +72,14 @@ class Build(Section):
 
 class Config(Components):
     output: ConfigPath = Field(Path("out"), validate_default=True)
-    """The folder that gets a folder for each run."""
+    """The directory that gets a directory for each run."""
     partition: Name = "main"
     """Keeps this builder's messages apart from those of others on the same broker."""
     transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
     """How payloads [travel between processes](../operating/running.md#transports)."""
     run_number: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """The [run number](../writing/components.md#the-run-number) that components get. By default,
-    the one that the data state, or else that of the run's folder."""
+    the one that the data state, or else that of the run's directory."""
     build: Build
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
         min_length=1, max_length=MAX_SOURCES
@@ -91,11 +91,11 @@ class Config(Components):
     default 1, but one `mapper` for each core, up to 4. With `tap` above 1, so many taps write
     files side by side; that number is fixed for a run."""
 
-    _folder: Path = PrivateAttr()
+    _directory: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
-        self._folder, self._given = context["folder"], context["given"]
+        self._directory, self._given = context["directory"], context["given"]
 
     @model_validator(mode="after")
     def _roles_need_numbers(self) -> Self:
@@ -125,9 +125,9 @@ class Config(Components):
         return self
 
     @property
-    def folder(self) -> Path:
+    def directory(self) -> Path:
         """What relative paths start from."""
-        return self._folder
+        return self._directory
 
     @property
     def given(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class TableMetadata:
     # The numbers among the parameters of the unfolder that made the events.
     unfolded_with: dict[str, float] = field(default_factory=dict)
     # These two may differ among the parts of a run that was resumed by a later daqmill.
-    # The lowest and highest run number that the data or the user stated; `run` is the folder's.
+    # The lowest and highest run number that the data or the user stated; `run` is the directory's.
     data_runs: list[int] = field(default_factory=list, compare=False)
     version: int = field(default=VERSION, compare=False)
 

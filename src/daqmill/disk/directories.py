@@ -11,11 +11,11 @@ from typing import IO
 from daqmill.errors import RunError
 
 
-def run_folder(output: Path, number: int) -> Path:
+def run_directory(output: Path, number: int) -> Path:
     return output / f"run-{number:06}"
 
 
-def state_folder(run: Path) -> Path:
+def state_directory(run: Path) -> Path:
     """What only an unfinished run needs."""
     return run / ".state"
 
@@ -24,7 +24,7 @@ def remove_state(run: Path) -> None:
     """After a run's end. One that was stopped part of the way through its files may go on."""
     with suppress(OSError, ValueError):
         if json.loads((run / "summary.json").read_bytes()).get("stopped_at") is None:
-            shutil.rmtree(state_folder(run), ignore_errors=True)
+            shutil.rmtree(state_directory(run), ignore_errors=True)
 
 
 def lock(path: Path, complaint: str, patience: float = 5) -> IO[bytes]:

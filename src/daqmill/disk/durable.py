@@ -11,7 +11,7 @@ _IOV_MAX = os.sysconf("SC_IOV_MAX")
 
 
 def sync_path(path: Path) -> None:
-    """Make a file's content, or a folder's names, durable."""
+    """Make a file's content, or a directory's names, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

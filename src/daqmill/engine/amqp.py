@@ -130,7 +130,7 @@ class _Session:
                     await self._outcomes.get()
 
 
-class Link:
+class BrokerConnection:
     """One thread does all its work: a message that changes threads costs more than pika does."""
 
     def __init__(

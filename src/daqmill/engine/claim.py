@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
-from daqmill.engine.amqp import Link
+from daqmill.engine.amqp import BrokerConnection
 from daqmill.errors import ConfigError, RunError
 
 # A controller that has just died may still hold its claim for a moment.
@@ -23,7 +23,9 @@ class Claim:
     def __init__(self, url: str, partition: str, sources: Sequence[str], new: bool) -> None:
         self._partition = partition
         queues = {f"daqmill:source:{name}": name for name in sources}
-        self._link = Link(url, {queue: [queue] for queue in queues}, self._answer, lambda _: None)
+        self._link = BrokerConnection(
+            url, {queue: [queue] for queue in queues}, self._answer, lambda _: None
+        )
         deadline = time.monotonic() + (_NEW_PATIENCE if new else _PATIENCE)
         while not self._link.connected.wait(0.05):
             if time.monotonic() > deadline:
@@ -55,7 +57,9 @@ class Claim:
 def _ask(url: str, queues: dict[str, str]) -> tuple[str, str] | None:
     """A source among these that has an owner, and its owner."""
     asker, answers = f"daqmill:asker:{secrets.token_hex(8)}", SimpleQueue[bytes]()
-    link = Link(url, {asker: [asker]}, lambda _, body: answers.put(body), lambda _: None)
+    link = BrokerConnection(
+        url, {asker: [asker]}, lambda _, body: answers.put(body), lambda _: None
+    )
     with closing(link), suppress(Empty):
         for queue in queues:
             link.publish(queue, [asker.encode()])

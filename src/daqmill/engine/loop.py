@@ -21,7 +21,7 @@ from daqmill.engine.service import (
     Message,
     Service,
     Signal,
-    Work,
+    Task,
 )
 
 _TICK = 0.05
@@ -58,7 +58,7 @@ class Engine:
         self._services = {service.address: service for service in services}
         self._bus, self._on_tick = bus, on_tick
         self._inbox: SimpleQueue[tuple[str, Event] | _Question | Exception] = SimpleQueue()
-        self._lanes: dict[tuple[str, str], SimpleQueue[Work]] = {}
+        self._lanes: dict[tuple[str, str], SimpleQueue[Task]] = {}
         self._exit = Exit()
 
     def signal(self, to: str, signal: Signal | Command) -> None:
@@ -104,7 +104,7 @@ class Engine:
             for instruction in self._services[address].handle(event, now):
                 if isinstance(instruction, Message):
                     self._send(instruction)
-                elif isinstance(instruction, Work):
+                elif isinstance(instruction, Task):
                     self._lane(address, instruction.lane).put(instruction)
                 else:
                     self._services.pop(address, None)
@@ -118,7 +118,7 @@ class Engine:
         if message.to not in self._services:
             self._bus.send(message)
 
-    def _lane(self, address: str, name: str) -> SimpleQueue[Work]:
+    def _lane(self, address: str, name: str) -> SimpleQueue[Task]:
         if (address, name) not in self._lanes:
             lane = self._lanes[address, name] = SimpleQueue()
             threading.Thread(
@@ -126,12 +126,12 @@ class Engine:
             ).start()
         return self._lanes[address, name]
 
-    def _work(self, address: str, lane: SimpleQueue[Work]) -> None:
+    def _work(self, address: str, lane: SimpleQueue[Task]) -> None:
         while True:
             self._inbox.put((address, perform(lane.get())))
 
 
-def perform(work: Work) -> Done:
+def perform(work: Task) -> Done:
     """Signals go to the main thread, so even a KeyboardInterrupt is an error of the work itself."""
     try:
         return Done(work, work.call())

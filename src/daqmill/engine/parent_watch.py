@@ -4,16 +4,16 @@ import os
 import threading
 
 
-class Lifeline:
+class ParentWatch:
     """A pipe whose only writer is the parent."""
 
     def __init__(self) -> None:
         self._read, self._write = os.pipe()
 
-    def hold(self) -> None:
+    def exit_with_parent(self) -> None:
         """Call this first in the child."""
         os.close(self._write)
-        threading.Thread(target=self._wait, name="lifeline", daemon=True).start()
+        threading.Thread(target=self._wait, name="parent_watch", daemon=True).start()
 
     def close(self) -> None:
         os.close(self._read)

@@ -16,7 +16,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from daqmill.config.schema import Config
-from daqmill.engine.amqp import Link
+from daqmill.engine.amqp import BrokerConnection
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
 from daqmill.engine.service import ALL, TAP, Message
@@ -61,7 +61,7 @@ class RabbitBus(Bus):
         # Only a queue keeps its order, so a sender has at most one unfinished payload in each.
         self._pieces: dict[tuple[str, str], tuple[bytes, list[memoryview]]] = {}
         self._complaints: set[str] = set()
-        self._links: set[Link] = set()
+        self._links: set[BrokerConnection] = set()
 
     @property
     def connected(self) -> bool:
@@ -71,7 +71,7 @@ class RabbitBus(Bus):
         self._deliver, self._fail = deliver, fail
         if self._port is not None:
             self._port.start(fail)
-        link = partial(Link, self._network.broker, receive=self._receive, fail=fail)
+        link = partial(BrokerConnection, self._network.broker, receive=self._receive, fail=fail)
         queues = {self._prefix + address: [self._prefix + address] for address in self._addresses}
         queues[self._prefix + self._addresses[0]].append(self._prefix + ALL)
         self._control = self._bulk = link(queues)

@@ -27,7 +27,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Work:
+class Task:
     """Anything that blocks or takes long. The work of one lane of a service is done in order."""
 
     lane: str
@@ -38,7 +38,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Done:
-    work: Work
+    task: Task
     result: Any = None
     error: BaseException | None = None
 
@@ -67,7 +67,7 @@ class Exit:
 
 
 Event: TypeAlias = Message | Done | Command | Signal
-Instruction: TypeAlias = Message | Work | Exit
+Instruction: TypeAlias = Message | Task | Exit
 
 
 class Service(Protocol):
@@ -85,7 +85,7 @@ class Closable(Protocol):
 
 
 @dataclass(eq=False)
-class Post:
+class Outbox:
     """Collects the instructions of one service for one run."""
 
     sender: str
@@ -98,13 +98,13 @@ class Post:
         self._instructions.append(Message(to, envelope, payload))
 
     def work(self, lane: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
-        self._instructions.append(Work(lane, call, then, self))
+        self._instructions.append(Task(lane, call, then, self))
 
     def exit(self, status: str = "", failure: str = "") -> None:
         self._instructions.append(Exit(status, failure))
 
     def owns(self, done: Done) -> bool:
-        return done.work.owner is self
+        return done.task.owner is self
 
     def extend(self, instructions: Iterable[Instruction]) -> None:
         self._instructions += instructions

@@ -38,7 +38,7 @@ class PodioSource(ReadySource):
     only_by: ClassVar[str] = "number"
 
     def input_files(self) -> list[Path]:
-        return files.find(self._folder, self.url)
+        return files.find(self._directory, self.url)
 
     @cached_property
     def _none(self) -> Rows:
@@ -53,7 +53,7 @@ class PodioSource(ReadySource):
         return self._none
 
     def run_numbers(self) -> dict[int, str]:
-        paths = reversed(files.find(self._folder, self.url))
+        paths = reversed(files.find(self._directory, self.url))
         return {number: path.name for path in paths for number in self._run_numbers_of(path)}
 
     def _run_numbers_of(self, path: Path) -> list[int]:

@@ -104,7 +104,7 @@ class Survey:
 
 
 def survey(names: list[str]) -> Survey:
-    """Each name is a file, a glob or a run folder.
+    """Each name is a file, a glob or a run directory.
 
     Files are parts of one source if a glob names them, or if they differ only in a number at the
     end of their names and do not start with the same keys.
@@ -193,7 +193,7 @@ def _pattern(paths: list[Path]) -> str:
             return str(paths[0].parent / pattern)
     raise ConfigError(
         f"{names[0]} and {names[1]} are parts of one source, but no glob matches only the "
-        "parts that were named; name all of them, or put these in a folder of their own"
+        "parts that were named; name all of them, or put these in a directory of their own"
     )
 
 

@@ -39,38 +39,40 @@ class RunSource(ReadySource):
     """Replays the events that an earlier run wrote as Parquet, Arrow or ROOT."""
 
     url: str
-    """A run folder, or some of its Parquet, Arrow or ROOT files."""
+    """A run directory, or some of its Parquet, Arrow or ROOT files."""
     output: Name | None = None
-    """Which output of the run folder, if it has several."""
+    """Which output of the run directory, if it has several."""
     verbatim: bool = False
     """Outputs get the recorded `entry`, `index`, `triggers` and parents, and not new ones."""
 
     def input_files(self) -> list[Path]:
-        folder = absolute(self.url, self._folder)
-        if not folder.is_dir():
-            return files.find(self._folder, self.url)
-        series = reading.Run(folder).series(self.output)
-        parts = {path: reading.part_of(path) for path in sorted(folder.iterdir())}
+        directory = absolute(self.url, self._directory)
+        if not directory.is_dir():
+            return files.find(self._directory, self.url)
+        series = reading.Run(directory).series(self.output)
+        parts = {path: reading.part_of(path) for path in sorted(directory.iterdir())}
         return [path for path, part in parts.items() if part and part[0] in series]
 
     @cached_property
     def _by_tap(self) -> list[list[_Part]]:
-        folder = absolute(self.url, self._folder)
-        if not folder.is_dir():
+        directory = absolute(self.url, self._directory)
+        if not directory.is_dir():
             by_tap = defaultdict(list)
-            for path in files.find(self._folder, self.url):
+            for path in files.find(self._directory, self.url):
                 series, _ = reading.part_of(path) or ("", 0)
                 by_tap[series.partition(".")[2]].append(_file(path))
             return list(by_tap.values())
-        if not reading.is_run(folder):
-            raise ConfigError(f"{folder}: not a run folder like out/run-000001; name one, or files")
-        run = reading.Run(folder)
+        if not reading.is_run(directory):
+            raise ConfigError(
+                f"{directory}: not a run directory like out/run-000001; name one, or files"
+            )
+        run = reading.Run(directory)
         name = run.output(self.output)
         if not run.table_format(name):
             format = run.outputs[name]["format"]
-            raise ConfigError(f'{folder}: read the files of {name!r} with format = "{format}"')
+            raise ConfigError(f'{directory}: read the files of {name!r} with format = "{format}"')
         if not any(map(run.parts, run.series(name))):
-            raise ConfigError(f"{folder}: has no file of output {name!r}")
+            raise ConfigError(f"{directory}: has no file of output {name!r}")
         return [[partial(run.part, s, number) for number in run.parts(s)] for s in run.series(name)]
 
     @cached_property

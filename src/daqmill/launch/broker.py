@@ -36,34 +36,34 @@ def _server() -> str:
 class LocalBroker:
     def __init__(self, settings: str = "") -> None:
         """`settings` are further lines for rabbitmq.conf."""
-        self._server, self._folder = _server(), Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
+        self._server, self._directory = _server(), Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
         (port, names, cluster), password = free_ports(3), secrets.token_hex(16)
         self.url = f"amqp://daqmill:{password}@127.0.0.1:{port}/"
-        (self._folder / "rabbitmq.conf").write_text(
+        (self._directory / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{port}\n"
             "distribution.listener.interface = 127.0.0.1\n"
             f"default_user = daqmill\ndefault_pass = {password}\n"
             f"{settings}\n"
         )
-        (self._folder / "plugins").write_text("[].\n")
+        (self._directory / "plugins").write_text("[].\n")
         # The settings of this host's own broker, in variables or in /etc, would override ours.
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("RABBITMQ_")}
         self.environment |= {
             "PATH": f"{Path(self._server).parent}{os.pathsep}{os.environ['PATH']}",
-            "HOME": str(self._folder),
+            "HOME": str(self._directory),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(names),
             "RABBITMQ_DIST_PORT": str(cluster),
             "RABBITMQ_NODENAME": "daqmill@localhost",
-            "RABBITMQ_CONFIG_FILE": str(self._folder / "rabbitmq.conf"),
-            "RABBITMQ_CONFIG_FILES": str(self._folder / "none.d"),
-            "RABBITMQ_CONF_ENV_FILE": str(self._folder / "none"),
-            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._folder / "none.config"),
-            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._folder / "plugins"),
-            "RABBITMQ_MNESIA_BASE": str(self._folder / "data"),
-            "RABBITMQ_PID_FILE": str(self._folder / "pid"),
+            "RABBITMQ_CONFIG_FILE": str(self._directory / "rabbitmq.conf"),
+            "RABBITMQ_CONFIG_FILES": str(self._directory / "none.d"),
+            "RABBITMQ_CONF_ENV_FILE": str(self._directory / "none"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._directory / "none.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._directory / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self._directory / "data"),
+            "RABBITMQ_PID_FILE": str(self._directory / "pid"),
             "RABBITMQ_LOGS": "-",
-            "RABBITMQ_LOG_BASE": str(self._folder),
+            "RABBITMQ_LOG_BASE": str(self._directory),
             # Idle schedulers otherwise spin, on cores that the services need.
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
         }
@@ -78,7 +78,7 @@ class LocalBroker:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     @property
     def alive(self) -> bool:
@@ -87,15 +87,15 @@ class LocalBroker:
     def start(self) -> None:
         """Returns when it takes connections. Nothing of an earlier start is kept."""
         self.kill()
-        shutil.rmtree(self._folder / "data", ignore_errors=True)
-        with (self._folder / "log").open("w") as log:
+        shutil.rmtree(self._directory / "data", ignore_errors=True)
+        with (self._directory / "log").open("w") as log:
             self._shell = subprocess.Popen(
-                ["sh", "-c", _SCRIPT, self._server, self._folder],
+                ["sh", "-c", _SCRIPT, self._server, self._directory],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 env=self.environment,
-                cwd=self._folder,
+                cwd=self._directory,
                 start_new_session=True,
             )
         deadline = time.monotonic() + _START_SECONDS
@@ -104,7 +104,7 @@ class LocalBroker:
                 connect(self.url).close()
                 return
             time.sleep(0.1)
-        lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        lines = (self._directory / "log").read_text(errors="replace").strip().splitlines()
         raise RunError("\n".join(["the local RabbitMQ does not start:", *lines[-10:]]))
 
     def signal(self, number: int) -> None:

@@ -22,7 +22,7 @@ from setproctitle import setproctitle
 from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
 from daqmill.engine.amqp import connect
-from daqmill.engine.parent_watch import Lifeline
+from daqmill.engine.parent_watch import ParentWatch
 from daqmill.engine.rabbit import Network
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.launch import roles
@@ -41,12 +41,12 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Child:
     """A forked call, whose result or error comes back as JSON."""
 
-    def __init__(self, title: str, call: Callable[[], Any], lifeline: Lifeline) -> None:
+    def __init__(self, title: str, call: Callable[[], Any], parent_watch: ParentWatch) -> None:
         self.title, self.call = title, call
         self._answers, answer = Pipe(duplex=False)
 
         def main() -> None:
-            lifeline.hold()
+            parent_watch.exit_with_parent()
             setproctitle(f"daqmill {title}")
             log_to_stderr(title.removeprefix("serve "))
             try:
@@ -86,9 +86,9 @@ class Child:
         self._answers.close()
 
 
-def checked(config: Config, lifeline: Lifeline) -> list[str]:
+def checked(config: Config, parent_watch: ParentWatch) -> list[str]:
     """The roles that the configuration needs. Raises ConfigError."""
-    child = Child("check", lambda: roles.needed(config, preflight.check(config)), lifeline)
+    child = Child("check", lambda: roles.needed(config, preflight.check(config)), parent_watch)
     try:
         import_module("pyarrow.compute")  # on the other core meanwhile, and not in the first slice
         needed: list[str] | None = child.result()

@@ -29,7 +29,7 @@ class LocalPrometheus:
         if rules and not rules.is_file():
             raise ConfigError(f"--rules: {rules} is not a file")
         self._program, self.address = program, f"{LOOPBACK}:{port}"
-        self._folder = config.output / f"{config.partition}.prometheus"
+        self._directory = config.output / f"{config.partition}.prometheus"
         job = {"job_name": "daqmill", "file_sd_configs": [{"files": [str(targets_file(config))]}]}
         self._settings = {
             "global": {"scrape_interval": "5s", "evaluation_interval": "5s"},
@@ -38,24 +38,24 @@ class LocalPrometheus:
         }
 
     def __enter__(self) -> Self:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / "prometheus.yml").write_text(json.dumps(self._settings))
-        with (self._folder / "log").open("w") as log:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        (self._directory / "prometheus.yml").write_text(json.dumps(self._settings))
+        with (self._directory / "log").open("w") as log:
             self._process = subprocess.Popen(
                 ["sh", "-c", _SCRIPT, self._program, f"--web.listen-address={self.address}"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                cwd=self._folder,
+                cwd=self._directory,
                 start_new_session=True,
             )
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            if "ready to receive" in (self._folder / "log").read_text(errors="replace"):
+            if "ready to receive" in (self._directory / "log").read_text(errors="replace"):
                 return self
             time.sleep(0.1)
         self.__exit__()
-        lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        lines = (self._directory / "log").read_text(errors="replace").strip().splitlines()
         raise RunError("\n".join(["Prometheus does not start:", *lines[-3:]]))
 
     def __exit__(self, *_: object) -> None:

@@ -11,11 +11,11 @@ from daqmill.config.schema import Config
 from daqmill.engine.service import Service
 from daqmill.errors import ConfigError, suggest
 from daqmill.services import atp, controller, seb, tap, worker
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 
 _MOST_MAPPERS_BY_DEFAULT = 4
 # The unfolder, the mapper and the folder are all plain workers.
-_SERVICES: dict[str, Callable[[Context], Service]] = {
+_SERVICES: dict[str, Callable[[ServiceContext], Service]] = {
     "controller": controller.create,
     "seb": seb.create,
     "atp": atp.create,
@@ -58,7 +58,7 @@ def may_run_components(names: list[str], config: Config) -> bool:
     return any(tables) and any(name.partition(":")[0] in ("all", *ROLES) for name in names)
 
 
-def create(role: str, shared: Context) -> Service:
+def create(role: str, shared: ServiceContext) -> Service:
     kind, _, name = role.partition(":")
     context = replace(shared, name=name or kind, replica=secrets.token_hex(4))
     return _SERVICES.get(kind, worker.create)(context)

@@ -27,12 +27,12 @@ def run(
     `daqmill run`. `settings` is `{"build.timeslice": "1 ms"}` or `["build.timeslice=1ms"]`.
     Raises ConfigError before a run is made, and RunError if it fails.
     """
-    folder, failure = take_run(load(config, as_text(settings)), broker, resume, lambda _: None)
+    directory, failure = take_run(load(config, as_text(settings)), broker, resume, lambda _: None)
     if failure:
-        raise RunError(f"{folder.name} failed: {failure}")
-    taken = Run(folder)
+        raise RunError(f"{directory.name} failed: {failure}")
+    taken = Run(directory)
     if taken.summary["status"] == "degraded":
-        log.warning("%s is degraded; its `summary` has the counts", folder.name)
+        log.warning("%s is degraded; its `summary` has the counts", directory.name)
     for warning in taken.summary["warnings"]:
-        log.warning("%s: %s", folder.name, warning)
+        log.warning("%s: %s", directory.name, warning)
     return taken

@@ -24,7 +24,7 @@ from daqmill.errors import ConfigError
 from daqmill.launch import roles
 from daqmill.monitor import report
 from daqmill.monitor.access import LOOPBACK, is_loopback
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 
 if TYPE_CHECKING:
     from daqmill.monitor.api import Scaler
@@ -55,7 +55,7 @@ def serve(
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
     claim = partial(Claim, network.broker, config.partition) if network else None
-    shared = Context(
+    shared = ServiceContext(
         config,
         plan,
         run=run,

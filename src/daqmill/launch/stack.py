@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
-from daqmill.engine.parent_watch import Lifeline
+from daqmill.engine.parent_watch import ParentWatch
 from daqmill.engine.rabbit import Network
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.background import findable
@@ -60,9 +60,9 @@ class _Member:
 
 class _Crew:
     def __init__(
-        self, config: Config, network: Network | None, lifeline: Lifeline, control: Http
+        self, config: Config, network: Network | None, parent_watch: ParentWatch, control: Http
     ) -> None:
-        self._config, self._network, self._lifeline = config, network, lifeline
+        self._config, self._network, self._lifeline = config, network, parent_watch
         self.controller = _Member("controller" if network else "all", control)
         self._members, self._orders = [self.controller], _Orders()
 
@@ -156,11 +156,11 @@ def keep_up(
     """Until Ctrl-C or SIGTERM, which first stop a run. `announce` is called once all is ready."""
     with ExitStack() as stack:
         stack.enter_context(findable(http.listener.getsockname()[1]))
-        lifeline = stack.enter_context(closing(Lifeline()))
-        needed = checked(config, lifeline)
+        parent_watch = stack.enter_context(closing(ParentWatch()))
+        needed = checked(config, parent_watch)
         local, network = stack.enter_context(networked(config, broker))
         stop = stack.enter_context(stop_on_signal())
-        crew = stack.enter_context(closing(_Crew(config, network, lifeline, http)))
+        crew = stack.enter_context(closing(_Crew(config, network, parent_watch, http)))
         crew.add(needed[1:] if network else [])
         lines = [f"partition {config.partition} is up", f"page: {http.page}"]
         if prometheus is not None:

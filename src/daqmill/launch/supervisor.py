@@ -14,8 +14,8 @@ from typing import Any
 
 from daqmill.components.sandbox.trials import cause_of_death
 from daqmill.config.schema import Config
-from daqmill.disk.directories import remove_state, run_folder
-from daqmill.engine.parent_watch import Lifeline
+from daqmill.disk.directories import remove_state, run_directory
+from daqmill.engine.parent_watch import ParentWatch
 from daqmill.engine.rabbit import Network
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.broker import LocalBroker
@@ -35,10 +35,10 @@ Progress = Callable[[dict[str, Any]], None]
 def take_run(
     config: Config, broker: str | None, resume: bool, progress: Progress
 ) -> tuple[Path, str]:
-    """Returns the run's folder, and why it failed if it did. `progress` gets summaries."""
+    """Returns the run's directory, and why it failed if it did. `progress` gets summaries."""
     with ExitStack() as stack:
-        lifeline = stack.enter_context(closing(Lifeline()))
-        needed = checked(config, lifeline)
+        parent_watch = stack.enter_context(closing(ParentWatch()))
+        needed = checked(config, parent_watch)
         local, network = stack.enter_context(networked(config, broker))
         with closing(Ledger(config.output)) as ledger:
             number = (ledger.reopen if resume else ledger.begin)(config).number
@@ -47,15 +47,15 @@ def take_run(
         stack.callback(_kill, children)
         for role in needed if broker else ["all"]:
             call = partial(_serve, role, config, network, number)
-            children.append(Child(f"serve {role}", call, lifeline))
-        folder = run_folder(config.output, number)
+            children.append(Child(f"serve {role}", call, parent_watch))
+        directory = run_directory(config.output, number)
         try:
-            failure = _supervise(children, folder, local, stop, lifeline, progress)
+            failure = _supervise(children, directory, local, stop, parent_watch, progress)
         except (ConfigError, RunError) as error:
             failure = str(error)
     if not failure:
-        remove_state(folder)
-    return folder, failure
+        remove_state(directory)
+    return directory, failure
 
 
 def _kill(children: list[Child]) -> None:
@@ -69,17 +69,17 @@ def _serve(role: str, config: Config, network: Network | None, run: int) -> dict
 
 def _supervise(
     children: list[Child],
-    folder: Path,
+    directory: Path,
     local: LocalBroker | None,
     stop: threading.Event,
-    lifeline: Lifeline,
+    parent_watch: ParentWatch,
     progress: Progress,
 ) -> str:
     """Until the controller, which is the first child, has ended the run."""
     deaths, key = [0] * len(children), None
     while True:
         ended = wait([child.fileno() for child in children], POLL)
-        if record := last_record(folder):
+        if record := last_record(directory):
             progress(record["summary"])
             deaths, key = deaths if key == record["key"] else [0] * len(children), record["key"]
         for index, child in enumerate(children):
@@ -95,7 +95,7 @@ def _supervise(
             if result is None:
                 log.warning("`%s` died (%s); restarting it", child.title, cause)
             child.kill()
-            children[index] = Child(child.title, child.call, lifeline)
+            children[index] = Child(child.title, child.call, parent_watch)
         if local is not None and not local.alive:
             log.warning("RabbitMQ died; restarting it")
             local.start()

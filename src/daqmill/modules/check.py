@@ -21,7 +21,9 @@ def check_modules(config: Config) -> dict[str, Code]:
             codes[f"sources.{name}"] = node.code
         elif (reference := module_of(str(getattr(source, "url", "")))) is not None:
             key = f"sources.{name}.url"
-            for module, node in wire(config.modules, config.folder, reference, key).nodes.items():
+            for module, node in wire(
+                config.modules, config.directory, reference, key
+            ).nodes.items():
                 codes[f"modules.{module}"] = node.code
                 if served.setdefault(module, name) != name:
                     raise ConfigError(

@@ -18,7 +18,7 @@ from daqmill.units import SECOND, picoseconds
 class Shared:
     """What the modules of one source have in common."""
 
-    folder: Path
+    directory: Path
     changed: threading.Condition = field(default_factory=threading.Condition)
     pool: Pool = field(default_factory=Pool)
     lost: int = 0
@@ -37,7 +37,7 @@ class Host:
     """Times are seconds, or text such as "10 ms"."""
 
     def __init__(self, name: str, shared: Shared, outputs: list[Queue], blocks: bool) -> None:
-        self.name, self.folder = name, shared.folder
+        self.name, self.directory = name, shared.directory
         self._shared, self._outputs, self._blocks = shared, outputs, blocks
         self._finished = False
         self.timers: list[Timer] = []

@@ -21,14 +21,14 @@ from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader
 from daqmill.sources.stream import WAIT_SECONDS, StreamReader, restart_gaps
 
 
-def graph_of(reference: str, given: Mapping[str, Any], folder: Path) -> Graph:
-    return wire(modules_in(given), folder, reference, "url")
+def graph_of(reference: str, given: Mapping[str, Any], directory: Path) -> Graph:
+    return wire(modules_in(given), directory, reference, "url")
 
 
 def read_bytes(
-    reference: str, given: Mapping[str, Any], folder: Path, decoder: Decoder, position: Any
+    reference: str, given: Mapping[str, Any], directory: Path, decoder: Decoder, position: Any
 ) -> Reader:
-    graph = graph_of(reference, given, folder)
+    graph = graph_of(reference, given, directory)
     running, where = Running(graph, _as_bytes), _where(graph)
     stream = StreamReader(_Link(running), where, decoder, False, position)
     return _Reader(running, where, stream.read, position, stream.finish)

@@ -26,7 +26,7 @@ class Running:
     """`prepare` checks and converts each item that is sent to the source."""
 
     def __init__(self, graph: Graph, prepare: Callable[[Any], Any]) -> None:
-        self._shared = shared = Shared(graph.folder)
+        self._shared = shared = Shared(graph.directory)
         self._queues = {
             Outlet(name, port): Queue(node.table.queue, shared.changed)
             for name, node in graph.nodes.items()

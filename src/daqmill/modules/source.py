@@ -60,9 +60,9 @@ class ModuleSource(Source):
 
     def graph(self, where: str) -> Graph:
         if self.use is None:
-            return graph_of(module_of(self.url or "") or "", self._tables, self._folder)
+            return graph_of(module_of(self.url or "") or "", self._tables, self._directory)
         table = Module.model_construct(None, use=self.use, **(self.model_extra or {}))
-        return lone(table, self._folder, where, type(self).model_fields)
+        return lone(table, self._directory, where, type(self).model_fields)
 
     def template(self) -> Rows:
         return Rows(np.empty(0, np.int64), np.empty(0, self._dtype))

@@ -38,8 +38,8 @@ def _rows(data: U8, ends: I64) -> Rows:
     return Rows(ends, data.view(np.dtype("V1")))
 
 
-def _source(folder: Path, **keys: Any) -> _Undecoded:
-    context = {"folder": folder, "by": "number"}
+def _source(directory: Path, **keys: Any) -> _Undecoded:
+    context = {"directory": directory, "by": "number"}
     return _Undecoded.model_validate({"format": "bytes", **keys}, context=context)
 
 
@@ -51,7 +51,7 @@ def read(
     reconnect: Annotated[bool, "Go on with the next connection, and report a gap."] = False,
 ) -> Iterator[Any]:
     """A module that sends the bytes of a stream, or gather lists with a piece for each datagram."""
-    source = _source(host.folder, url=url, listen=listen, reconnect=reconnect)
+    source = _source(host.directory, url=url, listen=listen, reconnect=reconnect)
     datagrams = source.address is not None and source.address.scheme == "udp"
     with closing(source.open()) as reader:
         heard, down = False, ""
@@ -71,9 +71,9 @@ def read(
                 return
 
 
-def check(folder: Path, where: str, values: dict[str, Any]) -> None:
+def check(directory: Path, where: str, values: dict[str, Any]) -> None:
     try:
-        _source(folder, **values).template()
+        _source(directory, **values).template()
     except ValidationError as error:
         raise ConfigError(describe(error, where)) from None
     except ConfigError as error:

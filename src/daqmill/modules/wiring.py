@@ -57,18 +57,18 @@ class Graph:
 
     nodes: dict[str, Node]
     outlet: Outlet  # what the source reads
-    folder: Path
+    directory: Path
 
 
-def lone(table: Module, folder: Path, where: str, reserved: Iterable[str]) -> Graph:
+def lone(table: Module, directory: Path, where: str, reserved: Iterable[str]) -> Graph:
     """The graph of a source that names its one module itself, among its `reserved` keys."""
-    node, name = _node(table, folder, where, reserved), table.use.rpartition(":")[2]
+    node, name = _node(table, directory, where, reserved), table.use.rpartition(":")[2]
     if node.inputs or len(node.outputs) != 1:
         raise ConfigError(f"{where}.use: needs one output and no input; wire others in [modules]")
-    return Graph({name: node}, Outlet(name, node.outputs[0]), folder)
+    return Graph({name: node}, Outlet(name, node.outputs[0]), directory)
 
 
-def wire(tables: Mapping[str, Module], folder: Path, reference: str, where: str) -> Graph:
+def wire(tables: Mapping[str, Module], directory: Path, reference: str, where: str) -> Graph:
     """The graph of the source whose `url`, at key `where`, has `reference` after module://."""
     linked = {
         name: {ref.partition(".")[0] for ref in t.inputs.values()} for name, t in tables.items()
@@ -77,7 +77,7 @@ def wire(tables: Mapping[str, Module], folder: Path, reference: str, where: str)
     while more := {n for a, b in linked.items() if names & {a, *b} for n in (a, *b)} - names:
         names |= more
     nodes = {
-        name: _node(table, folder, f"modules.{name}", Module.model_fields)
+        name: _node(table, directory, f"modules.{name}", Module.model_fields)
         for name, table in tables.items()
         if name in names
     }
@@ -94,11 +94,11 @@ def wire(tables: Mapping[str, Module], folder: Path, reference: str, where: str)
         TopologicalSorter({name: linked[name] for name in nodes}).prepare()
     except CycleError as error:
         raise ConfigError(f"modules: {' -> '.join(error.args[1])} is a circle") from None
-    return Graph(nodes, outlet, folder)
+    return Graph(nodes, outlet, directory)
 
 
-def _node(table: Module, folder: Path, where: str, reserved: Iterable[str]) -> Node:
-    target, given = find(table.use, folder, where), table.model_extra or {}
+def _node(table: Module, directory: Path, where: str, reserved: Iterable[str]) -> Node:
+    target, given = find(table.use, directory, where), table.model_extra or {}
     if inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target):
         raise ConfigError(f"{where}.use: an asynchronous module is a class with callbacks")
     try:
@@ -115,13 +115,13 @@ def _node(table: Module, folder: Path, where: str, reserved: Iterable[str]) -> N
             )
     for name in set(settable).intersection(reserved):
         raise ConfigError(f"{where}.use: its parameter {name!r} is a key of this table; rename it")
-    node = Node(table, bind(target, "resource", given, folder, where, reserved), arguments)
+    node = Node(table, bind(target, "resource", given, directory, where, reserved), arguments)
     if node.generator and YIELDED in arguments:
         raise ConfigError(f"{where}.use: {YIELDED!r} is the port of what it yields; rename yours")
     if not node.synchronous:
         _check_callbacks(target, node, where)
     if target is transport.read:
-        transport.check(folder, where, node.code.values)
+        transport.check(directory, where, node.code.values)
     return node
 
 

@@ -19,7 +19,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def private_file(port: int, kind: str) -> Path:
-    """A file about the controller on `port` of this host, in a folder that only the user reads."""
+    """A file about the controller on `port` of this host, in a directory private to the user."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return state / "daqmill" / f"{os.uname().nodename}-{port}.{kind}"
 

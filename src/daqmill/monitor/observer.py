@@ -15,7 +15,7 @@ from daqmill.engine.service import CONTROLLER, TAP
 from daqmill.monitor import problems
 from daqmill.runs.formatting import ACTIVE, main_counts
 from daqmill.runs.ledger import Ledger
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
 from daqmill.units import SECOND
 
@@ -35,10 +35,10 @@ class Look:
 
 
 class Observer:
-    def __init__(self, engine: Engine, bus: Bus, context: Context) -> None:
+    def __init__(self, engine: Engine, bus: Bus, context: ServiceContext) -> None:
         self._engine, self._bus, self.context = engine, bus, context
         self._past: deque[tuple[float, dict[tuple[str, str], float]]] = deque(maxlen=_WINDOW)
-        self._log = problems.Log()
+        self._log = problems.ProblemLog()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._run: int | None = None
         self._began = self._listening_since = self._caught_up_at = time.monotonic()

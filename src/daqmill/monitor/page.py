@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, JSONResponse
 
-from daqmill.disk.directories import run_folder
+from daqmill.disk.directories import run_directory
 from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.monitor.observer import Look, Observer
@@ -54,7 +54,7 @@ class Page:
         router.add_api_route(f"/{name}", lambda: Response(text, 200, headers, kind))
 
     def _report(self, run: int) -> Response:
-        path = run_folder(self._config.output, min(run, 10**9)) / report.NAME
+        path = run_directory(self._config.output, min(run, 10**9)) / report.NAME
         if path.is_file():
             return FileResponse(path)
         return JSONResponse({"detail": "the controller does not see this run's report"}, 404)
@@ -116,7 +116,7 @@ class Page:
         rows = []
         for entry in reversed(self._observer.runs(_RUNS_SHOWN)):
             number, status = entry["run"], entry["status"]
-            seen = (run_folder(self._config.output, number) / report.NAME).exists()
+            seen = (run_directory(self._config.output, number) / report.NAME).exists()
             link = tag("a", "report", href=f"api/runs/{number}/report", target="_blank")
             rows.append(
                 (

@@ -64,7 +64,7 @@ def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "disk", f"The output's disk is nearly full: {si(disk['free'], 'B')} are free."
 
 
-class Log:
+class ProblemLog:
     def __init__(self) -> None:
         self._open: dict[str, dict[str, Any]] = {}
         self._closed: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)

@@ -26,7 +26,7 @@ from daqmill.monitor import access, api, metrics
 from daqmill.monitor.api import Scaler
 from daqmill.monitor.observer import PATIENCE, Observer
 from daqmill.monitor.page import Page
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 
 MAX_BODY_BYTES = 64_000
 
@@ -79,7 +79,7 @@ def listen(address: str, controls: bool) -> Http:
 
 @contextmanager
 def serving(
-    http: Http, engine: Engine, bus: Bus, context: Context, scaler: Scaler | None
+    http: Http, engine: Engine, bus: Bus, context: ServiceContext, scaler: Scaler | None
 ) -> Iterator[None]:
     """On a thread of its own. It only ever asks the engine, so a slow client delays no data."""
     app = FastAPI(openapi_url=None)

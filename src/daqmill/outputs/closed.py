@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from daqmill.disk.directories import state_folder
+from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 
@@ -20,7 +20,7 @@ def note_closed(path: Path, content: Path | None = None) -> None:
     with (content or path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         checksum = _checksum_of_ends(file, size)
-    state_folder(path.parent).mkdir(exist_ok=True)
+    state_directory(path.parent).mkdir(exist_ok=True)
     write_whole(_note(path), f"{size} {checksum}\n".encode())
 
 
@@ -46,7 +46,7 @@ def check_closed(path: Path, may_be_longer: bool = False) -> bool:
 
 
 def _note(path: Path) -> Path:
-    return state_folder(path.parent) / f"{path.name}.closed-v1"
+    return state_directory(path.parent) / f"{path.name}.closed-v1"
 
 
 def _checksum_of_ends(file: BinaryIO, size: int) -> int:

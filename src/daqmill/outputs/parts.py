@@ -86,8 +86,8 @@ class FileOutput(Output):
         return Parts(name, self, collections, run, state)
 
 
-def part_path(folder: Path, name: str, number: int, suffix: str) -> Path:
-    return folder / f"{name}-{number:04}.{suffix}"
+def part_path(directory: Path, name: str, number: int, suffix: str) -> Path:
+    return directory / f"{name}-{number:04}.{suffix}"
 
 
 def growing(path: Path) -> Path:
@@ -115,7 +115,7 @@ class Parts:
         self, name: str, output: FileOutput, collections: list[str], run: RunInfo, state: Any
     ) -> None:
         self._name, self._output, self._collections = name, output, collections
-        self._folder, self._triggers = run.folder, run.triggers
+        self._directory, self._triggers = run.directory, run.triggers
         self._encoder = output.encoder(collections, run)
         self._suffix = self._encoder.suffix + ".gz" * output.gzipped
         self._part = self._synced = Part(**state["part"]) if state else Part()
@@ -126,7 +126,7 @@ class Parts:
         self._sealing: list[Future[None]] = []
 
         self._check_parts(range(self._part.number))
-        for path in self._folder.glob(f"{name}-*.{self._suffix}.part"):
+        for path in self._directory.glob(f"{name}-*.{self._suffix}.part"):
             digits = path.name[len(name) + 1 :].partition(".")[0]
             if digits.isdigit() and int(digits) >= self._part.number + bool(self._part.size):
                 path.unlink()
@@ -207,7 +207,7 @@ class Parts:
         return pieces, content
 
     def _path(self, number: int) -> Path:
-        return part_path(self._folder, self._name, number, self._suffix)
+        return part_path(self._directory, self._name, number, self._suffix)
 
     def _check_parts(self, numbers: Iterable[int]) -> None:
         """A part may be sealed at any moment, so its growing name is tried first."""

@@ -45,7 +45,7 @@ class RunInfo:
     """The run that a sink belongs to."""
 
     number: int
-    folder: Path
+    directory: Path
     started: float  # Unix time
     sources: Mapping[str, Source]
     triggers: list[str]  # in the order of their bits

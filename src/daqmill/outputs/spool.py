@@ -129,9 +129,9 @@ class _Spooler(Encoder):
     def _check(self, schema: pa.Schema) -> None:
         """Fail on the first slice that the format cannot hold, and not hours later."""
         if schema != self._schema:
-            with TemporaryDirectory() as folder:
+            with TemporaryDirectory() as directory:
                 try:
-                    self._output.write_file(Path(folder, "trial"), schema, ())
+                    self._output.write_file(Path(directory, "trial"), schema, ())
                 except (TypeError, pa.ArrowException) as error:
                     raise RunError(
                         f"{self._output.format} cannot hold a collection: {error}"

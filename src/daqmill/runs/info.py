@@ -7,9 +7,9 @@ from daqmill.config.schema import Config
 from daqmill.outputs.sink import RunInfo
 
 
-def run_info(config: Config, number: int, folder: Path, started: float) -> RunInfo:
+def run_info(config: Config, number: int, directory: Path, started: float) -> RunInfo:
     build, triggers = config.build, list(config.triggers)
     origin = run_origin(config)
     return RunInfo(
-        number, folder, started, config.sources, triggers, build.by, build.timeslice, origin
+        number, directory, started, config.sources, triggers, build.by, build.timeslice, origin
     )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from daqmill.disk.directories import state_folder
+from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError, refuse_newer
 
@@ -45,8 +45,8 @@ class InputFiles:
     `sources` is how many sources the run has. A thread adds checksums until this is closed.
     """
 
-    def __init__(self, paths: list[Path], folder: Path, sources: int) -> None:
-        self._record = folder / NAME
+    def __init__(self, paths: list[Path], directory: Path, sources: int) -> None:
+        self._record = directory / NAME
         self._step_bytes, self._time_share = _STEP_BYTES // sources, _TIME_SHARE / sources
         self._stamps = {path: Stamp.of(path) for path in paths}
         self._checksums = self._compare() if self._record.exists() else {}
@@ -122,8 +122,8 @@ class InputFiles:
 
 
 def recorded_stamps(run: Path) -> dict[Path, Stamp]:
-    """Those of all SEBs that keep their state in this run folder."""
-    records = state_folder(run).glob(f"*/{NAME}")
+    """Those of all SEBs that keep their state in this run directory."""
+    records = state_directory(run).glob(f"*/{NAME}")
     return {path: stamp for record in records for path, stamp in _load(record)[0].items()}
 
 

@@ -41,15 +41,15 @@ def _last(path: Path) -> tuple[Any, bytes, int]:
     return None, b"", 0
 
 
-def last_record(folder: Path) -> dict[str, Any] | None:
-    """What was last committed in a run folder. It takes no lock and changes nothing."""
-    record: dict[str, Any] | None = _last(folder / NAME)[0]
+def last_record(directory: Path) -> dict[str, Any] | None:
+    """What was last committed in a run directory. It takes no lock and changes nothing."""
+    record: dict[str, Any] | None = _last(directory / NAME)[0]
     return record
 
 
-def reopen_stopped(folder: Path) -> bool:
+def reopen_stopped(directory: Path) -> bool:
     """Let a run that was told to stop go on. Returns False if its input has no rest to read."""
-    with closing(Journal(folder)) as journal:
+    with closing(Journal(directory)) as journal:
         if (last := journal.last) is None or last["key"] < END:
             return True
         if (key := last["totals"].get("stopped_at")) is not None:
@@ -58,15 +58,15 @@ def reopen_stopped(folder: Path) -> bool:
 
 
 class Journal:
-    """The log of a run folder, with one owner at a time. `last` is its last record, or None.
+    """The log of a run directory, with one owner at a time. `last` is its last record, or None.
 
     Opening waits `patience` seconds for an earlier owner to die, and cuts off a torn tail.
     """
 
-    def __init__(self, folder: Path, patience: float = 5) -> None:
-        self._path = folder / NAME
+    def __init__(self, directory: Path, patience: float = 5) -> None:
+        self._path = directory / NAME
         # A file of its own, since compaction replaces the journal.
-        self._lock = lock(folder / ".journal.lock", "another tap is writing this run", patience)
+        self._lock = lock(directory / ".journal.lock", "another tap is writing this run", patience)
         self.last: dict[str, Any] | None
         try:
             self.last, self._line, size = _last(self._path)

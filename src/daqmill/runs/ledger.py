@@ -1,4 +1,4 @@
-"""The runs of an output folder, and the cuts of those that are unfinished."""
+"""The runs of an output directory, and the cuts of those that are unfinished."""
 
 import json
 import sqlite3
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from daqmill.config.schema import Config
-from daqmill.disk.directories import lock, run_folder, state_folder
+from daqmill.disk.directories import lock, run_directory, state_directory
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END
 from daqmill.runs.journal import reopen_stopped
@@ -100,14 +100,14 @@ class Ledger:
                 self._db.execute(statement)
 
     def begin(self, config: Config, terms: str | None = None) -> Entry:
-        """A new run, with a folder that no run has had."""
+        """A new run, with a directory that no run has had."""
         with self._transaction():
             number, started = self._db.execute(
                 "SELECT coalesce(max(number), 0), coalesce(max(started), 0) FROM runs"
             ).fetchone()
             digits = (path.name.removeprefix("run-") for path in self._output.glob("run-*"))
             number = 1 + max([number, *(int(text) for text in digits if text.isdecimal())])
-            run_folder(self._output, number).mkdir()
+            run_directory(self._output, number).mkdir()
             self._db.execute(
                 "INSERT INTO runs (number, partition, started, configuration, status, terms)"
                 " VALUES (?, ?, ?, ?, ?, ?)",
@@ -141,12 +141,12 @@ class Ledger:
 
     def _is_unfinished(self, run: Entry) -> bool:
         stopped = run.status == "degraded" and run.end is not None
-        state = state_folder(run_folder(self._output, run.number))
+        state = state_directory(run_directory(self._output, run.number))
         return run.status in (RUNNING, "failed") or (stopped and state.exists())
 
     def _take_back_stop(self, run: Entry) -> None:
         """The journal goes first: if this is interrupted, the ledger still has the run stopped."""
-        if not run.draining or not reopen_stopped(run_folder(self._output, run.number)):
+        if not run.draining or not reopen_stopped(run_directory(self._output, run.number)):
             return
         with self._transaction():
             self._db.execute("DELETE FROM cuts WHERE run = ? AND start = end", (run.number,))

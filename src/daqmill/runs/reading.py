@@ -1,4 +1,4 @@
-"""A run folder, as `daqmill.open` gives it."""
+"""A run directory, as `daqmill.open` gives it."""
 
 import json
 import re
@@ -27,23 +27,23 @@ HISTOGRAMS = "histograms.root"
 _PART = re.compile(r"([\w-]+(?:\.\d+)?)-(\d{4,})\.[a-z].*")
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / SUMMARY).is_file() or (folder / journal.NAME).is_file()
+def is_run(directory: Path) -> bool:
+    return (directory / SUMMARY).is_file() or (directory / journal.NAME).is_file()
 
 
 def open(path: str | PathLike[str]) -> "Run":
-    """The run in a run folder, or the latest one in an output folder."""
-    folder = Path(path).expanduser().absolute()
-    if is_run(folder):
-        return Run(folder)
-    if folder.is_file():
+    """The run in a run directory, or the latest one in an output directory."""
+    directory = Path(path).expanduser().absolute()
+    if is_run(directory):
+        return Run(directory)
+    if directory.is_file():
         raise ConfigError(
-            f"{folder}: is a file; name its run folder, or read it with uproot or pyarrow"
+            f"{directory}: is a file; name its run directory, or read it with uproot or pyarrow"
         )
-    runs = [run for run in folder.glob("run-*") if run.name[4:].isdigit()]
+    runs = [run for run in directory.glob("run-*") if run.name[4:].isdigit()]
     if not runs:
-        why = "holds no run" if folder.is_dir() else "no such folder"
-        raise ConfigError(f"{folder}: {why}; name a folder such as out or out/run-000001")
+        why = "holds no run" if directory.is_dir() else "no such directory"
+        raise ConfigError(f"{directory}: {why}; name a directory such as out or out/run-000001")
     return Run(max(runs, key=lambda run: int(run.name[4:])))
 
 
@@ -53,10 +53,10 @@ def part_of(path: Path) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
-def read_histograms(folder: Path) -> dict[str, Any]:
+def read_histograms(directory: Path) -> dict[str, Any]:
     import uproot
 
-    with (folder / HISTOGRAMS).open("rb") as stream, uproot.open(stream) as file:
+    with (directory / HISTOGRAMS).open("rb") as stream, uproot.open(stream) as file:
         return {name: histogram.to_hist() for name, histogram in file.items(cycle=False)}
 
 
@@ -67,12 +67,12 @@ class Run:
     there is only one, one called `events`, or only one at the level `event`.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        ended = (folder / SUMMARY).exists()
-        record = journal.last_record(folder)
+    def __init__(self, directory: Path) -> None:
+        self.folder = directory
+        ended = (directory / SUMMARY).exists()
+        record = journal.last_record(directory)
         if not (record or ended):
-            raise RunError(f"{folder}: this run has committed nothing yet")
+            raise RunError(f"{directory}: this run has committed nothing yet")
         self._sinks: dict[str, Any] | None = record["sinks"] if record else None
         self.summary: dict[str, Any] = record["summary"] if record and not ended else self._ended()
 

@@ -92,8 +92,8 @@ class AsideFile:
 
     def __init__(self, run: RunInfo, state: Any) -> None:
         state = {"size": 0, "bulk_size": 0} | (state or {})  # version 1 had no binary file
-        self._lines = _FileOnDemand(run.folder / NAME, state["size"])
-        self._bulk = _FileOnDemand(bulk_path(run.folder / NAME), state["bulk_size"])
+        self._lines = _FileOnDemand(run.directory / NAME, state["size"])
+        self._bulk = _FileOnDemand(bulk_path(run.directory / NAME), state["bulk_size"])
 
     def prepare(self, batch: Batch) -> list[_Line]:
         return [line for aside in batch.asides for line in _lines(aside)]

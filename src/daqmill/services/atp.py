@@ -7,22 +7,22 @@ from typing import Any
 
 from daqmill.building.assemble import assemble
 from daqmill.components.model.run_number import RunNumbers
-from daqmill.engine.service import CONTROLLER, Post, Service
+from daqmill.engine.service import CONTROLLER, Outbox, Service
 from daqmill.services import worker
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel, Part
+from daqmill.wire.payloads import SliceContents, SourceRows
 
 # With no part for this many seconds, one may be lost: the controller is left to try again.
 _PATIENCE = 0.8
 
 
 @dataclass
-class _Gathering:
-    piece: pb.Slice
+class _PartialSlice:
+    slice_: pb.Slice
     heard: float
-    parts: dict[str, dict[int, Part]]
+    parts: dict[str, dict[int, SourceRows]]
     counts: dict[str, int] = field(default_factory=dict)
 
     def whole(self) -> bool:
@@ -32,11 +32,11 @@ class _Gathering:
 
 
 class Atp(worker.Worker):
-    def __init__(self, context: Context, post: Post) -> None:
-        super().__init__(context, post)
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        super().__init__(context, outbox)
         self._sebs = [seb_of(name) for name in context.config.sources]
-        self._gatherings: dict[int, _Gathering] = {}
-        self._run_numbers = RunNumbers(context.config, post.run.number)
+        self._gatherings: dict[int, _PartialSlice] = {}
+        self._run_numbers = RunNumbers(context.config, outbox.run.number)
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
@@ -51,45 +51,45 @@ class Atp(worker.Worker):
                 for start in [start for start in self._gatherings if start < self.committed]:
                     del self._gatherings[start]
 
-    def _request(self, piece: pb.Slice) -> None:
-        earlier = self._gatherings.get(piece.start)
-        if piece.start >= self.committed and not (earlier and earlier.piece == piece):
-            parts: dict[str, dict[int, Part]] = {seb: {} for seb in self._sebs}
-            self._gatherings[piece.start] = _Gathering(piece, self.post.now, parts)
-        if piece.start >= self.committed:
+    def _request(self, slice_: pb.Slice) -> None:
+        earlier = self._gatherings.get(slice_.start)
+        if slice_.start >= self.committed and not (earlier and earlier.slice_ == slice_):
+            parts: dict[str, dict[int, SourceRows]] = {seb: {} for seb in self._sebs}
+            self._gatherings[slice_.start] = _PartialSlice(slice_, self.outbox.now, parts)
+        if slice_.start >= self.committed:
             for seb in self._sebs:
-                self.post.send(seb, data_request=pb.DataRequest(slice=piece))
+                self.outbox.send(seb, data_request=pb.DataRequest(slice=slice_))
 
-    def _gather(self, seb: str, data: pb.Data | pb.LastData, part: Part) -> None:
-        piece = data.slice
-        gathering = self._gatherings.get(piece.start)
-        if gathering is None or gathering.piece != piece:
+    def _gather(self, seb: str, data: pb.Data | pb.LastData, part: SourceRows) -> None:
+        slice_ = data.slice
+        gathering = self._gatherings.get(slice_.start)
+        if gathering is None or gathering.slice_ != slice_:
             return
         if isinstance(data, pb.LastData):
             if data.freed:
-                del self._gatherings[piece.start]
+                del self._gatherings[slice_.start]
                 return
             gathering.counts[seb] = data.part + 1
-        gathering.parts[seb][data.part], gathering.heard = part, self.post.now
+        gathering.parts[seb][data.part], gathering.heard = part, self.outbox.now
         if gathering.whole():
-            del self._gatherings[piece.start]
+            del self._gatherings[slice_.start]
             shares = [[parts[i] for i in sorted(parts)] for parts in gathering.parts.values()]
-            self.process(piece, 0, partial(self._build, piece, shares))
+            self.process(slice_, 0, partial(self._build, slice_, shares))
 
-    def _build(self, piece: pb.Slice, shares: list[list[Part]]) -> Parcel:
+    def _build(self, slice_: pb.Slice, shares: list[list[SourceRows]]) -> SliceContents:
         config, run = self.context.config, None
         if self.context.plan.sees_run:
-            rows = ([rows for part in parts for rows in part.runs] for parts in shares)
+            rows = ([rows for part in parts for rows in part.blocks] for parts in shares)
             run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
-        return assemble(config, run, piece.start, piece.end, shares)
+        return assemble(config, run, slice_.start, slice_.end, shares)
 
-    def passed_on(self, piece: pb.Slice) -> None:
-        self.post.send(CONTROLLER, reply=pb.Reply(slice=piece))
+    def passed_on(self, slice_: pb.Slice) -> None:
+        self.outbox.send(CONTROLLER, reply=pb.Reply(slice=slice_))
 
     def holds(self) -> Iterable[int]:
-        since = self.post.now - _PATIENCE
+        since = self.outbox.now - _PATIENCE
         return [*super().holds(), *(at for at, g in self._gatherings.items() if g.heard > since)]
 
 
-def create(context: Context) -> Service:
+def create(context: ServiceContext) -> Service:
     return worker.create(context, Atp)

@@ -14,7 +14,7 @@ from daqmill.wire.messages_pb2 import Terms
 
 
 @dataclass(frozen=True)
-class Context:
+class ServiceContext:
     """What the `create` function of a service gets."""
 
     config: Config

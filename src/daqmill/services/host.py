@@ -13,19 +13,19 @@ from daqmill.engine.service import (
     Event,
     Instruction,
     Message,
-    Post,
+    Outbox,
     Signal,
     ignore,
 )
 from daqmill.errors import explain
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import BEAT
-from daqmill.services.run_options import agreed
+from daqmill.services.run_options import apply_run_options
 from daqmill.wire.messages_pb2 import Envelope, Heartbeat, Run, State
 
 
-class Duty:
-    """A service's part in one run. It gives its instructions to the Post that it was made with."""
+class RunHandler:
+    """What a service does in one run. It puts its instructions into the outbox it was given."""
 
     pool = ""  # set while it takes new slices
 
@@ -52,76 +52,83 @@ class Duty:
         then(None)
 
 
-class Follower:
+class ServiceHost:
     def __init__(
-        self, address: str, context: Context, begin: Callable[[Context, Post], Duty]
+        self,
+        address: str,
+        context: ServiceContext,
+        begin: Callable[[ServiceContext, Outbox], RunHandler],
     ) -> None:
         self.address, self._context, self._begin = address, context, begin
-        self._post, self._duty, self._idle = Post(address), Duty(), True
+        self._outbox, self._handler, self._idle = Outbox(address), RunHandler(), True
         self._failure = self._beat_pool = ""
         self._next_beat = 0.0
         self._leaving = self._closed = False
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
-        self._post.now = now
+        self._outbox.now = now
         if isinstance(event, Message) and event.failure:
-            if event.envelope.run == self._post.run and not self._idle:
+            if event.envelope.run == self._outbox.run and not self._idle:
                 self._fail(event.failure)
         elif isinstance(event, Message) and not self._closed:
             self._receive(event.envelope, event.payload)
-        elif isinstance(event, Done) and self._post.owns(event):
+        elif isinstance(event, Done) and self._outbox.owns(event):
             self._done(event)
         elif event is Signal.LEAVE:
             self._leaving = True
         if not self._closed:
-            if self._leaving and (self._failure or self._duty.leave()):
+            if self._leaving and (self._failure or self._handler.leave()):
                 self._close()
-            if now >= self._next_beat or self._duty.pool != self._beat_pool:
+            if now >= self._next_beat or self._handler.pool != self._beat_pool:
                 self._beat()
-        return self._post.collect()
+        return self._outbox.collect()
 
     def status(self) -> dict[str, Any]:
-        return {"run": self._post.run.number, "idle": self._idle, "gauges": self._duty.measure()}
+        return {
+            "run": self._outbox.run.number,
+            "idle": self._idle,
+            "gauges": self._handler.measure(),
+        }
 
     def _receive(self, envelope: Envelope, payload: Any) -> None:
         state = envelope.state
-        later = envelope.HasField("state") and envelope.run.started > self._post.run.started
+        later = envelope.HasField("state") and envelope.run.started > self._outbox.run.started
         if later and state.phase != State.ENDED:
-            self._turn(envelope.run, idle=False)
+            self._change_run(envelope.run, idle=False)
             if state.HasField("terms"):
-                call = partial(agreed, self._context.config, state.terms)
-                self._post.work("terms", call, partial(self._agreed, envelope))
+                call = partial(apply_run_options, self._context.config, state.terms)
+                self._outbox.work("terms", call, partial(self._options_applied, envelope))
                 return
-            self._duty = self._begin(self._context, self._post)
-        if self._idle or envelope.run != self._post.run:
+            self._handler = self._begin(self._context, self._outbox)
+        if self._idle or envelope.run != self._outbox.run:
             return
         if state.phase == State.ENDED and self._context.waits:
-            self._turn(envelope.run, idle=True)
+            self._change_run(envelope.run, idle=True)
         elif state.phase == State.ENDED:
             self._close()
         elif envelope.HasField("state") or not self._failure:
-            self._duty.receive(envelope, payload)
+            self._handler.receive(envelope, payload)
 
-    def _turn(self, run: Run, idle: bool) -> None:
-        """Close the duty. With a new Post, the results of its work are ignored."""
-        self._duty.close(ignore)
-        closing, self._post = self._post.collect(), Post(self.address, run, self._post.now)
-        self._post.extend(closing)
-        self._duty, self._idle, self._failure, self._next_beat = Duty(), idle, "", 0.0
+    def _change_run(self, run: Run, idle: bool) -> None:
+        """Close the duty. With a new Outbox, the results of its work are ignored."""
+        self._handler.close(ignore)
+        closing, self._outbox = self._outbox.collect(), Outbox(self.address, run, self._outbox.now)
+        self._outbox.extend(closing)
+        self._handler, self._idle, self._failure, self._next_beat = RunHandler(), idle, "", 0.0
 
-    def _agreed(self, first: Envelope, found: tuple[Config, Plan]) -> None:
+    def _options_applied(self, first: Envelope, found: tuple[Config, Plan]) -> None:
         if not self._closed:
             context = replace(
                 self._context, config=found[0], plan=found[1], terms=first.state.terms
             )
-            self._duty = self._begin(context, self._post)
-            self._duty.receive(first, None)
+            self._handler = self._begin(context, self._outbox)
+            self._handler.receive(first, None)
 
     def _done(self, done: Done) -> None:
         if done.error is None:
-            done.work.then(done.result)
+            done.task.then(done.result)
         elif self._closed:
-            self._post.exit()
+            self._outbox.exit()
         else:
             self._fail(explain(done.error))
 
@@ -131,17 +138,17 @@ class Follower:
 
     def _close(self) -> None:
         self._closed = True
-        self._duty.close(lambda _: self._post.exit())
+        self._handler.close(lambda _: self._outbox.exit())
 
     def _beat(self) -> None:
-        duty = self._duty
-        self._next_beat, self._beat_pool = self._post.now + BEAT, duty.pool
-        duty.beat()
+        handler = self._handler
+        self._next_beat, self._beat_pool = self._outbox.now + BEAT, handler.pool
+        handler.beat()
         beat = Heartbeat(
-            pool=duty.pool,
-            holds=duty.holds(),
+            pool=handler.pool,
+            holds=handler.holds(),
             failure=self._failure,
             idle=self._idle,
-            gauges=duty.measure(),
+            gauges=handler.measure(),
         )
-        self._post.send(CONTROLLER, heartbeat=beat)
+        self._outbox.send(CONTROLLER, heartbeat=beat)

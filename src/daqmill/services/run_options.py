@@ -22,11 +22,11 @@ _SETTABLE = re.compile(
     r"|build\.(timeslice|slice_size)|run_number",
     re.IGNORECASE,
 )
-# Numbers, quantities and words, alone or in lists. None of these can name a folder.
+# Numbers, quantities and words, alone or in lists. None of these can name a directory.
 _PLAIN = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
 
 
-def agreed(config: Config, terms: Terms) -> tuple[Config, Plan]:
+def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
     """The configuration and plan of a run on these terms. Raises ConfigError."""
     if len(terms.SerializeToString()) > 4 * MAX_TEXT or len(terms.comment) > MAX_TEXT:
         raise ConfigError(f"the comment and settings of a run are limited to {MAX_TEXT} characters")
@@ -43,7 +43,7 @@ def agreed(config: Config, terms: Terms) -> tuple[Config, Plan]:
         del sources[name]
     if not sources:
         raise ConfigError("--without: a run needs at least one source")
-    config = validate(tables, config.folder)
+    config = validate(tables, config.directory)
     plan = compile_plan(config)
     for key in keys:
         if _is_path(key, plan):

@@ -8,21 +8,21 @@ from typing import Any
 
 from daqmill.components.execution.guard import Guard
 from daqmill.components.sandbox.trials import Sandbox
-from daqmill.engine.service import TAP, Post, Service
+from daqmill.engine.service import TAP, Outbox, Service
 from daqmill.rows import START
-from daqmill.services.context import Context
-from daqmill.services.host import Duty, Follower
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import RunHandler, ServiceHost
 from daqmill.services.protocol import BEAT, PROGRESS
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 
 # A slice that was lost this often may be what kills its workers.
 SANDBOX_FROM_ATTEMPT = 2
 
 
-class Worker(Duty):
-    def __init__(self, context: Context, post: Post) -> None:
-        self.context, self.post = context, post
+class Worker(RunHandler):
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        self.context, self.outbox = context, outbox
         self.committed = START
         self._working: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
         self._guard = Guard(context.watch)
@@ -30,7 +30,7 @@ class Worker(Duty):
         self._left: float | None = None
         counted = ("slices", "events", "bytes", "busy_seconds")
         self._done = {f"{name}_total": 0.0 for name in counted}
-        post.work("stage", self._start, self._started)
+        outbox.work("stage", self._start, self._started)
 
     def _start(self) -> None:
         self._run = self.context.plan.start(self.context.name)
@@ -45,40 +45,42 @@ class Worker(Duty):
         elif envelope.HasField("batch"):
             self.process(envelope.batch.slice, envelope.batch.stage, lambda: payload)
 
-    def process(self, piece: pb.Slice, stage: int, parcel: Callable[[], Parcel]) -> None:
-        if piece.start < self.committed:
+    def process(self, slice_: pb.Slice, stage: int, contents: Callable[[], SliceContents]) -> None:
+        if slice_.start < self.committed:
             return
-        earlier = self._working.get((piece.start, stage))
+        earlier = self._working.get((slice_.start, stage))
         if earlier is None:
-            call = partial(self._step, stage, parcel, piece.attempt >= SANDBOX_FROM_ATTEMPT)
-            self.post.work("stage", call, partial(self._processed, piece.start, stage))
+            call = partial(self._step, stage, contents, slice_.attempt >= SANDBOX_FROM_ATTEMPT)
+            self.outbox.work("stage", call, partial(self._processed, slice_.start, stage))
         # Every attempt has the same result, but the latest has the route that is alive.
-        if earlier is None or earlier.attempt < piece.attempt:
-            self._working[piece.start, stage] = piece
+        if earlier is None or earlier.attempt < slice_.attempt:
+            self._working[slice_.start, stage] = slice_
 
-    def _step(self, stage: int, get: Callable[[], Parcel], sandboxed: bool) -> tuple[Parcel, float]:
+    def _step(
+        self, stage: int, get: Callable[[], SliceContents], sandboxed: bool
+    ) -> tuple[SliceContents, float]:
         began = time.perf_counter()
-        parcel = get()
+        contents = get()
         if sandboxed and self.context.plan.stages[stage].foreign:
-            batch = self._sandbox.run(stage, parcel.batch)
-            return replace(parcel, batch=batch), time.perf_counter() - began
+            batch = self._sandbox.run(stage, contents.batch)
+            return replace(contents, batch=batch), time.perf_counter() - began
         self._sandbox.close_if_unused()
-        batch = self._run(stage, parcel.batch, self._guard)
+        batch = self._run(stage, contents.batch, self._guard)
         seconds = time.perf_counter() - began
-        return Parcel(batch, parcel.reports, max(parcel.seconds, seconds)), seconds
+        return SliceContents(batch, contents.reports, max(contents.seconds, seconds)), seconds
 
-    def _processed(self, start: int, stage: int, result: tuple[Parcel, float]) -> None:
-        parcel, seconds = result
+    def _processed(self, start: int, stage: int, result: tuple[SliceContents, float]) -> None:
+        contents, seconds = result
         self._done["slices_total"] += 1
-        self._done["events_total"] += parcel.batch.tally.get("levels/event/built", 0)
+        self._done["events_total"] += contents.batch.tally.get("levels/event/built", 0)
         self._done["busy_seconds_total"] += seconds
-        piece = self._working.pop((start, stage))
-        self._done["bytes_total"] += piece.size
-        to = piece.route[stage + 1] if stage + 1 < len(piece.route) else TAP
-        self.post.send(to, parcel, batch=pb.Batch(slice=piece, stage=stage + 1))
-        self.passed_on(piece)
+        slice_ = self._working.pop((start, stage))
+        self._done["bytes_total"] += slice_.size
+        to = slice_.route[stage + 1] if stage + 1 < len(slice_.route) else TAP
+        self.outbox.send(to, contents, batch=pb.Batch(slice=slice_, stage=stage + 1))
+        self.passed_on(slice_)
 
-    def passed_on(self, piece: pb.Slice) -> None:
+    def passed_on(self, slice_: pb.Slice) -> None:
         pass
 
     def holds(self) -> Iterable[int]:
@@ -91,13 +93,13 @@ class Worker(Duty):
     def leave(self) -> bool:
         self.pool = ""
         if self._left is None or list(self.holds()):
-            self._left = self.post.now
+            self._left = self.outbox.now
         # Slices that were routed here before the controller heard may still be on their way.
-        return self.post.now - self._left > 5 * BEAT
+        return self.outbox.now - self._left > 5 * BEAT
 
     def close(self, then: Callable[[Any], None]) -> None:
-        self.post.work("close", self._sandbox.close, then)
+        self.outbox.work("close", self._sandbox.close, then)
 
 
-def create(context: Context, duty: type[Worker] = Worker) -> Service:
-    return Follower(f"{context.name}.{context.replica}", context, duty)
+def create(context: ServiceContext, handler: type[Worker] = Worker) -> Service:
+    return ServiceHost(f"{context.name}.{context.replica}", context, handler)

@@ -23,7 +23,7 @@ _PIPE_BYTES = 1 << 20
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 
 
-class Link(Protocol):
+class Connection(Protocol):
     """One that has to be connected says in an attribute `trouble` why it is not."""
 
     def receive(self, into: memoryview, seconds: float) -> int | None:

@@ -79,7 +79,7 @@ class EncodedSource(Source):
         """The sockets that this format comes through, with their default ports."""
         return dict.fromkeys(["tcp", "udp"] if self.takes_datagrams else ["tcp"])
 
-    def link(self, address: Address) -> connections.Link:
+    def link(self, address: Address) -> connections.Connection:
         return connections.TcpServer(address) if self.listen else connections.TcpClient(address)
 
     @model_validator(mode="after")
@@ -100,7 +100,7 @@ class EncodedSource(Source):
 
     @cached_property
     def _pipe(self) -> Path | None:
-        path = self._folder / Path(self.url).expanduser()
+        path = self._directory / Path(self.url).expanduser()
         try:
             return path if not self.address and (path.is_fifo() or path.is_char_device()) else None
         except OSError:
@@ -121,7 +121,7 @@ class EncodedSource(Source):
         return picoseconds_between(self.epoch, self._run_origin) // self.tick
 
     def input_files(self) -> list[Path]:
-        return [] if self.live else files.find(self._folder, self.url)
+        return [] if self.live else files.find(self._directory, self.url)
 
     def template(self) -> Rows:
         paths = self.input_files()
@@ -131,7 +131,7 @@ class EncodedSource(Source):
         return self.empty(state)
 
     def run_numbers(self) -> dict[int, str]:
-        paths = [] if self.live else files.find(self._folder, self.url)
+        paths = [] if self.live else files.find(self._directory, self.url)
         return {n: path.name for path in reversed(paths) for n in self.run_numbers_of(path)}
 
     def run_numbers_of(self, path: Path) -> list[int]:
@@ -157,7 +157,7 @@ class EncodedSource(Source):
     def _transport(self, position: Any) -> Reader:
         if (reference := module_of(self.url)) is not None:
             read = plugins.load("transports", "module")  # modules build on this package
-            return cast(Reader, read(reference, self._tables, self._folder, self, position))
+            return cast(Reader, read(reference, self._tables, self._directory, self, position))
         if (address := self.address) and address.scheme == "udp":
             from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
 
@@ -176,7 +176,7 @@ class EncodedSource(Source):
             link, reconnect = connections.Pipe(self._pipe), bool(self.reconnect)
             return StreamReader(link, str(self._pipe), self, reconnect, position)
         try:
-            paths = files.find(self._folder, self.url)
+            paths = files.find(self._directory, self.url)
             return files.FileReader(paths, self, self._survey(paths), position)
         except ConfigError as error:
             raise RunError(str(error)) from None

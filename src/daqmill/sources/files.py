@@ -20,10 +20,10 @@ _MAP_FROM_BYTES = 256 << 10
 _GZIP_PIECE_BYTES = 64 << 10
 
 
-def find(folder: Path, url: str) -> list[Path]:
+def find(directory: Path, url: str) -> list[Path]:
     """The files that `url` names, in numeric order. A name that exists is not taken as a glob."""
     pattern = Path(url).expanduser()
-    found = [folder]
+    found = [directory]
     try:
         for part in pattern.parts:
             found = [
@@ -33,11 +33,11 @@ def find(folder: Path, url: str) -> list[Path]:
             ]
         files = {path for path in found if not path.is_dir()}
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{folder / pattern}: {error}") from None
+        raise ConfigError(f"{directory / pattern}: {error}") from None
     if found and not files:
-        raise ConfigError(f'{found[0]} is a folder; name its files, as in "{pattern}/*.dat"')
+        raise ConfigError(f'{found[0]} is a directory; name its files, as in "{pattern}/*.dat"')
     if not files:
-        raise ConfigError(f"{folder / pattern}: no such file")
+        raise ConfigError(f"{directory / pattern}: no such file")
     return sorted(files, key=_numeric)
 
 

@@ -43,11 +43,17 @@ class ReadySource(Source):
         return self
 
 
-def ready_table(runs: Sequence[Rows]) -> Table:
+def ready_table(blocks: Sequence[Rows]) -> Table:
     """The events of a ready source's share of a slice."""
-    runs = sorted((rows for rows in runs if len(rows)), key=lambda rows: rows.key[0]) or runs[:1]
-    key, data = (np.concatenate([getattr(rows, name) for rows in runs]) for name in ("key", "data"))
-    nested: Any = runs[0].nested if len(runs) == 1 else ak.concatenate([r.nested for r in runs])
+    blocks = (
+        sorted((rows for rows in blocks if len(rows)), key=lambda rows: rows.key[0]) or blocks[:1]
+    )
+    key, data = (
+        np.concatenate([getattr(rows, name) for rows in blocks]) for name in ("key", "data")
+    )
+    nested: Any = (
+        blocks[0].nested if len(blocks) == 1 else ak.concatenate([r.nested for r in blocks])
+    )
     columns = {name: data[name].copy() for name in ("kind", "flags", "tag", "missing")}
     collections = {name: _collection(nested[name]) for name in nested.fields}
     return Table.of(key, 0, collections=collections, **columns)

@@ -109,14 +109,14 @@ class Source(Section):
     # The kinds of event that its trigger counter numbers. The others may count on their own.
     counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS,)
 
-    _folder: Path = PrivateAttr()
+    _directory: Path = PrivateAttr()
     _by: str = PrivateAttr()
     _tables: dict[str, Any] = PrivateAttr()
     _run_origin: datetime | None = PrivateAttr()
     _given_offset: int | str = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
-        self._folder, self._by = context["folder"], context["by"]
+        self._directory, self._by = context["directory"], context["by"]
         self._given_offset, self._tables = self.offset, context.get("given", {})
         self.set_defaults()
         self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
@@ -293,4 +293,4 @@ def in_keys(value: int | str) -> int:
 def source_of(section: type[Source], format: str, path: Path, by: str) -> Source:
     """Raises ValueError if the format needs other keys, or another build mode."""
     table = {"format": format, "url": str(path.absolute())}
-    return section.model_validate(table, context={"folder": Path(), "by": by})
+    return section.model_validate(table, context={"directory": Path(), "by": by})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.rows import Rows
-from daqmill.sources.connections import Link
+from daqmill.sources.connections import Connection
 from daqmill.sources.decoder import Decoder, Window, damage_of, step
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Damage
 
@@ -21,7 +21,7 @@ class StreamReader:
     """Bytes are appended to a buffer that rows refer to, and a full buffer is left to them."""
 
     def __init__(
-        self, link: Link, where: str, decoder: Decoder, reconnect: bool, position: Any
+        self, link: Connection, where: str, decoder: Decoder, reconnect: bool, position: Any
     ) -> None:
         self._link, self._where, self._decoder, self._reconnect = link, where, decoder, reconnect
         self._none = decoder.empty(None)

@@ -16,14 +16,14 @@ from daqmill.data.fragments import Fragments, trimmed
 from daqmill.rows import Rows
 from daqmill.sources.source import Chunk, Damage
 from daqmill.wire.messages_pb2 import Payload
-from daqmill.wire.payloads import Parcel, Part
+from daqmill.wire.payloads import SliceContents, SourceRows
 from daqmill.wire.values_pb2 import Group, Value
 
 Frame: TypeAlias = bytes | memoryview
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
-    for record in (Aside, Batch, Chunk, Damage, Fragments, Parcel, Part, Rows, Table)
+    for record in (Aside, Batch, Chunk, Damage, Fragments, SliceContents, SourceRows, Rows, Table)
 }
 _SCALARS = {bool: "boolean", int: "integer", float: "real", str: "text", bytes: "raw"}
 

@@ -9,16 +9,16 @@ from daqmill.rows import Rows
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceRows:
     """Some of one source's share of a slice. The last part has the asides and the report."""
 
-    runs: tuple[Rows, ...]  # each in key order; among equal keys, earlier runs come first
+    blocks: tuple[Rows, ...]  # each in key order; among equal keys, earlier blocks come first
     asides: tuple[Aside, ...] = ()
     report: Mapping[str, Any] | None = None  # the source's entry in the summary, so far
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SliceContents:
     batch: Batch
     reports: Mapping[str, Any]  # by source
     seconds: float = 0.0  # what the slowest stage has taken

@@ -7,7 +7,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.components.execution.inputs import shifted
-from daqmill.components.execution.slice_state import Work
+from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model.code import bind
 from daqmill.components.model.declare import factory
 from daqmill.components.model.graph import TIMESLICE, UNTIL, Graph, Node
@@ -22,7 +22,7 @@ from daqmill.rows import END, START, Kind
 from daqmill.units import picoseconds
 
 if TYPE_CHECKING:
-    from daqmill.components.conditions.log import Log, LogFile
+    from daqmill.components.conditions.log import ConditionsLog, LogFile
 
 # By what the summary counts of a log: its warning.
 WARNINGS = {
@@ -92,7 +92,7 @@ def readings(graph: Graph, components: list[Node]) -> list[Node]:
             where = f"conditions.{name}"
             inputs = {column: f"{name}.{column}" for column in graph.levels[name].raw}
             section = Factory(use=f"{__name__}:_reading", level=level, inputs=inputs)
-            code = bind(_reading, "factory", {}, config.folder, where)
+            code = bind(_reading, "factory", {}, config.directory, where)
             nodes.append(Node("factory", name, where, level, section, code))
     return nodes
 
@@ -103,14 +103,14 @@ class Intervals:
     def __init__(self, node: Node, config: Config, reach: int) -> None:
         self._node, self._config, self._reach = node, config, reach
         self._file = _log_file(node, config) if node.section and node.section.url else None
-        self._log: Log | None = None
+        self._log: ConditionsLog | None = None
         self._overdue = END
         self._size, self._unreadable = -1, False
 
     def _keys(self, name: str) -> int:
         return keys(getattr(self._node.section, name, None) or 0, self._config, name)
 
-    def add(self, work: Work) -> None:
+    def add(self, work: SliceState) -> None:
         section, name, batch = self._node.section, self._node.name, work.batch
         built, sources = work.tables[self._config.build.level], len(self._config.sources)
         span = self._config.build.timeslice if self._config.build.level == TIMESLICE else 1
@@ -150,7 +150,7 @@ class Intervals:
         if work.graph.levels[name].counted:
             work.count(f"levels/{name}/built", through - before)
 
-    def _current_log(self) -> "Log":
+    def _current_log(self) -> "ConditionsLog":
         """A log may grow during the run. Nothing waits for it, and its faults stop nothing."""
         section, known = self._node.section, self._log is not None
         assert self._file

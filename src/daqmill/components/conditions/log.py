@@ -31,7 +31,7 @@ _DAY_ALONE = re.compile(r"\d{1,4}([-./ ])\w+\1\d\d(\d\d)?|\d{4}([-./])\d\d?\3\d"
 
 
 @dataclass(frozen=True)
-class Log:
+class ConditionsLog:
     key: I64  # rising
     columns: pa.Table  # float64, NaN where there is no reading; or text
     half_written: bool  # whether a last line was left out for that reason
@@ -50,7 +50,7 @@ class LogFile:
         self._section, self._by, self._origin, self._where = section, by, origin, where
         self._live, self._text, self._columns = live, "", pa.table({})
 
-    def read(self, growing: bool = False) -> Log:
+    def read(self, growing: bool = False) -> ConditionsLog:
         """The last line of a `growing` log counts only once it has ended. Raises ConfigError."""
         path = self._section.url
         assert path
@@ -65,7 +65,7 @@ class LogFile:
             pa.default_memory_pool().release_unused()
         raise ConfigError(f"{self._where}.url: {path}: {problem}")
 
-    def _parse(self, text: str) -> Log:
+    def _parse(self, text: str) -> ConditionsLog:
         known, self._text = self._text, ""
         grown = bool(len(self._columns)) and known.endswith("\n") and text.startswith(known)
         if not grown:
@@ -94,7 +94,7 @@ class LogFile:
         if not grown:
             _check_distinct_keys(key, columns, self._by)
         self._text = text
-        return Log(key, columns, half_written)
+        return ConditionsLog(key, columns, half_written)
 
     def _choose_key(self, names: list[str]) -> str | None:
         if self._section.column or self._by == "number":

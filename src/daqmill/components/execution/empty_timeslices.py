@@ -7,7 +7,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.components.execution import inputs, stepwise
-from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.execution.slice_state import SliceState, layout_of
 from daqmill.components.model.graph import TIMESLICE, Node, link
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
@@ -25,7 +25,7 @@ def may_hold_hits(layout: Layout) -> bool:
     )
 
 
-def add_stand_ins(work: Work, node: Node) -> I64:
+def add_stand_ins(work: SliceState, node: Node) -> I64:
     """Add the empty timeslices that may get a hit, and give the rows of those that see anything."""
     keys = _within_reach(work, node)
     if not len(keys):
@@ -42,7 +42,7 @@ def add_stand_ins(work: Work, node: Node) -> I64:
     return rows[sees]
 
 
-def _within_reach(work: Work, node: Node) -> I64:
+def _within_reach(work: SliceState, node: Node) -> I64:
     grid, batch = work.graph.config.build.grid, work.batch
     cells, steps = work.tables[TIMESLICE].key // grid, -(-node.reach // grid)
     if not len(cells):
@@ -70,7 +70,7 @@ def holding_hits(made: Mapping[str, Layout], keys: I64, length: int) -> Bool:
     return holding
 
 
-def insert(work: Work, node: Node, keys: I64, made: Mapping[str, Layout]) -> Bool:
+def insert(work: SliceState, node: Node, keys: I64, made: Mapping[str, Layout]) -> Bool:
     """Add timeslices that have only the collections `made`, and say which rows they became."""
     old, built = work.tables[TIMESLICE], int(work.tally[f"levels/{TIMESLICE}/built"])
     places = np.searchsorted(old.key, keys)

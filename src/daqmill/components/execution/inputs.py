@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.execution.slice_state import SliceState, layout_of
 from daqmill.components.model.graph import IDENTITY, RUN, TIMESLICE, UNTIL, Input, Node, link
 from daqmill.components.model.randomness import mixed
 from daqmill.data import arrays
@@ -43,7 +43,7 @@ def identity(table: Table) -> U64:
     return mixed(table.key.astype(np.uint64))
 
 
-def bounds(work: Work, level: str, rows: Picked) -> tuple[I64, I64]:
+def bounds(work: SliceState, level: str, rows: Picked) -> tuple[I64, I64]:
     """The keys that each timeslice or interval covers. Other events have no bounds."""
     table = work.tables[level]
     key = table.key[rows]
@@ -54,7 +54,7 @@ def bounds(work: Work, level: str, rows: Picked) -> tuple[I64, I64]:
     return np.broadcast_to(START, len(key)), np.broadcast_to(END, len(key))
 
 
-def gather(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def gather(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     if wanted.relation == "own":
         return values(work, node, wanted, rows)
     gatherers = {
@@ -66,7 +66,7 @@ def gather(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     return gatherers[wanted.relation](work, node, wanted, rows)
 
 
-def values(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def values(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     """Of some rows of the input's own level."""
     table, sources = work.tables[wanted.level], work.graph.config.sources
     if wanted.name == "keys":
@@ -96,7 +96,7 @@ def run_field(batch: Batch, rows: int) -> dict[str, I64]:
     return {} if batch.run is None else {"run": np.broadcast_to(batch.run, rows)}
 
 
-def _keys(work: Work, level: str, rows: Picked) -> Layout:
+def _keys(work: SliceState, level: str, rows: Picked) -> Layout:
     table = work.tables[level]
     key = table.key[rows]
     start, end = bounds(work, level, rows)
@@ -106,7 +106,7 @@ def _keys(work: Work, level: str, rows: Picked) -> Layout:
     return arrays.for_users(arrays.records(**fields, start=start, end=end), widen=False)
 
 
-def _parent(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def _parent(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     table, parents = work.tables[node.level], work.tables[wanted.level]
     everything = values(work, node, wanted, slice(0, len(parents)))
     if wanted.level in table.parents:
@@ -124,7 +124,7 @@ def _parent(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     return arrays.optional(np.where(key < np.append(until, START)[at], at, -1), everything)
 
 
-def _parents(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def _parents(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     """The hits within reach of each event; of other lists, the items of whole timeslices."""
     parents, key = work.tables[TIMESLICE], work.tables[node.level].key[rows]
     everything = values(work, node, wanted, slice(0, len(parents)))
@@ -145,7 +145,7 @@ def _parents(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     return arrays.spanned(np.searchsorted(time, low), np.searchsorted(time, high, "right"), items)
 
 
-def _children(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def _children(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     entry = work.tables[node.level].entry
     chosen = picked(work.selected(wanted.level, node.section.select))
     parents = work.tables[wanted.level].parents[node.level][chosen]
@@ -158,7 +158,7 @@ def _children(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
     return arrays.spanned(starts, stops, items)
 
 
-def _near(work: Work, node: Node, rows: Picked, key: I64 | None = None) -> tuple[I64, I64]:
+def _near(work: SliceState, node: Node, rows: Picked, key: I64 | None = None) -> tuple[I64, I64]:
     """For each of `rows`, the range of rows (or of `key`) that lie within the node's reach."""
     table = work.tables[node.level]
     if not node.reach:
@@ -170,7 +170,7 @@ def _near(work: Work, node: Node, rows: Picked, key: I64 | None = None) -> tuple
     return first, np.searchsorted(key, shifted(mine, reach), "right")
 
 
-def _siblings(work: Work, node: Node, wanted: Input, rows: Picked) -> Layout:
+def _siblings(work: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout:
     table = work.tables[node.level]
     physics = picked(table.kind == PHYSICS)
     everything = values(work, node, wanted, physics)

@@ -21,7 +21,7 @@ def layout_of(collection: Collection) -> Layout:
     return (collection.to_awkward() if isinstance(collection, Fragments) else collection).layout
 
 
-class Work:
+class SliceState:
     def __init__(self, graph: Graph, batch: Batch) -> None:
         self.graph, self.batch = graph, batch
         self.tables = dict(batch.tables)

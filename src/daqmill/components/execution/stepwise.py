@@ -10,7 +10,7 @@ import numpy as np
 
 from daqmill.components.execution import inputs
 from daqmill.components.execution.per_event import each
-from daqmill.components.execution.slice_state import Work
+from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model.declare import Next
 from daqmill.components.model.graph import Node
 from daqmill.data import arrays
@@ -66,7 +66,7 @@ def split(
     }
 
 
-def offers(work: Work, node: Node, rows: inputs.Picked) -> dict[str, Layout]:
+def offers(work: SliceState, node: Node, rows: inputs.Picked) -> dict[str, Layout]:
     """For a join: each child, and the parents from the one before it to the last within reach."""
     parents, key = work.tables[node.child], work.tables[node.level].key[rows]
     everything = slice(0, len(parents))

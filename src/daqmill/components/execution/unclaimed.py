@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.execution.slice_state import SliceState, layout_of
 from daqmill.components.model.graph import SPECIAL, Graph, Input, Node
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
@@ -14,7 +14,7 @@ from daqmill.data.kernel import F64, I64, Bool, Out, kernel
 _NEAR_HITS = 32
 
 
-def count(work: Work, node: Node) -> None:
+def count(work: SliceState, node: Node) -> None:
     """The children are in the table, with those of neighbours that can hold the slice's hits."""
     assert node.code
     names = list(work.graph.config.sources)
@@ -70,7 +70,7 @@ def _judged_by(graph: Graph, node: Node) -> dict[tuple[str, tuple[str, ...]], li
     return judged
 
 
-def _left_out(work: Work, node: Node, name: str, outputs: Iterable[str]) -> I64:
+def _left_out(work: SliceState, node: Node, name: str, outputs: Iterable[str]) -> I64:
     """By source, the slice's own hits of one collection that are in none of `outputs`."""
     sources = len(work.graph.config.sources)
     counts = np.zeros(sources, np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from daqmill.components.execution import calls
 from daqmill.components.execution.inputs import identity, shifted
-from daqmill.components.execution.slice_state import Work, layout_of
+from daqmill.components.execution.slice_state import SliceState, layout_of
 from daqmill.components.model.graph import IDENTITY, TIMESLICE, Node
 from daqmill.components.model.randomness import mixed
 from daqmill.data import arrays
@@ -93,7 +93,9 @@ def _hit_times(times: I64, timeslices: Table) -> Bool:
     return found
 
 
-def adopt(work: Work, node: Node, made: Mapping[str, Layout], called: Bool, identify: bool) -> None:
+def adopt(
+    work: SliceState, node: Node, made: Mapping[str, Layout], called: Bool, identify: bool
+) -> None:
     """Add the table of the children. `made` has a row for each parent that was `called`."""
     parents, own = work.tables[node.level], work.own(node.level)
     sizes = np.zeros(len(parents), np.int64)

@@ -70,7 +70,7 @@ def _method(kind: str) -> str:
     return "parallel" if kind == "processor" else "__call__"
 
 
-def find(use: str, folder: Path, where: str) -> Any:
+def find(use: str, directory: Path, where: str) -> Any:
     """The object that `use` names. `where` is the table's key, for messages."""
     home, colon, name = use.rpartition(":")
     if not colon:
@@ -78,7 +78,7 @@ def find(use: str, folder: Path, where: str) -> Any:
             return plugins.load("components", use.lower())
         except ValueError as error:
             raise ConfigError(f'{where}.use: {error} (for your own, "file.py:name")') from None
-    path = absolute(home, folder)
+    path = absolute(home, directory)
     if home.endswith(".py") and not path.is_file():
         raise ConfigError(f"{where}.use: there is no file {path}")
     try:
@@ -98,7 +98,7 @@ def bind(
     target: Any,
     kind: str,
     given: Mapping[str, Any],
-    folder: Path,
+    directory: Path,
     where: str,
     own_keys: Iterable[str] = (),
 ) -> Code:
@@ -134,7 +134,7 @@ def bind(
             )
         if key not in names:
             raise ConfigError(f"{where}: unknown key {key!r}; {suggest(key, [*names, *own_keys])}")
-    parameters = {p.name: _parameter(p, values, folder, f"{where}.{p.name}") for p in settable}
+    parameters = {p.name: _parameter(p, values, directory, f"{where}.{p.name}") for p in settable}
     variadic = any(p.kind == p.VAR_KEYWORD for p in called)
     return Code(target, declared, arguments, variadic, parameters)
 
@@ -147,29 +147,31 @@ def _signature(target: Any, where: str) -> list[inspect.Parameter]:
 
 
 def _parameter(
-    declared: inspect.Parameter, given: Mapping[str, Any], folder: Path, key: str
+    declared: inspect.Parameter, given: Mapping[str, Any], directory: Path, key: str
 ) -> Parameter:
     default, hint = declared.default, declared.annotation
     if declared.name not in given:
         if default is declared.empty:
             raise ConfigError(f"{key}: is missing")
         if not isinstance(default, str):  # a default such as "100 ns" is read like any value
-            return Parameter(_located(default, folder), default, default)
+            return Parameter(_located(default, directory), default, default)
     if hint is declared.empty:
         hint = {bool: bool, int: int | float, float: float, str: str}.get(type(default), Any)
     value = given.get(declared.name, default)
     try:
-        return Parameter(_located(TypeAdapter(hint).validate_python(value), folder), value, default)
+        return Parameter(
+            _located(TypeAdapter(hint).validate_python(value), directory), value, default
+        )
     except ValidationError as error:
         raise ConfigError(describe(error, key)) from None
     except PydanticSchemaGenerationError:
         raise ConfigError(f"{key}: a configuration cannot hold a {hint}") from None
 
 
-def _located(value: Any, folder: Path) -> Any:
+def _located(value: Any, directory: Path) -> Any:
     """With every path in it starting from `folder`."""
     if type(value) in (list, tuple):
-        return type(value)(_located(item, folder) for item in value)
+        return type(value)(_located(item, directory) for item in value)
     if type(value) is dict:
-        return {key: _located(item, folder) for key, item in value.items()}
-    return absolute(value, folder) if isinstance(value, Path) else value
+        return {key: _located(item, directory) for key, item in value.items()}
+    return absolute(value, directory) if isinstance(value, Path) else value

@@ -1,4 +1,4 @@
-"""The number of the run that the data belong to, which need not be that of daqmill's folder."""
+"""The number of the run that the data belong to, which need not be that of daqmill's directory."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -7,12 +7,12 @@ from types import ModuleType
 
 import xxhash
 
-# By folder: the modules that were run or imported from it, each with its file and that file's text.
+# By directory: the modules that were run or imported from it, each with its path and text.
 _loaded: dict[Path, dict[str, tuple[Path, bytes | None]]] = {}
 
 
 def run_file(path: Path) -> ModuleType:
-    """Once, and again whenever it or any other module from its folder has changed."""
+    """Once, and again whenever it or any other module from its directory has changed."""
     loaded = _loaded.setdefault(path.parent, {})
     if any(_text(file) != text for file, text in loaded.values()):
         for name in {*loaded, *imported_from(path.parent)}:
@@ -35,12 +35,12 @@ def run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def imported_from(folder: Path) -> dict[str, Path]:
+def imported_from(directory: Path) -> dict[str, Path]:
     """The files of the modules that were found because `folder` is on the search path."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        stem = f"{folder}/{name.replace('.', '/')}"
+        stem = f"{directory}/{name.replace('.', '/')}"
         if file in (f"{stem}.py", f"{stem}/__init__.py"):
             found[name] = Path(file)
     return found

@@ -28,8 +28,8 @@ def wire(config: Config) -> Graph:
     graph = Graph(config, {}, [], {}, {}, [])
     for name, resource in config.resources.items():
         where = f"resources.{name}"
-        target = find(resource.use, config.folder, where)
-        code = bind(target, "resource", resource.model_extra or {}, config.folder, where)
+        target = find(resource.use, config.directory, where)
+        code = bind(target, "resource", resource.model_extra or {}, config.directory, where)
         if set(code.arguments) - {"run"}:
             raise ConfigError(f"{where}.use: takes only `run`, and parameters after `*`")
         graph.resources[name] = code
@@ -76,12 +76,12 @@ def _components(config: Config) -> list[Node]:
 
 
 def _load(config: Config, section: Component, kind: str, where: str) -> Code:
-    target = find(section.use, config.folder, where)
+    target = find(section.use, config.directory, where)
     given, reach = dict(section.model_extra or {}), section.reach
     if reach is not None and "reach" in inspect.signature(target).parameters:
         given["reach"] = reach
     own_keys = type(section).model_fields.keys()
-    code = bind(target, kind, given, config.folder, where, own_keys)
+    code = bind(target, kind, given, config.directory, where, own_keys)
     for name in code.parameters.keys() & own_keys - {"reach"}:
         raise ConfigError(f"{where}.use: {name!r} is a key of daqmill's; rename that parameter")
     declared = code.declared

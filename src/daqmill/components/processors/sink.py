@@ -80,7 +80,7 @@ class _Run:
     """What `begin` and `end` get."""
 
     def __init__(self, config: Config, run: RunInfo) -> None:
-        self.folder, self.config, self.started = run.folder, config, run.started
+        self.folder, self.config, self.started = run.directory, config, run.started
         self._numbers = run.data_runs or (run.number,)
 
     @property

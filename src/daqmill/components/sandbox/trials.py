@@ -30,7 +30,7 @@ from daqmill.config.load import validate
 from daqmill.config.schema import Config
 from daqmill.data.batch import Batch
 from daqmill.engine.fork_server import ForkServer
-from daqmill.engine.parent_watch import Lifeline
+from daqmill.engine.parent_watch import ParentWatch
 from daqmill.errors import RunError, explain
 from daqmill.wire import records
 
@@ -56,7 +56,7 @@ def keepers() -> ForkServer:
 
 class Sandbox:
     def __init__(self, config: Config, pool: str, server: ForkServer | None) -> None:
-        self._setup = {"given": config.identity, "folder": str(config.folder), "pool": pool}
+        self._setup = {"given": config.identity, "folder": str(config.directory), "pool": pool}
         self._server = server
         self._keeper: Any = None  # the stream to it
         self._used = 0.0
@@ -104,7 +104,7 @@ def cause_of_death(exit_code: int) -> str:
 def _keep(connection: socket.socket) -> None:
     """Answers each request with None for every sign of progress, and then with the result."""
     worker: Any = connection.makefile("rwb")
-    lifeline = Lifeline()  # the trial ends with the keeper
+    parent_watch = ParentWatch()  # the trial ends with the keeper
 
     def report(progressed: bool) -> None:
         if wait([connection], 0):  # a worker that waits sends nothing but the end of its stream
@@ -115,17 +115,17 @@ def _keep(connection: socket.socket) -> None:
     while True:
         request = records.read(worker)
         try:
-            answer = _answer(request, report, lifeline)
+            answer = _answer(request, report, parent_watch)
         except OSError as error:
             answer = f"the sandbox for user code cannot run: {explain(error)}"
         records.write(worker, answer)
 
 
-def _answer(request: dict[str, Any], report: _Report, lifeline: Lifeline) -> Batch | str:
+def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch) -> Batch | str:
     """The result of the stage, or why the run fails."""
     deaths: dict[Call, str] = {}
     suspects: set[Call | None] = set()
-    while isinstance(found := _try(request, deaths, report, lifeline), _Death):
+    while isinstance(found := _try(request, deaths, report, parent_watch), _Death):
         name, first, stop = found.call or (request["pool"], 0, 0)
         if stop - first <= 1 and found.call not in suspects:
             suspects.add(found.call)
@@ -139,11 +139,11 @@ def _answer(request: dict[str, Any], report: _Report, lifeline: Lifeline) -> Bat
 
 
 def _try(
-    request: dict[str, Any], deaths: dict[Call, str], report: _Report, lifeline: Lifeline
+    request: dict[str, Any], deaths: dict[Call, str], report: _Report, parent_watch: ParentWatch
 ) -> Batch | str | _Death:
     board = mmap.mmap(-1, 1024)
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
-        arguments = (request, deaths, board, result, stack, lifeline)
+        arguments = (request, deaths, board, result, stack, parent_watch)
         trial = get_context("fork").Process(target=_trial, args=arguments)
         trial.start()
         posted = board[:]
@@ -170,9 +170,9 @@ def _trial(
     board: mmap.mmap,
     result: IO[bytes],
     stack: IO[str],
-    lifeline: Lifeline,
+    parent_watch: ParentWatch,
 ) -> None:
-    lifeline.hold()
+    parent_watch.exit_with_parent()
     faulthandler.enable(stack, all_threads=False)
     try:
         config = validate(request["given"], Path(request["folder"]))

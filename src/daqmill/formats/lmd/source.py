@@ -18,7 +18,7 @@ from daqmill.formats.lmd.mbs_client import STREAM_PORT, TRANSPORT_PORT, MbsClien
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address
-from daqmill.sources.connections import Link
+from daqmill.sources.connections import Connection
 from daqmill.sources.decoder import Decoded, Flaw, Window, flaws_of, joined
 from daqmill.sources.encoded import EncodedSource
 
@@ -94,7 +94,7 @@ class LmdSource(EncodedSource):
     def schemes(self) -> dict[str, int | None]:
         return {"tcp": None, "mbs": TRANSPORT_PORT, "mbst": TRANSPORT_PORT, "mbss": STREAM_PORT}
 
-    def link(self, address: Address) -> Link:
+    def link(self, address: Address) -> Connection:
         return super().link(address) if address.scheme == "tcp" else MbsClient(address)
 
     @property

@@ -23,7 +23,7 @@ _CHANCE_OF_WRAP = 4096
 
 
 def check(config: Config) -> Plan:
-    """Look at the sources, the components and the output folder. Raises ConfigError."""
+    """Look at the sources, the components and the output directory. Raises ConfigError."""
     check_modules(config)
     _check_sources(config)
     _check_files_differ(config)
@@ -31,7 +31,7 @@ def check(config: Config) -> Plan:
     _check_one_acquisition(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise ConfigError(f"output: {existing} is not a folder that can be written to")
+        raise ConfigError(f"output: {existing} is not a directory that can be written to")
     plan = compile_plan(config)
     check_fields(plan.graph)
     run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))
@@ -61,7 +61,7 @@ def _check_files_differ(config: Config) -> None:
     for name, source in config.sources.items():
         if isinstance(source, EncodedSource) and not source.live:
             manner = repr(source.model_dump(exclude={"url", "offset", "role", "collection"}))
-            for path in files.find(config.folder, source.url):
+            for path in files.find(config.directory, source.url):
                 if (other := readers.setdefault((path, manner), name)) != name:
                     raise ConfigError(
                         f"sources.{name}.url: {other} reads {path} too; correct one of the two "

@@ -23,14 +23,17 @@ _VERSION = 1
 
 class Autoscaler:
     def __init__(
-        self, deployments: Deployments, folder: Path, services: Callable[[], Mapping[str, Gauges]]
+        self,
+        deployments: Deployments,
+        directory: Path,
+        services: Callable[[], Mapping[str, Gauges]],
     ) -> None:
         """`services` gives the gauges of those that are alive, by address."""
         self._deployments, self._services = deployments, services
         self._governors: dict[str, Governor] = {}
         # The bounds that were last imposed, and on which Deployment: a restart must not undo
         # `daqmill scale`, but this volume may have outlasted an earlier release.
-        self._file = folder / ".scaling.json"
+        self._file = directory / ".scaling.json"
         self._imposed: dict[str, list[object]] = {}
         if self._file.exists():
             self._imposed = json.loads(self._file.read_text())["bounds"]
@@ -94,8 +97,10 @@ class Autoscaler:
                     self._complaints[pool] = complaint
 
 
-def for_controller(description: str, folder: Path, engine: Engine) -> Autoscaler:
+def for_controller(description: str, directory: Path, engine: Engine) -> Autoscaler:
     """For the Deployments that `description` names, and the controller that `engine` hosts."""
     return Autoscaler(
-        Deployments(description), folder, lambda: engine.status(_PATIENCE)[CONTROLLER]["services"]
+        Deployments(description),
+        directory,
+        lambda: engine.status(_PATIENCE)[CONTROLLER]["services"],
     )

@@ -10,15 +10,24 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from daqmill.engine.service import ALL, CONTROLLER, Done, Event, Instruction, Message, Post, Signal
+from daqmill.engine.service import (
+    ALL,
+    CONTROLLER,
+    Done,
+    Event,
+    Instruction,
+    Message,
+    Outbox,
+    Signal,
+)
 from daqmill.errors import RunError, explain
 from daqmill.rows import END, START
 from daqmill.runs.ledger import RUNNING, Cut, Entry, Ledger
-from daqmill.services.context import Context
-from daqmill.services.controller.cutter import Cutter
-from daqmill.services.controller.dispatch import Dispatch
-from daqmill.services.controller.roster import Roster
-from daqmill.services.controller.sources import Sources
+from daqmill.services.context import ServiceContext
+from daqmill.services.controller.cutter import SliceCutter
+from daqmill.services.controller.dispatcher import SliceDispatcher
+from daqmill.services.controller.live_services import LiveServices
+from daqmill.services.controller.source_positions import SourcePositions
 from daqmill.services.protocol import BEAT, seb_of
 from daqmill.wire import messages_pb2 as pb
 
@@ -35,25 +44,28 @@ _SLOW_WRAP_BITS = 24
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedRun:
     """A run that this controller owns."""
 
-    context: Context
+    context: ServiceContext
     ledger: Ledger
     entry: Entry
     cuts: list[Cut]
     at: float = field(default_factory=time.time)
 
 
-class Machine:
-    def __init__(self, opened: Opened, now: float) -> None:
+class RunCoordinator:
+    def __init__(self, opened: OpenedRun, now: float) -> None:
         context, entry, config = opened.context, opened.entry, opened.context.config
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
-        self._post = Post(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
-        self._sources, self._cutter = Sources(config, self._reach), Cutter(config, self._reach)
+        self._outbox = Outbox(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
+        self._sources, self._cutter = (
+            SourcePositions(config, self._reach),
+            SliceCutter(config, self._reach),
+        )
         self._sebs = {seb_of(name): name for name in config.sources}
-        self.roster = Roster(context)  # of those that have taken up this run
-        self._dispatch = Dispatch(self.roster, context.plan)
+        self.live_services = LiveServices(context)  # of those that have taken up this run
+        self._dispatch = SliceDispatcher(self.live_services, context.plan)
         self._live = [name for name, source in config.sources.items() if source.live]
         # Their wraps are counted by the others' trigger numbers, which soon go out of date.
         numbered = self._live if config.build.by == "number" else []
@@ -89,7 +101,7 @@ class Machine:
         return "paused" if self._pause_wanted else "running"
 
     def status(self) -> dict[str, Any]:
-        now = self._post.now
+        now = self._outbox.now
         gauges = {
             "slices_in_flight": len(self._dispatch),
             "commit_age_seconds": now - self._committed_at,
@@ -102,25 +114,25 @@ class Machine:
         }
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
-        self._post.now = now
+        self._outbox.now = now
         try:
-            if isinstance(event, Done) and self._post.owns(event):
+            if isinstance(event, Done) and self._outbox.owns(event):
                 if event.error is not None:
                     raise RunError(explain(event.error))
-                event.work.then(event.result)
+                event.task.then(event.result)
             elif isinstance(event, Message) and not self._ending:
                 self._receive(event.envelope, event.payload)
             if not self._ending:
                 self._advance(ticked=event is Signal.TICK)
         except RunError as error:
             self._fail(str(error))
-        return self._post.collect()
+        return self._outbox.collect()
 
     def _receive(self, envelope: pb.Envelope, payload: Any) -> None:
-        sender, now = envelope.sender, self._post.now
-        if envelope.run != self._post.run:
+        sender, now = envelope.sender, self._outbox.now
+        if envelope.run != self._outbox.run:
             if envelope.HasField("heartbeat"):
-                self._post.send(sender, state=self._state)
+                self._outbox.send(sender, state=self._state)
             return
         match envelope.WhichOneof("body"):
             case "heartbeat":
@@ -142,9 +154,9 @@ class Machine:
     def _commit(self, committed: pb.Committed) -> None:
         if self._committed is None or committed.key > self._committed:
             self._committed, self._events = committed.key, committed.events
-            self._committed_at = self._moved_at = self._post.now
+            self._committed_at = self._moved_at = self._outbox.now
             self._cutter.skip_to(committed.key, committed.key == END)
-            if cuts := self._dispatch.commit(committed.key, self._post.now):
+            if cuts := self._dispatch.commit(committed.key, self._outbox.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
             self._flush_wanted = True
         if committed.status:
@@ -159,24 +171,24 @@ class Machine:
 
     def _flush(self) -> None:
         self._flush_wanted = False
-        self._next_flush = self._post.now + len(self.roster.members) / _FLUSHES
+        self._next_flush = self._outbox.now + len(self.live_services.members) / _FLUSHES
         if self._committed is not None:
-            self._post.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
+            self._outbox.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
     def _acknowledge(self, sources: list[str]) -> None:
         reports = self._view.get("summary", {}).get("sources", {})
         for name, news in (
-            self._sources.acknowledgements(sources, self._post.now) if sources else ()
+            self._sources.acknowledgements(sources, self._outbox.now) if sources else ()
         ):
             outages = reports.get(name, {}).get("outages", ())
             news.in_outage = any(outage["last"] is None for outage in outages)
-            self._post.send(seb_of(name), acknowledge=news)
+            self._outbox.send(seb_of(name), acknowledge=news)
 
     def _advance(self, ticked: bool) -> None:
-        now = self._post.now
+        now = self._outbox.now
         if now >= self._next_beat:
             self._next_beat = now + BEAT
-            self._post.send(ALL, state=self._state)
+            self._outbox.send(ALL, state=self._state)
             self._flush()
             self._acknowledge(self._live)
         elif self._flush_wanted and now >= self._next_flush:
@@ -189,18 +201,18 @@ class Machine:
             return
         if ticked:
             self._dispatch.expire(now)
-        absent = self.roster.absent
+        absent = self.live_services.absent
         if ticked:
             self._watch(absent)
         if not self._recording:
             self._decide()
         if not absent and self._committed is not None:
             held = self._sources.held
-            for piece in self._dispatch.assign(held if held == END else held - self._reach, now):
-                self._post.send(piece.route[0], assign=pb.Assign(slice=piece))
+            for slice_ in self._dispatch.assign(held if held == END else held - self._reach, now):
+                self._outbox.send(slice_.route[0], assign=pb.Assign(slice=slice_))
 
     def _watch(self, absent: list[str]) -> None:
-        now = self._post.now
+        now = self._outbox.now
         if not absent:
             self._complete_at = self._noticed_at = now
         elif now > self._complete_at + _ABSENT_LIMIT:
@@ -217,7 +229,7 @@ class Machine:
 
     def _decide(self) -> None:
         """Whatever is decided here is in the ledger before anybody hears of it."""
-        state, now = self._state, self._post.now
+        state, now = self._state, self._outbox.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
         if 0 < state.terms.events <= self._events or 0 < state.terms.seconds <= now - self._began:
             self.stop()
@@ -256,12 +268,12 @@ class Machine:
             then()
 
         self._recording = True
-        self._post.work("ledger", call, written)
+        self._outbox.work("ledger", call, written)
 
     def _fail(self, reason: str) -> None:
         if self._state.phase != pb.State.FAILED and not self._ending:
             self._state.phase, self._state.failure = pb.State.FAILED, reason
-            self._failed_at, self._next_beat = self._post.now, 0.0
+            self._failed_at, self._next_beat = self._outbox.now, 0.0
 
     def _end(self, status: str) -> None:
         failure = self._state.failure if status == "failed" else ""
@@ -276,8 +288,8 @@ class Machine:
 
         def closed(_: None) -> None:
             self._flush()
-            self._post.send(ALL, state=pb.State(phase=pb.State.ENDED))
-            self._post.exit(status, failure)
+            self._outbox.send(ALL, state=pb.State(phase=pb.State.ENDED))
+            self._outbox.exit(status, failure)
 
         self._ending = True
-        self._post.work("ledger", close, closed)
+        self._outbox.work("ledger", close, closed)

@@ -12,7 +12,7 @@ _FIRST_BYTES = 256 << 10
 _GROWTH = 8
 
 
-class Cutter:
+class SliceCutter:
     def __init__(self, config: Config, reach: int) -> None:
         self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
         self._target = min(self._most, _FIRST_BYTES)

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from daqmill.disk.directories import lock, remove_state, run_folder, state_folder
+from daqmill.disk.directories import lock, remove_state, run_directory, state_directory
 from daqmill.engine.service import (
     CONTROLLER,
     Command,
@@ -17,79 +17,79 @@ from daqmill.engine.service import (
     Exit,
     Instruction,
     Message,
-    Post,
+    Outbox,
     Signal,
     ignore,
 )
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.runs.ledger import RUNNING, Ledger
-from daqmill.services.context import Context
-from daqmill.services.controller.coordinator import Machine, Opened
-from daqmill.services.controller.roster import Member, Roster
+from daqmill.services.context import ServiceContext
+from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
+from daqmill.services.controller.live_services import LiveService, LiveServices
 from daqmill.services.protocol import seb_of
-from daqmill.services.run_options import agreed
+from daqmill.services.run_options import apply_run_options
 from daqmill.wire import messages_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 
-class Shift:
+class RunControl:
     """Unless its context `waits`, it takes one run at once, and exits with that run's status."""
 
     address = CONTROLLER
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._post = context, Post(CONTROLLER)
-        self._roster = Roster(context)  # whatever run they follow
-        self._machine: Machine | None = None
-        self._last: Machine | None = None
+    def __init__(self, context: ServiceContext) -> None:
+        self._context, self._outbox = context, Outbox(CONTROLLER)
+        self._live_services = LiveServices(context)  # whatever run they follow
+        self._coordinator: RunCoordinator | None = None
+        self._last: RunCoordinator | None = None
         self._failure = ""
         self._stop_wanted = self._leaving = self._closing = False
         self._opening = True
         self._held = ExitStack()  # what the current run owns; used only on the ledger's lane
-        self._post.work("ledger", partial(self._open, None), partial(self._opened, None))
+        self._outbox.work("ledger", partial(self._open, None), partial(self._opened, None))
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
-        self._post.now = now
+        self._outbox.now = now
         if isinstance(event, Message) and event.envelope.HasField("heartbeat"):
             self._hear(event.envelope)
         elif event is Signal.TICK:
-            self._roster.expire(now)
+            self._live_services.expire(now)
         elif isinstance(event, Command):
             self._obey(event)
-        elif isinstance(event, Done) and self._post.owns(event):
-            event.work.then(event.result)
-            return self._post.collect()
+        elif isinstance(event, Done) and self._outbox.owns(event):
+            event.task.then(event.result)
+            return self._outbox.collect()
         elif event is Signal.STOP:
             self._stop_wanted = True
             self._leaving = self._context.waits
         elif event is Signal.LEAVE:
-            self._machine, self._leaving = None, True
+            self._coordinator, self._leaving = None, True
         instructions = self._drive(event, now)
-        if self._leaving and self._machine is None and not self._opening:
+        if self._leaving and self._coordinator is None and not self._opening:
             self._opening = True
-            self._post.work("ledger", self.release, lambda _: self._post.exit())
-        return instructions + self._post.collect()
+            self._outbox.work("ledger", self.release, lambda _: self._outbox.exit())
+        return instructions + self._outbox.collect()
 
     def release(self) -> None:
         self._held.close()
 
     def status(self) -> dict[str, Any]:
         """As JSON. The tap's view is that of the current run, or else of the last."""
-        config, latest = self._context.config, self._machine or self._last
-        absent = self._roster.absent
-        if self._machine:
-            state = self._machine.phase
-            absent = [name for name in absent if name in self._machine.roster.absent]
+        config, latest = self._context.config, self._coordinator or self._last
+        absent = self._live_services.absent
+        if self._coordinator:
+            state = self._coordinator.phase
+            absent = [name for name in absent if name in self._coordinator.live_services.absent]
         elif self._closing:
             state = "draining"
         else:
             state = "failed" if self._failure else "idle" if absent or self._opening else "ready"
-        members = sorted(self._roster.members.items())
+        members = sorted(self._live_services.members.items())
         status = {
             "partition": config.partition,
             "state": state,
-            "busy": self._machine is not None or self._opening,
+            "busy": self._coordinator is not None or self._opening,
             "failure": self._failure,
             "absent": absent,
             "services": {name: dict(each.gauges) for name, each in members},
@@ -99,42 +99,44 @@ class Shift:
 
     def _hear(self, envelope: pb.Envelope) -> None:
         pool = envelope.sender.partition(".")[0]  # a heartbeat names none between runs
-        self._roster.hear(envelope.sender, Member(self._post.now, pool, envelope.heartbeat.gauges))
-        if self._machine is None and not self._opening and not envelope.heartbeat.idle:
-            ended = Post(CONTROLLER, envelope.run)
+        self._live_services.hear(
+            envelope.sender, LiveService(self._outbox.now, pool, envelope.heartbeat.gauges)
+        )
+        if self._coordinator is None and not self._opening and not envelope.heartbeat.idle:
+            ended = Outbox(CONTROLLER, envelope.run)
             ended.send(envelope.sender, state=pb.State(phase=pb.State.ENDED))
-            self._post.extend(ended.collect())
+            self._outbox.extend(ended.collect())
 
     def _drive(self, event: Event, now: float) -> list[Instruction]:
-        if (machine := self._machine) is None:
+        if (coordinator := self._coordinator) is None:
             return []
         if self._stop_wanted:
-            machine.stop()
-        instructions = machine.handle(event, now)
+            coordinator.stop()
+        instructions = coordinator.handle(event, now)
         for ending in [i for i in instructions if isinstance(i, Exit)]:
             instructions.remove(ending)
             if self._context.waits:
-                log.info("run %d has ended: %s", machine.number, ending.status)
-            self._last, self._machine, self._failure = machine, None, ending.failure
+                log.info("run %d has ended: %s", coordinator.number, ending.status)
+            self._last, self._coordinator, self._failure = coordinator, None, ending.failure
             self._stop_wanted, self._opening, self._closing = False, True, True
-            close = partial(self._close, machine.number, ending)
-            self._post.work("ledger", close, partial(self._closed, ending))
+            close = partial(self._close, coordinator.number, ending)
+            self._outbox.work("ledger", close, partial(self._closed, ending))
         return instructions
 
     def _close(self, run: int, ending: Exit) -> None:
         self.release()
         if self._context.waits and not ending.failure:
-            remove_state(run_folder(self._context.config.output, run))
+            remove_state(run_directory(self._context.config.output, run))
 
     def _closed(self, ending: Exit, _: None) -> None:
         self._opening = self._closing = False
         if not self._context.waits or self._leaving:
-            self._post.exit(ending.status, ending.failure)
+            self._outbox.exit(ending.status, ending.failure)
 
     def _obey(self, command: Command) -> None:
-        machine, state = self._machine, self.status()["state"]
+        coordinator, state = self._coordinator, self.status()["state"]
         allowed = {
-            "start": ("idle", "ready", "failed") if not machine and not self._opening else (),
+            "start": ("idle", "ready", "failed") if not coordinator and not self._opening else (),
             "stop": ("running", "paused", "draining"),
             "pause": ("running", "paused"),
             "resume": ("running", "paused"),
@@ -145,23 +147,23 @@ class Shift:
             self._answer(command, RunError(f"cannot {command.verb}: {why}"))
         elif self._closing:
             self._answer(command)
-        elif machine is None:
+        elif coordinator is None:
             self._opening = True
-            opening = partial(self._open, command.terms, self._roster.absent)
-            self._post.work("ledger", opening, partial(self._opened, command))
+            opening = partial(self._open, command.terms, self._live_services.absent)
+            self._outbox.work("ledger", opening, partial(self._opened, command))
         else:
             self._stop_wanted |= command.verb == "stop"
-            machine.pause(command.verb == "pause")
+            coordinator.pause(command.verb == "pause")
             self._answer(command)
 
     def _answer(self, command: Command, refusal: Exception | None = None) -> None:
-        latest = self._machine or self._last
+        latest = self._coordinator or self._last
         run = latest.number if latest else None
-        self._post.work("answer", partial(command.answer, run, refusal), ignore)
+        self._outbox.work("answer", partial(command.answer, run, refusal), ignore)
 
     def _open(
         self, terms: pb.Terms | None, absent: list[str] | None = None
-    ) -> Opened | Exception | None:
+    ) -> OpenedRun | Exception | None:
         """A new run on `terms` or, without any, the run that is to be taken up. Or why not."""
         try:
             opened = self._take(terms, absent or [])
@@ -172,7 +174,7 @@ class Shift:
             self.release()
         return opened
 
-    def _take(self, terms: pb.Terms | None, absent: list[str]) -> Opened | None:
+    def _take(self, terms: pb.Terms | None, absent: list[str]) -> OpenedRun | None:
         context = self._context
         ledger = self._held.enter_context(closing(Ledger(context.config.output)))
         entry = None if context.run is None else ledger.entry(context.run)
@@ -184,7 +186,7 @@ class Shift:
         if entry is not None and entry.terms is not None:
             terms = json_format.Parse(entry.terms, pb.Terms())
         if terms is not None:
-            config, plan = agreed(context.config, terms)
+            config, plan = apply_run_options(context.config, terms)
             context = replace(context, config=config, plan=plan, terms=terms)
             if missing := set(absent) - set(map(seb_of, terms.without)):
                 raise RunError(f"cannot start: no word from {', '.join(sorted(missing))}")
@@ -198,24 +200,26 @@ class Shift:
             entry = ledger.begin(
                 self._context.config, None if terms is None else json_format.MessageToJson(terms)
             )
-        folder = state_folder(run_folder(context.config.output, entry.number))
-        folder.mkdir(exist_ok=True)
+        directory = state_directory(run_directory(context.config.output, entry.number))
+        directory.mkdir(exist_ok=True)
         self._held.enter_context(
-            lock(folder / "controller.lock", "another controller has this run")
+            lock(directory / "controller.lock", "another controller has this run")
         )
-        return Opened(context, ledger, ledger.entry(entry.number), ledger.take_cuts(entry.number))
+        return OpenedRun(
+            context, ledger, ledger.entry(entry.number), ledger.take_cuts(entry.number)
+        )
 
-    def _opened(self, command: Command | None, opened: Opened | Exception | None) -> None:
+    def _opened(self, command: Command | None, opened: OpenedRun | Exception | None) -> None:
         self._opening = False
-        if isinstance(opened, Opened):
+        if isinstance(opened, OpenedRun):
             self._failure = ""
             if self._context.waits:
                 log.info("run %d has %s", opened.entry.number, "started" if command else "resumed")
             if not self._leaving or self._stop_wanted:
-                self._machine = Machine(opened, self._post.now)
-                self._post.extend(self._drive(Signal.TICK, self._post.now))
+                self._coordinator = RunCoordinator(opened, self._outbox.now)
+                self._outbox.extend(self._drive(Signal.TICK, self._outbox.now))
         elif opened and not self._context.waits:
-            self._post.exit("failed", str(opened))
+            self._outbox.exit("failed", str(opened))
         elif opened and command is None:
             self._failure = str(opened)
         if command is not None:

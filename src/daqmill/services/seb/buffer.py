@@ -1,4 +1,4 @@
-"""The rows that an SEB holds: sorted runs, which may overlap, until they are flushed."""
+"""The rows that an SEB holds: sorted blocks, which may overlap, until they are flushed."""
 
 from bisect import bisect_left
 from collections import deque
@@ -10,19 +10,19 @@ import numpy as np
 
 from daqmill.data.batch import Aside
 from daqmill.rows import END, PHYSICS, START, Rows
-from daqmill.services.seb.sorter import OVERHEAD_BYTES, Step
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, SortedChunk
 from daqmill.wire.codec import lean
 
-# Slices are cut at marks. A run gets so many, or more where they lie this far apart.
-_MARKS_A_RUN, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
+# Slices are cut at marks. A block gets so many, or more where they lie this far apart.
+_MARKS_A_BLOCK, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
 
 
 @dataclass
-class _Held:
+class _HeldChunk:
     """What is left of one step."""
 
-    runs: list[Rows]
-    specials: list[Rows]  # the rows of `runs` that are not physics, if they are to be recalled
+    blocks: list[Rows]
+    specials: list[Rows]  # the rows of `blocks` that are not physics, if they are to be recalled
     asides: list[Aside]
     asides_at: int
     top: int  # once this key is flushed, nothing of the step is needed
@@ -32,29 +32,29 @@ class _Held:
     checkpoint: dict[str, Any]
 
 
-class Buffer:
+class RowBuffer:
     def __init__(self, slice_size: int, recall: bool, recalled: list[Rows], flushed: int) -> None:
         self._coarsest, self._recall = slice_size // 4 + 1, recall
-        self._held: deque[_Held] = deque()
+        self._held: deque[_HeldChunk] = deque()
         self._marks: list[tuple[int, int]] = []
         self.recalled, self.flushed = recalled, flushed
         self.size = 0
         self._progress: float | None = None
         self.checkpoint: dict[str, Any] | None = None
 
-    def add(self, step: Step) -> None:
-        marks = list(chain.from_iterable(map(self._marks_of, step.runs, step.sizes)))
+    def add(self, step: SortedChunk) -> None:
+        marks = list(chain.from_iterable(map(self._marks_of, step.blocks, step.sizes)))
         if step.asides:
             marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
         specials = [
-            run[np.flatnonzero(run.data["kind"] != PHYSICS)]
-            for run in step.runs
-            if self._recall and run.triggered
+            block[np.flatnonzero(block.data["kind"] != PHYSICS)]
+            for block in step.blocks
+            if self._recall and block.triggered
         ]
         top = max((key for key, _ in marks), default=START)
         size = OVERHEAD_BYTES + sum(size for _, size in marks)
-        held = _Held(
-            step.runs,
+        held = _HeldChunk(
+            step.blocks,
             specials,
             step.asides,
             step.asides_at,
@@ -70,10 +70,10 @@ class Buffer:
         if top < self.flushed:
             self.flush(self.flushed)
 
-    def _marks_of(self, run: Rows, size: int) -> list[tuple[int, int]]:
-        count = max(size // self._coarsest, min(size // _MARK_BYTES, len(run) // _MARK_ROWS))
-        count = min(len(run), max(_MARKS_A_RUN, count))
-        keys = run.key[np.arange(1, count + 1) * len(run) // count - 1]
+    def _marks_of(self, block: Rows, size: int) -> list[tuple[int, int]]:
+        count = max(size // self._coarsest, min(size // _MARK_BYTES, len(block) // _MARK_ROWS))
+        count = min(len(block), max(_MARKS_A_BLOCK, count))
+        keys = block.key[np.arange(1, count + 1) * len(block) // count - 1]
         return list(zip(keys.tolist(), repeat(size // count)))
 
     def marks(self, start: int, end: int) -> list[tuple[int, int]]:
@@ -83,25 +83,29 @@ class Buffer:
     def rows(self, start: int, end: int) -> list[Rows]:
         """The rows of a range and, if wanted, the latest earlier ones of each kind but physics."""
         pieces = (
-            run[slice(*run.key.searchsorted((start, end)))]
+            block[slice(*block.key.searchsorted((start, end)))]
             for held in self._held
             if held.top >= start
-            for run in held.runs
-            if run.key[0] < end
+            for block in held.blocks
+            if block.key[0] < end
         )
-        return self._latest(start) + [piece for piece in pieces if len(piece)]
+        return self._latest(start) + [slice_ for slice_ in pieces if len(slice_)]
 
     def asides(self, start: int, end: int) -> list[Aside]:
         return [a for held in self._held if start <= held.asides_at < end for a in held.asides]
 
     def rows_from(self, start: int) -> list[Rows]:
-        runs = (run for held in self._held for run in held.runs)
-        return [run[int(run.key.searchsorted(start)) :] for run in runs if run.key[-1] >= start]
+        blocks = (block for held in self._held for block in held.blocks)
+        return [
+            block[int(block.key.searchsorted(start)) :]
+            for block in blocks
+            if block.key[-1] >= start
+        ]
 
     def arrival(self, start: int, end: int) -> tuple[int, float] | None:
         """A key of the range or just after it, and the Unix time at which that came."""
-        found = (held for held in self._held if held.runs and held.top >= start)
-        first = next((held for held in found if held.runs[0].key[0] < end), None)
+        found = (held for held in self._held if held.blocks and held.top >= start)
+        first = next((held for held in found if held.blocks[0].key[0] < end), None)
         return (first.top, first.at) if first and first.at else None
 
     def top(self) -> int:
@@ -119,7 +123,7 @@ class Buffer:
         for held in self._held:
             if held.top < key and held.size:
                 self.size -= held.size
-                held.runs, held.specials, held.asides, held.size = [], [], [], 0
+                held.blocks, held.specials, held.asides, held.size = [], [], [], 0
         while self._held and not self._held[0].size:
             held = self._held.popleft()
             self.checkpoint, self._progress = held.checkpoint, held.progress

@@ -12,7 +12,7 @@ from daqmill.errors import RunError
 from daqmill.rows import END, START
 from daqmill.services.seb.arrival import Arrival
 from daqmill.services.seb.rates import RateLog
-from daqmill.services.seb.sorter import Input
+from daqmill.services.seb.sorter import ReceivedChunk
 from daqmill.sources.confirm import Confirm
 from daqmill.sources.counter import Counter
 from daqmill.sources.outages import Cause, outage
@@ -47,12 +47,12 @@ def load(path: Path, counter: Counter, live: bool) -> dict[str, Any]:
     return saved
 
 
-def spooled_input(record: tuple[Any, ...]) -> Input:
-    if len(record) == len(Input._fields):
+def spooled_input(record: tuple[Any, ...]) -> ReceivedChunk:
+    if len(record) == len(ReceivedChunk._fields):
         chunk, floor, arrival, *flags = record
-        return Input(chunk, floor, Arrival(*arrival), *flags)
+        return ReceivedChunk(chunk, floor, Arrival(*arrival), *flags)
     chunk, floor, _, at, quiet, _ = record  # version 1
-    return Input(chunk, floor, Arrival(at, quiet))
+    return ReceivedChunk(chunk, floor, Arrival(at, quiet))
 
 
 def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from daqmill.rows import START, Rows
-from daqmill.services.seb.unwrap import Fault
+from daqmill.services.seb.unwrap import KeyBreak
 from daqmill.sources.counter import Counter
 from daqmill.sources.outages import LISTED_OUTAGES, Cause, Outage, outage
 from daqmill.sources.source import Chunk, Source
@@ -57,7 +57,7 @@ class OutageLog:
         if (losses := self._source.losses(rows)) and len(keys := rows.key[losses[0]]):
             self._count(losses[1], len(keys), int(keys[0]), int(keys[-1]), at)
 
-    def add_fault(self, fault: Fault, watermark: int, at: float | None) -> None:
+    def add_fault(self, fault: KeyBreak, watermark: int, at: float | None) -> None:
         first, ended = max(fault.first, watermark), None if fault.last is None else at
         detail = self._explain(fault)
         self._add(outage(fault.cause, detail, first, fault.last, self._heard_at or at, ended))
@@ -91,7 +91,7 @@ class OutageLog:
             news["last"] = max(last, earlier["last"] or last)
         self._change(earlier, news if news["count"] > 0 else None)
 
-    def _explain(self, fault: Fault) -> str:
+    def _explain(self, fault: KeyBreak) -> str:
         counter = self._counter
         source = f"sources.{counter.name}"
         if fault.cause == Cause.KEY_UNKNOWN:

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from daqmill.config.schema import Config
-from daqmill.disk.directories import lock, run_folder, state_folder
+from daqmill.disk.directories import lock, run_directory, state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.rows import END, START, Rows
 from daqmill.runs.input_files import InputFiles
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.arrival import Arrival
-from daqmill.services.seb.sorter import Input, Sorter, Step
+from daqmill.services.seb.sorter import ReceivedChunk, SortedChunk, Sorter
 from daqmill.services.seb.spool import Spool
 from daqmill.sources.confirm import FIRST_ROWS
 from daqmill.sources.counter import Counter
@@ -37,7 +37,7 @@ _READERS = threading.Semaphore(os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
-class Order:
+class ReadRequest:
     """What the SEB has decided since the last read."""
 
     anchor: Anchor | None
@@ -51,8 +51,8 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Reading:
-    steps: list[Step]
+class ReadResult:
+    steps: list[SortedChunk]
     first: int | None  # the first key, as its counter gave it
     keyless: bool  # the input began without one
     heard: bool  # rows came
@@ -62,20 +62,20 @@ class Reading:
     replayed: bool  # it came from the spool, which may have more
 
 
-class Intake:
+class SourceReader:
     def __init__(self, config: Config, name: str, run: int, reach: int) -> None:
         self._config, self._source = config, config.sources[name]
         self._most = max(min(_MOST_BYTES, config.buffer(name) // 8), 1)
         # Rows may take several times their bytes in the file, and a few chunks must fit the buffer.
         first = min(_FIRST_BYTES, self._most // 4 + 1)
         self.size = min(_LIVE_BYTES, self._most) if self._source.live else first
-        self._folder = state_folder(run_folder(config.output, run)) / f"seb-{name}"
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = lock(self._folder / "lock", f"another SEB reads source {name}")
+        self._directory = state_directory(run_directory(config.output, run)) / f"seb-{name}"
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._lock = lock(self._directory / "lock", f"another SEB reads source {name}")
         self._saving = threading.Lock()
         self.template, self.began = self._source.template(), time.time()
-        self._checkpoint = self._folder / "checkpoint"
-        self._opened = self._folder / "opened"  # has the boot in which the source first was
+        self._checkpoint = self._directory / "checkpoint"
+        self._opened = self._directory / "opened"  # has the boot in which the source first was
         self._counter = Counter(config.sources[name], name)
         saved = checkpoint.load(self._checkpoint, self._counter, self._source.live)
         self.recalled: list[Rows] = saved["recalled"]
@@ -88,44 +88,46 @@ class Intake:
         if self._source.live:
             spooled, position = position or (None, None)
             rebooted = self._opened.exists() and self._opened.read_text() != _BOOT.read_text()
-            self._spool = Spool(self._folder, config.buffer(name) // 8, spooled, holes=rebooted)
+            self._spool = Spool(self._directory, config.buffer(name) // 8, spooled, holes=rebooted)
             if rebooted:
                 self._sorter.report = self._sorter.report | {"rebooted": True}
         elif position:
             self.size, position = position
         self._position = position
         self._reader: Reader | None = None
-        self._unsorted: deque[Input] = deque()
+        self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
         self._replaying, self._read_at = self._source.live, -math.inf
         self._link: tuple[str, bool] | None = None  # as last spooled: why it is down, and if behind
-        self._inputs = InputFiles(self._source.input_files(), self._folder, len(config.sources))
+        self._inputs = InputFiles(self._source.input_files(), self._directory, len(config.sources))
 
-    def read(self, order: Order) -> Reading:
+    def read(self, request: ReadRequest) -> ReadResult:
         """Take one chunk. A live source is read on even while the anchor is unknown."""
         with nullcontext() if self._source.live else _READERS:
-            return self._read(order)
+            return self._read(request)
 
-    def _read(self, order: Order) -> Reading:
+    def _read(self, request: ReadRequest) -> ReadResult:
         chunk, steps = Chunk(self.template, None), []
-        self._sorter.forget(order.flushed)
+        self._sorter.forget(request.flushed)
         waiting = self._decided and not self._started and not self._source.live
         if not self._ended and not waiting:
-            if given := self._live(self._spool, order) if self._spool else self._from_file():
+            if given := self._live(self._spool, request) if self._spool else self._from_file():
                 chunk, self._ended = given.chunk, given.chunk.last
                 self._unsorted.append(given)
             if not self._decided:
-                self._find_first(given is not None, order.stopping)
-        if self._decided and not self._started and order.anchor is not None:
-            self._start(order.anchor)
+                self._find_first(given is not None, request.stopping)
+        if self._decided and not self._started and request.anchor is not None:
+            self._start(request.anchor)
         while self._started and self._unsorted:
             steps.append(self._sorter.feed(self._unsorted.popleft()))
         if self._started and self._ended and not steps:
             ending = Chunk(self.template, self._sorter.position, last=True, progress=1.0)
-            steps.append(self._sorter.feed(Input(ending)))
-        elif self._started and not steps and not self._replaying and order.replay_only:
-            steps.append(self._sorter.feed(Input(Chunk(self.template, self._sorter.position))))
-        return Reading(
+            steps.append(self._sorter.feed(ReceivedChunk(ending)))
+        elif self._started and not steps and not self._replaying and request.replay_only:
+            steps.append(
+                self._sorter.feed(ReceivedChunk(Chunk(self.template, self._sorter.position)))
+            )
+        return ReadResult(
             steps,
             None if self._first is None else self._counter.key(self._first),
             self._keyless,
@@ -161,15 +163,15 @@ class Intake:
         self._sorter.start(self._first, anchor.key, wrap)
         self._started = True
 
-    def _live(self, spool: Spool, order: Order) -> Input | None:
+    def _live(self, spool: Spool, request: ReadRequest) -> ReceivedChunk | None:
         """From the spool while that has more, and then from the source."""
         record = spool.replay() if self._replaying else None
         if record is not None:
             given = checkpoint.spooled_input(record)
-        elif order.replay_only:
+        elif request.replay_only:
             self._replaying = False
             return None
-        elif self._is_news(given := self._from_source(order)):
+        elif self._is_news(given := self._from_source(request)):
             spool.append(tuple(given))
         else:
             return None
@@ -177,19 +179,19 @@ class Intake:
         self._link = (given.chunk.down, given.chunk.backlog > 0)
         return given._replace(chunk=replace(given.chunk, position=[spool.position, self._position]))
 
-    def _from_source(self, order: Order) -> Input:
+    def _from_source(self, request: ReadRequest) -> ReceivedChunk:
         restarted, self._replaying = self._reader is None and self._opened.exists(), False
         chunk = self._open().read(self.size)
-        if order.finish and not (chunk.backlog or finish(self._open())):
+        if request.finish and not (chunk.backlog or finish(self._open())):
             chunk = replace(chunk, last=True)
-        if order.stopping and not (self._link and self._link[0]):
+        if request.stopping and not (self._link and self._link[0]):
             chunk = replace(chunk, down="")  # a front end may close once the run is stopped
-        floor = order.floor if order.floor > self._sorter.watermark else START
+        floor = request.floor if request.floor > self._sorter.watermark else START
         before, self._read_at = self._read_at, self._source.now()
-        arrival = order.arrival._replace(at=self._read_at, away=self._read_at - before)
-        return Input(chunk, floor, arrival, restarted, order.settle)
+        arrival = request.arrival._replace(at=self._read_at, away=self._read_at - before)
+        return ReceivedChunk(chunk, floor, arrival, restarted, request.settle)
 
-    def _is_news(self, given: Input) -> bool:
+    def _is_news(self, given: ReceivedChunk) -> bool:
         chunk = given.chunk
         found = len(chunk.rows) or chunk.last or chunk.damage or chunk.lost or chunk.gaps
         changed = (chunk.down, chunk.backlog > 0) != (
@@ -201,13 +203,13 @@ class Intake:
             or self._sorter.waits(given)
         )
 
-    def _from_file(self) -> Input:
+    def _from_file(self) -> ReceivedChunk:
         """Chunks grow while their rows fit. The position has the size, so that they repeat."""
         chunk = self._open().read(self.size)
         self._inputs.check(chunk.last)
         if 0 < 3 * chunk.rows.nbytes <= 2 * self._most:
             self.size = min(2 * self.size, self._most)
-        return Input(replace(chunk, position=[self.size, chunk.position]))
+        return ReceivedChunk(replace(chunk, position=[self.size, chunk.position]))
 
     def _open(self) -> Reader:
         if self._reader is None:
@@ -237,4 +239,4 @@ class Intake:
                 if resource is not None:
                     resource.close()
         if forget:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self._directory, ignore_errors=True)

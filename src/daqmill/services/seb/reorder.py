@@ -28,7 +28,7 @@ def _ranges(numbers: I64) -> I64:
     return np.concatenate([numbers[:1], inner.ravel(), numbers[-1:] + 1])
 
 
-class Reorder:
+class Reorderer:
     """Every row below `watermark` is known. Only believed keys move it."""
 
     def __init__(

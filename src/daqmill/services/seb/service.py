@@ -7,18 +7,18 @@ from typing import Any
 
 from daqmill.building.records import as_records
 from daqmill.data.batch import AFTER_END, Aside
-from daqmill.engine.service import CONTROLLER, Post, ignore
+from daqmill.engine.service import CONTROLLER, Outbox, ignore
 from daqmill.rows import END, START, Rows
-from daqmill.services.context import Context
-from daqmill.services.host import Duty
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import RunHandler
 from daqmill.services.protocol import BEAT
-from daqmill.services.seb.buffer import Buffer
-from daqmill.services.seb.reader import Intake, Order, Reading
-from daqmill.services.seb.silence import Silence
-from daqmill.services.seb.sorter import Step
-from daqmill.services.seb.stop import Stop
+from daqmill.services.seb.buffer import RowBuffer
+from daqmill.services.seb.reader import ReadRequest, ReadResult, SourceReader
+from daqmill.services.seb.silence import SilenceTimer
+from daqmill.services.seb.sorter import SortedChunk
+from daqmill.services.seb.stop import StopProgress
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Part
+from daqmill.wire.payloads import SourceRows
 
 # Rows in one Data message, about.
 _PART_BYTES = 32 << 20
@@ -30,37 +30,39 @@ _ANNOUNCES = 1000
 _SETTLE_SECONDS = 1.0
 
 
-class Seb(Duty):
-    def __init__(self, context: Context, post: Post) -> None:
-        config, self._name, self._post = context.config, context.name, post
+class Seb(RunHandler):
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        config, self._name, self._outbox = context.config, context.name, outbox
         self._context, self._live = context, config.sources[context.name].live
         self._capacity, self._reach = config.buffer(self._name), context.plan.reach
-        self._silence = Silence(config, self._name)
-        self._intake: Intake | None = None
-        self._opening: Intake | None = None  # the same, as the read lane knows it
-        self._buffer = Buffer(config.slice_size, False, [], START)
+        self._silence = SilenceTimer(config, self._name)
+        self._reader: SourceReader | None = None
+        self._opening: SourceReader | None = None  # the same, as the read lane knows it
+        self._buffer = RowBuffer(config.slice_size, False, [], START)
         self._state = pb.State()
-        self._step: Step | None = None
-        self._reading: Reading | None = None
+        self._step: SortedChunk | None = None
+        self._reading: ReadResult | None = None
         self._heard, self._watermark = START, START
-        self._stop: Stop | None = None
+        self._stop: StopProgress | None = None
         self._stop_at: int | None = None
         self._last_request: tuple[str, pb.Slice] | None = None  # it waits for the read in hand
         self._saving = self._in_outage = False
         self._busy, self._closed = False, False
-        self._heard_at, self._full_seconds = post.now, 0.0
+        self._heard_at, self._full_seconds = outbox.now, 0.0
         self._announced: tuple[float, object] = (-1.0, None)
-        self._saved: tuple[float, object] = (post.now, None)
-        post.work("read", self._open, self._opened)
+        self._saved: tuple[float, object] = (outbox.now, None)
+        outbox.work("read", self._open, self._opened)
 
-    def _open(self) -> Intake:
-        self._opening = Intake(self._context.config, self._name, self._post.run.number, self._reach)
+    def _open(self) -> SourceReader:
+        self._opening = SourceReader(
+            self._context.config, self._name, self._outbox.run.number, self._reach
+        )
         return self._opening
 
-    def _opened(self, intake: Intake) -> None:
-        self._intake, slice_size = intake, self._context.config.slice_size
-        flushed = max(intake.flushed, self._buffer.flushed)
-        self._buffer = Buffer(slice_size, self._context.plan.recall, intake.recalled, flushed)
+    def _opened(self, reader: SourceReader) -> None:
+        self._reader, slice_size = reader, self._context.config.slice_size
+        flushed = max(reader.flushed, self._buffer.flushed)
+        self._buffer = RowBuffer(slice_size, self._context.plan.recall, reader.recalled, flushed)
         self._read()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
@@ -71,7 +73,7 @@ class Seb(Duty):
                 if envelope.acknowledge.HasField("heard"):
                     self._heard = envelope.acknowledge.heard
                     self._announce()
-                self._silence.acknowledged(envelope.acknowledge, self._post.now)
+                self._silence.acknowledged(envelope.acknowledge, self._outbox.now)
                 self._in_outage = envelope.acknowledge.in_outage
             case "data_request":
                 self._send_data(envelope.sender, envelope.data_request.slice)
@@ -94,7 +96,7 @@ class Seb(Duty):
             "busy_seconds_total": self._full_seconds,
             "buffer_bytes": self._buffer.size,
             "buffer_capacity_bytes": self._capacity,
-            "data_age_seconds": self._post.now - self._heard_at,
+            "data_age_seconds": self._outbox.now - self._heard_at,
             "live": self._live,
             "silent": self._silence.absent
             and role != "optional"
@@ -109,7 +111,7 @@ class Seb(Duty):
 
     def close(self, then: Callable[[Any], None]) -> None:
         self._closed = True
-        self._post.work("read", self._close, then)
+        self._outbox.work("read", self._close, then)
 
     def _close(self) -> None:
         if self._opening is not None:
@@ -122,7 +124,7 @@ class Seb(Duty):
         self._state.ClearField("terms")
         self._state.phase, self._state.pauses = max(phase, state.phase), max(pauses, state.pauses)
         if state.phase > phase:
-            self._stop = self._stop or Stop()
+            self._stop = self._stop or StopProgress()
             self._answer_stop()
             self._announce()
 
@@ -133,7 +135,7 @@ class Seb(Duty):
 
     def _read(self) -> None:
         state, reading = self._state, self._reading
-        if self._intake is None or self._busy or self._closed or state.phase == pb.State.FAILED:
+        if self._reader is None or self._busy or self._closed or state.phase == pb.State.FAILED:
             return
         beyond = state.end + self._reach + self._context.config.build.grid
         enough = self._watermark >= (min(beyond, END) if state.HasField("end") else END)
@@ -148,19 +150,21 @@ class Seb(Duty):
             return
         if self._full and not (enough or (ready and anchor is not None)):
             return
-        order = Order(anchor, self._buffer.flushed, stopping=bool(self._stop), replay_only=enough)
+        request = ReadRequest(
+            anchor, self._buffer.flushed, stopping=bool(self._stop), replay_only=enough
+        )
         if self._live and reading and not reading.replayed and not enough:
-            order = self._live_order(order)
-        self._busy, got = True, partial(self._got, self._post.now, self._stop)
-        self._post.work("read", partial(self._intake.read, order), got)
+            request = self._live_request(request)
+        self._busy, got = True, partial(self._got, self._outbox.now, self._stop)
+        self._outbox.work("read", partial(self._reader.read, request), got)
 
-    def _live_order(self, order: Order) -> Order:
+    def _live_request(self, request: ReadRequest) -> ReadRequest:
         silence, state = self._silence, self._state
-        order = replace(order, arrival=silence.arrival(self._post.now))
-        if order.anchor is None:
-            return order
+        request = replace(request, arrival=silence.arrival(self._outbox.now))
+        if request.anchor is None:
+            return request
         return replace(
-            order,
+            request,
             floor=silence.floor(unkeyed=bool(self._step and self._step.unkeyed)),
             # While others send, the run ends beyond this source's rows unless those are wild.
             settle=self._rows_are_overdue and not silence.others_send,
@@ -171,22 +175,22 @@ class Seb(Duty):
     def _rows_are_overdue(self) -> bool:
         return bool(self._stop and self._stop.emptied) and self._silence.still > _SETTLE_SECONDS
 
-    def _got(self, began: float, stop: Stop | None, reading: Reading) -> None:
-        self._busy, self._reading, seconds = False, reading, self._post.now - began
-        self._heard_at = self._post.now if reading.heard else self._heard_at
+    def _got(self, began: float, stop: StopProgress | None, reading: ReadResult) -> None:
+        self._busy, self._reading, seconds = False, reading, self._outbox.now - began
+        self._heard_at = self._outbox.now if reading.heard else self._heard_at
         for self._step in reading.steps:
             self._buffer.add(self._step)
             self._watermark = self._step.watermark
         top = self._step.top if self._step else None
         self._silence.listened(seconds, reading.heard, top)
-        if stop and self._intake:
-            stop.note(reading, self._step, seconds, self._intake.size)
+        if stop and self._reader:
+            stop.note(reading, self._step, seconds, self._reader.size)
         self._answer_stop()
         self._read()
         if self._last_request:
             self._send_data(*self._last_request)
         when, told = self._announced
-        due = self._post.now >= when + len(self._context.config.sources) / _ANNOUNCES
+        due = self._outbox.now >= when + len(self._context.config.sources) / _ANNOUNCES
         if self._news() != told and (due or not self._busy):
             self._announce()
 
@@ -210,7 +214,7 @@ class Seb(Duty):
     def _announce(self) -> None:
         if self._reading is None:
             return
-        self._announced = (self._post.now, self._news())
+        self._announced = (self._outbox.now, self._news())
         marks = self._buffer.marks(self._heard, self._watermark)
         announce = pb.Announce(
             key=self._watermark,
@@ -230,27 +234,27 @@ class Seb(Duty):
         listening = self._busy and not (self._reading.backlog or self._reading.replayed)
         telling = self._step and not (self._step.unkeyed or self._step.replays)
         if self._live and announce.HasField("top") and listening and telling:
-            announce.top_age = self._post.now - self._heard_at
-        self._post.send(CONTROLLER, announce=announce)
+            announce.top_age = self._outbox.now - self._heard_at
+        self._outbox.send(CONTROLLER, announce=announce)
         self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
 
-    def _send_data(self, atp: str, piece: pb.Slice) -> None:
-        start, end = max(piece.start - self._reach, START), min(piece.end + self._reach, END)
-        if piece.last:
-            self._last_request = (atp, piece) if self._live and self._busy else None
+    def _send_data(self, atp: str, slice_: pb.Slice) -> None:
+        start, end = max(slice_.start - self._reach, START), min(slice_.end + self._reach, END)
+        if slice_.last:
+            self._last_request = (atp, slice_) if self._live and self._busy else None
         if start < self._buffer.flushed:
-            self._post.send(atp, last_data=pb.LastData(slice=piece, freed=True))
-        elif piece.last and self._last_request:
+            self._outbox.send(atp, last_data=pb.LastData(slice=slice_, freed=True))
+        elif slice_.last and self._last_request:
             return
-        elif self._intake is not None and self._step is not None and end <= self._watermark:
-            *parts, last = _in_parts([self._intake.template, *self._buffer.rows(start, end)])
+        elif self._reader is not None and self._step is not None and end <= self._watermark:
+            *parts, last = _in_parts([self._reader.template, *self._buffer.rows(start, end)])
             for index, part in enumerate(parts):
-                self._post.send(atp, Part(part), data=pb.Data(slice=piece, part=index))
-            asides = self._buffer.asides(piece.start, piece.end)
+                self._outbox.send(atp, SourceRows(part), data=pb.Data(slice=slice_, part=index))
+            asides = self._buffer.asides(slice_.start, slice_.end)
             report = self._step.report | {
-                "progress": self._buffer.progress(piece.end),
-                "began": self._intake.began,
-                "arrival": self._buffer.arrival(piece.start, piece.end),
+                "progress": self._buffer.progress(slice_.end),
+                "began": self._reader.began,
+                "arrival": self._buffer.arrival(slice_.start, slice_.end),
             }
             if self._step.rates:
                 # What the others give after the end of the run makes no outage.
@@ -259,13 +263,13 @@ class Seb(Duty):
                     self._state.end if self._state.HasField("end") and self._live else END,
                 )
                 report["rates"] = (*self._step.rates.near(start, end), heard)
-            if piece.last:
-                more, report["after_end"] = self._after_end(piece.end, self._step)
+            if slice_.last:
+                more, report["after_end"] = self._after_end(slice_.end, self._step)
                 asides += more
-            message = pb.LastData(slice=piece, part=len(parts))
-            self._post.send(atp, Part(last, tuple(asides), report), last_data=message)
+            message = pb.LastData(slice=slice_, part=len(parts))
+            self._outbox.send(atp, SourceRows(last, tuple(asides), report), last_data=message)
 
-    def _after_end(self, end: int, step: Step) -> tuple[list[Aside], int]:
+    def _after_end(self, end: int, step: SortedChunk) -> tuple[list[Aside], int]:
         """What is still to be set aside, and how many rows lie past the end of the run.
 
         Those of a live source are kept. Those of a file are still there, for a run that resumes.
@@ -286,33 +290,33 @@ class Seb(Duty):
     def _flush(self, key: int) -> None:
         if key <= self._buffer.flushed:
             return
-        buffer, intake = self._buffer, self._intake
+        buffer, reader = self._buffer, self._reader
         buffer.flush(key)
         when, saved = self._saved
-        due = self._post.now >= when + (_LIVE_CHECKPOINT if self._live else _FILE_CHECKPOINT)
+        due = self._outbox.now >= when + (_LIVE_CHECKPOINT if self._live else _FILE_CHECKPOINT)
         if (
-            intake
+            reader
             and buffer.checkpoint
             and buffer.checkpoint is not saved
             and due
             and not self._saving
         ):
-            self._saved, self._saving = (self._post.now, buffer.checkpoint), True
-            save = partial(intake.save, buffer.checkpoint, buffer.recalled, buffer.flushed)
-            self._post.work("save", save, partial(self._trim, intake, buffer.checkpoint))
+            self._saved, self._saving = (self._outbox.now, buffer.checkpoint), True
+            save = partial(reader.save, buffer.checkpoint, buffer.recalled, buffer.flushed)
+            self._outbox.work("save", save, partial(self._trim, reader, buffer.checkpoint))
 
-    def _trim(self, intake: Intake, checkpoint: dict[str, Any], _: None) -> None:
+    def _trim(self, reader: SourceReader, checkpoint: dict[str, Any], _: None) -> None:
         self._saving = False
         if self._live and not self._closed:
-            self._post.work("read", partial(intake.trim, checkpoint), ignore)
+            self._outbox.work("read", partial(reader.trim, checkpoint), ignore)
 
 
-def _in_parts(runs: list[Rows]) -> list[tuple[Rows, ...]]:
+def _in_parts(blocks: list[Rows]) -> list[tuple[Rows, ...]]:
     parts, size = [list[Rows]()], 0
-    for run in runs:
+    for block in blocks:
         if size >= _PART_BYTES:
             parts.append([])
             size = 0
-        parts[-1].append(run)
-        size += run.nbytes
+        parts[-1].append(block)
+        size += block.nbytes
     return [tuple(part) for part in parts]

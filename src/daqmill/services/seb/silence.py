@@ -16,7 +16,7 @@ _BEAM_SECONDS = 0.5
 _NEWS_SECONDS = 0.5
 
 
-class Silence:
+class SilenceTimer:
     """Silence passes only while the SEB listens: one that is full or down judges nothing."""
 
     def __init__(self, config: Config, name: str) -> None:

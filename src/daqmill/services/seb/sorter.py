@@ -20,8 +20,8 @@ from daqmill.rows import END, START, Rows
 from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateLog
-from daqmill.services.seb.reorder import Reorder
-from daqmill.services.seb.unwrap import AFTER_RESET, UNKNOWN, Unwrap
+from daqmill.services.seb.reorder import Reorderer
+from daqmill.services.seb.unwrap import AFTER_RESET, UNKNOWN, Unwrapper
 from daqmill.sources import confirm
 from daqmill.sources.confirm import BREAK, GOOD, OUT_OF_RANGE, STRAY, Confirm
 from daqmill.sources.counter import Counter
@@ -46,7 +46,7 @@ _SET_ASIDE = {
 }
 
 
-class Input(NamedTuple):
+class ReceivedChunk(NamedTuple):
     """A chunk and, if it is live, all else that bears on it. This is what the spool keeps."""
 
     chunk: Chunk
@@ -56,7 +56,7 @@ class Input(NamedTuple):
     settle: bool = False  # no row is to wait for later ones
 
 
-class _Waiting(NamedTuple):
+class _UndecidedRows(NamedTuple):
     """Rows without a verdict."""
 
     rows: Rows
@@ -65,17 +65,17 @@ class _Waiting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class SortedChunk:
     """What one chunk adds to the buffer."""
 
-    runs: list[Rows]
-    sizes: list[int]  # of the runs
+    blocks: list[Rows]
+    sizes: list[int]  # of the blocks
     asides: list[Aside]
     asides_at: int  # the key under which the asides travel
     watermark: int  # every row below this key is known
     top: int | None
     bottom: int | None
-    undecided: list[Rows]  # neither in a run nor aside yet, and with their raw keys
+    undecided: list[Rows]  # neither in a block nor aside yet, and with their raw keys
     replays: bool  # its clock does not go with the wall clock
     unkeyed: bool  # all further rows will be set aside
     bytes_read: int
@@ -92,14 +92,14 @@ class Sorter:
         self._counter = counter = Counter(config.sources[name], name)
         alone, window = len(config.sources) == 1, config.buffer(name) // 2
         self._confirm = Confirm(counter.limits, saved.get("confirm"))
-        self._unwrap = Unwrap(counter, alone, self._widest(config), saved.get("unwrap"))
+        self._unwrap = Unwrapper(counter, alone, self._widest(config), saved.get("unwrap"))
         disorder = counter.disorder  # keys are rounded down, so one more may lie within it
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
-        self._reorder = Reorder(window, disorder, not counter.by_time, saved.get("reorder"))
+        self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
         self._most_waiting, self._stride = window // 4, config.build.grid + 2 * reach
-        self._waiting = [_Waiting(*each) for each in saved.get("waiting", [])]
+        self._waiting = [_UndecidedRows(*each) for each in saved.get("waiting", [])]
         self._top: int = saved.get("top", 0)  # the highest key so far, or else the first to come
         self._fate: int = saved.get("fate", GOOD)  # the verdict on the next uncounted event
         self._fed_at = 0.0  # when the latest live chunk was read
@@ -118,7 +118,7 @@ class Sorter:
     def watermark(self) -> int:
         return self._reorder.watermark
 
-    def waits(self, given: Input) -> bool:
+    def waits(self, given: ReceivedChunk) -> bool:
         """Whether rows wait for a verdict that this input may bring, though it has no rows."""
         if not self._waiting or given.arrival is None:
             return False
@@ -126,7 +126,7 @@ class Sorter:
         return recent or given.settle or self._unwrap.waiting
 
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
-        """`first` is the counter's first value, and `anchor` the first key of the run."""
+        """`first` is the counter's first value, and `anchor` the first key of the block."""
         self._unwrap.start(anchor, anchor_wrap)
         self._top = anchor if first is None else self._counter.key(self._unwrap.placed(first))
 
@@ -134,28 +134,28 @@ class Sorter:
         if self._rates:
             self._rates.forget(below)
 
-    def feed(self, given: Input) -> Step:
+    def feed(self, given: ReceivedChunk) -> SortedChunk:
         chunk, arrival, position = given.chunk, given.arrival, self.watermark
-        at, runs = arrival and arrival.at, list[Rows]()
+        at, blocks = arrival and arrival.at, list[Rows]()
         asides, self._fed_at = self._note(chunk), at or 0.0
         self._outages.before(chunk, given.restarted, self._next_key, at)
         whole = not self._waiting
         key, verdict = self._judge(given)
         for rows, verdicts in self._decided(key, verdict):
-            self._place(rows, verdicts, at, runs, asides)
+            self._place(rows, verdicts, at, blocks, asides)
         self._outages.after(chunk, self._next_key, at)
         self._advance(given)
         self.position, span = chunk.position, self._unwrap.span
-        whole &= len(runs) == 1 and len(runs[0]) == len(chunk.rows)
+        whole &= len(blocks) == 1 and len(blocks[0]) == len(chunk.rows)
         seen = (
             {"worst_lateness": self._counter.key(self._confirm.worst) - self._counter.offset}
             if span
             else {}
         )
         seen |= {"on_time": self._unwrap.checked, "ended": chunk.last}
-        return Step(
-            runs,
-            [chunk.rows.nbytes] if whole else [_share(run) for run in runs],
+        return SortedChunk(
+            blocks,
+            [chunk.rows.nbytes] if whole else [_share(block) for block in blocks],
             asides,
             position,
             self.watermark,
@@ -207,7 +207,7 @@ class Sorter:
             for damage in chunk.damage
         ]
 
-    def _judge(self, given: Input) -> tuple[I64, U8]:
+    def _judge(self, given: ReceivedChunk) -> tuple[I64, U8]:
         """The keys and verdicts of as many counted rows as can be decided now."""
         chunk, arrival, at = given.chunk, given.arrival, given.arrival.at if given.arrival else 0
         counted = self._counter.counted(chunk.rows)
@@ -226,7 +226,7 @@ class Sorter:
         if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
             final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
         if len(chunk.rows):
-            self._waiting = [*self._waiting, _Waiting(chunk.rows, at, counted)]
+            self._waiting = [*self._waiting, _UndecidedRows(chunk.rows, at, counted)]
         value, verdict = self._confirm.feed(raw, marks, overdue, final)
         if arrival:
             self._unwrap.hear(arrival, len(raw) > 0, chunk.backlog > 0)
@@ -250,7 +250,7 @@ class Sorter:
             if count == total:
                 self._waiting = self._waiting[1:]
             elif stop := count if counted is None else int(counted[count]):
-                rest = _Waiting(lean(rows[stop:]), came, self._counter.counted(rows[stop:]))
+                rest = _UndecidedRows(lean(rows[stop:]), came, self._counter.counted(rows[stop:]))
                 rows, self._waiting = rows[:stop], [rest, *self._waiting[1:]]
             else:
                 return
@@ -285,7 +285,7 @@ class Sorter:
         return keys, verdicts
 
     def _place(
-        self, rows: Rows, verdict: U8, at: float | None, runs: list[Rows], asides: list[Aside]
+        self, rows: Rows, verdict: U8, at: float | None, blocks: list[Rows], asides: list[Aside]
     ) -> None:
         strays = None
         if verdict.max() > BREAK:
@@ -307,9 +307,9 @@ class Sorter:
         self._set_aside(late, *_LATE, asides)
         if len(rows):
             self._outages.rows_came(rows, at)
-            runs.append(rows)
+            blocks.append(rows)
 
-    def _advance(self, given: Input) -> None:
+    def _advance(self, given: ReceivedChunk) -> None:
         chunk, floor, size = given.chunk, given.floor, 0
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
@@ -334,6 +334,6 @@ class Sorter:
 
 
 def _share(rows: Rows) -> int:
-    """The bytes of some of a chunk's rows. Its words must not count once for each such run."""
+    """The bytes of some of a chunk's rows. Its words must not count once for each such block."""
     own = 4 * int(rows.data["size"].sum()) if rows.triggered else 0
     return rows.nbytes - rows.words.nbytes + own

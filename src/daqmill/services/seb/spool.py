@@ -20,10 +20,10 @@ class Spool:
     """
 
     def __init__(
-        self, folder: Path, segment_bytes: int, position: list[int] | None, holes: bool = False
+        self, directory: Path, segment_bytes: int, position: list[int] | None, holes: bool = False
     ) -> None:
         """After a power cut there may be `holes`: a file then ends at its first bad record."""
-        self._folder, self._segment_bytes, self._holes = folder, segment_bytes, holes
+        self._directory, self._segment_bytes, self._holes = directory, segment_bytes, holes
         self._number, self._offset = position or (0, 0)
         self._spares: list[Path] = []
         self._file = self._open()
@@ -49,14 +49,14 @@ class Spool:
             return record
         if not self._path(self._number + 1).exists():
             return None
-        self._turn()
+        self._change_run()
         return self.replay()
 
     def append(self, record: Any) -> None:
         try:
             if self._offset >= self._segment_bytes:
                 self._reuse(self._path(self._number + 1))
-                self._turn()
+                self._change_run()
             head, *rest = records.pieces((self._number, record))
             # The head goes last, since it takes the place of the end mark.
             descriptor = self._file.fileno()
@@ -69,7 +69,7 @@ class Spool:
 
     def trim(self, position: list[int]) -> None:
         """The files before `position` are needed no more."""
-        paths = self._folder.glob("spool-*")
+        paths = self._directory.glob("spool-*")
         self._spares = [p for p in paths if int(p.name.removeprefix("spool-")) < position[0]]
         while len(self._spares) > _MOST_SPARES:
             self._spares.pop().unlink()
@@ -78,7 +78,7 @@ class Spool:
         self._file.close()
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"spool-{number:06}"
+        return self._directory / f"spool-{number:06}"
 
     def _open(self) -> IO[bytes]:
         return os.fdopen(os.open(self._path(self._number), os.O_RDWR | os.O_CREAT, 0o644), "rb")
@@ -89,7 +89,7 @@ class Spool:
                 spare.write(records.END_MARK)
             self._spares.pop().rename(path)
 
-    def _turn(self) -> None:
+    def _change_run(self) -> None:
         self._file.close()
         self._number, self._offset = self._number + 1, 0
         self._file = self._open()

@@ -1,11 +1,11 @@
 """When a live source's SEB has read all that was sent before the run was stopped."""
 
 from daqmill.services.seb.arrival import DELAY_SECONDS
-from daqmill.services.seb.reader import Reading
-from daqmill.services.seb.sorter import Step
+from daqmill.services.seb.reader import ReadResult
+from daqmill.services.seb.sorter import SortedChunk
 
 
-class Stop:
+class StopProgress:
     """A sender may go on for ever, so no more is read than can have been waiting."""
 
     def __init__(self) -> None:
@@ -13,7 +13,9 @@ class Stop:
         self._dry_seconds = 0.0
         self._rows: int | None = None  # those read by the time that nothing older was left
 
-    def note(self, reading: Reading, step: Step | None, seconds: float, size: int) -> None:
+    def note(
+        self, reading: ReadResult, step: SortedChunk | None, seconds: float, size: int
+    ) -> None:
         """After a read of up to `size` bytes, which began after the stop."""
         if reading.replayed or self._rows is not None:
             return
@@ -30,7 +32,7 @@ class Stop:
     def emptied(self) -> bool:
         return self._rows is not None
 
-    def has_keys(self, step: Step | None) -> bool:
+    def has_keys(self, step: SortedChunk | None) -> bool:
         """Whether all those rows have their keys."""
         decided = step.report["read"] - sum(map(len, step.undecided)) if step else 0
         return self._rows is not None and decided >= self._rows

@@ -31,7 +31,7 @@ _UNLIKELY, _AFTER_SILENCE, _AFTER_GAP = range(3)
 _NUMBERS_APART = 2**32
 
 
-class Fault(NamedTuple):
+class KeyBreak(NamedTuple):
     """A place at which keys stop following from each other."""
 
     cause: Cause
@@ -41,7 +41,7 @@ class Fault(NamedTuple):
     moved: int = 0  # what is added to that and all later keys
 
 
-class _Probe(NamedTuple):
+class _ClockSample(NamedTuple):
     """The last row of a chunk that came without delay, so that the clock tells its value."""
 
     value: int
@@ -51,7 +51,7 @@ class _Probe(NamedTuple):
 
 
 @dataclass
-class _Doubt:
+class _WrapDoubt:
     """Wraps may have been missed since `top`."""
 
     top: int
@@ -75,7 +75,7 @@ class _State:
     unchecked: int | None = None  # `top` before a gap, that no clock has checked yet
 
 
-class Unwrap:
+class Unwrapper:
     def __init__(self, counter: Counter, alone: bool, widest: Fraction, saved: Any) -> None:
         """`widest` is the longest wrap of any of the run's counters, in keys."""
         self._counter, self._alone, self._widest = counter, alone, widest
@@ -84,7 +84,7 @@ class Unwrap:
             _State(**saved.get("now", {})),
             ArrivalClock(**saved.get("clock", {})),
         )
-        self._doubt = _Doubt(**saved["doubt"]) if saved.get("doubt") else None
+        self._doubt = _WrapDoubt(**saved["doubt"]) if saved.get("doubt") else None
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
         empty = (np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint8))
         self._value, self._verdict, self._gap = map(np.array, saved.get("rows", empty))
@@ -147,12 +147,12 @@ class Unwrap:
 
     def feed(
         self, value: I64, verdict: U8, confirm: Confirm, arrival: Arrival | None, hurry: bool
-    ) -> tuple[I64, U8, list[Fault]]:
+    ) -> tuple[I64, U8, list[KeyBreak]]:
         """The keys and verdicts of the next rows, as far as they are known now.
 
         `value` and `verdict` come from `confirm`, and are changed. With `hurry`, no row waits.
         """
-        now, faults = self._now, list[Fault]()
+        now, faults = self._now, list[KeyBreak]()
         if now.shift is None and confirm.first is not None:
             now.top = now.bottom = self.placed(confirm.first)
             now.shift = now.top - confirm.first
@@ -189,7 +189,7 @@ class Unwrap:
         self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
         self._verdict = np.append(self._verdict, verdict)
         if fresh and len(believed) and doubt.probe is None:
-            doubt.probe = _Probe(top, now.heard, first, len(self._value))
+            doubt.probe = _ClockSample(top, now.heard, first, len(self._value))
 
     def _gaps(self, value: I64, verdict: U8) -> U8:
         now, at, gap = self._now, np.flatnonzero(verdict <= BREAK), np.zeros_like(verdict)
@@ -220,14 +220,14 @@ class Unwrap:
             on_time or now.silence or (on_time is None and self._counter.by_time and gap.any())
         )
         if BREAK in verdict or off_time or (room and trusted):
-            self._doubt, now.unchecked = _Doubt(before, passed, arrival.at), None
+            self._doubt, now.unchecked = _WrapDoubt(before, passed, arrival.at), None
 
     def _release(
-        self, doubt: _Doubt, arrival: Arrival, hurry: bool, faults: list[Fault]
+        self, doubt: _WrapDoubt, arrival: Arrival, hurry: bool, faults: list[KeyBreak]
     ) -> tuple[I64, U8]:
         """The rows that need not wait any longer, with any missed wraps added."""
         overdue = arrival.at > doubt.since + _WAIT_SECONDS
-        probe = doubt.probe and _Probe(*doubt.probe)
+        probe = doubt.probe and _ClockSample(*doubt.probe)
         if probe and (hurry or arrival.at >= probe.arrival[0] + DELAY_SECONDS):
             self._compare(doubt, probe, arrival, overdue, faults)
         if self._doubt and not (hurry or (overdue and doubt.probe is None)):
@@ -238,7 +238,12 @@ class Unwrap:
         return value, verdict
 
     def _compare(
-        self, doubt: _Doubt, probe: _Probe, arrival: Arrival, overdue: bool, faults: list[Fault]
+        self,
+        doubt: _WrapDoubt,
+        probe: _ClockSample,
+        arrival: Arrival,
+        overdue: bool,
+        faults: list[KeyBreak],
     ) -> None:
         """Compare the probe with the clock. That ends the doubt, or else asks for another probe."""
         counter, wrap, value = self._counter, self._counter.wrap, probe.value
@@ -281,7 +286,7 @@ class Unwrap:
         return self._verdict[at] == BREAK and is_near_zero(raw, self._counter.wrap)
 
     def _add_wraps(
-        self, ticks: int, doubt: _Doubt, first: int, last: int, faults: list[Fault]
+        self, ticks: int, doubt: _WrapDoubt, first: int, last: int, faults: list[KeyBreak]
     ) -> None:
         """They were missed before one of the waiting rows from `first` to `last`."""
         self._value[last:] += ticks
@@ -300,7 +305,7 @@ class Unwrap:
         now.bottom = min(now.bottom, lowest) if now.count else lowest
         now.top, now.count = max(now.top, highest), now.count + count
 
-    def _pass_on(self, value: I64, verdict: U8, faults: list[Fault]) -> None:
+    def _pass_on(self, value: I64, verdict: U8, faults: list[KeyBreak]) -> None:
         """Keep the rows after each reset apart from those before it."""
         now, counter, start = self._now, self._counter, 0
         for at in [*np.flatnonzero(verdict == BREAK).tolist(), len(value)]:
@@ -334,9 +339,11 @@ class Unwrap:
         apart = self._now.top + 2 * max(counter.limits.far, counter.limits.disorder or 0) - value
         return max(-(-apart // unit) * unit, 0)
 
-    def _fault(self, cause: Cause, top: int, resumed: int | None, value: int) -> Fault:
+    def _fault(self, cause: Cause, top: int, resumed: int | None, value: int) -> KeyBreak:
         key = self._counter.key
-        return Fault(cause, key(top) + 1, None if resumed is None else key(resumed) - 1, key(value))
+        return KeyBreak(
+            cause, key(top) + 1, None if resumed is None else key(resumed) - 1, key(value)
+        )
 
 
 def _wraps_between(value: int, low: int, high: int, wrap: int) -> range:

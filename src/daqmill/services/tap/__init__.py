@@ -1,14 +1,14 @@
 """The tap: numbers events, writes them in order, and commits. It may lead several that write."""
 
 from daqmill.engine.service import TAP, Service
-from daqmill.services.context import Context
-from daqmill.services.host import Follower
-from daqmill.services.tap.coordinator import Lead
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import ServiceHost
+from daqmill.services.tap.coordinator import CommitCoordinator
 from daqmill.services.tap.service import Tap
-from daqmill.services.tap.writer import Writer
+from daqmill.services.tap.writer import TapWriter
 
 
-def create(context: Context) -> Service:
+def create(context: ServiceContext) -> Service:
     if context.name != TAP:
-        return Follower(f"{TAP}.{context.name}", context, Writer)
-    return Follower(TAP, context, Lead if context.config.writers else Tap)
+        return ServiceHost(f"{TAP}.{context.name}", context, TapWriter)
+    return ServiceHost(TAP, context, CommitCoordinator if context.config.writers else Tap)

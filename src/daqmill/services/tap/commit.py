@@ -15,7 +15,7 @@ import numpy as np
 from daqmill.components import histograms
 from daqmill.components.processors.sink import ProcessorSink
 from daqmill.data.kernel import I64
-from daqmill.disk.directories import run_folder
+from daqmill.disk.directories import run_directory
 from daqmill.disk.durable import gone, write_whole
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
@@ -24,15 +24,15 @@ from daqmill.runs.formatting import main_counts
 from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.runs.journal import Journal
 from daqmill.runs.reading import part_of
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.tap.disk import writing
-from daqmill.services.tap.history import History
-from daqmill.services.tap.sinks import Sinks
+from daqmill.services.tap.history import CountHistory
+from daqmill.services.tap.sinks import SinkGroup
 from daqmill.services.tap.status import final_status
-from daqmill.services.tap.summary import Totals, built_by_level
+from daqmill.services.tap.summary import RunTotals, built_by_level
 from daqmill.services.tap.user_code import keep_code
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 
 # Live histograms are renewed so seldom that it takes at most this share of a core.
 _VIEW_SHARE = 0.005
@@ -40,46 +40,51 @@ _NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": 
 
 
 @dataclass(frozen=True)
-class Prepared:
-    piece: pb.Slice
-    parcel: Parcel
+class PreparedSlice:
+    slice_: pb.Slice
+    contents: SliceContents
     by_sink: dict[str, Any]
 
 
-def run_info(context: Context, run: pb.Run) -> RunInfo:
-    folder, controlled = run_folder(context.config.output, run.number), context.terms is not None
-    return context.plan.run_info(run.number, folder, run.started / 1e6, controlled)
+def run_info(context: ServiceContext, run: pb.Run) -> RunInfo:
+    directory, controlled = (
+        run_directory(context.config.output, run.number),
+        context.terms is not None,
+    )
+    return context.plan.run_info(run.number, directory, run.started / 1e6, controlled)
 
 
 class Committer:
-    def __init__(self, context: Context, run: pb.Run) -> None:
+    def __init__(self, context: ServiceContext, run: pb.Run) -> None:
         self._run = run_info(context, run)
         self._config, self._number = context.config, run.number
         self._write_report_file = context.write_report
         self._plan, self._terms = context.plan, context.terms
         self._live = any(source.live for source in context.config.sources.values())
-        self._history = History(None, self._live)
+        self._history = CountHistory(None, self._live)
         self._pictures, self._pictures_due = dict[str, Any](), 0.0
         self._journal: Journal | None = None
-        self._sinks = Sinks()
+        self._sinks = SinkGroup()
         self._key, self._status = START, ""
         self._summary: dict[str, Any] = {}
 
     def open(self) -> tuple[pb.Committed, dict[str, int]]:
         """Go back to the last commit. Also returns the events so far, by level."""
-        with writing(self._run.folder):
-            self._run.folder.mkdir(parents=True, exist_ok=True)
-            self._journal = Journal(self._run.folder)
+        with writing(self._run.directory):
+            self._run.directory.mkdir(parents=True, exist_ok=True)
+            self._journal = Journal(self._run.directory)
             # The first record comes before any part, and a new start would delete the parts.
-            if self._journal.last is None and any(map(part_of, self._run.folder.iterdir())):
-                raise gone(self._run.folder / journal.NAME)
+            if self._journal.last is None and any(map(part_of, self._run.directory.iterdir())):
+                raise gone(self._run.directory / journal.NAME)
             last = self._last
             self._key, self._totals = (
                 last["key"],
-                Totals(self._config, self._number, self._run.started, self._terms, last["totals"]),
+                RunTotals(
+                    self._config, self._number, self._run.started, self._terms, last["totals"]
+                ),
             )
-            self._history = History(last["history"], self._live)
-            keep_code(self._config, self._run.folder)
+            self._history = CountHistory(last["history"], self._live)
+            keep_code(self._config, self._run.directory)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[set_aside.SINK] = set_aside.AsideFile(
                 self._run, last["sinks"].get(set_aside.SINK)
@@ -96,30 +101,34 @@ class Committer:
         if self._journal is None or (last := self._journal.last) is None or self._status:
             return 0, {}, {}
         epoch = last["epoch"] + 1
-        with writing(self._run.folder):
+        with writing(self._run.directory):
             self._journal.append(last | {"epoch": epoch})
         states = {k: v for k, v in last["sinks"].items() if k.startswith("outputs/")}
         return epoch, states, built_by_level(self._totals.tally)
 
-    def prepare(self, piece: pb.Slice, parcel: Parcel, built: Mapping[str, int]) -> Prepared:
-        return Prepared(piece, parcel, self._sinks.prepare(parcel.batch.renumbered(built)))
+    def prepare(
+        self, slice_: pb.Slice, contents: SliceContents, built: Mapping[str, int]
+    ) -> PreparedSlice:
+        return PreparedSlice(
+            slice_, contents, self._sinks.prepare(contents.batch.renumbered(built))
+        )
 
-    def commit(self, slices: Sequence[Prepared], states: dict[str, Any]) -> pb.Committed:
+    def commit(self, slices: Sequence[PreparedSlice], states: dict[str, Any]) -> pb.Committed:
         """`states` are those of the writers after these slices."""
-        with writing(self._run.folder):
+        with writing(self._run.directory):
             for prepared in slices:
-                self._totals.add(prepared.piece, prepared.parcel)
+                self._totals.add(prepared.slice_, prepared.contents)
                 self._sinks.write(prepared.by_sink)
-                self._key = END if prepared.piece.last else prepared.piece.end
+                self._key = END if prepared.slice_.last else prepared.slice_.end
             # Fragments were copied from their mapped files only now, long after an SEB read them.
             if slices:
                 refuse_modified(self._input_stamps)
             self._record(states)
-        return self._committed(slices[-1].parcel.seconds if slices else 0)
+        return self._committed(slices[-1].contents.seconds if slices else 0)
 
     def conclude(self) -> pb.Committed:
         """End a run whose slices are all committed."""
-        with writing(self._run.folder):
+        with writing(self._run.directory):
             pictures = self._committed_pictures(self._last)
             self._sinks.finish()
             summary = self._append({}, over=True)
@@ -143,7 +152,7 @@ class Committer:
             "histograms": self._pictures,
         }
         with contextlib.suppress(OSError):
-            disk = shutil.disk_usage(self._run.folder)
+            disk = shutil.disk_usage(self._run.directory)
             view["disk"] = {"free": disk.free, "size": disk.used + disk.free}
         return view
 
@@ -167,12 +176,12 @@ class Committer:
         self._sinks.close()
         if self._journal:
             self._journal.close()
-        self._sinks, self._journal = Sinks(), None
+        self._sinks, self._journal = SinkGroup(), None
 
     @cached_property
     def _input_stamps(self) -> dict[Path, Stamp]:
         """Once there is a slice, every SEB has recorded its files."""
-        return recorded_stamps(self._run.folder)
+        return recorded_stamps(self._run.directory)
 
     @property
     def _last(self) -> dict[str, Any]:
@@ -206,20 +215,20 @@ class Committer:
 
     @property
     def _summary_file(self) -> Path:
-        return self._run.folder / "summary.json"
+        return self._run.directory / "summary.json"
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         self._summary = summary
         write_whole(self._summary_file, f"{json.dumps(summary, indent=2)}\n".encode())
 
     def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
-        self._write_report_file(self._run.folder, summary, self._history.points(), pictures)
+        self._write_report_file(self._run.directory, summary, self._history.points(), pictures)
 
     def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
         if "histograms" not in record["sinks"]:
             return {}
         sections, state = self._plan.graph.config.histograms, record["sinks"]["histograms"]
-        found = histograms.committed(sections, self._run.folder, state)
+        found = histograms.committed(sections, self._run.directory, state)
         return self._drawable({n: h.values(flow=True).astype(np.int64) for n, h in found.items()})
 
     def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:

@@ -10,18 +10,18 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from daqmill.engine.service import Post
+from daqmill.engine.service import Outbox
 from daqmill.rows import END
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import taps
-from daqmill.services.tap.commit import Prepared
+from daqmill.services.tap.commit import PreparedSlice
 from daqmill.services.tap.service import Tap
 from daqmill.wire import messages_pb2 as pb
 
 
-class Lead(Tap):
-    def __init__(self, context: Context, post: Post) -> None:
-        super().__init__(context, post)
+class CommitCoordinator(Tap):
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        super().__init__(context, outbox)
         self._writers = taps(context.config)[1:]
         self._most_ahead *= 2 * len(self._writers)
         self._processes: dict[str, str] = {}  # by address, the writers that have been heard
@@ -37,7 +37,7 @@ class Lead(Tap):
         self._synced: dict[int, str] = {}
         self._steps: dict[str, pb.Written] = {}
         self._fences += 1
-        self._post.work("write", self._committer.fence, partial(self._fenced, self._fences))
+        self._outbox.work("write", self._committer.fence, partial(self._fenced, self._fences))
 
     def _fenced(self, count: int, found: tuple[int, dict[str, Any], dict[str, int]]) -> None:
         if count == self._fences and self._committed is not None:
@@ -71,22 +71,22 @@ class Lead(Tap):
                 )
             self._write()
 
-    def _number(self, piece: pb.Slice, parcel: Any) -> None:
-        self._numbered[piece.start] = (parcel, dict(self._built))
-        super()._number(piece, parcel)
-        self._order([self._owners[piece.start]])
+    def _number(self, slice_: pb.Slice, contents: Any) -> None:
+        self._numbered[slice_.start] = (contents, dict(self._built))
+        super()._number(slice_, contents)
+        self._order([self._owners[slice_.start]])
 
-    def _prepared(self, prepared: Prepared) -> None:
-        if self._numbered.get(prepared.piece.start, (None,))[0] is prepared.parcel:
+    def _prepared(self, prepared: PreparedSlice) -> None:
+        if self._numbered.get(prepared.slice_.start, (None,))[0] is prepared.contents:
             super()._prepared(prepared)
 
     def _write(self) -> None:
         if self._writing or self._over or not self._epoch or self._committed is None:
             return
-        ready, states = list[Prepared](), dict[str, Any]()
-        while self._unwritten and self._unwritten[0].piece.start in self._synced:
+        ready, states = list[PreparedSlice](), dict[str, Any]()
+        while self._unwritten and self._unwritten[0].slice_.start in self._synced:
             ready.append(self._unwritten.pop(0))
-            states |= json.loads(self._synced[ready[-1].piece.start])
+            states |= json.loads(self._synced[ready[-1].slice_.start])
         reached = [each for each in self._steps.values() if each.step == self._step]
         if ready:
             self._commit(partial(self._committer.commit, ready, states))
@@ -108,7 +108,7 @@ class Lead(Tap):
             self._written(committed)
 
         self._writing = True
-        self._post.work("write", call, done)
+        self._outbox.work("write", call, done)
 
     def _written(self, committed: pb.Committed) -> None:
         writers = {writer for start, writer in self._owners.items() if start < committed.key}
@@ -139,7 +139,7 @@ class Lead(Tap):
             for start, (_, built) in self._numbered.items():
                 if self._owners[start] == writer:
                     orders.slices.add(start=start, built=built)
-            self._post.send(writer, orders=orders)
+            self._outbox.send(writer, orders=orders)
 
     def holds(self) -> Iterable[int]:
         """The writers do."""

@@ -10,16 +10,16 @@ from daqmill.errors import RunError
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(directory: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if not folder.exists() and isinstance(error, FileNotFoundError):
-            raise gone(folder) from None
-        folder = folder.resolve()
-        disk = next(path for path in (folder, *folder.parents) if path.is_mount())
+        if not directory.exists() and isinstance(error, FileNotFoundError):
+            raise gone(directory) from None
+        directory = directory.resolve()
+        disk = next(path for path in (directory, *directory.parents) if path.is_mount())
         raise RunError(
-            f"cannot write {error.filename or folder}: {error.strerror} (the disk at {disk} "
+            f"cannot write {error.filename or directory}: {error.strerror} (the disk at {disk} "
             f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
             "safe; `daqmill run --resume` goes on from there"
         ) from None

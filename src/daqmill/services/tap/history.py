@@ -5,7 +5,7 @@ from typing import Any
 _MOST_POINTS = 120
 
 
-class History:
+class CountHistory:
     """`points` has rows of seconds, and the events built and accepted until then."""
 
     def __init__(self, saved: dict[str, Any] | None, live: bool) -> None:

@@ -18,12 +18,12 @@ _ENDED = "its data end before those of the other sources. Check that none of its
 def add_silences(report: dict[str, Any], pieces: list[dict[str, Any]]) -> None:
     """Join a slice's pieces of silence to those before it, in a source's `report`."""
     silences, lasts = list(report.get("silences", [])), report.get("silence_lasts")
-    for piece in pieces:
-        if lasts and piece["at_start"]:
+    for slice_ in pieces:
+        if lasts and slice_["at_start"]:
             earlier = silences.pop()
-            piece = piece | {"first": earlier["first"], "began": earlier["began"]}
-            piece["events"] += earlier["events"]
-        silences.append(piece)
+            slice_ = slice_ | {"first": earlier["first"], "began": earlier["began"]}
+            slice_["events"] += earlier["events"]
+        silences.append(slice_)
         lasts = False
     lasts = bool(pieces) and pieces[-1]["at_end"]
     long = [s for s in silences if s["events"] >= STEADY_HITS or (lasts and s is silences[-1])]
@@ -31,7 +31,7 @@ def add_silences(report: dict[str, Any], pieces: list[dict[str, Any]]) -> None:
     report["silences"], report["silence_lasts"] = long[-LISTED_OUTAGES:], lasts
 
 
-class Outages:
+class RunOutages:
     def __init__(self, config: Config) -> None:
         self._config, self._by_time = config, config.build.by == "time"
         self._counters = {name: Counter(config.sources[name], name) for name in config.sources}

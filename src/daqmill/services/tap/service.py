@@ -5,30 +5,30 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from daqmill.engine.service import CONTROLLER, Post
+from daqmill.engine.service import CONTROLLER, Outbox
 from daqmill.rows import END, START
-from daqmill.services.context import Context
-from daqmill.services.host import Duty
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import RunHandler
 from daqmill.services.protocol import PROGRESS
-from daqmill.services.tap.commit import Committer, Prepared
+from daqmill.services.tap.commit import Committer, PreparedSlice
 from daqmill.services.tap.summary import built_by_level
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 
 
-class Tap(Duty):
-    def __init__(self, context: Context, post: Post) -> None:
-        self._post, self._committer = post, Committer(context, post.run)
+class Tap(RunHandler):
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        self._outbox, self._committer = outbox, Committer(context, outbox.run)
         self._committed: pb.Committed | None = None  # unknown until the journal is open
         self._next = START  # where the next slice to prepare starts
         self._built: Counter[str] = Counter()  # by level, the events before that slice
-        self._early: dict[int, tuple[pb.Slice, Parcel]] = {}
-        self._unwritten: list[Prepared] = []
+        self._early: dict[int, tuple[pb.Slice, SliceContents]] = {}
+        self._unwritten: list[PreparedSlice] = []
         self._ahead: dict[int, int] = {}  # by start: the sizes of numbered, uncommitted slices
         self._most_ahead = 3 * context.config.slice_size // 2
         self._viewing = False
         self._writing, self._over, self._failing = True, False, False
-        post.work("write", self._committer.open, self._opened)
+        outbox.work("write", self._committer.open, self._opened)
 
     def _opened(self, found: tuple[pb.Committed, dict[str, int]]) -> None:
         committed, built = found
@@ -43,7 +43,7 @@ class Tap(Duty):
         elif envelope.state.phase == pb.State.FAILED and not self._failing:
             self._failing = self._over = True
             fail = partial(self._committer.fail, envelope.state.failure)
-            self._post.work("write", fail, self._written)
+            self._outbox.work("write", fail, self._written)
 
     def _prepare(self) -> None:
         while self._committed is not None and not self._over and self._next in self._early:
@@ -51,24 +51,24 @@ class Tap(Duty):
                 return
             self._number(*self._early.pop(self._next))
 
-    def _number(self, piece: pb.Slice, parcel: Parcel) -> None:
-        prepare = partial(self._committer.prepare, piece, parcel, dict(self._built))
-        self._post.work("prepare", prepare, self._prepared)
-        self._ahead[piece.start] = piece.size
-        self._next = END if piece.last else piece.end
-        self._built.update(built_by_level(parcel.batch.tally))
+    def _number(self, slice_: pb.Slice, contents: SliceContents) -> None:
+        prepare = partial(self._committer.prepare, slice_, contents, dict(self._built))
+        self._outbox.work("prepare", prepare, self._prepared)
+        self._ahead[slice_.start] = slice_.size
+        self._next = END if slice_.last else slice_.end
+        self._built.update(built_by_level(contents.batch.tally))
 
-    def _prepared(self, prepared: Prepared) -> None:
+    def _prepared(self, prepared: PreparedSlice) -> None:
         self._unwritten.append(prepared)
         self._write()
 
     def _write(self) -> None:
         """All that is ready goes into one commit, so that a slow disk gets fewer of them."""
         ready = self._unwritten
-        follows = ready and self._committed and ready[0].piece.start == self._committed.key
+        follows = ready and self._committed and ready[0].slice_.start == self._committed.key
         if follows and not self._writing and not self._over:
             self._writing, self._unwritten = True, []
-            self._post.work("write", partial(self._committer.commit, ready, {}), self._written)
+            self._outbox.work("write", partial(self._committer.commit, ready, {}), self._written)
 
     def _written(self, committed: pb.Committed) -> None:
         self._writing, self._committed = False, committed
@@ -76,7 +76,7 @@ class Tap(Duty):
         if committed.status:
             self._view(committed)
         else:
-            self._post.send(CONTROLLER, committed=committed)
+            self._outbox.send(CONTROLLER, committed=committed)
         self._write()
         self._prepare()
 
@@ -89,10 +89,10 @@ class Tap(Duty):
 
         def viewed(view: dict[str, Any]) -> None:
             self._viewing = False
-            self._post.send(CONTROLLER, view, committed=committed)
+            self._outbox.send(CONTROLLER, view, committed=committed)
 
         self._viewing = True
-        self._post.work("view", self._committer.view, viewed)
+        self._outbox.work("view", self._committer.view, viewed)
 
     def holds(self) -> Iterable[int]:
         return [*self._ahead, *self._early]
@@ -107,4 +107,4 @@ class Tap(Duty):
 
     def close(self, then: Callable[[Any], None]) -> None:
         self._over = True
-        self._post.work("write", self._committer.close, then)
+        self._outbox.work("write", self._committer.close, then)

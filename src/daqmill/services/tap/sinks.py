@@ -6,7 +6,7 @@ from daqmill.data.batch import Batch
 from daqmill.outputs.sink import Sink
 
 
-class Sinks(dict[str, Sink]):
+class SinkGroup(dict[str, Sink]):
     """A Sink whose prepared data and state are those of its members, by name."""
 
     def prepare(self, batch: Batch) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from daqmill.config.schema import Config
 from daqmill.data.batch import AFTER_END
 from daqmill.errors import RunError
 from daqmill.rows import END
-from daqmill.services.tap.outages import Outages, add_silences
+from daqmill.services.tap.outages import RunOutages, add_silences
 from daqmill.services.tap.status import reasons
 from daqmill.services.tap.warnings import warnings_of
 from daqmill.wire.messages_pb2 import Slice, Terms
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 
 VERSION = 2
 # The causes for which rows are set aside that no outage accounts for.
@@ -44,7 +44,7 @@ def _versions() -> dict[str, str]:
     return {"python": python_version()} | {name: version(name) for name in packages}
 
 
-class Totals:
+class RunTotals:
     def __init__(
         self,
         config: Config,
@@ -66,7 +66,7 @@ class Totals:
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
         self._errors: dict[str, str] = saved["errors"]  # by component, its first
         self._stopped_at: int | None = saved.get("stopped_at")
-        self._outages = Outages(config)
+        self._outages = RunOutages(config)
 
     def save(self) -> dict[str, Any]:
         failures = {"streaks": self._streaks, "errors": self._errors}
@@ -76,11 +76,11 @@ class Totals:
             "stopped_at": self._stopped_at,
         } | failures
 
-    def add(self, piece: Slice, parcel: Parcel) -> None:
+    def add(self, slice_: Slice, contents: SliceContents) -> None:
         """Raises RunError if a component fails on everything."""
-        counts: Counter[str] = Counter(retries=piece.attempt)
-        counts.update(parcel.batch.tally)
-        for aside in (each for each in parcel.batch.asides if each.cause != AFTER_END):
+        counts: Counter[str] = Counter(retries=slice_.attempt)
+        counts.update(contents.batch.tally)
+        for aside in (each for each in contents.batch.asides if each.cause != AFTER_END):
             counts[f"causes/{aside.cause}"] += len(aside.data)
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
@@ -91,18 +91,18 @@ class Totals:
                 if aside.cause not in _STRAY:
                     counts[f"sources/{aside.origin}/without_key"] += len(aside.data)
         self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
-        for name, report in parcel.reports.items():
+        for name, report in contents.reports.items():
             earlier = self._reports.get(name, {})
             first = {key: earlier[key] for key in ("first", "began") if key in earlier}
             self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
             if (pieces := report.pop("silent", None)) is not None:
                 add_silences(report, pieces)
-        self._stopped_at = piece.end if piece.last and self._is_cut_short(piece) else None
+        self._stopped_at = slice_.end if slice_.last and self._is_cut_short(slice_) else None
         for name, (streak, detail) in list(self._streaks.items()):
             never_worked = not self.tally.get(f"components/{name}/events")
             if counts[f"components/{name}/events"]:
                 del self._streaks[name]
-            elif streak >= FAILURES_IN_A_ROW or (piece.last and never_worked):
+            elif streak >= FAILURES_IN_A_ROW or (slice_.last and never_worked):
                 raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
 
     def _is_cut_short(self, last: Slice) -> bool:
@@ -146,7 +146,7 @@ class Totals:
         } | tree
         summary["reasons"] = list(reasons(summary, config, self._errors))
         summary["warnings"] = [*summary["reasons"], *warnings_of(summary, config)]
-        about = {"configuration": self._configuration, "folder": str(config.folder)}
+        about = {"configuration": self._configuration, "folder": str(config.directory)}
         return summary | about | {"versions": _versions()}
 
     def _tree(self) -> dict[str, Any]:

@@ -15,10 +15,12 @@ from daqmill.disk.durable import write_whole
 NAME = "code"
 
 
-def keep_code(config: Config, folder: Path) -> None:
+def keep_code(config: Config, directory: Path) -> None:
     """The files and modules that `use` names, and what those files import from beside them."""
     homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {"", "__main__"}
-    files = {(config.folder / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")}
+    files = {
+        (config.directory / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")
+    }
     beside = {path.parent for path in files}
     for entry in (entry for entry in sys.path if Path(entry).resolve() in beside):
         files |= {path.resolve() for path in imported_from(Path(entry)).values()}
@@ -29,7 +31,7 @@ def keep_code(config: Config, folder: Path) -> None:
             copies[Path(f"{home}{Path(str(spec.origin)).suffix}")] = Path(str(spec.origin))
     texts = {target: path.read_bytes() for target, path in copies.items() if path.is_file()}
     # A resumed run may have other code, and then keeps both.
-    places = (folder / (NAME if n == 1 else f"{NAME}-{n}") for n in count(1))
+    places = (directory / (NAME if n == 1 else f"{NAME}-{n}") for n in count(1))
     place = next(place for place in places if _agrees(place, texts))
     for target, text in texts.items():
         if not (copy := place / target).exists():

@@ -5,25 +5,31 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from daqmill.engine.service import TAP, Post, ignore
+from daqmill.engine.service import TAP, Outbox, ignore
 from daqmill.rows import START
-from daqmill.services.context import Context
-from daqmill.services.host import Duty
-from daqmill.services.tap.writer_files import Files
+from daqmill.services.context import ServiceContext
+from daqmill.services.host import RunHandler
+from daqmill.services.tap.writer_files import WriterFiles
 from daqmill.wire import messages_pb2 as pb
-from daqmill.wire.payloads import Parcel
+from daqmill.wire.payloads import SliceContents
 
 _PREPARED_AHEAD = 2
 
 
-class Writer(Duty):
+class TapWriter(RunHandler):
     """It has at most one slice written and not committed, so each of its states can be the last."""
 
     pool = TAP
 
-    def __init__(self, context: Context, post: Post) -> None:
-        self._post, self._files, self._process = post, Files(context, post.run), context.replica
-        self._held: dict[int, tuple[pb.Slice, Parcel]] = {}  # by start, until they are committed
+    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+        self._outbox, self._files, self._process = (
+            outbox,
+            WriterFiles(context, outbox.run),
+            context.replica,
+        )
+        self._held: dict[
+            int, tuple[pb.Slice, SliceContents]
+        ] = {}  # by start, until they are committed
         self._committed, self._over = START, False
         self._begin(0)
 
@@ -53,16 +59,16 @@ class Writer(Duty):
             self._work("write", partial(self._files.open, orders.states), self._opened)
             self._offer(self._held)
         self._known = set(orders.known)
-        self._built |= {piece.start: dict(piece.built) for piece in orders.slices}
+        self._built |= {slice_.start: dict(slice_.built) for slice_ in orders.slices}
         self._built = {at: built for at, built in self._built.items() if at >= self._committed}
         self._wanted = max(self._wanted, orders.step)
         self._go_on()
 
     def _offer(self, starts: Iterable[int]) -> None:
         for start in starts if self._written.epoch else ():
-            piece, parcel = self._held[start]
-            offer = pb.Offer(slice=piece, epoch=self._written.epoch)
-            self._post.send(TAP, _for_the_lead(parcel), offer=offer)
+            slice_, contents = self._held[start]
+            offer = pb.Offer(slice=slice_, epoch=self._written.epoch)
+            self._outbox.send(TAP, _for_the_lead(contents), offer=offer)
 
     def _work(self, lane: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
         written = self._written
@@ -72,7 +78,7 @@ class Writer(Duty):
                 then(result)
                 self._go_on()
 
-        self._post.work(lane, call, done)
+        self._outbox.work(lane, call, done)
 
     def _opened(self, _: None) -> None:
         self._open = True
@@ -104,14 +110,14 @@ class Writer(Duty):
             self._busy = False
             self._prepared.pop(news.get("start", START), None)
             self._written.MergeFrom(pb.Written(states=states, **news))
-            self._post.send(TAP, written=self._written)
+            self._outbox.send(TAP, written=self._written)
 
         self._busy = True
         self._work("write", call, done)
 
     def beat(self) -> None:
         if not self._over:
-            self._post.send(TAP, written=self._written)
+            self._outbox.send(TAP, written=self._written)
             self._offer(self._held.keys() - self._known)
 
     def holds(self) -> Iterable[int]:
@@ -122,14 +128,14 @@ class Writer(Duty):
 
     def close(self, then: Callable[[Any], None]) -> None:
         self._over = True
-        self._post.work("write", self._files.close, then)
+        self._outbox.work("write", self._files.close, then)
 
 
-def _for_the_lead(parcel: Parcel) -> Parcel:
+def _for_the_lead(contents: SliceContents) -> SliceContents:
     """Without the events, but for what processors have made of them."""
     tables = {}
-    for level, table in parcel.batch.tables.items():
+    for level, table in contents.batch.tables.items():
         made = {name: c for name, c in table.collections.items() if name.startswith("processors/")}
         if made:
             tables[level] = replace(table, collections=made)
-    return replace(parcel, batch=replace(parcel.batch, tables=tables))
+    return replace(contents, batch=replace(contents.batch, tables=tables))

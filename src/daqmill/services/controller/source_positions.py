@@ -15,16 +15,16 @@ _FAR_APART = 2**20
 
 
 @dataclass
-class _Source:
+class _Position:
     heard: int = START  # its marks have arrived up to here
     latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
     at: float = 0.0  # when that came
 
 
-class Sources:
+class SourcePositions:
     def __init__(self, config: Config, reach: int) -> None:
         self._config, self._stride = config, config.build.grid + 2 * reach
-        self._all = {name: _Source() for name in config.sources}
+        self._all = {name: _Position() for name in config.sources}
         self._first_seen: float | None = None
         self._lead = START
         self.frontier = START  # every row below this key is known

@@ -5,26 +5,26 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from daqmill.engine.service import TAP
-from daqmill.services.context import Context
+from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import DEAD, seb_of, taps
 
 
-class Member(NamedTuple):
+class LiveService(NamedTuple):
     heard: float
     pool: str
     gauges: Mapping[str, float]
 
 
-class Roster:
-    def __init__(self, context: Context) -> None:
+class LiveServices:
+    def __init__(self, context: ServiceContext) -> None:
         config = context.config
         # The pool of each stop of a slice.
         self.stops = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
         self._needed = [*map(seb_of, config.sources), *taps(config)]
-        self.members: dict[str, Member] = {}  # by address
+        self.members: dict[str, LiveService] = {}  # by address
         self._count()
 
-    def hear(self, address: str, member: Member) -> None:
+    def hear(self, address: str, member: LiveService) -> None:
         before, self.members[address] = self.members.get(address), member
         if before is None or before.pool != member.pool:
             self._count()

@@ -11,7 +11,7 @@ from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.rows import START
 from daqmill.runs.ledger import Cut
-from daqmill.services.controller.roster import Member, Roster
+from daqmill.services.controller.live_services import LiveService, LiveServices
 from daqmill.services.protocol import PROGRESS
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
@@ -29,7 +29,7 @@ _LEAST_STALL_SECONDS = 60
 
 
 @dataclass
-class _Flight:
+class _SliceInFlight:
     cut: Cut
     attempt: int
     route: Sequence[str] = ()  # empty while it waits to be assigned
@@ -48,11 +48,13 @@ def _stall_seconds(nodes: Iterable[Node], least: int) -> float:
     return max(_STALL_TIMEOUTS * timeout / SECOND, _LEAST_STALL_SECONDS)
 
 
-class Dispatch:
-    def __init__(self, roster: Roster, plan: Plan) -> None:
-        self._roster, self._plan = roster, plan
-        self._flights: dict[int, _Flight] = {}
-        self._turns: dict[str, int] = {}  # by writer, the end of the last slice that it was given
+class SliceDispatcher:
+    def __init__(self, live_services: LiveServices, plan: Plan) -> None:
+        self._live_services, self._plan = live_services, plan
+        self._flights: dict[int, _SliceInFlight] = {}
+        self._last_given: dict[
+            str, int
+        ] = {}  # by writer, the end of the last slice that it was given
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
         self.totals = dict.fromkeys(names, 0.0)
 
@@ -62,26 +64,26 @@ class Dispatch:
     @property
     def has_room(self) -> bool:
         """Enough slices to keep every stage, and the largest pool, busy."""
-        return len(self) < len(self._roster.stops) + 2 + 2 * self._roster.largest_pool
+        return len(self) < len(self._live_services.stops) + 2 + 2 * self._live_services.largest_pool
 
     def add(self, cut: Cut, now: float) -> None:
-        self._flights[cut.start] = _Flight(cut, cut.attempt, born=now)
+        self._flights[cut.start] = _SliceInFlight(cut, cut.attempt, born=now)
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
-        before = self._roster.members.get(sender)
+        before = self._live_services.members.get(sender)
         progressed = before is None or before.gauges.get(PROGRESS) != beat.gauges.get(PROGRESS)
-        self._roster.hear(sender, Member(now, beat.pool, beat.gauges))
+        self._live_services.hear(sender, LiveService(now, beat.pool, beat.gauges))
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if progressed:
                 flight.moved = now
             if sender == TAP:
-                flight.reach(len(self._roster.stops), now)
+                flight.reach(len(self._live_services.stops), now)
             elif sender in flight.route:
                 flight.reach(flight.route.index(sender), now)
 
-    def replied(self, piece: Slice, now: float) -> None:
-        if flight := self._flights.get(piece.start):
+    def replied(self, slice_: Slice, now: float) -> None:
+        if flight := self._flights.get(slice_.start):
             flight.seen = now
             flight.reach(1, now)
 
@@ -99,11 +101,11 @@ class Dispatch:
 
     def expire(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
-        self._roster.expire(now)
+        self._live_services.expire(now)
         self._check_progress(now)
         travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
         for flight in self._flights.values():
-            whole = all(name in self._roster.members for name in flight.route)
+            whole = all(name in self._live_services.members for name in flight.route)
             patience = _LOST * (1 + min(flight.attempt, 8) / 4) + travel * whole
             if flight.route and now - flight.seen > patience:
                 flight.route, flight.attempt = (), flight.attempt + 1
@@ -141,10 +143,10 @@ class Dispatch:
         for flight in self._flights.values():
             cut = flight.cut
             if not flight.route and cut.end <= below:
-                flight.route = [self._most_available(pool) for pool in self._roster.stops]
+                flight.route = [self._most_available(pool) for pool in self._live_services.stops]
                 flight.passed, flight.seen, flight.moved = 0, now, now
-                if self._roster.stops[-1] == TAP:
-                    self._turns[flight.route[-1]] = cut.end
+                if self._live_services.stops[-1] == TAP:
+                    self._last_given[flight.route[-1]] = cut.end
                 yield Slice(
                     start=cut.start,
                     end=cut.end,
@@ -157,5 +159,5 @@ class Dispatch:
     def _most_available(self, pool: str) -> str:
         """Idle writers take turns: only with a slice does one close a file at its `max_time`."""
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
-        workers = (name for name, each in self._roster.members.items() if each.pool == pool)
-        return min(workers, key=lambda name: (load[name], self._turns.get(name, START), name))
+        workers = (name for name, each in self._live_services.members.items() if each.pool == pool)
+        return min(workers, key=lambda name: (load[name], self._last_given.get(name, START), name))
