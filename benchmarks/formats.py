@@ -26,7 +26,7 @@ from daqmill.runs.journal import last_record
 from daqmill.runs.raw_files import chunks, rows_to_arrow
 from daqmill.services.seb.reader import ReadRequest, SourceReader
 from daqmill.wire.messages_pb2 import Anchor
-from tests.system.stack import Stack, wait_for, write_config
+from tools.harness.stack import Stack, wait_for, write_config
 
 SMALL, LARGE, CHUNK, PAYLOAD = 4e6, 1e9, 4 << 20, 64
 FIELDS = {"time": "<u8", "channel": "<u4", "energy": "<u4"}

@@ -16,8 +16,8 @@ from benchmarks import runs
 from benchmarks.inputs import Crates
 from benchmarks.timing import Stopwatch, arguments
 from daqmill.launch.broker import LocalBroker, free_ports
-from tests.monitor.shifts import Up, crates
-from tests.system.stack import command, wait_for, write_config
+from tools.harness.shifts import Up, crates
+from tools.harness.stack import command, wait_for, write_config
 
 EXAMPLE = Path(__file__).parents[1] / "examples/basic/experiment.toml"
 RATE, LIVE_SECONDS = 1000, 15

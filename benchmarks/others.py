@@ -18,7 +18,7 @@ import daqmill
 from benchmarks.formats import FIELDS
 from benchmarks.inputs import HIT, LMD_HEADER, TYPE_10_1, write_hits
 from benchmarks.timing import Stopwatch, arguments, heading, row
-from tests.system.stack import COMMAND
+from tools.harness.stack import COMMAND
 
 EVENTS = 1_000_000  # of 4 x 64 B; the other inputs are about as large
 GAP = {"unfolders": {"events": {"use": "gap", "gap": "100 ns"}}}

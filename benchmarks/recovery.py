@@ -13,7 +13,7 @@ from benchmarks import runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.launch.broker import LocalBroker
 from daqmill.runs.ledger import Ledger
-from tests.system.stack import USER_CODE, Stack, experiment, wait_for, write_config
+from tools.harness.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
 # No commit of what was past the fault when it struck can take this long.
 SETTLE = 0.4

@@ -11,7 +11,7 @@ import numpy as np
 import daqmill
 from benchmarks import peers
 from benchmarks.inputs import warm_memory
-from tests.system.stack import Stack, write_config
+from tools.harness.stack import Stack, write_config
 
 
 def building(crates, urls=None, every=1, transport="auto", taps=1):

@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.timing import cpu_seconds
 from daqmill.launch.broker import LocalBroker, free_ports
-from tests.monitor.shifts import Up, chromium, crates, fetch
-from tests.system.stack import wait_for
+from tools.harness.shifts import Up, chromium, crates, fetch
+from tools.harness.stack import wait_for
 
 TIMEOUT = 2
 ENTRIES = "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"

@@ -18,7 +18,7 @@ from daqmill.config.load import load
 from daqmill.formats.simulator import truth
 from daqmill.launch.broker import free_ports
 from tests.cluster.cluster import ROOT, Release, call, wait_for
-from tests.system.stack import write_config
+from tools.harness.stack import write_config
 
 pytestmark = pytest.mark.timeout(900)
 PROMETHEUS = ROOT / ".tools/prometheus/bin/prometheus"

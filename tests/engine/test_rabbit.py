@@ -25,7 +25,7 @@ from daqmill.engine.transports import LocalPeer
 from daqmill.launch.broker import LocalBroker, free_ports
 from daqmill.wire.codec import checksum
 from daqmill.wire.messages_pb2 import Envelope, Flush, Payload
-from tests.system.stack import Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import Stack, command, experiment, wait_for, write_config
 
 
 class Peer:

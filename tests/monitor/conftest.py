@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.monitor.shifts import Up, crates
+from tools.harness.shifts import Up, crates
 
 os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[2]}/.tools/prometheus/bin"
 

@@ -12,8 +12,8 @@ import pytest
 import daqmill
 from daqmill.launch.broker import free_ports
 from daqmill.rows import Kind
-from tests.monitor.shifts import crates, environment, fetch
-from tests.system.stack import USER_CODE, command, wait_for, write_config
+from tools.harness.shifts import crates, environment, fetch
+from tools.harness.stack import USER_CODE, command, wait_for, write_config
 
 
 def test_a_run_stops_at_its_limit_and_keeps_how_it_was_taken(up):

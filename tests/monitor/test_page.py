@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.monitor.shifts import chromium, chromium_path
-from tests.system.stack import wait_for
+from tools.harness.shifts import chromium, chromium_path
+from tools.harness.stack import wait_for
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"> & </td><b>bold</b>"
 expect.set_options(timeout=60_000)

@@ -11,8 +11,8 @@ import pytest
 
 from daqmill.launch.broker import free_ports
 from daqmill.monitor.metrics import HELP
-from tests.monitor.shifts import Up, crates, environment, fetch
-from tests.system.stack import COMMAND, wait_for, write_config
+from tools.harness.shifts import Up, crates, environment, fetch
+from tools.harness.stack import COMMAND, wait_for, write_config
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/daqmill"

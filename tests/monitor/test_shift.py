@@ -9,8 +9,8 @@ import pytest
 import daqmill
 from daqmill.engine import claim
 from daqmill.engine.amqp import connect
-from tests.monitor.shifts import Up, crates, fetch
-from tests.system.stack import wait_for
+from tools.harness.shifts import Up, crates, fetch
+from tools.harness.stack import wait_for
 
 
 def balanced(run):

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 
 from tests.released import inputs
 from tests.released.inputs import EVENTS, HERE, SOURCES
-from tests.system.stack import wait_for, write_config
+from tools.harness.stack import wait_for, write_config
 
 COMMAND = [sys.argv[1], "run", f"{HERE}/run.toml"]
 BITS = {"number": inputs.NUMBER_BITS, "time": inputs.CLOCK_BITS}

@@ -14,7 +14,7 @@ import pytest
 import daqmill
 from tests.released import inputs
 from tests.released.inputs import EVENTS, FAILING, SOURCES, WILD, adc
-from tests.system.stack import Stack, command, wait_for
+from tools.harness.stack import Stack, command, wait_for
 
 CONFIG = Path(inputs.HERE, "run.toml")
 

@@ -12,7 +12,7 @@ from daqmill.disk.durable import GrowingFile
 from daqmill.errors import ConfigError, RunError
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World
-from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
 
 
 def replace(path):

@@ -16,7 +16,7 @@ from daqmill.runs.input_files import InputFiles
 from tests.formats import lmd_bytes, test_podio
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World
-from tests.system.stack import USER_CODE, Stack, command, wait_for, write_config
+from tools.harness.stack import USER_CODE, Stack, command, wait_for, write_config
 
 
 def flip_a_byte(path):

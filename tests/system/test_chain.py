@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import daqmill
-from tests.system.stack import (
+from tools.harness.stack import (
     COMMAND,
     USER_CODE,
     Stack,

@@ -15,7 +15,7 @@ import pytest
 
 import daqmill
 from daqmill.launch.broker import LocalBroker
-from tests.system.stack import Stack, experiment, wait_for, write_config
+from tools.harness.stack import Stack, experiment, wait_for, write_config
 
 FAULTS = int(os.environ.get("FAULTS", 24))
 RATE = 2000

@@ -9,7 +9,7 @@ import pytest
 
 import daqmill
 from daqmill.outputs.parts import Parts
-from tests.system.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
 
 
 @pytest.mark.parametrize("over_broker", [False, True])

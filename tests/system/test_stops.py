@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import daqmill
-from tests.monitor.shifts import Up
 from tests.sources.reading import free_port
-from tests.system.stack import Stack, command, experiment, wait_for, write_config
+from tools.harness.shifts import Up
+from tools.harness.stack import Stack, command, experiment, wait_for, write_config
 
 FIELDS = {"number": "<u4", "adc": "<u4"}
 OUTPUTS = {"events": {"format": "arrow"}}

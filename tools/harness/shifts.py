@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import psutil
 
 import daqmill
-from tests.system.stack import COMMAND, Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import COMMAND, Stack, command, experiment, wait_for, write_config
 
 
 def crates(names=("a", "b"), **keys):

@@ -1,4 +1,4 @@
-"""What the controller and the broker spend on each slice: -m benchmarks.sizing"""
+"""What the controller and the broker spend on each slice: -m tests.simulation.sizing"""
 
 import tempfile
 import time
@@ -16,7 +16,7 @@ from daqmill.launch.broker import LocalBroker
 from daqmill.runs.ledger import Ledger
 from daqmill.wire.messages_pb2 import Announce, Envelope
 from tests.simulation.world import World
-from tests.system.stack import experiment, wait_for
+from tools.harness.stack import experiment, wait_for
 
 # The simulation's data are so many times smaller than they stand for.
 SCALE = 1000
