@@ -27,3 +27,8 @@ def test_no_module_imports_itself_by_way_of_others():
         for loader in LOADERS[point.group] if point.group != "console_scripts" else ():
             imports[loader].add(point.module)
     TopologicalSorter(imports).prepare()  # raises CycleError, which names the modules
+
+
+def test_no_module_imports_through_the_public_names():
+    graph = grimp.build_graph("daqmill", cache_dir=None)
+    assert not graph.find_modules_that_directly_import("daqmill")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from daqmill.cli import app, check, dump  # noqa: F401
+from daqmill.cli import app
 from daqmill.errors import ConfigError
 
 CONFIG = Path(__file__).parents[2] / "examples/slow_controls/experiment.toml"

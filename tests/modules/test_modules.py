@@ -14,6 +14,7 @@ from daqmill import ConfigError, RunError
 from daqmill.config.load import validate
 from daqmill.launch.check import preflight
 from daqmill.modules.buffers import Pool, sealed
+from daqmill.modules.readers import open_source
 from daqmill.sources.source import finish
 from tests.modules.user_modules import seen
 from tests.sources.reading import free_port, keys, rows_of, until
@@ -46,7 +47,7 @@ def alone(code, **keys):
 def opened(tables, position=None):
     config = validate(tables, Path.cwd())
     preflight.check(config)
-    return closing(config.sources["only"].open(position))
+    return closing(open_source(config, "only", position))
 
 
 def read(tables):

@@ -17,6 +17,7 @@ import pytest
 import daqmill
 from daqmill import plugins
 from daqmill.config.load import load
+from daqmill.modules.readers import open_source
 from tests.sources.reading import damage, decode_all, keys, source, until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/roc"
@@ -57,7 +58,7 @@ def serving(board):
 
 
 def opened(settings):
-    return closing(load(EXAMPLE / "experiment.toml", settings).sources["roc"].open())
+    return closing(open_source(load(EXAMPLE / "experiment.toml", settings), "roc"))
 
 
 def times(packets):

@@ -2,12 +2,11 @@
 
 import gc
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
-import daqmill
+from daqmill.cli import check, control, convert, dump, init, run
 from daqmill.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -17,11 +16,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+# `--help` lists the commands in this order.
+for _command in (
+    *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
+    *(control.start, control.stop, control.pause, control.resume, control.scale),
+    *(control.status, control.runs),
+):
+    app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"daqmill {daqmill.__version__}")
+        from importlib.metadata import version
+
+        print(f"daqmill {version('daqmill')}")
         raise typer.Exit
 
 
@@ -37,8 +45,6 @@ def _options(
 def main() -> None:
     # Imports make many objects and no garbage. Services set this back; see `keep_memory`.
     gc.set_threshold(200_000)
-    for commands in "init", "check", "run", "dump", "convert", "control":  # as `--help` lists them
-        import_module(f"{__name__}.{commands}")
     try:
         app()
     except (ConfigError, RunError) as error:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli import app
 from daqmill.cli.options import ConfigFile, Settings
 
 
@@ -15,7 +14,6 @@ class Drawing(StrEnum):
     MERMAID = "mermaid"
 
 
-@app.command()
 def check(
     config: ConfigFile,
     settings: Settings = None,

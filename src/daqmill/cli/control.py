@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from daqmill.cli import app
 from daqmill.cli.options import DEGRADED, Settings, Url
 from daqmill.errors import RunError
 from daqmill.runs.formatting import printable
@@ -22,7 +21,6 @@ Wait: TypeAlias = Annotated[
 ]
 
 
-@app.command()
 def start(
     type: Annotated[str, typer.Option(help="A label, such as physics or pedestal.")] = "",
     comment: Annotated[str, typer.Option(help="Kept with the run.")] = "",
@@ -52,7 +50,6 @@ def start(
         _wait(control, run)
 
 
-@app.command()
 def stop(wait: Wait = False, url: Url = None) -> None:
     """End the run. All that was read is still written."""
     control = _control(url)
@@ -62,19 +59,16 @@ def stop(wait: Wait = False, url: Url = None) -> None:
         _wait(control, run)
 
 
-@app.command()
 def pause(url: Url = None) -> None:
     """Stop reading the sources, and keep the run open."""
     print(f"run {_control(url).pause()} is paused")
 
 
-@app.command()
 def resume(url: Url = None) -> None:
     """Go on with a paused run."""
     print(f"run {_control(url).resume()} is running")
 
 
-@app.command()
 def scale(
     pool: Annotated[str, typer.Argument(help="atp, unfolder, mapper, folder, or your own pool.")],
     replicas: Annotated[int, typer.Argument(metavar="N", help="How many workers.")],
@@ -85,7 +79,6 @@ def scale(
     print(f"pool {pool} is being scaled to {replicas}")
 
 
-@app.command()
 def status(
     as_json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Repeat every second.")] = False,
@@ -112,7 +105,6 @@ def status(
         time.sleep(1)
 
 
-@app.command()
 def runs(
     config: Annotated[
         Path | None,

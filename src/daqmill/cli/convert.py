@@ -7,12 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from daqmill.cli import app
 from daqmill.cli.options import DEGRADED, Settings
 from daqmill.errors import ConfigError, RunError, suggest
 
 
-@app.command()
 def convert(
     inputs: Annotated[
         list[str], typer.Argument(metavar="INPUT", help="Data files, globs or a run directory.")

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from daqmill.cli import app
 from daqmill.cli.options import DEGRADED
 from daqmill.errors import ConfigError
 
@@ -20,7 +19,6 @@ _WORDS_A_LINE = 8
 _STEP_BYTES = 1 << 16  # so much is made into Python objects at a time
 
 
-@app.command()
 def dump(
     path: Annotated[
         Path, typer.Argument(help="A run directory, one of its files, or a data file.")

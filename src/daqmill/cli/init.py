@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from daqmill.cli import app
 from daqmill.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -73,7 +72,6 @@ select = "accepted"  # all events, until there are triggers; or "all", or trigge
 """
 
 
-@app.command()
 def init(
     files: Annotated[
         list[str] | None,

@@ -6,13 +6,11 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli import app
 from daqmill.cli.options import DEGRADED, Broker, ConfigFile, Log, LogStyle, Settings, Url
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
 
 
-@app.command()
 def run(
     config: ConfigFile,
     broker: Broker = None,
@@ -42,7 +40,6 @@ def run(
     raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
 
 
-@app.command()
 def up(
     config: ConfigFile,
     broker: Broker = None,
@@ -83,7 +80,6 @@ def up(
         stack.keep_up(loaded, broker, server, scraper, announce)
 
 
-@app.command()
 def down(url: Url = None) -> None:
     """End what `daqmill up` started on this host. A run is stopped and drained first."""
     from daqmill.launch import background
@@ -95,7 +91,6 @@ def down(url: Url = None) -> None:
     print("all services have ended" if background.end(control.port) else "nothing was running")
 
 
-@app.command()
 def serve(
     roles: Annotated[
         list[str],

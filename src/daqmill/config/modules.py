@@ -1,7 +1,6 @@
 """The tables that wire modules."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -18,9 +17,3 @@ class Module(Resource):
     """How many items may wait at each of its outputs."""
     thread: Name | None = None
     """The asynchronous module whose thread it shares; by default it has its own."""
-
-
-def modules_in(given: Mapping[str, Any]) -> dict[str, Module]:
-    """The `[modules.*]` of a configuration that has been validated."""
-    tables: Any = next((value for key, value in given.items() if key.lower() == "modules"), {})
-    return {name: Module.model_validate(table) for name, table in tables.items()}

@@ -4,8 +4,7 @@ from daqmill.components.model.code import Code
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.source import ModuleSource
-from daqmill.modules.wiring import wire
-from daqmill.sources.address import module_of
+from daqmill.modules.wiring import graph_of
 
 
 def check_modules(config: Config) -> dict[str, Code]:
@@ -16,14 +15,14 @@ def check_modules(config: Config) -> dict[str, Code]:
     served: dict[str, str] = {}
     codes: dict[str, Code] = {}
     for name, source in config.sources.items():
+        if (graph := graph_of(config, name)) is None:
+            continue
         if isinstance(source, ModuleSource) and source.use:
-            (node,) = source.graph(f"sources.{name}").nodes.values()
+            (node,) = graph.nodes.values()
             codes[f"sources.{name}"] = node.code
-        elif (reference := module_of(str(getattr(source, "url", "")))) is not None:
+        else:
             key = f"sources.{name}.url"
-            for module, node in wire(
-                config.modules, config.directory, reference, key
-            ).nodes.items():
+            for module, node in graph.nodes.items():
                 codes[f"modules.{module}"] = node.code
                 if served.setdefault(module, name) != name:
                     raise ConfigError(

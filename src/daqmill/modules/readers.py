@@ -2,36 +2,36 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from daqmill.config.modules import modules_in
+from daqmill.config.schema import Config
 from daqmill.data.kernel import U8
 from daqmill.errors import RunError
 from daqmill.modules.buffers import pieces, sealed
 from daqmill.modules.running import Running
-from daqmill.modules.wiring import Graph, wire
+from daqmill.modules.source import ModuleSource
+from daqmill.modules.wiring import Graph, graph_of
 from daqmill.rows import Rows
-from daqmill.sources.decoder import Decoder
-from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader
-from daqmill.sources.stream import WAIT_SECONDS, StreamReader, restart_gaps
+from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, finish
+from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
 
 
-def graph_of(reference: str, given: Mapping[str, Any], directory: Path) -> Graph:
-    return wire(modules_in(given), directory, reference, "url")
-
-
-def read_bytes(
-    reference: str, given: Mapping[str, Any], directory: Path, decoder: Decoder, position: Any
-) -> Reader:
-    graph = graph_of(reference, given, directory)
+def open_source(config: Config, name: str, position: Any = None) -> Reader:
+    """A reader of the source `name`. If the source has modules, they are started."""
+    source = config.sources[name]
+    if (graph := graph_of(config, name)) is None:
+        return source.open(position)
+    if isinstance(source, ModuleSource):
+        return read_rows(graph, source.template(), source.rows_from, position)
+    assert isinstance(source, EncodedSource)
     running, where = Running(graph, _as_bytes), _where(graph)
-    stream = StreamReader(_Link(running), where, decoder, False, position)
-    return _Reader(running, where, stream.read, position, stream.finish)
+    stream = source.open_on(_Link(running), where, position)
+    return _Reader(running, where, stream.read, position, lambda: finish(stream))
 
 
 def read_rows(graph: Graph, none: Rows, convert: Callable[[Any], Rows], position: Any) -> Reader:

@@ -8,9 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from daqmill.config.modules import Module
-from daqmill.modules.readers import graph_of, read_rows
-from daqmill.modules.wiring import Graph, lone
 from daqmill.rows import Rows
 from daqmill.section import Name
 from daqmill.sources.address import module_of
@@ -58,12 +55,6 @@ class ModuleSource(Source):
     def counts_from(self) -> None:
         return None
 
-    def graph(self, where: str) -> Graph:
-        if self.use is None:
-            return graph_of(module_of(self.url or "") or "", self._tables, self._directory)
-        table = Module.model_construct(None, use=self.use, **(self.model_extra or {}))
-        return lone(table, self._directory, where, type(self).model_fields)
-
     def template(self) -> Rows:
         return Rows(np.empty(0, np.int64), np.empty(0, self._dtype))
 
@@ -72,14 +63,14 @@ class ModuleSource(Source):
         return {"first": None}
 
     def open(self, position: Any = None) -> Reader:
-        return read_rows(self.graph("source"), self.template(), self._rows, position)
+        raise TypeError("this source needs its modules; use modules.readers.open_source")
 
     @cached_property
     def _dtype(self) -> np.dtype[np.void]:
         fields = [field for field in self.fields.items() if field[0] != self._by]
         return np.dtype(fields, align=True)
 
-    def _rows(self, item: Any) -> Rows:
+    def rows_from(self, item: Any) -> Rows:
         names = item if isinstance(item, Mapping) else getattr(item, "dtype", np.dtype(int)).names
         if names is None:
             raise TypeError(

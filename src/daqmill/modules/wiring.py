@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 from daqmill.components.model.code import Code, bind, find
 from daqmill.config.modules import Module
+from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 from daqmill.modules import transport
 from daqmill.modules.host import Host
 from daqmill.modules.ports import InPort, OutPort
+from daqmill.modules.source import ModuleSource
+from daqmill.sources.address import module_of
 
 YIELDED = "out"  # the port of what a generator yields
 _CALLBACKS = ("on_input", "on_ready", "on_end")
@@ -58,6 +61,17 @@ class Graph:
     nodes: dict[str, Node]
     outlet: Outlet  # what the source reads
     directory: Path
+
+
+def graph_of(config: Config, name: str) -> Graph | None:
+    """The modules of the source `name`, or None if it has none."""
+    source, where = config.sources[name], f"sources.{name}"
+    if isinstance(source, ModuleSource) and source.use:
+        table = Module.model_construct(None, use=source.use, **(source.model_extra or {}))
+        return lone(table, config.directory, where, ModuleSource.model_fields)
+    if (reference := module_of(str(getattr(source, "url", "")))) is not None:
+        return wire(config.modules, config.directory, reference, f"{where}.url")
+    return None
 
 
 def lone(table: Module, directory: Path, where: str, reserved: Iterable[str]) -> Graph:

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from daqmill import plugins
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
 from daqmill.sources import connections, files
@@ -151,13 +150,18 @@ class EncodedSource(Source):
         return {"state": None}
 
     def open(self, position: Any = None) -> Reader:
-        reader = self._transport(position)
+        return self._rebased(self._transport(position))
+
+    def open_on(self, link: connections.Connection, where: str, position: Any) -> Reader:
+        """A reader of one stream of bytes that the caller supplies, such as that of a module."""
+        return self._rebased(StreamReader(link, where, self, False, position))
+
+    def _rebased(self, reader: Reader) -> Reader:
         return _Rebased(reader, self.ticks_removed) if self.ticks_removed else reader
 
     def _transport(self, position: Any) -> Reader:
-        if (reference := module_of(self.url)) is not None:
-            read = plugins.load("transports", "module")  # modules build on this package
-            return cast(Reader, read(reference, self._tables, self._directory, self, position))
+        if module_of(self.url) is not None:
+            raise TypeError(f"{self.url} needs its modules; use modules.readers.open_source")
         if (address := self.address) and address.scheme == "udp":
             from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
 

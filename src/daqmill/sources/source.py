@@ -111,13 +111,12 @@ class Source(Section):
 
     _directory: Path = PrivateAttr()
     _by: str = PrivateAttr()
-    _tables: dict[str, Any] = PrivateAttr()
     _run_origin: datetime | None = PrivateAttr()
     _given_offset: int | str = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._directory, self._by = context["directory"], context["by"]
-        self._given_offset, self._tables = self.offset, context.get("given", {})
+        self._given_offset = self.offset
         self.set_defaults()
         self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.data.kernel import I64
+from daqmill.modules.readers import open_source
 from daqmill.sources.confirm import BREAK, Confirm
 from daqmill.sources.counter import Counter
 from daqmill.sources.source import in_keys
@@ -95,7 +96,7 @@ def _samples(config: Config) -> dict[str, I64]:
     counters = {name: Counter(config.sources[name], name) for name in config.sources}
     raw: dict[str, list[I64]] = {name: [] for name in config.sources}
     with ExitStack() as stack:
-        readers = {n: stack.enter_context(closing(s.open())) for n, s in config.sources.items()}
+        readers = {n: stack.enter_context(closing(open_source(config, n))) for n in config.sources}
         deadline = time.monotonic() + _SECONDS
         while readers:
             for name, reader in list(readers.items()):

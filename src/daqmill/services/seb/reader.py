@@ -16,6 +16,7 @@ import numpy as np
 from daqmill.config.schema import Config
 from daqmill.disk.directories import lock, run_directory, state_directory
 from daqmill.disk.durable import write_whole
+from daqmill.modules.readers import open_source
 from daqmill.rows import END, START, Rows
 from daqmill.runs.input_files import InputFiles
 from daqmill.services.seb import checkpoint
@@ -64,7 +65,7 @@ class ReadResult:
 
 class SourceReader:
     def __init__(self, config: Config, name: str, run: int, reach: int) -> None:
-        self._config, self._source = config, config.sources[name]
+        self._config, self._name, self._source = config, name, config.sources[name]
         self._most = max(min(_MOST_BYTES, config.buffer(name) // 8), 1)
         # Rows may take several times their bytes in the file, and a few chunks must fit the buffer.
         first = min(_FIRST_BYTES, self._most // 4 + 1)
@@ -216,7 +217,7 @@ class SourceReader:
             again = self._opened.exists()
             if again and self._position is None and self._source.live:
                 self._position = self._source.blank_position
-            self._reader = self._source.open(self._position)
+            self._reader = open_source(self._config, self._name, self._position)
             if self._source.live and not again:
                 write_whole(self._opened, _BOOT.read_bytes())
         return self._reader
