@@ -14,6 +14,7 @@ from daqmill.components.execution.guard import Guard
 from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
 from daqmill.data.batch import Batch, Table
+from daqmill.data.counts import Counts, LevelCounts
 
 EVENTS, HITS_AN_EVENT = 125_000, 8
 
@@ -89,7 +90,7 @@ def mapper(uses, hits):
     }
     run, guard = compile_plan(validate(tables, Path.cwd())).start("mapper"), Guard()
     table = Table.of(np.arange(EVENTS), 1, collections={"hits": hits})
-    batch = Batch(1, 0, EVENTS, {"event": table}, {"levels/event/built": EVENTS})
+    batch = Batch(1, 0, EVENTS, {"event": table}, Counts(levels={"event": LevelCounts(EVENTS)}))
     return lambda: run(1, batch, guard).tables["event"].collections["f0"]
 
 

@@ -167,7 +167,7 @@ def test_built_ins_give_the_same_however_the_run_is_cut(tmp_path, left, right, l
         np.bincount(
             cut.column("timeslice"),
             [len(event) for event in cut.column("strips")],
-            cut.tally["levels/timeslice/built"],
+            cut.counts.level("timeslice").built,
         )
         if len(left) + len(right)
         else []

@@ -34,7 +34,7 @@ def test_events_follow_the_rule_however_the_run_is_cut(tmp_path, a, b, length, c
     assert list(zip(found, flagged, strict=True)) == events
     assert result.column("entry") == list(range(len(events)))
     assert result.column("key") == [event[0] for event in found]
-    assert result.tally["levels/event/flags/cut"] == sum(flagged)
+    assert result.counts.level("event").flags.get("cut", 0) == sum(flagged)
 
 
 def test_an_event_across_an_edge_belongs_to_the_timeslice_of_its_first_hit(tmp_path):

@@ -21,7 +21,7 @@ def test_windows_hold_the_hits_around_each_seed_however_the_run_is_cut(
     inside = (time >= seeds[:, None] - before) & (time <= seeds[:, None] + after)
     assert result.times() == [time[row].tolist() for row in inside]
     assert result.column("key") == seeds.tolist()
-    assert result.tally["levels/event/unclaimed"] == np.count_nonzero(~inside.any(axis=0))
+    assert result.counts.level("event").unclaimed == np.count_nonzero(~inside.any(axis=0))
 
 
 @settings(max_examples=25)

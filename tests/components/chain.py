@@ -1,7 +1,6 @@
 """Takes rows through assembly and every stage, slice by slice, without services."""
 
 import textwrap
-from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,6 +13,7 @@ from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import layout_of
 from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
+from daqmill.data.counts import Counts
 from daqmill.rows import END, FRAGMENT, PHYSICS, START, Rows
 from daqmill.wire import codec
 from daqmill.wire.payloads import SourceRows
@@ -82,7 +82,7 @@ def configure(folder, code="", by="time", timeslice=100, sources=("left", "right
 @dataclass
 class Result:
     batches: list
-    tally: Counter
+    counts: Counts
 
     def column(self, name, level="event"):
         """A collection, a column or the entries of a parent level, as Python lists."""
@@ -110,23 +110,17 @@ class Chain:
 
     def __call__(self, *sources, cuts=(), run=1, sent=False):
         """With `sent`, batches go through the codec between stages. Counts must balance."""
-        grid, result = self.config.build.grid, Result([], Counter())
+        grid, result = self.config.build.grid, Result([], Counts())
         for start, end in pairwise([START, *sorted({cut // grid * grid for cut in cuts}), END]):
             shares = [[SourceRows((self._share(rows, start, end),))] for rows in sources]
             batch = assemble(self.config, run, start, end, shares).batch
             for index, stage in enumerate(self.plan.stages):
                 batch = self.runners[stage.pool](index, batch, Guard())
                 batch = codec.decode(codec.encode(batch)) if sent else batch
-            built = {
-                level: result.tally[f"levels/{level}/built"] for level in self.plan.graph.levels
-            }
-            result.batches.append(batch.renumbered(built))
-            result.tally.update(batch.tally)
-        for level in self.plan.graph.levels:
-            counts = [
-                result.tally[f"levels/{level}/{n}"] for n in ("accepted", "rejected", "failed")
-            ]
-            assert sum(counts) == result.tally[f"levels/{level}/built"]
+            result.batches.append(batch.renumbered(result.counts.built_by_level()))
+            result.counts += batch.counts
+        for level in result.counts.levels.values():
+            assert level.accepted + level.rejected + level.failed == level.built
         return result
 
     def _share(self, rows, start, end):

@@ -104,7 +104,7 @@ def test_a_log_may_grow_during_the_run(tmp_path):
         assert run(hits([50]), hits([])).column("seen") == [40.5]
         log.write("x\n")
     result = run(hits([50]), hits([]))
-    assert (result.column("seen"), result.tally["conditions/slow/unreadable"]) == ([None], 1)
+    assert (result.column("seen"), result.counts.condition("slow").unreadable) == ([None], 1)
 
 
 def test_dates_in_a_log_count_from_the_origin_of_the_sources_also_in_a_replay(tmp_path):
@@ -145,8 +145,8 @@ def test_events_get_the_readings_of_a_log_without_any_code(tmp_path):
 )
 def test_timeslices_that_a_log_does_not_cover_are_counted(tmp_path, log, counts):
     run = chain(tmp_path, CODE, unfolders=GAP, conditions=logged(tmp_path, log), factories=SEEN)
-    tally = run(hits([50, 250]), hits([]), cuts=[100]).tally
-    assert [tally[f"conditions/slow/{cause}"] for cause in ("early", "late")] == counts
+    slow = run(hits([50, 250]), hits([]), cuts=[100]).counts.condition("slow")
+    assert [slow.early, slow.late] == counts
 
 
 def test_a_half_written_reading_never_reaches_an_event(tmp_path):
@@ -156,4 +156,4 @@ def test_a_half_written_reading_never_reaches_an_event(tmp_path):
         chain(tmp_path, CODE, **tables)
     run = chain(tmp_path, CODE, sources={"left": {"rate": 1}, "right": {}}, **tables)
     result = run(hits([50]), hits([]))
-    assert (result.column("seen"), result.tally["conditions/slow/half_written"]) == ([1500], 1)
+    assert (result.column("seen"), result.counts.condition("slow").half_written) == ([1500], 1)

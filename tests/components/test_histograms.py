@@ -18,8 +18,7 @@ def counted(run, result, folder):
 
 
 def skipped(result):
-    prefix = "histograms/h/skipped/"
-    return {path.removeprefix(prefix): n for path, n in result.tally.items() if prefix in path}
+    return result.counts.histogram("h").skipped
 
 
 @pytest.mark.parametrize("at_once", [1, 1000])

@@ -20,9 +20,9 @@ def test_inputs_are_collections_or_sources_with_unsigned_numbers_widened(tmp_pat
         triggers={"pair": {"use": "pair"}},
     )(hits([0, 60, 200]), hits([62, 300]))
     assert (result.column("above"), result.column("entry")) == ([[11, 13]], [1])
-    assert result.tally["triggers/pair/fired"] == result.tally["components/above/events"] == 1
-    assert result.tally["levels/event/rejected"] == 3
-    assert result.tally["components/above/seconds"] > 0
+    assert result.counts.trigger("pair").fired == result.counts.component("above").events == 1
+    assert result.counts.level("event").rejected == 3
+    assert result.counts.component("above").seconds > 0
 
 
 def test_words_stay_uint32_and_other_kinds_bypass_components(tmp_path):
@@ -66,16 +66,16 @@ def test_a_factory_runs_only_on_the_events_that_something_needs_it_for(tmp_path)
 def test_prescales_keep_their_share_independently(tmp_path):
     always = {"use": "multiplicity", "at_least": 0, "prescale": 4}
     run = chain(tmp_path, unfolders=GAP, triggers={"a": always, "b": always})
-    tally = run(hits(np.arange(8000) * 64), hits([])).tally
-    assert tally["triggers/a/fired"] == 8000
-    assert tally["triggers/a/prescaled"] == pytest.approx(2000, rel=0.08)
-    assert tally["levels/event/accepted"] == pytest.approx(3500, rel=0.05)
+    counts = run(hits(np.arange(8000) * 64), hits([])).counts
+    assert counts.trigger("a").fired == 8000
+    assert counts.trigger("a").prescaled == pytest.approx(2000, rel=0.08)
+    assert counts.level("event").accepted == pytest.approx(3500, rel=0.05)
 
 
 def test_children_of_a_rejected_parent_are_rejected_and_keep_their_entries(tmp_path):
     triggers = {"busy": {"use": "multiplicity", "level": "timeslice"}}
     result = chain(tmp_path, unfolders=GAP, triggers=triggers)(hits([0, 120, 150]), hits([290]))
-    assert (result.column("entry"), result.tally["levels/event/rejected"]) == ([1, 2], 2)
+    assert (result.column("entry"), result.counts.level("event").rejected) == ([1, 2], 2)
 
 
 def test_a_trigger_on_a_fold_rejects_the_children_too(tmp_path):
@@ -107,7 +107,7 @@ def test_an_event_that_breaks_a_factory_is_set_aside_once_with_its_children(tmp_
     assert (aside.cause, aside.origin, aside.data.key.to_list()) == ("failed", "fussy", [60])
     assert aside.data.hits.time.to_list() == [[60, 62]]
     assert "AssertionError: no sixty" in aside.detail
-    assert (result.tally["levels/event/failed"], result.tally["levels/task/failed"]) == (1, 2)
+    assert (result.counts.level("event").failed, result.counts.level("task").failed) == (1, 2)
 
 
 def test_a_failed_timeslice_saves_the_hits_that_its_events_took_from_the_next(tmp_path):

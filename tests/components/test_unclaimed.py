@@ -12,7 +12,7 @@ WINDOW = {"use": "window", "before": "0 ps", "after": "12 ps", "inputs": {"seed"
 def fates(result):
     """By source: built and unclaimed."""
     return [
-        tuple(result.tally[f"sources/{name}/{fate}"] for fate in ("built", "unclaimed"))
+        (result.counts.source(name).built, result.counts.source(name).unclaimed)
         for name in ("left", "right")
     ]
 

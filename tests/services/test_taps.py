@@ -31,7 +31,7 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     committer = Committer(ServiceContext(config, preflight.check(config)), pb.Run(number=1))
     committer.open()
     before = last_record(run_directory(tmp_path, 1))
-    parcel = SliceContents(Batch(1, START, 5, {}, {}), {})
+    parcel = SliceContents(Batch(1, START, 5, {}), {})
     prepared = committer.prepare(pb.Slice(start=START, end=5), parcel, {})
     monkeypatch.setattr(set_aside.AsideFile, "sync", full)
     with pytest.raises(RunError, match="No space"):

@@ -1,6 +1,6 @@
 """The ATP's assembly step: from every source's share of a slice to its first table."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from daqmill.building.timeslices import build_timeslices
 from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
 from daqmill.data.batch import Batch, Table
+from daqmill.data.counts import Counts
 from daqmill.data.kernel import U8
 from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources.ready import ready_table
@@ -23,13 +24,13 @@ def assemble(
 ) -> SliceContents:
     """`shares` has the parts of each source, in the order of the configuration."""
     collections: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
-    tally: Counter[str] = Counter()
+    counts = Counts()
     reports = {}
     for index, (name, source) in enumerate(config.sources.items()):
         blocks = [rows for part in shares[index] for rows in part.blocks]
         collections[source.collection_name] += [(index, rows) for rows in blocks]
         own = [rows.key[slice(*rows.key.searchsorted((start, end)))] for rows in blocks]
-        tally[f"sources/{name}/built"] = sum(map(len, own))
+        counts.source(name).built = sum(map(len, own))
         reports[name] = report = dict(shares[index][-1].report or {})
         if own := [keys for keys in own if len(keys)]:
             report["first"] = min(int(keys[0]) for keys in own)
@@ -39,7 +40,6 @@ def assemble(
     )
     if config.gives_whole_events:
         table = ready_table([rows for part in shares[0] for rows in part.blocks])
-        tally[f"levels/{config.build.level}/built"] = 0
         config = as_recorded(config).model_copy(
             update={"sources": {}}
         )  # this run's summary has none of them
@@ -53,44 +53,40 @@ def assemble(
         formats = [source.format for source in config.sources.values()]
         table, unclaimed = build_events(collections, roles, formats, start, end)
         for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
-            tally[f"sources/{name}/built"] -= count
-            tally[f"sources/{name}/unclaimed"] = count
+            counts.source(name).built -= count
+            counts.source(name).unclaimed = count
         absences.by_number(
             list(reports.values()), table, slice(*table.key.searchsorted((start, end)))
         )
         if (table.kind != PHYSICS).any():
             for name, parts in zip(config.sources, shares, strict=True):
-                tally.update(_readouts_by_kind(f"sources/{name}", parts, start, end))
+                counts.source(name).kinds = _readouts_by_kind(parts, start, end)
     first, stop = table.key.searchsorted((start, end))
     if first:
         table = replace(table, entry=table.entry - first, index=table.entry - first)
-    tally.update(_counts(config, table, slice(first, stop)))
-    return SliceContents(
-        replace(batch, tables={config.build.level: table}, tally=dict(tally)), reports
-    )
+    _count_events(counts, config, table, slice(first, stop))
+    return SliceContents(replace(batch, tables={config.build.level: table}, counts=counts), reports)
 
 
-def _counts(config: Config, table: Table, own: slice) -> dict[str, int]:
-    level, missing, kind = f"levels/{config.build.level}", table.missing[own], table.kind[own]
-    counts = {f"{level}/built": len(kind), f"{level}/incomplete": 0}
+def _count_events(counts: Counts, config: Config, table: Table, own: slice) -> None:
+    level, missing, kind = counts.level(config.build.level), table.missing[own], table.kind[own]
+    level.built, level.incomplete, level.kinds = len(kind), 0, _by_kind(kind)
     if missing.any():
         missing = missing[missing.any(axis=1)]
-        counts[f"{level}/incomplete"] = len(missing)
-        bits = np.unpackbits(missing, axis=1, bitorder="little").sum(axis=0).tolist()
-        counts |= {f"sources/{s}/missing": n for s, n in zip(config.sources, bits, strict=False)}
-    return counts | _by_kind(level, kind)
+        level.incomplete = len(missing)
+        by_source = np.unpackbits(missing, axis=1, bitorder="little").sum(axis=0).tolist()
+        for name, events in zip(config.sources, by_source, strict=False):
+            counts.source(name).missing = events
 
 
-def _readouts_by_kind(
-    path: str, parts: Sequence[SourceRows], start: int, end: int
-) -> dict[str, int]:
+def _readouts_by_kind(parts: Sequence[SourceRows], start: int, end: int) -> dict[str, int]:
     blocks = (rows for part in parts for rows in part.blocks if rows.triggered)
     own = [rows.data[slice(*rows.key.searchsorted((start, end)))] for rows in blocks]
     kinds = [data["kind"][data["mark"] & FOLLOWS == 0] for data in own]
-    return _by_kind(path, np.concatenate(kinds)) if kinds else {}
+    return _by_kind(np.concatenate(kinds)) if kinds else {}
 
 
-def _by_kind(path: str, kind: U8) -> dict[str, int]:
+def _by_kind(kind: U8) -> dict[str, int]:
     kinds, numbers = np.unique(kind[kind != PHYSICS], return_counts=True)
-    labels = (f"{path}/kinds/{Kind(each).label}" for each in kinds.tolist())
+    labels = (Kind(each).label for each in kinds.tolist())
     return dict(zip(labels, numbers.tolist(), strict=True))

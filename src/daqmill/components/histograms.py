@@ -20,6 +20,7 @@ from daqmill.components.model.graph import Graph, Input, Node
 from daqmill.config.components import Histogram
 from daqmill.data import arrays
 from daqmill.data.batch import Batch
+from daqmill.data.counts import increase
 from daqmill.data.kernel import I64
 from daqmill.disk.durable import GrowingFile, gone, rename
 from daqmill.errors import RunError, suggest
@@ -74,14 +75,14 @@ def skip_failed(node: Node, work: SliceState, trace: str, events: int) -> None:
     line = re.findall(r'([^/"]+)", (line \d+)', trace)[:1]
     error = re.findall(r"^([\w.]+)(?::|$)", trace, re.MULTILINE)[-1:]
     cause = ", ".join([*error, *line[0]]) if line else re.sub(r"\d+", "N", trace.splitlines()[0])
-    work.count(f"components/{node.name}/failed", events)
+    work.counts.component(node.name).failed += int(events)
     for name in node.serves_plots:
         _skip(work, name, f"{node.name} failed ({cause})", events)
 
 
 def _skip(work: SliceState, name: str, reason: str, events: int) -> None:
     if events:
-        work.count(f"histograms/{name}/skipped/{reason.replace('/', ' ')}", events)
+        increase(work.counts.histogram(name).skipped, reason, int(events))
 
 
 def _count(node: Node, work: SliceState, rows: inputs.Picked) -> tuple[I64, int]:

@@ -80,7 +80,7 @@ class Runner:
                     raise
                 raise RunError(f"{node.where}: {error}") from None
             if node.code:
-                work.count(f"components/{node.name}/seconds", time.perf_counter() - began)
+                work.counts.component(node.name).seconds += time.perf_counter() - began
             if node.kind in ("decision", "unfolder") or node.sees_rejected:
                 for level in node.frees:
                     if level in work.tables:
@@ -143,7 +143,7 @@ class Runner:
         if len(kept):
             made = {name: arrays.take(layout, kept) for name, layout in made.items()}
             new = empty_timeslices.insert(work, node, keys[kept], made)
-            work.count(f"components/{node.name}/events", new[work.own(node.level)].sum())
+            work.counts.component(node.name).events += int(new[work.own(node.level)].sum())
 
     def _shared(self, node: Node, run: int | None) -> dict[str, Any]:
         """The node's resources. Those that take `run` are made again when it changes."""
@@ -205,8 +205,9 @@ class Runner:
             else:
                 work.fail(node, traces)
                 called = np.delete(called, failed)
-        work.count(f"components/{node.name}/events", np.count_nonzero(called[work.own(node.level)]))
-        work.count(f"components/{node.name}/failed", 0)
+        work.counts.component(node.name).events += int(
+            np.count_nonzero(called[work.own(node.level)])
+        )
         pieces = outcome.results
         names = pieces[0] if pieces else ()
         return {name: arrays.joined([piece[name] for piece in pieces]) for name in names}, called
@@ -271,10 +272,10 @@ def _fire(node: Node, work: SliceState, verdicts: Layout | None, called: Bool) -
     fired = np.zeros(len(table), np.bool_)
     if verdicts is not None and verdicts.length:
         fired[inputs.picked(called)] = verdicts.data
-    work.count(f"triggers/{node.name}/fired", np.count_nonzero(fired[own]))
+    work.counts.trigger(node.name).fired += int(np.count_nonzero(fired[own]))
     if node.section.prescale > 1:
         fired &= seeds(inputs.identity(table), node.where) % np.uint64(node.section.prescale) == 0
-    work.count(f"triggers/{node.name}/prescaled", np.count_nonzero(fired[own]))
+    work.counts.trigger(node.name).prescaled += int(np.count_nonzero(fired[own]))
     bit = np.uint64(list(work.graph.config.triggers).index(node.name))
     bits = table.fired | (fired & table.accepted).astype(np.uint64) << bit
     work.tables[node.level] = replace(table, fired=bits)

@@ -9,6 +9,7 @@ import awkward as ak
 import numpy as np
 from numpy.typing import NDArray
 
+from daqmill.data.counts import Counts
 from daqmill.data.fragments import Fragments
 from daqmill.data.kernel import I64, U8, U32, U64, Bool
 from daqmill.rows import PHYSICS
@@ -92,15 +93,14 @@ class Batch:
     """All that is known of the slice of keys from `start` up to `end`.
 
     Until the last stage, tables may also hold neighbours whose keys lie outside that range.
-    The tap adds up `tally` over all slices; its names are paths into the summary, such as
-    "levels/event/built". `sums` holds the slice's counts for the sink of histograms.
+    The tap adds up `counts` over all slices. `sums` holds the slice's entries of each histogram.
     """
 
     run: int | None  # the number of the data's run; None unless they state just one
     start: int
     end: int
     tables: Mapping[str, Table]
-    tally: Mapping[str, float] = field(default_factory=dict)
+    counts: Counts = field(default_factory=Counts)
     sums: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     asides: tuple[Aside, ...] = ()
     absent: tuple[

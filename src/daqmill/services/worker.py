@@ -72,7 +72,7 @@ class Worker(RunHandler):
     def _processed(self, start: int, stage: int, result: tuple[SliceContents, float]) -> None:
         contents, seconds = result
         self._done["slices_total"] += 1
-        self._done["events_total"] += contents.batch.tally.get("levels/event/built", 0)
+        self._done["events_total"] += contents.batch.counts.built("event")
         self._done["busy_seconds_total"] += seconds
         slice_ = self._working.pop((start, stage))
         self._done["bytes_total"] += slice_.size

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
+from daqmill.data import counts
 from daqmill.data.batch import Aside, Batch, Table
 from daqmill.data.fragments import Fragments, trimmed
 from daqmill.rows import Rows
@@ -21,7 +22,7 @@ from daqmill.wire.values_pb2 import Group, Value
 
 Frame: TypeAlias = bytes | memoryview
 
-_RECORDS: dict[str, Any] = {
+_RECORDS: dict[str, Any] = {record.__name__: record for record in counts.RECORDS} | {
     record.__name__: record
     for record in (Aside, Batch, Chunk, Damage, Fragments, SliceContents, SourceRows, Rows, Table)
 }

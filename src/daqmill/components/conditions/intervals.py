@@ -134,12 +134,12 @@ class Intervals:
         if section and section.url:
             # With newer readings unknown, the last known one must not stand in for them.
             until = np.append(log.key[1:], log.key[-1:] + 1 if self._unreadable else END)[rows]
-            work.count(f"conditions/{name}/unreadable", self._unreadable)
-            work.count(f"conditions/{name}/half_written", log.half_written)
+            work.counts.condition(name).unreadable += int(self._unreadable)
+            work.counts.condition(name).half_written += int(log.half_written)
             own = built.key[work.own(self._config.build.level)]
             first = log.key[0] if len(log.key) else END
-            work.count(f"conditions/{name}/early", np.count_nonzero(shifted(own, span) <= first))
-            work.count(f"conditions/{name}/late", np.count_nonzero(own > self._overdue))
+            work.counts.condition(name).early += int(np.count_nonzero(shifted(own, span) <= first))
+            work.counts.condition(name).late += int(np.count_nonzero(own > self._overdue))
         # An event that is exactly `max_age` old is still within the interval.
         for length in (self._keys("every"), (age := self._keys("max_age")) and age + 1):
             until = np.minimum(until, shifted(table.key, length)) if length else until
@@ -148,7 +148,7 @@ class Intervals:
         work.put(name, replace(table, entry=entry, index=entry))
         work.add(name, {UNTIL: until})
         if work.graph.levels[name].counted:
-            work.count(f"levels/{name}/built", through - before)
+            work.counts.level(name).built += int(through - before)
 
     def _current_log(self) -> "ConditionsLog":
         """A log may grow during the run. Nothing waits for it, and its faults stop nothing."""

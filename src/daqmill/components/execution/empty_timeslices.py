@@ -72,7 +72,7 @@ def holding_hits(made: Mapping[str, Layout], keys: I64, length: int) -> Bool:
 
 def insert(work: SliceState, node: Node, keys: I64, made: Mapping[str, Layout]) -> Bool:
     """Add timeslices that have only the collections `made`, and say which rows they became."""
-    old, built = work.tables[TIMESLICE], int(work.tally[f"levels/{TIMESLICE}/built"])
+    old, built = work.tables[TIMESLICE], work.counts.built(TIMESLICE)
     places = np.searchsorted(old.key, keys)
     order = np.insert(np.arange(len(old)), places, len(old) + np.arange(len(keys)))
     new = order >= len(old)
@@ -113,7 +113,8 @@ def insert(work: SliceState, node: Node, keys: I64, made: Mapping[str, Layout]) 
         below = work.tables[name]
         parents = entry[~new][np.searchsorted(old.entry, below.parents[TIMESLICE])]
         work.put(name, replace(below, parents={**below.parents, TIMESLICE: parents}))
-    work.count(f"levels/{TIMESLICE}/built", through - before)
+    counts = work.counts.level(TIMESLICE)
+    counts.built += through - before
     incomplete = table.missing[new][before:through].any(axis=1)
-    work.count(f"levels/{TIMESLICE}/incomplete", np.count_nonzero(incomplete))
+    counts.incomplete = (counts.incomplete or 0) + int(np.count_nonzero(incomplete))
     return new

@@ -11,6 +11,7 @@ import numpy as np
 from daqmill.components.model.graph import TIMESLICE, Graph, Node
 from daqmill.data.arrays import Layout, records
 from daqmill.data.batch import Aside, Batch, Collection, Flag, Table
+from daqmill.data.counts import increase
 from daqmill.data.fragments import Fragments
 from daqmill.data.kernel import I64, Bool
 from daqmill.errors import RunError
@@ -25,17 +26,12 @@ class SliceState:
     def __init__(self, graph: Graph, batch: Batch) -> None:
         self.graph, self.batch = graph, batch
         self.tables = dict(batch.tables)
-        self.tally, self.sums, self.asides = dict(batch.tally), dict(batch.sums), [*batch.asides]
+        self.counts, self.sums, self.asides = batch.counts.copy(), dict(batch.sums), [*batch.asides]
         self.gathered: dict[Any, Any] = {}  # inputs, for as long as no event leaves or is rejected
-
-    def count(self, path: str, number: Any) -> None:
-        self.tally[path] = self.tally.get(path, 0) + (
-            number if isinstance(number, float) else int(number)
-        )
 
     def own(self, level: str) -> slice:
         """The rows that are no neighbours."""
-        built = int(self.tally.get(f"levels/{level}/built", 0))
+        built = self.counts.built(level)
         return slice(*np.searchsorted(self.tables[level].entry, [0, built]).tolist())
 
     def selected(self, level: str, select: Any) -> Bool:
@@ -57,7 +53,7 @@ class SliceState:
         flags = self.tables[level].flags[self.own(level)]
         for flag in Flag if flags.any() else ():
             if found := np.count_nonzero(flags & flag.value):
-                self.count(f"levels/{level}/flags/{str(flag.name).lower()}", found)
+                increase(self.counts.level(level).flags, str(flag.name).lower(), int(found))
 
     def drop_neighbours(self) -> None:
         for name, table in self.tables.items():
@@ -69,7 +65,7 @@ class SliceState:
         table = self.tables[level]
         if not table.accepted.all():
             rejected = np.count_nonzero(~table.accepted[self.own(level)])
-            self.count(f"levels/{level}/rejected", rejected)
+            self.counts.level(level).rejected += int(rejected)
             self._thin(level, table.accepted)
 
     def _thin(self, level: str, keep: Bool) -> None:
@@ -86,7 +82,7 @@ class SliceState:
                 alike[trace].append(row)
         table = self.tables[level]
         for trace, rows in alike.items():
-            self.count(f"components/{node.name}/failed", len(rows))
+            self.counts.component(node.name).failed += len(rows)
             self._set_aside(node, level, np.array(rows), trace)
             # A child of a timeslice may hold hits of the next one, which are saved nowhere else.
             for name in self.below(level) if level == TIMESLICE else ():
@@ -97,7 +93,7 @@ class SliceState:
         for name in (*self.below(level), level):
             rows_of = self.tables[name]
             failed = np.isin(rows_of.parents.get(level, rows_of.entry), entries)
-            self.count(f"levels/{name}/failed", np.count_nonzero(failed[self.own(name)]))
+            self.counts.level(name).failed += int(np.count_nonzero(failed[self.own(name)]))
             self.put(name, rows_of.where(~failed))
 
     def _set_aside(self, node: Node, level: str, rows: I64, detail: str) -> None:
@@ -118,9 +114,8 @@ class SliceState:
             own = self.own(name)
             if self.graph.levels[name].counted:
                 accepted = np.count_nonzero(table.accepted[own])
-                self.count(f"levels/{name}/accepted", accepted)
-                self.count(f"levels/{name}/rejected", own.stop - own.start - accepted)
-                self.count(f"levels/{name}/failed", 0)
+                self.counts.level(name).accepted += int(accepted)
+                self.counts.level(name).rejected += int(own.stop - own.start - accepted)
             selects = [sink.select for sink in sinks if sink.level == name]
             if not selects:
                 del self.tables[name]
@@ -144,5 +139,5 @@ class SliceState:
     def done(self) -> Batch:
         asides = tuple(self.asides)
         return replace(
-            self.batch, tables=self.tables, tally=self.tally, sums=self.sums, asides=asides
+            self.batch, tables=self.tables, counts=self.counts, sums=self.sums, asides=asides
         )

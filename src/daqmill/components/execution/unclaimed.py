@@ -26,11 +26,11 @@ def count(work: SliceState, node: Node) -> None:
         given = set().union(*(_sources_of(work.graph, wanted) for wanted in node.inputs.values()))
         for source, name in enumerate(names):
             if source not in given:
-                left_out[source] = work.tally[f"sources/{name}/built"]
+                left_out[source] = work.counts.source(name).built
             if left_out[source]:
-                work.count(f"sources/{name}/built", -left_out[source])
-                work.count(f"sources/{name}/unclaimed", left_out[source])
-    work.count(f"levels/{node.child}/unclaimed", left_out.sum())
+                work.counts.source(name).built -= int(left_out[source])
+                work.counts.source(name).unclaimed += int(left_out[source])
+    work.counts.level(node.child).unclaimed = int(left_out.sum())
 
 
 def _sources_of(graph: Graph, wanted: Input) -> set[int]:

@@ -131,7 +131,7 @@ def adopt(
         else:
             family, rank = mixed(np.repeat(identity(parents), sizes)), table.index
         work.add(node.child, {IDENTITY: family + rank.astype(np.uint64)})
-    work.count(f"levels/{node.child}/built", sizes[own].sum())
+    work.counts.level(node.child).built += int(sizes[own].sum())
     missing = table.missing[offsets[own.start] : offsets[own.stop]]
-    work.count(f"levels/{node.child}/incomplete", missing.any() and missing.any(axis=1).sum())
+    work.counts.level(node.child).incomplete = int(missing.any() and missing.any(axis=1).sum())
     work.count_flags(node.child)

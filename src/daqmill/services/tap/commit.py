@@ -29,7 +29,7 @@ from daqmill.services.tap.disk import writing
 from daqmill.services.tap.history import CountHistory
 from daqmill.services.tap.sinks import SinkGroup
 from daqmill.services.tap.status import final_status
-from daqmill.services.tap.summary import RunTotals, built_by_level
+from daqmill.services.tap.summary import RunTotals
 from daqmill.services.tap.user_code import keep_code
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
@@ -91,7 +91,7 @@ class Committer:
             )
             self._sinks.update(self._plan.sinks(self._run, last["sinks"]))
             self._record({})
-        return self._committed(), built_by_level(self._totals.tally)
+        return self._committed(), self._totals.counts.built_by_level()
 
     def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
         """A new epoch for the writers, their committed states, and the events so far.
@@ -104,7 +104,7 @@ class Committer:
         with writing(self._run.directory):
             self._journal.append(last | {"epoch": epoch})
         states = {k: v for k, v in last["sinks"].items() if k.startswith("outputs/")}
-        return epoch, states, built_by_level(self._totals.tally)
+        return epoch, states, self._totals.counts.built_by_level()
 
     def prepare(
         self, slice_: pb.Slice, contents: SliceContents, built: Mapping[str, int]

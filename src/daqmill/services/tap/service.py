@@ -11,7 +11,6 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import PROGRESS
 from daqmill.services.tap.commit import Committer, PreparedSlice
-from daqmill.services.tap.summary import built_by_level
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
@@ -56,7 +55,7 @@ class Tap(RunHandler):
         self._outbox.work("prepare", prepare, self._prepared)
         self._ahead[slice_.start] = slice_.size
         self._next = END if slice_.last else slice_.end
-        self._built.update(built_by_level(contents.batch.tally))
+        self._built.update(contents.batch.counts.built_by_level())
 
     def _prepared(self, prepared: PreparedSlice) -> None:
         self._unwritten.append(prepared)

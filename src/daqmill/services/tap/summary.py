@@ -1,8 +1,6 @@
 """The counts of a run, added up slice by slice, and the summary that they give."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 from platform import python_version
@@ -14,6 +12,7 @@ from daqmill.components.execution.guard import FAILURES_IN_A_ROW
 from daqmill.config.clocks import utc_origin
 from daqmill.config.schema import Config
 from daqmill.data.batch import AFTER_END
+from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
 from daqmill.services.tap.outages import RunOutages, add_silences
@@ -25,11 +24,6 @@ from daqmill.wire.payloads import SliceContents
 VERSION = 2
 # The causes for which rows are set aside that no outage accounts for.
 _STRAY = ("late", "wild")
-
-
-def built_by_level(tally: Mapping[str, float]) -> dict[str, int]:
-    paths = ((path.split("/"), count) for path, count in tally.items())
-    return {p[1]: int(count) for p, count in paths if p[0] == "levels" and p[2:] == ["built"]}
 
 
 def _gist(detail: str) -> str:
@@ -53,14 +47,18 @@ class RunTotals:
         terms: Terms | None,
         saved: dict[str, Any] | None,
     ) -> None:
-        saved = saved or {"tally": {}, "reports": {}, "streaks": {}, "errors": {}}
+        saved = saved or {"counts": {}, "reports": {}, "streaks": {}, "errors": {}}
         self._config, self._number, self._started = config, number, started
         self._configuration = config.model_dump(mode="json")
         self._limits = terms or Terms()
         self._terms = MessageToDict(self._limits)
         origin = utc_origin(config)
         self._origin = origin and origin.isoformat()
-        self.tally: dict[str, float] = saved["tally"]
+        self.counts = (
+            Counts.from_paths(saved["tally"])  # a journal of version 1
+            if "tally" in saved
+            else Counts.from_dict(saved["counts"])
+        )
         self._reports: dict[str, dict[str, Any]] = saved["reports"]
         # By component: its failures since it last worked, and the latest traceback.
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
@@ -71,26 +69,25 @@ class RunTotals:
     def save(self) -> dict[str, Any]:
         failures = {"streaks": self._streaks, "errors": self._errors}
         return {
-            "tally": self.tally,
+            "counts": self.counts.to_dict(),
             "reports": self._reports,
             "stopped_at": self._stopped_at,
         } | failures
 
     def add(self, slice_: Slice, contents: SliceContents) -> None:
         """Raises RunError if a component fails on everything."""
-        counts: Counter[str] = Counter(retries=slice_.attempt)
-        counts.update(contents.batch.tally)
+        counts = contents.batch.counts + Counts(retries=slice_.attempt)
         for aside in (each for each in contents.batch.asides if each.cause != AFTER_END):
-            counts[f"causes/{aside.cause}"] += len(aside.data)
+            increase(counts.causes, aside.cause, len(aside.data))
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
                 self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
                 self._errors.setdefault(aside.origin, _gist(aside.detail))
             elif aside.cause != "damaged":
-                counts[f"sources/{aside.origin}/set_aside"] += len(aside.data)
+                counts.source(aside.origin).set_aside += len(aside.data)
                 if aside.cause not in _STRAY:
-                    counts[f"sources/{aside.origin}/without_key"] += len(aside.data)
-        self.tally = self.tally | {path: self.tally.get(path, 0) + n for path, n in counts.items()}
+                    counts.source(aside.origin).without_key += len(aside.data)
+        self.counts += counts
         for name, report in contents.reports.items():
             earlier = self._reports.get(name, {})
             first = {key: earlier[key] for key in ("first", "began") if key in earlier}
@@ -99,8 +96,8 @@ class RunTotals:
                 add_silences(report, pieces)
         self._stopped_at = slice_.end if slice_.last and self._is_cut_short(slice_) else None
         for name, (streak, detail) in list(self._streaks.items()):
-            never_worked = not self.tally.get(f"components/{name}/events")
-            if counts[f"components/{name}/events"]:
+            never_worked = not self.counts.component(name).events
+            if counts.component(name).events:
                 del self._streaks[name]
             elif streak >= FAILURES_IN_A_ROW or (slice_.last and never_worked):
                 raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
@@ -108,7 +105,7 @@ class RunTotals:
     def _is_cut_short(self, last: Slice) -> bool:
         """Whether a run on input that has an end was stopped before that, and not by its limit."""
         terms = self._limits
-        events = self.tally.get("levels/event/built", 0)
+        events = self.counts.built("event")
         if 0 < terms.events <= events or 0 < terms.seconds <= time.time() - self._started:
             return False
         rest = any(report["after_end"] or not report["ended"] for report in self._reports.values())
@@ -165,13 +162,10 @@ class RunTotals:
             name: {"role": source.role, "live": source.live} | blank | self._reports.get(name, {})
             for name, source in self._config.sources.items()
         }
-        tree: dict[str, Any] = {"sources": sources, "levels": {}, "causes": {}}
-        for path, count in self.tally.items():
-            *branches, leaf = path.split("/")
-            node = tree
-            for branch in branches:
-                node = node.setdefault(branch, {})
-            node[leaf] = count
+        counted = self.counts.to_dict()
+        for name, source_counts in counted.pop("sources", {}).items():
+            sources[name] |= source_counts
+        tree: dict[str, Any] = {"sources": sources, "levels": {}, "causes": {}} | counted
         for source in sources.values():
             source.pop("began", None)
             source.pop("arrival", None)
