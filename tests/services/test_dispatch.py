@@ -8,7 +8,7 @@ from daqmill.runs.ledger import Cut
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.live_services import LiveServices
-from daqmill.services.protocol import PROGRESS
+from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.wire.messages_pb2 import Heartbeat
 from tests.components.chain import configure
 
@@ -23,7 +23,9 @@ def hold(folder, holder, seconds, calls):
     dispatch.add(Cut(0, 9, False, 1), 0)
     for now in range(seconds):
         for name, pool in pools.items():
-            beat = Heartbeat(pool=pool, holds=[0] * (name == holder), gauges={PROGRESS: calls(now)})
+            beat = Heartbeat(
+                pool=pool, holds=[0] * (name == holder), gauges={PROGRESS_GAUGE: calls(now)}
+            )
             dispatch.heartbeat(name, beat, now)
         dispatch.expire(now)
         assert len(list(dispatch.assign(END, now))) == (now == 0)

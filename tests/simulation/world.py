@@ -181,7 +181,7 @@ class World:
                 case Message():
                     self.send(instruction)
                 case Task():
-                    lane = process.lanes.setdefault(instruction.lane, deque())
+                    lane = process.lanes.setdefault(instruction.queue, deque())
                     lane.append(instruction)
                     if len(lane) == 1:
                         self.after(self.random.uniform(0.001, 0.03), self.work, process, lane)

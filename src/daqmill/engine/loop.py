@@ -105,7 +105,7 @@ class Engine:
                 if isinstance(instruction, Message):
                     self._send(instruction)
                 elif isinstance(instruction, Task):
-                    self._lane(address, instruction.lane).put(instruction)
+                    self._lane(address, instruction.queue).put(instruction)
                 else:
                     self._services.pop(address, None)
                     self._exit = instruction if instruction.status else self._exit

@@ -30,7 +30,7 @@ class Message:
 class Task:
     """Anything that blocks or takes long. The work of one lane of a service is done in order."""
 
-    lane: str
+    queue: str
     call: Callable[[], Any]
     then: Callable[[Any], None]
     owner: object = None
@@ -97,8 +97,8 @@ class Outbox:
         envelope = Envelope(run=self.run, sender=self.sender, **body)
         self._instructions.append(Message(to, envelope, payload))
 
-    def work(self, lane: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
-        self._instructions.append(Task(lane, call, then, self))
+    def work(self, queue: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
+        self._instructions.append(Task(queue, call, then, self))
 
     def exit(self, status: str = "", failure: str = "") -> None:
         self._instructions.append(Exit(status, failure))

@@ -60,10 +60,10 @@ def serve(
         plan,
         run=run,
         watch=watchdog.watch,
-        waits=waits,
+        run_controlled=waits,
         claim=claim,
         write_report=report.write,
-        keepers=keepers,
+        sandbox_server=keepers,
     )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]

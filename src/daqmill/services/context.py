@@ -23,10 +23,10 @@ class ServiceContext:
     replica: str = ""  # tells a worker from all others, past and present
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched
-    waits: bool = False  # for run control, before and after each run
+    run_controlled: bool = False
     # Takes sources for this partition, and is told whether the run is new.
     claim: Callable[[Sequence[str], bool], Closable] | None = None
     terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
     # Gets the directory, the summary, the history and the histograms of a run that has ended.
     write_report: Callable[[Path, Any, Any, Any], None] = lambda *_: None
-    keepers: ForkServer | None = None  # for sandboxes, if a worker here can have user code
+    sandbox_server: ForkServer | None = None

@@ -19,7 +19,7 @@ from daqmill.engine.service import (
 )
 from daqmill.errors import explain
 from daqmill.services.context import ServiceContext
-from daqmill.services.protocol import BEAT
+from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.run_options import apply_run_options
 from daqmill.wire.messages_pb2 import Envelope, Heartbeat, Run, State
 
@@ -102,7 +102,7 @@ class ServiceHost:
             self._handler = self._begin(self._context, self._outbox)
         if self._idle or envelope.run != self._outbox.run:
             return
-        if state.phase == State.ENDED and self._context.waits:
+        if state.phase == State.ENDED and self._context.run_controlled:
             self._change_run(envelope.run, idle=True)
         elif state.phase == State.ENDED:
             self._close()
@@ -142,7 +142,7 @@ class ServiceHost:
 
     def _beat(self) -> None:
         handler = self._handler
-        self._next_beat, self._beat_pool = self._outbox.now + BEAT, handler.pool
+        self._next_beat, self._beat_pool = self._outbox.now + HEARTBEAT_SECONDS, handler.pool
         handler.beat()
         beat = Heartbeat(
             pool=handler.pool,

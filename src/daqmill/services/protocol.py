@@ -4,11 +4,11 @@ from daqmill.config.schema import Config
 from daqmill.engine.service import TAP
 
 # Seconds between repeats of whatever is cumulative.
-BEAT = 0.2
+HEARTBEAT_SECONDS = 0.2
 # Seconds without a heartbeat after which a service counts as gone.
-DEAD = 0.8
+ABSENT_AFTER_SECONDS = 0.8
 # The gauge that rises while a service is getting on with the slices that it holds.
-PROGRESS = "calls_total"
+PROGRESS_GAUGE = "calls_total"
 
 
 def seb_of(source: str) -> str:

@@ -12,7 +12,7 @@ from daqmill.engine.service import TAP, Outbox, Service
 from daqmill.rows import START
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler, ServiceHost
-from daqmill.services.protocol import BEAT, PROGRESS
+from daqmill.services.protocol import HEARTBEAT_SECONDS, PROGRESS_GAUGE
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
@@ -26,7 +26,7 @@ class Worker(RunHandler):
         self.committed = START
         self._working: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
         self._guard = Guard(context.watch)
-        self._sandbox = Sandbox(context.config, context.name, context.keepers)
+        self._sandbox = Sandbox(context.config, context.name, context.sandbox_server)
         self._left: float | None = None
         counted = ("slices", "events", "bytes", "busy_seconds")
         self._done = {f"{name}_total": 0.0 for name in counted}
@@ -88,14 +88,14 @@ class Worker(RunHandler):
 
     def measure(self) -> dict[str, float]:
         calls = self._guard.calls + self._sandbox.calls
-        return self._done | {"slices_waiting": len(self._working), PROGRESS: calls}
+        return self._done | {"slices_waiting": len(self._working), PROGRESS_GAUGE: calls}
 
     def leave(self) -> bool:
         self.pool = ""
         if self._left is None or list(self.holds()):
             self._left = self.outbox.now
         # Slices that were routed here before the controller heard may still be on their way.
-        return self.outbox.now - self._left > 5 * BEAT
+        return self.outbox.now - self._left > 5 * HEARTBEAT_SECONDS
 
     def close(self, then: Callable[[Any], None]) -> None:
         self.outbox.work("close", self._sandbox.close, then)

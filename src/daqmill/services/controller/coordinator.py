@@ -28,7 +28,7 @@ from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.live_services import LiveServices
 from daqmill.services.controller.source_positions import SourcePositions
-from daqmill.services.protocol import BEAT, seb_of
+from daqmill.services.protocol import HEARTBEAT_SECONDS, seb_of
 from daqmill.wire import messages_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -187,7 +187,7 @@ class RunCoordinator:
     def _advance(self, ticked: bool) -> None:
         now = self._outbox.now
         if now >= self._next_beat:
-            self._next_beat = now + BEAT
+            self._next_beat = now + HEARTBEAT_SECONDS
             self._outbox.send(ALL, state=self._state)
             self._flush()
             self._acknowledge(self._live)

@@ -12,7 +12,7 @@ from daqmill.errors import RunError
 from daqmill.rows import START
 from daqmill.runs.ledger import Cut
 from daqmill.services.controller.live_services import LiveService, LiveServices
-from daqmill.services.protocol import PROGRESS
+from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
@@ -71,7 +71,9 @@ class SliceDispatcher:
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
         before = self._live_services.members.get(sender)
-        progressed = before is None or before.gauges.get(PROGRESS) != beat.gauges.get(PROGRESS)
+        progressed = before is None or before.gauges.get(PROGRESS_GAUGE) != beat.gauges.get(
+            PROGRESS_GAUGE
+        )
         self._live_services.hear(sender, LiveService(now, beat.pool, beat.gauges))
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now

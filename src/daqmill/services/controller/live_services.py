@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from daqmill.engine.service import TAP
 from daqmill.services.context import ServiceContext
-from daqmill.services.protocol import DEAD, seb_of, taps
+from daqmill.services.protocol import ABSENT_AFTER_SECONDS, seb_of, taps
 
 
 class LiveService(NamedTuple):
@@ -30,7 +30,11 @@ class LiveServices:
             self._count()
 
     def expire(self, now: float) -> None:
-        alive = {name: each for name, each in self.members.items() if now - each.heard < DEAD}
+        alive = {
+            name: each
+            for name, each in self.members.items()
+            if now - each.heard < ABSENT_AFTER_SECONDS
+        }
         if len(alive) < len(self.members):
             self.members = alive
             self._count()

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class RunControl:
-    """Unless its context `waits`, it takes one run at once, and exits with that run's status."""
+    """Without run control, it takes one run at once, and exits with that run's status."""
 
     address = CONTROLLER
 
@@ -62,7 +62,7 @@ class RunControl:
             return self._outbox.collect()
         elif event is Signal.STOP:
             self._stop_wanted = True
-            self._leaving = self._context.waits
+            self._leaving = self._context.run_controlled
         elif event is Signal.LEAVE:
             self._coordinator, self._leaving = None, True
         instructions = self._drive(event, now)
@@ -115,7 +115,7 @@ class RunControl:
         instructions = coordinator.handle(event, now)
         for ending in [i for i in instructions if isinstance(i, Exit)]:
             instructions.remove(ending)
-            if self._context.waits:
+            if self._context.run_controlled:
                 log.info("run %d has ended: %s", coordinator.number, ending.status)
             self._last, self._coordinator, self._failure = coordinator, None, ending.failure
             self._stop_wanted, self._opening, self._closing = False, True, True
@@ -125,12 +125,12 @@ class RunControl:
 
     def _close(self, run: int, ending: Exit) -> None:
         self.release()
-        if self._context.waits and not ending.failure:
+        if self._context.run_controlled and not ending.failure:
             remove_state(run_directory(self._context.config.output, run))
 
     def _closed(self, ending: Exit, _: None) -> None:
         self._opening = self._closing = False
-        if not self._context.waits or self._leaving:
+        if not self._context.run_controlled or self._leaving:
             self._outbox.exit(ending.status, ending.failure)
 
     def _obey(self, command: Command) -> None:
@@ -181,7 +181,7 @@ class RunControl:
         if terms is None and entry is None:
             entry = ledger.latest(context.config)
             entry = entry if entry and entry.status == RUNNING else None
-            if entry is None and context.waits:
+            if entry is None and context.run_controlled:
                 return None
         if entry is not None and entry.terms is not None:
             terms = json_format.Parse(entry.terms, pb.Terms())
@@ -192,7 +192,9 @@ class RunControl:
                 raise RunError(f"cannot start: no word from {', '.join(sorted(missing))}")
         # A file may be read by any number of runs, but a shift's sources are its detectors.
         sources = [
-            n for n, source in context.config.sources.items() if source.live or context.waits
+            n
+            for n, source in context.config.sources.items()
+            if source.live or context.run_controlled
         ]
         if context.claim and sources:
             self._held.enter_context(closing(context.claim(sources, entry is None)))
@@ -213,12 +215,12 @@ class RunControl:
         self._opening = False
         if isinstance(opened, OpenedRun):
             self._failure = ""
-            if self._context.waits:
+            if self._context.run_controlled:
                 log.info("run %d has %s", opened.entry.number, "started" if command else "resumed")
             if not self._leaving or self._stop_wanted:
                 self._coordinator = RunCoordinator(opened, self._outbox.now)
                 self._outbox.extend(self._drive(Signal.TICK, self._outbox.now))
-        elif opened and not self._context.waits:
+        elif opened and not self._context.run_controlled:
             self._outbox.exit("failed", str(opened))
         elif opened and command is None:
             self._failure = str(opened)

@@ -6,7 +6,7 @@ from typing import Any
 
 from daqmill.config.schema import Config
 from daqmill.rows import END, START
-from daqmill.services.protocol import BEAT
+from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.units import SECOND, size_text
 from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
 
@@ -68,7 +68,7 @@ class SourcePositions:
     def _positions(self, now: float) -> Iterator[tuple[int, str]]:
         """The key that each live source has come to. A clock goes on without rows."""
         for name, source in self._all.items():
-            if source.latest.HasField("top_age") and now < source.at + 2 * BEAT:
+            if source.latest.HasField("top_age") and now < source.at + 2 * HEARTBEAT_SECONDS:
                 age = (source.latest.top_age + now - source.at) * (self._config.build.by == "time")
                 yield source.latest.top + int(age * SECOND), name
 

@@ -11,7 +11,7 @@ from daqmill.engine.service import CONTROLLER, Outbox, ignore
 from daqmill.rows import END, START, Rows
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
-from daqmill.services.protocol import BEAT
+from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
 from daqmill.services.seb.reader import ReadRequest, ReadResult, SourceReader
 from daqmill.services.seb.silence import SilenceTimer
@@ -82,7 +82,7 @@ class Seb(RunHandler):
         self._read()
 
     def beat(self) -> None:
-        self._full_seconds += BEAT * self._full
+        self._full_seconds += HEARTBEAT_SECONDS * self._full
         self._announce()
 
     def measure(self) -> dict[str, float]:

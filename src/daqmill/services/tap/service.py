@@ -9,7 +9,7 @@ from daqmill.engine.service import CONTROLLER, Outbox
 from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
-from daqmill.services.protocol import PROGRESS
+from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.services.tap.commit import Committer, PreparedSlice
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
@@ -98,7 +98,7 @@ class Tap(RunHandler):
 
     def measure(self) -> dict[str, float]:
         waiting = len(self._ahead) + len(self._early)
-        return {"slices_waiting": waiting, PROGRESS: self._committer.calls}
+        return {"slices_waiting": waiting, PROGRESS_GAUGE: self._committer.calls}
 
     def leave(self) -> bool:
         self._over = True
