@@ -1,4 +1,4 @@
-"""daqmill beside DABC, JANA2 and a plain copy. `make bench ARGS="--help"` lists the options."""
+"""The comparison of daqmill with DABC, JANA2 and a plain copy of the input, for `make bench`."""
 
 import argparse
 import statistics
@@ -10,12 +10,16 @@ from benchmarks import peers, plot, runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.launch.broker import LocalBroker
 
-# Each input is 1.5 to 4.8 GB.
+# The bytes of a fragment, and the number of events. Each input is then 1.5 to 4.8 GB, which is
+# enough for a run to last for seconds.
 PAYLOADS = {"64 B": (64, 8_000_000), "1 kB": (1024, 1_000_000), "50 kB": (50_000, 24_000)}
-HITS = {8: 12_000_000, 200: 800_000}
+# The number of events for each mean number of hits in an event, chosen for the same reason.
+EVENTS_BY_HITS = {8: 12_000_000, 200: 800_000}
 
 
-class Report:
+class Comparison:
+    """The table of results, which is printed row by row as the workloads are measured."""
+
     def __init__(self, options, broker):
         self.options, self.broker, self.ratios = options, broker, {}
         print("| workload | peer | one process | x peer | x copy | services | x peer | x copy |")
@@ -25,7 +29,7 @@ class Report:
         return statistics.median(rate() for _ in range(self.options.repeats))
 
     def row(self, name, ours, peer, copy, one_process=True):
-        """Rates are events a second. `ours` takes the broker's URL, or None."""
+        """Print rates in events a second. `ours` takes a broker's URL, or None for one process."""
         cells = [name, f"{peer:,.0f}" if peer else ""]
         for broker in (None, self.broker):
             rate = self.median(partial(ours, broker)) if broker or one_process else 0
@@ -35,9 +39,9 @@ class Report:
             cells += [f"{rate:,.0f}", ratio, f"{rate / copy:.2f}"] if rate else [""] * 3
         print(f"| {' | '.join(cells)} |", flush=True)
 
-    def building(self, folder, size):
+    def building(self, directory, size):
         payload, events = PAYLOADS[size]
-        crates = Crates(folder, int(events * self.options.scale), payload).write()
+        crates = Crates(directory, int(events * self.options.scale), payload).write()
         copy = self.median(partial(runs.copy_rate, crates.files, crates.events))
         peer = peers.DABC and self.median(partial(peers.dabc_rate, crates))
         name, rate = f"4 x {size}", partial(runs.build_rate, crates)
@@ -53,15 +57,15 @@ class Report:
 
             self.row(f"{name}, from TCP servers", live, peer, copy)
         if size == "50 kB" and not self.options.files_only:
-            small = Crates(folder, crates.events // 12, payload).write()
+            small = Crates(directory, crates.events // 12, payload).write()
             rate = partial(runs.build_rate, small, transport="broker")
             self.row(f"{name}, through the broker", rate, None, copy, one_process=False)
             kept = partial(rate, every=10)
             self.row(f"{name}, through the broker, 10% kept", kept, None, copy, one_process=False)
 
-    def clustering(self, folder, hits):
-        path = folder / "hits.bin"
-        totals = write_hits(path, HITS[hits] * self.options.scale, hits)
+    def clustering(self, directory, hits):
+        path = directory / "hits.bin"
+        totals = write_hits(path, EVENTS_BY_HITS[hits] * self.options.scale, hits)
         copy = self.median(partial(runs.copy_rate, [path], totals["events"]))
         peer = None
         if peers.JANA2:
@@ -73,28 +77,30 @@ class Report:
 
 
 def served(crates, rate):
+    """Measure `rate` while DABC's servers send the files over TCP."""
     with peers.servers(crates) as urls:
         return rate(urls)
 
 
 def main():
-    workloads = {size.replace(" ", ""): (Report.building, size) for size in PAYLOADS}
-    workloads |= {f"{hits}hits": (Report.clustering, hits) for hits in HITS}
+    workloads = {size.replace(" ", ""): (Comparison.building, size) for size in PAYLOADS}
+    workloads |= {f"{hits}hits": (Comparison.clustering, hits) for hits in EVENTS_BY_HITS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
-    parser.add_argument("--files-only", action="store_true", help="without the slower transports")
+    parser.add_argument("--files-only", action="store_true", help="leave out TCP and the broker")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1, help="of the inputs")
-    parser.add_argument("--folder", default="/dev/shm", help="for 12 GB of inputs and outputs")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' size")
+    parser.add_argument("--directory", default="/dev/shm", help="needs 12 GB of free space")
     parser.add_argument("--plot", metavar="FILE", help="draw the ratios to the peers")
     options = parser.parse_args()
     with LocalBroker() as broker:
-        report = Report(options, broker.url)
+        report = Comparison(options, broker.url)
         for name in options.only:
-            with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-                workloads[name][0](report, Path(folder), workloads[name][1])
+            with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+                workloads[name][0](report, Path(directory), workloads[name][1])
     if options.plot and report.ratios:
         plot.draw(report.ratios, options.plot)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,26 +1,26 @@
-"""Each reader and writer by CPU time, on a small and a large input; and UDP through a whole run.
+"""The CPU time of each reader and writer, and the rate of UDP through a whole run.
 
-Payloads are counters, which compress better than real data. Writing includes fsync.
+Readers and writers are measured on a small and a large input. The payloads are counters, which
+compress better than real data. The time for writing includes fsync.
 """
 
 import json
 import shutil
 import socket
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import awkward as ak
 import numpy as np
 import uproot
 
 from benchmarks.inputs import HIT, SOURCES, Crates, mbs_events
-from benchmarks.timing import Stopwatch, arguments, heading, row
+from benchmarks.timing import Stopwatch, heading, measure_groups, row
 from daqmill.building.events import build_events
 from daqmill.config.load import validate
 from daqmill.data.batch import Batch
 from daqmill.engine.allocator import keep_memory
+from daqmill.rows import START
 from daqmill.runs.info import run_info
 from daqmill.runs.journal import last_record
 from daqmill.runs.raw_files import chunks, rows_to_arrow
@@ -28,9 +28,14 @@ from daqmill.services.seb.reader import ReadRequest, SourceReader
 from daqmill.wire.messages_pb2 import Anchor
 from tools.harness.stack import Stack, wait_for, write_config
 
-SMALL, LARGE, CHUNK, PAYLOAD = 4e6, 1e9, 4 << 20, 64
+# The small input fits the processor's cache, and the large one is far beyond it.
+SMALL_BYTES, LARGE_BYTES = 4e6, 1e9
+# An SEB reads about this much at once.
+CHUNK_BYTES = 4 << 20
+# Small fragments show the cost of a format's headers most clearly.
+PAYLOAD_BYTES = 64
 FIELDS = {"time": "<u8", "channel": "<u4", "energy": "<u4"}
-# Each with its share of the large input: the slowest would take minutes on all of it.
+# Each output gets a share of the large input, because the slowest would take minutes on all of it.
 OUTPUTS = {
     "lmd": ({"format": "lmd"}, 1),
     "hld": ({"format": "hld"}, 1),
@@ -44,27 +49,32 @@ OUTPUTS = {
     "prdf, zlib": ({"format": "prdf", "compression": "zlib"}, 0.1),
     "prdf, bzip2": ({"format": "prdf", "compression": "bzip2"}, 0.02),
 }
-_UDP_SEGMENT = 103  # Linux cuts one send into datagrams of this size
+_UDP_SEGMENT = 103  # the socket option with which Linux cuts one send into datagrams
 
 
-def configured(folder, by, sources, **tables):
-    return validate({"build": {"by": by}, "sources": sources} | tables, folder)
+def configured(directory, by, sources, **tables):
+    return validate({"build": {"by": by}, "sources": sources} | tables, directory)
 
 
-def source(folder, by, **keys):
-    return configured(folder, by, {"only": keys}).sources["only"]
+def source(directory, by, **keys):
+    return configured(directory, by, {"only": keys}).sources["only"]
 
 
 def write_events(crates, keys, count):
-    """At least the first `count` events, a slice and a commit at a time, as the tap writes them."""
+    """Write at least `count` events as the tap does, with a commit after each slice."""
     sources = {path.stem: {"format": "lmd", "url": path.name} for path in crates.files}
     outputs = {"events": keys | {"max_size": "10 GB"}}
-    config, folder = configured(crates.folder, "number", sources, outputs=outputs), crates.folder
-    sink = config.outputs["events"].open("events", ["f"], run_info(config, 1, folder, 0), None)
+    config, directory = (
+        configured(crates.directory, "number", sources, outputs=outputs),
+        crates.directory,
+    )
+    sink = config.outputs["events"].open("events", ["f"], run_info(config, 1, directory, 0), None)
     watch, written, roles = Stopwatch(), 0, np.zeros(SOURCES, np.uint8)
-    for read in zip(*(chunks(s, CHUNK // SOURCES) for s in config.sources.values()), strict=True):
-        runs = {"f": list(enumerate(chunk.rows for chunk in read))}
-        table, _ = build_events(runs, roles, ["lmd"] * SOURCES, 0, 2**32)
+    for read in zip(
+        *(chunks(s, CHUNK_BYTES // SOURCES) for s in config.sources.values()), strict=True
+    ):
+        blocks = {"f": list(enumerate(chunk.rows for chunk in read))}
+        table, _ = build_events(blocks, roles, ["lmd"] * SOURCES, 0, 2**32)
         with watch:
             sink.write(sink.prepare(Batch(1, 0, 0, {"event": table})))
             sink.sync()
@@ -75,19 +85,19 @@ def write_events(crates, keys, count):
         sink.sync()
         sink.settle()
         sink.close()
-    return next(folder.glob("events-0000.*")), written, watch.cpu
+    return next(directory.glob("events-0000.*")), written, watch.cpu
 
 
 def read_events(path, format, count):
     raw = format in ("lmd", "hld", "prdf")
     reader = source(path.parent, "number", format=format if raw else "run", url=path.name)
     watch, seen = Stopwatch(), 0
-    for chunk in watch.timed(chunks(reader, CHUNK)):
+    for chunk in watch.timed(chunks(reader, CHUNK_BYTES)):
         table = rows_to_arrow(reader, chunk.rows)
         numbers = np.arange(seen + 1, seen + 1 + len(table), dtype="u4")
         assert not chunk.damage and np.array_equal(table["key"], numbers)
         if len(table):
-            events = mbs_events(numbers, range(SOURCES), PAYLOAD)
+            events = mbs_events(numbers, range(SOURCES), PAYLOAD_BYTES)
             right = events[:, 4:].reshape(len(table), SOURCES, -1)[:, :, 3:]
             words = table.columns[-1].chunk(0).flatten().field("words").flatten()
             assert np.array_equal(words.to_numpy().reshape(right.shape), right)
@@ -96,14 +106,14 @@ def read_events(path, format, count):
     return watch.cpu
 
 
-def events(folder, options):
+def events(directory, scale):
     heading(
-        f"events of {SOURCES} x {PAYLOAD} B, in MB of LMD a CPU second",
+        f"events of {SOURCES} x {PAYLOAD_BYTES} B, in MB of LMD a CPU second",
         *("write 4 MB", "read 4 MB", "large input, MB", "write", "read", "size against LMD"),
     )
-    size = Crates(folder, 0, PAYLOAD).event_bytes
-    large = max(LARGE * options.scale, SMALL)
-    crates = Crates(folder, int(large / size), PAYLOAD).write()
+    size = Crates(directory, 0, PAYLOAD_BYTES).event_bytes
+    large = max(LARGE_BYTES * scale, SMALL_BYTES)
+    crates = Crates(directory, int(large / size), PAYLOAD_BYTES).write()
 
     def rates(keys, wanted):
         path, count, writing = write_events(crates, keys, wanted / size)
@@ -114,8 +124,8 @@ def events(folder, options):
         return *cells, f"{stored / count / size:.2f}"
 
     for name, (keys, share) in OUTPUTS.items():
-        rates(keys, 1)  # loads its libraries and kernels
-        row(name, *rates(keys, 0.8 * SMALL)[1:3], *rates(keys, large * share))
+        rates(keys, 1)  # This first pass loads the libraries and kernels.
+        row(name, *rates(keys, 0.8 * SMALL_BYTES)[1:3], *rates(keys, large * share))
 
 
 def some_hits(count):
@@ -136,15 +146,15 @@ def compass_binary(hits):
     return b"\xe5\xca", records.tobytes()
 
 
-def read_hits(encode, keys, folder, size):
-    """The reader does not sort, so one stretch of hits is repeated."""
-    hits, path = some_hits(50_000), folder / "hits"
+def read_hits(encode, keys, directory, size):
+    """Time a reader. It does not sort, so the file may repeat one stretch of hits."""
+    hits, path = some_hits(50_000), directory / "hits"
     header, block = encode(hits)
     repeats = max(round(size / len(block)), 1)
     with path.open("wb") as file:
         file.writelines([header, *[block] * repeats])
     watch, totals = Stopwatch(), np.zeros(3, np.int64)
-    for chunk in watch.timed(chunks(source(folder, "time", url=path.name, **keys), CHUNK)):
+    for chunk in watch.timed(chunks(source(directory, "time", url=path.name, **keys), CHUNK_BYTES)):
         rows = chunk.rows
         totals += len(rows), rows.key.sum(), int(rows.data["energy"].sum())
     right = np.array([len(hits), hits["time"].sum(), hits["energy"].sum()], np.int64) * repeats
@@ -153,9 +163,10 @@ def read_hits(encode, keys, folder, size):
 
 
 def write_tpx3(path, size):
-    """A quad at 10 M hits a second. Its chips take turns, and each is out of order by 2 us."""
-    random, shape, turns = np.random.default_rng(1), (8, 4, 1024), 8  # of the 14-bit coarse time
-    coarse = np.sort(random.integers(0, turns * 2**14 - 80, (4, 8 * 1024)))
+    """Write four chips at 10 M hits a second in all. Each chip is out of order by up to 2 us."""
+    random, shape = np.random.default_rng(1), (8, 4, 1024)
+    wraps = 8  # The 14-bit coarse time wraps so often in one block.
+    coarse = np.sort(random.integers(0, wraps * 2**14 - 80, (4, 8 * 1024)))
     coarse = coarse.reshape(4, 8, 1024).swapaxes(0, 1) + random.integers(0, 80, shape)
     address, tot = random.integers(0, 2**16, shape), random.integers(1, 1024, shape)
     block = np.empty((8, 4, 1025), np.int64)
@@ -164,32 +175,32 @@ def write_tpx3(path, size):
     repeats = max(round(size / block.nbytes), 1)
     with path.open("wb") as file:
         for repeat in range(repeats):
-            block[..., 1:] = words | (coarse >> 14) + turns * repeat & 0xFFFF
+            block[..., 1:] = words | (coarse >> 14) + wraps * repeat & 0xFFFF
             file.write(block)
     return [tot.size * repeats, int(tot.sum()) * repeats]
 
 
-def sort_tpx3(folder, size):
-    """All that an SEB does before its buffer."""
-    right = write_tpx3(folder / "hits", size)
-    config = configured(folder, "time", {"quad": {"format": "tpx3", "url": "hits"}})
-    intake, watch, found = SourceReader(config, "quad", 1), Stopwatch(), [0, 0]
+def sort_tpx3(directory, size):
+    """Time all that an SEB does before its buffer: decoding, unwrapping and sorting."""
+    right = write_tpx3(directory / "hits", size)
+    config = configured(directory, "time", {"quad": {"format": "tpx3", "url": "hits"}})
+    reader, watch, found = SourceReader(config, "quad", run=1, reach=0), Stopwatch(), [0, 0]
     with watch:
-        reading = intake.read(ReadRequest(None))
-    order = ReadRequest(Anchor(source="quad", key=reading.first))
+        reading = reader.read(ReadRequest(None, START))
+    request = ReadRequest(Anchor(source="quad", key=reading.first), START)
     while not (reading.ended and reading.steps):
         with watch:
-            reading = intake.read(order)
-        for rows in (rows for step, _ in reading.steps for rows in step.blocks):
+            reading = reader.read(request)
+        for rows in (rows for step in reading.steps for rows in step.blocks):
             assert (rows.key[1:] >= rows.key[:-1]).all()
             found = [found[0] + len(rows), found[1] + int(rows.data["tot"].sum())]
-    intake.close(forget=True)
+    reader.close(forget=True)
     assert found == right
-    return (folder / "hits").stat().st_size, right[0], watch.cpu
+    return (directory / "hits").stat().st_size, right[0], watch.cpu
 
 
 def write_podio(path, clusters, events):
-    """An RNTuple of 20 particles an event, with two daughters each. Masses number the events."""
+    """Write an RNTuple of 20 particles an event. Each has the event's number as its mass."""
     random, count = np.random.default_rng(1), 20 * events
     spans = np.tile(np.arange(0, 40, 2, dtype="u4"), events)
     particles = {name: random.normal(size=count) for name in ("px", "py", "pz")}
@@ -210,21 +221,23 @@ def write_podio(path, clusters, events):
         file["podio_metadata"] = {"events___CollectionTypeInfo": info}
 
 
-def read_podio(folder, size):
-    """Clusters of up to 50 MB, on a quarter of the other readers' input."""
+def read_podio(directory, size):
+    """Time the podio reader on clusters of up to 50 MB, with a quarter of the others' input."""
     wanted = max(int(size / 4 / 500), 1)
     clusters = 1 + wanted // 100_000
-    write_podio(folder / "hits", clusters, wanted // clusters)
+    write_podio(directory / "hits", clusters, wanted // clusters)
     watch, seen = Stopwatch(), 0
-    for chunk in watch.timed(chunks(source(folder, "number", format="podio", url="hits"), CHUNK)):
+    for chunk in watch.timed(
+        chunks(source(directory, "number", format="podio", url="hits"), CHUNK_BYTES)
+    ):
         masses = chunk.rows.nested.particles.mass
         assert ak.all(masses == np.arange(seen, seen + len(masses)))
         seen += len(masses)
     assert seen == wanted // clusters * clusters
-    return (folder / "hits").stat().st_size, seen, watch.cpu
+    return (directory / "hits").stat().st_size, seen, watch.cpu
 
 
-def hits(folder, options):
+def hits(directory, scale):
     heading("reader, a CPU second", "small input, MB", "MB", "large input, MB", "MB", "rows")
     records = {"format": "records", "fields": FIELDS, "tick": "1 ps"}
     readers = {
@@ -236,14 +249,14 @@ def hits(folder, options):
     }
     for name, read in readers.items():
         cells = []
-        for size in 1, SMALL, LARGE * options.scale:
-            size, rows, seconds = read(folder, size)
+        for size in 1, SMALL_BYTES, LARGE_BYTES * scale:
+            size, rows, seconds = read(directory, size)
             cells += [f"{size / 1e6:,.0f}", f"{size / 1e6 / seconds:,.0f}"]
         row(name, *cells[2:], f"{rows / seconds:,.0f}")
 
 
 class Board:
-    """Sends numbered datagrams of hits that are 1 ns apart, several for each call."""
+    """A simulated board, which sends numbered datagrams of hits in bursts of fifty."""
 
     def __init__(self, port, hits):
         self.socket, self.sent, self.hits = socket.socket(type=socket.SOCK_DGRAM), 0, hits
@@ -259,7 +272,7 @@ class Board:
         self.sent += len(self._burst)
 
     def catch_up(self, stack):
-        """Go on slowly, until all that was sent so far is committed or known to be lost."""
+        """Keep sending slowly, until all that was sent so far is committed or known to be lost."""
         wanted = self.sent * self.hits
 
         def committed():
@@ -270,7 +283,7 @@ class Board:
         wait_for(committed)
 
 
-def receive(folder, rate, seconds, hits):
+def receive(directory, rate, seconds, hits):
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -278,7 +291,7 @@ def receive(folder, rate, seconds, hits):
     keys |= {"header": {"sequence": "<u4"}, "tick": "1 ps", "disorder": "10 ns"}
     tables = {"build": {"by": "time", "timeslice": "1 ns"}, "sources": {"board": keys}}
     tables["outputs"] = {"hits": {"format": "arrow", "level": "timeslice"}}
-    with Stack(write_config(folder, tables), quiet=True) as stack:
+    with Stack(write_config(directory, tables), quiet=True) as stack:
         server = wait_for(lambda: [s for s in stack.services() if s.net_connections("udp")])[0]
         board = Board(port, hits)
         board.catch_up(stack)
@@ -300,22 +313,14 @@ def receive(folder, rate, seconds, hits):
     return *(f"{cell:,.0f}" for cell in cells), f"{cpu / elapsed:.2f}"
 
 
-def udp(folder, options):
+def udp(directory, scale):
     heading("UDP to Arrow, whole run", "datagrams a second", "sent", "built", "lost", "cores")
-    seconds = max(options.scale, 0.2)
-    row("132 B, paced", *receive(folder, 100_000, 5 * seconds, 8))
-    row("1,284 B, paced", *receive(folder, 100_000, 5 * seconds, 80))
-    row("1,284 B, flat out", *receive(folder, None, 2 * seconds, 80))
-
-
-def main():
-    groups = {group.__name__: group for group in (events, hits, udp)}
-    options = arguments(__doc__, groups).parse_args()
-    keep_memory()  # as every service does
-    for name in options.only:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            groups[name](Path(folder), options)
+    seconds = max(scale, 0.2)
+    row("132 B, paced", *receive(directory, 100_000, 5 * seconds, 8))
+    row("1,284 B, paced", *receive(directory, 100_000, 5 * seconds, 80))
+    row("1,284 B, flat out", *receive(directory, None, 2 * seconds, 80))
 
 
 if __name__ == "__main__":
-    main()
+    keep_memory()  # Every service does the same when it starts.
+    measure_groups(__doc__, events, hits, udp)

@@ -1,4 +1,4 @@
-"""The inputs of the benchmarks, each with what a right result must be."""
+"""The inputs of the benchmarks, and the results that each must give."""
 
 import mmap
 import tempfile
@@ -8,21 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
+# The comparison with DABC builds events from this many crates.
 SOURCES = 4
 HIT = np.dtype([("time", "<u8"), ("channel", "<u4"), ("energy", "<u4")])
+# These are daqmill's default timeslice, the gap that ends an event, and the length of an event.
 TIMESLICE_NS, GAP_NS, SPREAD_NS = 10_000_000, 100, 50
+# The type and subtype of an ordinary MBS event or subevent.
 TYPE_10_1 = 0x0001000A
 LMD_HEADER = np.array([0x7FFFFFF4, 0x00010065, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], "<u4")
 
 
 @contextmanager
-def warm_memory(folder, size):
+def warm_memory(directory, size):
     """Keep `size` bytes of free memory ready, for a timed run of any program.
 
     A virtual machine hands large free blocks back to its host within seconds, and getting them
     again can take longer than the run. A page that is held in each megabyte keeps them small.
     """
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(dir=directory) as file:
         for _ in range(size >> 20):
             file.write(bytes(1 << 20))
         with mmap.mmap(file.fileno(), 0) as memory:
@@ -32,7 +35,7 @@ def warm_memory(folder, size):
 
 
 def mbs_events(numbers, sources, payload):
-    """A row of words for each event, with a subevent of `payload` bytes from each source."""
+    """Make a row of words for each event, with a subevent of `payload` bytes from each source."""
     width = 3 + payload // 4
     events = np.empty((len(numbers), 4 + len(sources) * width), "<u4")
     events[:, :3], events[:, 3] = (2 * events.shape[1] - 4, TYPE_10_1, 1 << 16), numbers
@@ -45,16 +48,16 @@ def mbs_events(numbers, sources, payload):
 
 @dataclass(frozen=True)
 class Crates:
-    """An LMD file for each of several sources."""
+    """A set of LMD files, one for each source, whose every byte follows from the event number."""
 
-    folder: Path
+    directory: Path
     events: int
     payload: int
     sources: int = SOURCES
 
     @property
     def files(self):
-        return [self.folder / f"src{source}.lmd" for source in range(self.sources)]
+        return [self.directory / f"src{source}.lmd" for source in range(self.sources)]
 
     @property
     def event_bytes(self):
@@ -69,12 +72,12 @@ class Crates:
         return self
 
     def warm_memory(self):
-        return warm_memory(self.folder, self.events * self.event_bytes * 5 // 4 + 2**30)
+        return warm_memory(self.directory, self.events * self.event_bytes * 5 // 4 + 2**30)
 
     def verify(self, *series, count=None, every=1):
-        """The files hold, byte for byte, every `every`th event; or the first `count` of those.
+        """Check that the files hold every `every`th event, or the first `count` of those.
 
-        Each series of files is in order, and each event is in one of them.
+        Each series of files must be in order, and each event must be in exactly one of them.
         """
         wanted, found = np.arange(every, self.events + 1, every, dtype="u4")[:count], []
         for paths in series:
@@ -84,7 +87,7 @@ class Crates:
         assert np.array_equal(np.sort(np.concatenate(found))[:count], wanted), "wrong events"
 
     def _checked(self, path, cut):
-        """The numbers of a file's events, once their bytes are found right."""
+        """Check every byte of a file's events, and return their numbers."""
         held, rest = divmod(path.stat().st_size - LMD_HEADER.nbytes, self.event_bytes)
         assert cut or not rest, f"{path} ends inside an event"
         if held < 1:
@@ -101,7 +104,7 @@ class Crates:
 
 
 def write_hits(path, events, mean_hits):
-    """Events about 2 us apart, of clumps on adjacent channels. Returns the right totals.
+    """Write events about 2 us apart, of clumps on adjacent channels, and return their totals.
 
     A stretch of about two million hits is repeated. No event crosses a timeslice edge, since the
     peer's program does not follow one there.
@@ -113,7 +116,7 @@ def write_hits(path, events, mean_hits):
     starts = starts[inside & (starts < timeslices * TIMESLICE_NS)]
     event = np.repeat(np.arange(len(starts)), 1 + rng.poisson(mean_hits - 1, len(starts)))
     clump = np.repeat(np.arange(len(event)), rng.integers(1, 5, len(event)))[: len(event)]
-    clump = clump + event  # a clump ends with its event
+    clump = clump + event  # A clump ends with its event.
     place = np.arange(len(event)) - np.searchsorted(clump, clump)
     hits = np.empty(len(event), HIT)
     hits["time"] = starts[event] + rng.integers(0, SPREAD_NS + 1, len(event))

@@ -1,6 +1,6 @@
-"""The workloads that no target names, through the interfaces that users call.
+"""The workloads that are compared with no other program, through the interfaces that users call.
 
-A run's seconds are from its first read to its last commit. CPU seconds include its start.
+A run's seconds count from its first read to its last commit. Its CPU seconds include its start.
 """
 
 import json
@@ -20,7 +20,8 @@ from benchmarks.inputs import HIT, LMD_HEADER, TYPE_10_1, write_hits
 from benchmarks.timing import Stopwatch, arguments, heading, row
 from tools.harness.stack import COMMAND
 
-EVENTS = 1_000_000  # of 4 x 64 B; the other inputs are about as large
+# So many events of 4 x 64 B take about a second. The other inputs are about as large.
+EVENTS = 1_000_000
 GAP = {"unfolders": {"events": {"use": "gap", "gap": "100 ns"}}}
 
 
@@ -43,7 +44,7 @@ def compiled(hits) -> int:
 
 
 def write_lmd(path, source, numbers, sizes):
-    """A fragment of `sizes` words for each of `numbers`. Returns the sum of their payloads."""
+    """Write a fragment of `sizes` words for each of `numbers`, and return the payloads' sum."""
     lengths = np.broadcast_to(sizes, numbers.shape) + 7
     starts = lengths.cumsum() - lengths
     words = np.random.default_rng(source).integers(0, 4096, lengths.sum(), "u4")
@@ -57,13 +58,13 @@ def write_lmd(path, source, numbers, sizes):
     return total
 
 
-class Triggered:
-    """LMD files from the numbers and sizes of each source, and what must be built from them."""
+class TriggeredFiles:
+    """A set of LMD files with given trigger numbers and sizes, and what must be built of them."""
 
-    def __init__(self, folder, sources, **keys):
+    def __init__(self, directory, sources, **keys):
         self.right, self.sources, self.bytes = Counter(), {}, 0
         for source, (numbers, sizes) in enumerate(sources):
-            path = folder / f"crate{source}.lmd"
+            path = directory / f"crate{source}.lmd"
             self.right["sum"] += write_lmd(path, source, numbers, sizes)
             self.right["fragments"] += len(numbers)
             self.sources[path.stem] = {"format": "lmd", "url": str(path)} | keys
@@ -85,9 +86,11 @@ class Triggered:
         assert found == self.right, (found, self.right)
 
 
-class Report:
-    def __init__(self, folder, scale, silent=False):
-        self.folder, self.events, self.silent = folder, max(int(EVENTS * scale), 2000), silent
+class Workloads:
+    """The groups of workloads. Each workload prints one row of the table."""
+
+    def __init__(self, directory, scale, silent=False):
+        self.directory, self.events, self.silent = directory, max(int(EVENTS * scale), 2000), silent
         self.random = np.random.default_rng(1)
 
     def row(self, name, watch, size, events):
@@ -99,9 +102,9 @@ class Report:
             row(name, f"{size / 1e6:,.0f}", f"{watch.wall:.2f}", *rates)
 
     def run(self, name, tables, size):
-        shutil.rmtree(self.folder / "out", ignore_errors=True)
+        shutil.rmtree(self.directory / "out", ignore_errors=True)
         with Stopwatch() as watch:
-            run = daqmill.run(tables | {"output": self.folder / "out"})
+            run = daqmill.run(tables | {"output": self.directory / "out"})
         assert not run.set_aside, [(a["cause"], a["data"]["key"]) for a in run.set_aside[:10]]
         watch.wall = run.summary["seconds"]
         self.row(name, watch, size, run.summary["events"])
@@ -113,7 +116,7 @@ class Report:
         return run
 
     def command(self, name, size, events, *arguments):
-        """With the start of its process."""
+        """Time a daqmill command, including the start of its process."""
         with Stopwatch() as watch:
             result = subprocess.run(
                 [COMMAND, *map(str, arguments)], capture_output=True, check=True
@@ -122,14 +125,16 @@ class Report:
         return result.stdout
 
     def plain(self, share=1):
-        return Triggered(self.folder, [(np.arange(1, self.events * share + 1, dtype=int), 16)] * 4)
+        return TriggeredFiles(
+            self.directory, [(np.arange(1, self.events * share + 1, dtype=int), 16)] * 4
+        )
 
     def building(self):
         numbers, random = np.arange(1, self.events + 1), self.random
         few = numbers[: len(numbers) // 16]
 
         def case(name, sources, **keys):
-            return self.build(name, Triggered(self.folder, sources, **keys))
+            return self.build(name, TriggeredFiles(self.directory, sources, **keys))
 
         def shuffled(reach):
             return numbers[np.argsort(numbers + reach * random.random(len(numbers)))]
@@ -170,7 +175,7 @@ class Report:
         self.build("4 x 64 B to lmd, gzip", crates, compression="gzip")
 
     def commands(self):
-        crates, target = self.plain(), self.folder / "converted.parquet"
+        crates, target = self.plain(), self.directory / "converted.parquet"
         files = [source["url"] for source in crates.sources.values()]
         self.command(
             "`convert`, LMD to Parquet", crates.bytes, crates.events, "convert", *files, target
@@ -187,12 +192,12 @@ class Report:
         assert [json.loads(line)["key"] for line in text.splitlines()] == [*range(1, count + 1)]
 
     def hits(self):
-        path = self.folder / "hits.bin"
+        path = self.directory / "hits.bin"
         right = write_hits(path, 3 * self.events, 8)
         hits = np.fromfile(path, HIT)
 
         def run(name, *sources, **tables):
-            urls = [self.folder / f"hits{place}.bin" for place in range(len(sources))]
+            urls = [self.directory / f"hits{place}.bin" for place in range(len(sources))]
             for url, some in zip(urls, sources, strict=True):
                 some.tofile(url)
             keys = {"format": "records", "fields": FIELDS, "tick": "1 ns"}
@@ -243,15 +248,16 @@ class Report:
 
 def main():
     groups = {
-        g.__name__: g for g in (Report.building, Report.outputs, Report.hits, Report.commands)
+        g.__name__: g
+        for g in (Workloads.building, Workloads.outputs, Workloads.hits, Workloads.commands)
     }
     options = arguments(__doc__, groups).parse_args()
     heading("workload", "input, MB", "seconds", "events a second", "MB a second", "MB a CPU second")
     for name in options.only:
-        # A small pass first loads the libraries and kernels; commands are timed with that.
+        # A small pass first loads the libraries and kernels. A command has to load its own.
         for scale in [0] * (name != "commands") + [options.scale]:
-            with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-                groups[name](Report(Path(folder), scale, silent=not scale))
+            with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+                groups[name](Workloads(Path(directory), scale, silent=not scale))
 
 
 if __name__ == "__main__":

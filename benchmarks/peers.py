@@ -1,4 +1,4 @@
-"""Runs DABC and JANA2 on the same inputs, where they are installed. See docs/performance.md."""
+"""Timed runs of DABC and JANA2, which need those programs on the PATH."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import psutil
 from daqmill.launch.broker import free_ports
 
 DABC, JANA2 = shutil.which("dabc_exe"), shutil.which("timeslices")
-# The best settings found for one and for two threads.
+# These are the fastest settings that were found for one and for two threads.
 _JANA2_SETTINGS = (
     ["nthreads=1", "jana:max_inflight_events=8"],
     ["nthreads=2", "jana:max_inflight_events=64"],
@@ -19,8 +19,8 @@ _JANA2_SETTINGS = (
 
 
 @contextmanager
-def _dabc(folder, name, layout, modules):
-    (folder / f"{name}.xml").write_text(
+def _dabc(directory, name, layout, modules):
+    (directory / f"{name}.xml").write_text(
         f"""<?xml version="1.0"?>
 <dabc version="2"><Context name="{name}" host="localhost">
 <Run><lib value="libDabcMbs.so"/><control value="false"/><debuglevel value="0"/>
@@ -29,7 +29,7 @@ def _dabc(folder, name, layout, modules):
 {modules}</Context></dabc>"""
     )
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = psutil.Popen([DABC, f"{name}.xml"], cwd=folder, **quiet)
+    process = psutil.Popen([DABC, f"{name}.xml"], cwd=directory, **quiet)
     try:
         yield process
     finally:
@@ -39,7 +39,7 @@ def _dabc(folder, name, layout, modules):
 
 @contextmanager
 def servers(crates):
-    """DABC's transport servers, one for each file. Yields their URLs."""
+    """Start one of DABC's transport servers for each file, and yield their URLs."""
     urls = [f"mbst://127.0.0.1:{port}" for port in free_ports(crates.sources)]
     modules = "".join(
         f"""<Module name="Server{index}" class="dabc::RepeaterModule"><autostop value="false"/>
@@ -47,14 +47,14 @@ def servers(crates):
 <OutputPort name="Output0" url="{url}" queue="4"/></Module>"""
         for index, (file, url) in enumerate(zip(crates.files, urls, strict=True))
     )
-    with _dabc(crates.folder, "Servers", "permodule", modules) as process:
+    with _dabc(crates.directory, "Servers", "permodule", modules) as process:
         while sum(c.status == "LISTEN" for c in process.net_connections()) < len(urls):
             time.sleep(0.05)
         yield urls
 
 
 def growth_rate(crates, outputs):
-    """Events a second while the files that `outputs()` lists grow from 10% to 90%."""
+    """Return the events a second while the files that `outputs()` lists grow from 10% to 90%."""
     marks, deadline = [], time.monotonic() + 120
     for share in (0.1, 0.9):
         size = 0
@@ -80,9 +80,9 @@ def dabc_rate(crates, urls=None):
 <OutputPort name="Output0" url="lmd://dabc.lmd" queue="4"/></Module>"""
 
     def outputs():
-        return sorted(crates.folder.glob("dabc*.lmd"))
+        return sorted(crates.directory.glob("dabc*.lmd"))
 
-    with crates.warm_memory(), _dabc(crates.folder, "Builder", "balanced", combiner):
+    with crates.warm_memory(), _dabc(crates.directory, "Builder", "balanced", combiner):
         rate = growth_rate(crates, outputs)
     crates.verify(outputs(), count=int(0.89 * crates.events))
     for path in outputs():
@@ -91,7 +91,7 @@ def dabc_rate(crates, urls=None):
 
 
 def jana2_rates(path, totals):
-    """For each of its settings, a function that gives the rate."""
+    """Return, for each of JANA2's settings, a function that measures its rate."""
 
     def rate(settings):
         command = [JANA2, path.name, *settings, "jana:max_inflight_timeslices=2"]

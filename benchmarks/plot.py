@@ -1,4 +1,4 @@
-"""The picture of the ratios to the peers."""
+"""The bar chart of daqmill's rates over those of DABC and JANA2."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -7,7 +7,7 @@ COLOURS = {"one process": "#1f5fa8", "services": "#e08a1e"}
 
 
 def draw(ratios, path):
-    """`ratios` has, by workload, one ratio for each of COLOURS."""
+    """Draw `ratios`, which has for each workload one ratio for each of COLOURS."""
     figure, axes = plt.subplots(figsize=(8, 1 + 0.45 * len(ratios)), layout="constrained")
     rows, values = np.arange(len(ratios)), np.array(list(ratios.values()))
     for place, (label, colour) in enumerate(COLOURS.items()):

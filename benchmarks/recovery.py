@@ -1,50 +1,52 @@
-"""How soon commits resume after a fault, and what a longer run costs: -m benchmarks.recovery."""
+"""The time to recover from a fault, the time to stop, and the memory that a longer run needs."""
 
 import json
+import math
 import shutil
 import signal
 import statistics
-import tempfile
 import time
 from contextlib import closing
-from pathlib import Path
 
 from benchmarks import runs
 from benchmarks.inputs import Crates, write_hits
+from benchmarks.timing import measure_groups
 from daqmill.launch.broker import LocalBroker
 from daqmill.runs.ledger import Ledger
 from tools.harness.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
-# No commit of what was past the fault when it struck can take this long.
-SETTLE = 0.4
+# A slice that had already passed the killed service is committed within this time. Its commit must
+# not be taken for the recovery.
+SETTLE_SECONDS = 0.4
 
 
 def resumed_after(stack):
     began = time.monotonic()
-    time.sleep(SETTLE)
+    time.sleep(SETTLE_SECONDS)
     stack.wait_for_commits()
     seconds = time.monotonic() - began
     time.sleep(1.5)
     return seconds
 
 
-def recovery(folder):
-    config = write_config(folder, experiment("time", events="endless", rate=20_000))
+def recovery(directory, scale):
+    """Kill each service of a live run three times, or once at a scale of a third or less."""
+    config = write_config(directory, experiment("time", events="endless", rate=20_000))
     with LocalBroker() as broker, Stack(config, "--broker", broker.url, quiet=True) as stack:
         stack.wait_for_commits(10)
         for role in ("atp", "unfolder", "mapper", "folder", "seb", "tap", "controller", "broker"):
             seconds = []
-            for _ in range(3):
+            for _ in range(math.ceil(3 * scale)):
                 broker.start() if role == "broker" else stack.services(role)[0].kill()
                 seconds.append(resumed_after(stack))
             print(f"| {role} | {statistics.median(seconds):.2f} s | {max(seconds):.2f} s |")
 
 
-def stopping(folder):
-    """A slow trigger keeps every buffer full."""
+def stopping(directory, _scale):
+    """Stop a run in which a slow factory keeps every buffer full."""
     tables = experiment("number", events="endless")
     tables["factories"] = {"slow": {"use": f"{USER_CODE}:slow", "seconds": 1e-4}}
-    with Stack(write_config(folder, tables), quiet=True) as stack:
+    with Stack(write_config(directory, tables), quiet=True) as stack:
         stack.wait_for_commits(10)
         with closing(Ledger(stack.folder.parent)) as ledger:
             began = time.monotonic()
@@ -56,7 +58,7 @@ def stopping(folder):
 
 
 def peak(config):
-    """The most memory that the one process held, mapped input included, and its seconds."""
+    """Return the most bytes that a run held, mapped input included, and the run's seconds."""
     with Stack(config, quiet=True) as stack:
         most = stack.peak_memory()
     seconds = json.loads((stack.folder / "summary.json").read_text())["seconds"]
@@ -64,26 +66,26 @@ def peak(config):
     return most, seconds
 
 
-def memory(folder):
-    """The shorter inputs just fill the default buffers; the longer take 12 GB and 8 GB."""
+def memory(directory, scale):
+    """The shorter inputs just fill the default buffers. The longer ones take 12 GB and 8 GB."""
 
     def crates(times):
-        return runs.building(Crates(folder, times * 280_000, 1024).write(), every=10)
+        return runs.building(
+            Crates(directory, int(times * scale * 280_000), 1024).write(), every=10
+        )
 
     def hits(times):
-        write_hits(folder / "hits.bin", times * 6e6, 8)
-        return runs.clustering(folder / "hits.bin")
+        write_hits(directory / "hits.bin", times * scale * 6e6, 8)
+        return runs.clustering(directory / "hits.bin")
 
     for name, make in {"4 x 1 kB, 10% kept": crates, "8 hits an event": hits}.items():
         (short, quick), (long, slow) = peak(make(1)), peak(make(10))
         print(
             f"| {name} | {short / 1e6:.0f} MB | {long / 1e6:.0f} MB | {slow / quick:.1f} x time |"
         )
-        for path in folder.iterdir():
+        for path in directory.iterdir():
             path.unlink()
 
 
 if __name__ == "__main__":
-    for measure in (recovery, stopping, memory):
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-            measure(Path(scratch))
+    measure_groups(__doc__, recovery, stopping, memory)

@@ -25,7 +25,7 @@ def building(crates, urls=None, every=1, transport="auto", taps=1):
     }
     if every > 1:
         tables["triggers"] = {"tenth": {"use": f"{Path(__file__).with_name('tenth.py')}:tenth"}}
-    return write_config(crates.folder, tables)
+    return write_config(crates.directory, tables)
 
 
 def clustering(path):
@@ -51,7 +51,7 @@ def started(config, broker):
 
 
 def run(config, broker, verify):
-    """Events a second, from the first read to the last commit."""
+    """Take a run, and return its events a second from the first read to the last commit."""
     with started(config, broker) as stack:
         if stack.process.wait():
             sys.exit(stack.log)
@@ -64,9 +64,9 @@ def run(config, broker, verify):
 def build_rate(crates, broker, every=1, transport="auto", taps=1):
     config = building(crates, every=every, transport=transport, taps=taps)
 
-    def verify(folder):
-        series = [sorted(folder.glob(f"events.{tap}-*.lmd")) for tap in range(taps)]
-        crates.verify(*series if taps > 1 else [sorted(folder.glob("*.lmd"))], every=every)
+    def verify(directory):
+        series = [sorted(directory.glob(f"events.{tap}-*.lmd")) for tap in range(taps)]
+        crates.verify(*series if taps > 1 else [sorted(directory.glob("*.lmd"))], every=every)
 
     with crates.warm_memory():
         return run(config, broker, verify)
@@ -83,8 +83,8 @@ def live_rate(crates, broker, urls):
 
 
 def cluster_rate(path, totals, broker):
-    def verify(folder):
-        sums = daqmill.open(folder).arrays().totals
+    def verify(directory):
+        sums = daqmill.open(directory).arrays().totals
         found = [int(np.sum(sums[name])) for name in ("events", "clusters", "clusters_energy")]
         assert found == list(totals.values())
 
@@ -93,7 +93,7 @@ def cluster_rate(path, totals, broker):
 
 
 def copy_rate(files, events):
-    """Events a second, if it took no more than copying the input to one new file."""
+    """Return the events a second at which the input can be copied to one new file."""
     target = files[0].with_name("copy")
     with (
         warm_memory(target.parent, sum(p.stat().st_size for p in files)),

@@ -1,29 +1,30 @@
-"""How soon a shifter sees things, and what watching costs: -m benchmarks.shift [PART...]"""
+"""The delay until the page shows a hit or a dead source, and the cost of watching a run."""
 
 import json
 import socket
 import statistics
-import sys
-import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks.timing import cpu_seconds
+from benchmarks.timing import cpu_seconds, measure_groups
 from daqmill.launch.broker import LocalBroker, free_ports
 from tools.harness.shifts import Up, chromium, crates, fetch
 from tools.harness.stack import wait_for
 
-TIMEOUT = 2
-ENTRIES = "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"
+# This is shorter than the default, only so that the benchmark waits less.
+SOURCE_TIMEOUT_SECONDS = 2
+# In the browser, this gives the number of entries that the first histogram shows.
+ENTRIES_SCRIPT = (
+    "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"
+)
 
 
 class FrontEnd(threading.Thread):
-    """Sends a hit every 5 ms. Only those of channel 1, sent on request, reach the histogram."""
+    """A sender of a hit every 5 ms. Raising `marks` sends one that reaches the histogram."""
 
     def __init__(self, port, zero):
         super().__init__(daemon=True)
@@ -43,9 +44,14 @@ class FrontEnd(threading.Thread):
             time.sleep(0.005)
 
 
-def live(folder):
+def live(directory, _scale):
     ports, zero = dict(zip("ab", free_ports(2), strict=True)), time.monotonic()
-    source = {"format": "records", "listen": True, "tick": "1 ns", "timeout": f"{TIMEOUT} s"}
+    source = {
+        "format": "records",
+        "listen": True,
+        "tick": "1 ns",
+        "timeout": f"{SOURCE_TIMEOUT_SECONDS} s",
+    }
     source["fields"] = {"time": "<u8", "channel": "<u8"}
     tables = {
         "build": {"by": "time"},
@@ -55,10 +61,10 @@ def live(folder):
         "histograms": {"marks": {"x": "marked.channel", "range": [0, 2]}},
         "outputs": {"events": {"format": "parquet"}},
     }
-    (folder / "marked.py").write_text("def marked(hits): return hits[hits.channel == 1]")
+    (directory / "marked.py").write_text("def marked(hits): return hits[hits.channel == 1]")
     with ExitStack() as stack:
         broker = stack.enter_context(LocalBroker())
-        up = stack.enter_context(Up(folder, tables, "--broker", broker.url, quiet=True))
+        up = stack.enter_context(Up(directory, tables, "--broker", broker.url, quiet=True))
         ours = [up.process, *up.services()]
         rabbit = [p for p in psutil.Process().children(recursive=True) if "beam" in p.name()]
         time.sleep(1)
@@ -79,7 +85,7 @@ def live(folder):
         delays = []
         for count in range(1, 6):
             front_ends[0].marks, began = count, time.monotonic()
-            page.wait_for_function(f"() => {ENTRIES} >= {count}", polling=20)
+            page.wait_for_function(f"() => {ENTRIES_SCRIPT} >= {count}", polling=20)
             delays.append(time.monotonic() - began)
         median, worst = statistics.median(delays), max(delays)
         print(f"a hit is in the page's histogram after {median:.2f} s, at worst {worst:.2f} s")
@@ -94,7 +100,7 @@ def live(folder):
 
         def named():
             for where in [where for where, look in looks.items() if where not in seen and look()]:
-                seen[where] = time.monotonic() - front_ends[1].last_sent - TIMEOUT
+                seen[where] = time.monotonic() - front_ends[1].last_sent - SOURCE_TIMEOUT_SECONDS
             return len(seen) == len(looks)
 
         wait_for(named)
@@ -103,24 +109,24 @@ def live(folder):
             print(f"a dead source is named {where} {seconds:.2f} s after its timeout")
 
 
-def cost(folder):
-    """One endless run, watched in every other second as by one page and Prometheus.
+def cost(directory, _scale):
+    """Watch an endless run in half of its seconds, as one page and Prometheus would.
 
     Throughput wavers by more than the effect, so the CPU time of the watching is measured too.
     """
     tables = crates(size="256 B")
     for source in tables["sources"].values():
         del source["rate"]
-    with Up(folder, tables | {"outputs": {}}, quiet=True) as up:
+    with Up(directory, tables | {"outputs": {}}, quiet=True) as up:
         up.start()
         wait_for(lambda: up.events() > 500_000)
         rates = {False: [], True: []}
-        for turn in range(16):
-            watched, before, began = turn % 4 in (1, 2), up.events(), time.monotonic()
+        for second in range(16):
+            watched, before, began = second % 4 in (1, 2), up.events(), time.monotonic()
             for step in range(3):
                 if watched:
                     json.loads(fetch(up.url, "/api/page")[1])
-                if watched and not step and turn % 8 == 1:
+                if watched and not step and second % 8 == 1:
                     fetch(up.url, "/metrics")
                 time.sleep(max(began + (step + 1) / 3 - time.monotonic(), 0))
             rates[watched].append((up.events() - before) / (time.monotonic() - began))
@@ -140,6 +146,4 @@ def cost(folder):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("live", "cost"):
-        with tempfile.TemporaryDirectory() as scratch:
-            {"live": live, "cost": cost}[part](Path(scratch))
+    measure_groups(__doc__, live, cost)

@@ -1,3 +1,5 @@
+"""A trigger that keeps every tenth event, for the workloads that write only some."""
+
 import daqmill
 
 

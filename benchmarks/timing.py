@@ -1,7 +1,8 @@
-"""What the benchmarks of formats and of other workloads share."""
+"""The clocks, the command line and the table rows that the benchmarks share."""
 
 import argparse
 import resource
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ def _cpu_seconds():
 
 
 class Stopwatch:
-    """Adds up the time within its `with` blocks. `cpu` counts threads and ended children."""
+    """A sum of the time within its `with` blocks. `cpu` counts threads and ended children too."""
 
     def __init__(self):
         self.cpu = self.wall = 0
@@ -27,7 +28,7 @@ class Stopwatch:
         self.wall += time.perf_counter()
 
     def timed(self, iterator):
-        """Its items. Only the time to get them counts."""
+        """Yield the iterator's items, and count only the time that it takes to make them."""
         while True:
             with self:
                 item = next(iterator, None)
@@ -39,9 +40,18 @@ class Stopwatch:
 def arguments(description, groups):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=groups, default=groups)
-    parser.add_argument("--scale", type=float, default=1, help="of the inputs")
-    parser.add_argument("--folder", default="/dev/shm", help="for 4 GB of inputs and outputs")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' size")
+    parser.add_argument("--directory", default="/dev/shm", help="for inputs and outputs")
     return parser
+
+
+def measure_groups(description, *groups):
+    """Call each group that the command line asks for, with an empty directory and the scale."""
+    by_name = {group.__name__: group for group in groups}
+    options = arguments(description, by_name).parse_args()
+    for name in options.only:
+        with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+            by_name[name](Path(directory), options.scale)
 
 
 def row(*cells):
@@ -55,7 +65,7 @@ def heading(*cells):
 
 
 def cpu_seconds(processes):
-    """The scheduler's own count, which is finer than clock ticks."""
+    """Return the processes' CPU time by the scheduler's count, which is finer than clock ticks."""
     total = 0
     for process in processes:
         for thread in Path(f"/proc/{process.pid}/task").iterdir():

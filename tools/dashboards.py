@@ -1,4 +1,4 @@
-"""Write the Grafana dashboards into the chart: dashboards.py [FOLDER]"""
+"""Write the Grafana dashboards into the chart: dashboards.py [DIRECTORY]"""
 
 import json
 import re
@@ -10,7 +10,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 
-SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
+DATA_SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 
 def rate(metric: str, by: str = "", where: str = "") -> str:
@@ -19,7 +19,7 @@ def rate(metric: str, by: str = "", where: str = "") -> str:
 
 
 def of_partition(expression: str) -> str:
-    """Every metric of ours is limited to the chosen partition."""
+    """Limit every daqmill metric in the expression to the partition that the viewer chose."""
 
     def limited(match: re.Match[str]) -> str:
         others = f", {match[2]}" if match[2] else ""
@@ -33,18 +33,20 @@ def query(expression: str, legend: str) -> prometheus.Dataquery:
 
 
 def figure(title: str, unit: str, expression: str, alarm: float | None = None) -> stat.Panel:
-    """The latest value. It turns red from `alarm` on."""
+    """A panel with the latest value, which turns red from `alarm` on."""
     steps = [models.Threshold(color="text" if alarm is None else "green")]
     steps += [] if alarm is None else [models.Threshold(value=alarm, color="red")]
     thresholds = dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps)
-    panel = stat.Panel().title(title).unit(unit).datasource(SOURCE).span(3).height(4)
+    panel = stat.Panel().title(title).unit(unit).datasource(DATA_SOURCE).span(3).height(4)
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"])).thresholds(thresholds)
     return panel.with_target(query(expression, "{{state}}").instant().ref_id("A"))
 
 
 def graph(title: str, unit: str, lines: dict[str, str]) -> timeseries.Panel:
-    """`lines` has the expression for each legend."""
-    panel = timeseries.Panel().title(title).unit(unit).min(0).datasource(SOURCE).span(8).height(8)
+    """A panel of values over time. `lines` has the expression for each legend."""
+    panel = (
+        timeseries.Panel().title(title).unit(unit).min(0).datasource(DATA_SOURCE).span(8).height(8)
+    )
     panel.legend(common.VizLegendOptions().show_legend(True))
     for (legend, expression), letter in zip(lines.items(), "ABCD", strict=False):
         panel.with_target(query(expression, legend).ref_id(letter))
@@ -57,7 +59,7 @@ def board(name: str, title: str, panels: list[stat.Panel | timeseries.Panel]) ->
     built.with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
     built.with_variable(
         dashboard.QueryVariable("partition")
-        .datasource(SOURCE)
+        .datasource(DATA_SOURCE)
         .query("label_values(daqmill_state, partition)")
         .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
     )
@@ -68,7 +70,7 @@ def board(name: str, title: str, panels: list[stat.Panel | timeseries.Panel]) ->
 
 def shift() -> list[stat.Panel | timeseries.Panel]:
     def of_events(expression: str) -> str:
-        """A run that makes no events has only timeslices."""
+        """Count events, or timeslices in a run that makes no events."""
         return " or ".join(
             expression.replace("LEVEL", f'level="{level}"') for level in ("event", "timeslice")
         )
@@ -152,6 +154,6 @@ def expert() -> list[stat.Panel | timeseries.Panel]:
 
 if __name__ == "__main__":
     default = Path(__file__).parents[1] / "helm/daqmill/dashboards"
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else default
-    (folder / "shift.json").write_text(board("shift", "shift overview", shift()))
-    (folder / "expert.json").write_text(board("expert", "expert view", expert()))
+    directory = Path(sys.argv[1]) if len(sys.argv) > 1 else default
+    (directory / "shift.json").write_text(board("shift", "shift overview", shift()))
+    (directory / "expert.json").write_text(board("expert", "expert view", expert()))

@@ -1,4 +1,4 @@
-"""Install programs from conda-forge into a folder, without root: install.py FOLDER SPEC..."""
+"""Install programs from conda-forge into a directory, without root: install.py DIRECTORY SPEC..."""
 
 import asyncio
 import sys
@@ -7,15 +7,15 @@ from pathlib import Path
 import rattler
 
 
-async def main(folder: Path, specs: list[str]) -> None:
-    cache = folder.parent / "cache"
+async def main(directory: Path, specs: list[str]) -> None:
+    cache = directory.parent / "cache"
     records = await rattler.solve(
         ["conda-forge"],
         specs,
         gateway=rattler.Gateway(cache_dir=cache),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(records, folder, cache_dir=cache, show_progress=False)
+    await rattler.install(records, directory, cache_dir=cache, show_progress=False)
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ UNFOLDERS = (
 )
 
 
-def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None:
+def run_algorithms(directory: Path, kind: str, unfolder: dict[str, object]) -> None:
     fields = {"time": "u8"} | dict.fromkeys(("channel", "energy", "x", "y", "chip", "tot"), kind)
     hits = np.ones(100, list(fields.items()))
     hits["time"] = np.arange(100) * 1000
     source = {"format": "records", "fields": fields, "tick": "1 ns"}
     for name in "ab":
-        hits.tofile(folder / name)
+        hits.tofile(directory / name)
     factories = {
         "calibrated": {"use": "linear"},
         "raw_clusters": {"use": "clusters"},
@@ -33,9 +33,9 @@ def run_algorithms(folder: Path, kind: str, unfolder: dict[str, object]) -> None
     }
     daqmill.run(
         {
-            "output": str(folder / "out"),
+            "output": str(directory / "out"),
             "build": {"by": "time"},
-            "sources": {name: source | {"url": str(folder / name)} for name in "ab"},
+            "sources": {name: source | {"url": str(directory / name)} for name in "ab"},
             "unfolders": {"events": unfolder},
             "factories": factories,
             "triggers": {
@@ -52,10 +52,10 @@ def main() -> None:
     for module in pkgutil.walk_packages(daqmill.__path__, "daqmill."):
         if not module.name.endswith("__main__"):
             import_module(module.name)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         for kind in FIELD_TYPES:
             for unfolder in UNFOLDERS:
-                run_algorithms(Path(folder), kind, unfolder)
+                run_algorithms(Path(directory), kind, unfolder)
 
 
 if __name__ == "__main__":

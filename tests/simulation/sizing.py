@@ -1,4 +1,7 @@
-"""What the controller and the broker spend on each slice: -m tests.simulation.sizing"""
+"""The time that the controller and the broker spend on each slice, measured in the simulation.
+
+This is a benchmark and no test. Run it with `python -m tests.simulation.sizing`.
+"""
 
 import tempfile
 import time
@@ -79,7 +82,7 @@ class Counted(World):
 
 def simulated(sources, workers):
     """By slice: the counts, and its bytes; and the slices in a second of the simulation's clock."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         tables = experiment("number", [f"s{n}" for n in range(sources)])
         size = load(tables).slice_size
         for source in tables["sources"].values():
@@ -90,7 +93,7 @@ def simulated(sources, workers):
             source["disorder"] = 1
         tables["build"]["slice_size"] = f"{size // SCALE} B"
         tables |= {
-            "output": Path(folder),
+            "output": Path(directory),
             "replicas": {"atp": workers // 2, "mapper": workers // 2},
         }
         world, add_cut = Counted(load(tables)), Ledger.add_cut

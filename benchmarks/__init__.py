@@ -1,0 +1,1 @@
+"""The benchmarks. Each checks its output, and docs/performance.md has their figures."""
