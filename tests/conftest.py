@@ -1,4 +1,6 @@
 import os
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,19 @@ def broker():
     # As RabbitMQ does by default from 4.3 on.
     with LocalBroker("deprecated_features.permit.transient_nonexcl_queues = false") as local:
         yield local.url
+
+
+@pytest.fixture
+def full_disk():
+    """Within `with full_disk(size)`, the kernel lets no file grow past `size`."""
+
+    @contextmanager
+    def limit(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit

@@ -7,7 +7,7 @@ import daqmill
 from daqmill.components.histograms import picture
 from daqmill.config.components import Histogram
 from daqmill.monitor import charts
-from daqmill.runs.formatting import si, span
+from daqmill.runs.formatting import duration_text, quantity_text
 from daqmill.services.tap.history import CountHistory
 
 
@@ -61,11 +61,11 @@ def test_the_report_of_a_run_without_events_counts_its_timeslices(tmp_path):
 
 
 def test_figures_are_short_and_keep_their_size():
-    assert [si(v, "Hz") for v in (0, 0.5, 999.4, 999.6, 12_345_678)] == [
+    assert [quantity_text(v, "Hz") for v in (0, 0.5, 999.4, 999.6, 12_345_678)] == [
         "0 Hz",
         "0.5 Hz",
         "999 Hz",
         "1 kHz",
         "12.3 MHz",
     ]
-    assert [span(s) for s in (2.34, 61, 7300)] == ["2.3 s", "1 min 1 s", "2 h 1 min"]
+    assert [duration_text(s) for s in (2.34, 61, 7300)] == ["2.3 s", "1 min 1 s", "2 h 1 min"]

@@ -31,7 +31,7 @@ class Tap:
         run = self.run = run_info(config, 7, folder, 0)
         self.collections = collections
         self.journal = Journal(folder)
-        self.sinks = {set_aside.SINK: set_aside.AsideFile(run, None)}
+        self.sinks = {set_aside.SINK: set_aside.SetAsideSink(run, None)}
         for name, output in config.outputs.items():
             for series in [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]:
                 self.sinks[f"outputs/{series}"] = output.open(series, collections, run, None)

@@ -16,7 +16,7 @@ from daqmill.outputs.parts import Encoder, FileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.runs import journal, set_aside
 from daqmill.runs.journal import Journal
-from daqmill.runs.set_aside import AsideFile
+from daqmill.runs.set_aside import SetAsideSink
 
 
 class Text(Encoder):
@@ -64,7 +64,7 @@ def tap(folder, batches=BATCHES, **keys):
     run = RunInfo(1, folder, 0, {}, ["a", "b"], "number", 1)
     log = Journal(folder)
     last = log.last or {"slice": 0, "sinks": [None, None]}
-    sinks = [output.open("events", [], run, last["sinks"][0]), AsideFile(run, last["sinks"][1])]
+    sinks = [output.open("events", [], run, last["sinks"][0]), SetAsideSink(run, last["sinks"][1])]
 
     def commit(done):
         log.append({"slice": done, "sinks": [sink.sync() for sink in sinks]})

@@ -33,7 +33,7 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     before = last_record(run_directory(tmp_path, 1))
     parcel = SliceContents(Batch(1, START, 5, {}), {})
     prepared = committer.prepare(pb.Slice(start=START, end=5), parcel, {})
-    monkeypatch.setattr(set_aside.AsideFile, "sync", full)
+    monkeypatch.setattr(set_aside.SetAsideSink, "sync", full)
     with pytest.raises(RunError, match="No space"):
         committer.commit([prepared], {"outputs/events.0": "not committed"})
     epoch, states, _ = committer.fence()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import daqmill
-from daqmill.outputs.parts import Parts
+from daqmill.outputs.parts import FileSink
 from tools.harness.stack import USER_CODE, Stack, command, experiment, wait_for, write_config
 
 
@@ -86,7 +86,7 @@ def test_any_exception_of_an_output_fails_the_run(tmp_path, monkeypatch):
     def cancelled(*_):
         raise asyncio.CancelledError
 
-    monkeypatch.setattr(Parts, "write", cancelled)
+    monkeypatch.setattr(FileSink, "write", cancelled)
     with pytest.raises(daqmill.RunError, match="CancelledError"):
         daqmill.run(experiment("number", events=8) | {"output": tmp_path})
 

@@ -78,7 +78,7 @@ def _configuration(
     from daqmill import plugins
     from daqmill.formats.recognise import survey
     from daqmill.outputs.parts import FileOutput
-    from daqmill.outputs.raw import RawFiles
+    from daqmill.outputs.raw import RawFileOutput
     from daqmill.outputs.spool import TableOutput
     from daqmill.units import picoseconds
 
@@ -88,7 +88,7 @@ def _configuration(
         raise ConfigError(
             f"cannot write {format!r}, as the suffix or --format says; {suggest(format, formats)}"
         )
-    if gzipped and not issubclass(formats[format.lower()], RawFiles):
+    if gzipped and not issubclass(formats[format.lower()], RawFileOutput):
         raise ConfigError(f"format {format} has its own compression; leave out .gz")
     found = survey(inputs)
     output = {"format": format, "level": found.level, "max_size": "1000 TB"}

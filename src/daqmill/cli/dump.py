@@ -50,7 +50,7 @@ def _contents(
 ) -> tuple[str, Iterator[dict[str, Any]]]:
     from daqmill.formats.recognise import recognise
     from daqmill.runs import journal, raw_files, reading, set_aside, table_files
-    from daqmill.runs.set_aside_reading import AsideReader
+    from daqmill.runs.set_aside_reading import SetAsideReader
 
     if path.is_dir() or (path.name == set_aside.NAME and reading.is_run(path.parent)):
         run = reading.open(path if path.is_dir() else path.parent)
@@ -68,7 +68,7 @@ def _contents(
     if not path.exists():
         raise ConfigError(f"{path}: no such file or directory")
     if path.name.endswith(set_aside.NAME):
-        records = AsideReader(path, path.stat().st_size).records()
+        records = SetAsideReader(path, path.stat().st_size).records()
         return f"{path}: data that were set aside", islice(records, skip, None)
     if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
         raise ConfigError(

@@ -6,18 +6,18 @@ from typing import Any
 import typer
 
 from daqmill.runs.formatting import (
-    HEALTH,
-    SOURCE_HEAD,
+    HEALTH_LABELS,
+    SOURCE_COLUMNS,
     count_title,
-    lasting,
+    duration_text,
     main_counts,
-    moment,
+    open_problems,
     printable,
+    quantity_text,
     run_figures,
     run_title,
-    si,
     source_figures,
-    span,
+    time_text,
 )
 
 
@@ -29,25 +29,27 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
             f"{count:,} {count_title(summary, key)}" for key, count in main_counts(summary).items()
         ]
         if summary["status"] == "running":
-            lines.append(
-                f"{title}: {span(status['seconds'])}, {si(status['rates']['events'], 'Hz')}"
-            )
+            rate = quantity_text(status["rates"]["events"], "Hz")
+            lines.append(f"{title}: {duration_text(status['seconds'])}, {rate}")
         else:
             lines.append(f"last {title}: {summary['status']}")
         lines.append(", ".join(counts))
     lines = [printable(line) for line in lines]
     sources = [
-        (name, HEALTH[s["health"]][0], *source_figures(s)) for name, s in status["sources"].items()
+        (name, HEALTH_LABELS[s["health"]][0], *source_figures(s))
+        for name, s in status["sources"].items()
     ]
     pools = [
         (name, str(p["workers"]), f"{p['occupancy']:.0%}") for name, p in status["pools"].items()
     ]
-    lines += ["", _table(SOURCE_HEAD, sources)]
+    lines += ["", _table(SOURCE_COLUMNS, sources)]
     lines += ["", _table(("pool", "workers", "busy"), pools), ""]
-    for problem in lasting(status):
-        line = f"problem since {moment(problem['since'], date=False)}: {printable(problem['text'])}"
+    for problem in open_problems(status):
+        line = (
+            f"problem since {time_text(problem['since'], date=False)}: {printable(problem['text'])}"
+        )
         lines.append(typer.style(line, fg="red", bold=True) if colour else line)
-    return "\n".join(lines if lasting(status) else [*lines, "no problems"])
+    return "\n".join(lines if open_problems(status) else [*lines, "no problems"])
 
 
 def runs_text(entries: list[dict[str, Any]]) -> str:

@@ -22,7 +22,7 @@ from daqmill.data import arrays
 from daqmill.data.batch import Batch
 from daqmill.data.counts import increase
 from daqmill.data.kernel import I64
-from daqmill.disk.durable import GrowingFile, gone, rename
+from daqmill.disk.durable import GrowingFile, lost_file_error, rename
 from daqmill.errors import RunError, suggest
 from daqmill.outputs.closed import check_closed, note_closed
 from daqmill.rows import PHYSICS
@@ -297,7 +297,7 @@ class HistogramSink:
         if self._file:
             self._file.sync()
         elif self._state["saved"] and not check_closed(self._directory / HISTOGRAMS):
-            raise gone(self._directory / HISTOGRAMS)
+            raise lost_file_error(self._directory / HISTOGRAMS)
         return dict(self._state)
 
     def settle(self) -> None:

@@ -27,10 +27,10 @@ def remove_state(run: Path) -> None:
             shutil.rmtree(state_directory(run), ignore_errors=True)
 
 
-def lock(path: Path, complaint: str, patience: float = 5) -> IO[bytes]:
-    """Own `path` until the result is closed. An owner that is dying gets `patience` seconds."""
+def lock(path: Path, complaint: str, wait_seconds: float = 5) -> IO[bytes]:
+    """Own `path` until the result is closed. An owner that is dying gets `wait_seconds` seconds."""
     file = path.open("ab")
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + wait_seconds
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

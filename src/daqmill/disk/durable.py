@@ -50,7 +50,7 @@ def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
     return at
 
 
-def gone(path: Path) -> RunError:
+def lost_file_error(path: Path) -> RunError:
     """The error for a file of a run that somebody else has taken away or cut short."""
     return RunError(
         f"{path}: was deleted, moved or changed, so data that were committed are gone; "
@@ -63,7 +63,7 @@ class GrowingFile:
 
     def __init__(self, path: Path, size: int) -> None:
         if size and (not path.exists() or path.stat().st_size < size):
-            raise gone(path)
+            raise lost_file_error(path)
         self.path, self.size = path, size
         # Without O_APPEND, a write would fill a file that was cut short with zeros, and hide that.
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -92,7 +92,7 @@ class GrowingFile:
         if self._dirty:
             os.fsync(self._descriptor)
         if not self._is_intact():
-            raise gone(self.path)
+            raise lost_file_error(self.path)
         if self._new:
             sync_path(self.path.parent)
         self._dirty = self._new = False

@@ -95,12 +95,12 @@ class RunSource(ReadySource):
     def _head(self) -> pa.Table:
         """No rows, with the columns of the first part."""
         (schema, first), *rest = self._heads
-        if any(about != first for _, about in rest):
+        if any(metadata != first for _, metadata in rest):
             raise ConfigError(f"{self.url}: names files of different runs or outputs")
         return schema.empty_table()
 
     def run_numbers(self) -> dict[int, str]:
-        stated = [number for _, about in self._heads for number in about.data_runs]
+        stated = [number for _, metadata in self._heads for number in metadata.data_runs]
         return dict.fromkeys(stated or [self.recording.run], self.url)
 
     @cached_property
@@ -125,22 +125,22 @@ class RunSource(ReadySource):
         return _Reader(self, *(position or (0, 0)))
 
     def _rows(self, table: pa.Table) -> Rows:
-        about, names = self.recording, table.column_names
+        metadata, names = self.recording, table.column_names
         collections = {
             name: ak.to_packed(to_awkward(table[name])) if name in names else ak.Array([])
-            for name in about.collections
+            for name in metadata.collections
         }
         if self.verbatim:
-            own = ["key", "kind", "missing", "flags", "tag", *about.collections]
+            own = ["key", "kind", "missing", "flags", "tag", *metadata.collections]
             kept = {name: to_awkward(table[name]) for name in names if name not in own}
             collections[AS_RECORDED] = ak.to_packed(ak.zip(kept, depth_limit=1))
         return ready_rows(
             np.asarray(table["key"]),
             collections,
-            len(about.sources),
+            len(metadata.sources),
             kind=np.asarray(pc.index_in(table["kind"], pa.array(KINDS))),
             flags=bits_of(table["flags"], FLAGS)[:, 0],
-            missing=bits_of(table["missing"], list(about.sources)),
+            missing=bits_of(table["missing"], list(metadata.sources)),
             tag=np.asarray(table["tag"]) if "tag" in names else 0,
         )
 

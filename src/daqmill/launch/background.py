@@ -77,7 +77,7 @@ def end(port: int) -> bool:
     path = private_file(port, "pid")
     try:
         pid = int(path.read_text())
-        lock(path, "", patience=0).close()
+        lock(path, "", wait_seconds=0).close()
     except (FileNotFoundError, ValueError):
         return False
     except RunError:

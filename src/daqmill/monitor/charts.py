@@ -9,7 +9,7 @@ import numpy as np
 
 from daqmill.data.kernel import I64
 from daqmill.monitor.markup import Html, tag
-from daqmill.runs.formatting import si
+from daqmill.runs.formatting import quantity_text
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 250, 58, 496, 22, 210
 _SHADES = ("#3b2f80", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725")
@@ -36,7 +36,7 @@ class _Axis:
     def ticks(self) -> list[tuple[float, str]]:
         if self.log:
             powers = range(0, floor(log10(self.high)) + 1, 1 + int(log10(self.high) // 8))
-            return [(10.0**power, si(10**power, "")) for power in powers]
+            return [(10.0**power, quantity_text(10**power, "")) for power in powers]
         rough = (self.high - self.low) / 6
         unit = 10.0 ** floor(log10(rough))
         step = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)
@@ -44,7 +44,7 @@ class _Axis:
             n * step for n in range(ceil(self.low / step), floor(self.high / step + 1e-9) + 1)
         ]
         short = step >= 1000 and max(-self.low, self.high) < min(100 * step, 1e15)
-        return [(at, si(at, "") if short else f"{at:.10g}") for at in places]
+        return [(at, quantity_text(at, "") if short else f"{at:.10g}") for at in places]
 
 
 def _plot(x: _Axis, y: _Axis, *marks: Html) -> Html:
@@ -103,7 +103,7 @@ def _cells(x: _Axis, y: _Axis, counts: I64, log: bool) -> Html:
             tag("path", d=f"{moves}M{key + 12 * shade} 3h12v10h-12z", fill=colour, class_="cells")
         )
     low = f"entries{', log scale' * log}: 1"
-    ends = _text(low, key - 4, 12, "end"), _text(si(top, ""), _RIGHT - 46, 12, "start")
+    ends = _text(low, key - 4, 12, "end"), _text(quantity_text(top, ""), _RIGHT - 46, 12, "start")
     return _plot(x, y, *marks, *ends)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP
 from daqmill.monitor import problems
-from daqmill.runs.formatting import ACTIVE, main_counts
+from daqmill.runs.formatting import ACTIVE_STATES, main_counts
 from daqmill.runs.ledger import Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
@@ -120,7 +120,7 @@ class Observer:
         if not self._past or now >= self._past[-1][0] + 0.9 * _PERIOD:
             self._past.append((now, totals))
         rates = {}
-        for key, value in totals.items() if raw["state"] in ACTIVE else ():
+        for key, value in totals.items() if raw["state"] in ACTIVE_STATES else ():
             # A counter starts again when its service does.
             then, before = next(
                 ((at, past[key]) for at, past in self._past if past.get(key, value + 1) <= value),
@@ -133,7 +133,7 @@ class Observer:
         self, name: str, raw: dict[str, Any], rates: dict[tuple[str, str], float], now: float
     ) -> dict[str, Any]:
         source, address = self.context.config.sources[name], seb_of(name)
-        gauges, active = raw["services"].get(address, {}), raw["state"] in ACTIVE
+        gauges, active = raw["services"].get(address, {}), raw["state"] in ACTIVE_STATES
         fill = min(gauges.get("buffer_bytes", 0) / gauges.get("buffer_capacity_bytes", 1), 1)
         age = gauges.get("data_age_seconds", 0)
         # Nothing is read during a pause, so that time does not count against a source.

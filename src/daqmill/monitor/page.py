@@ -12,18 +12,18 @@ from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.monitor.observer import Look, Observer
 from daqmill.runs.formatting import (
-    ACTIVE,
-    HEALTH,
-    SOURCE_HEAD,
-    TONES,
-    lasting,
+    ACTIVE_STATES,
+    HEALTH_LABELS,
+    SOURCE_COLUMNS,
+    STATE_TONES,
+    duration_text,
     main_level,
-    moment,
+    open_problems,
+    quantity_text,
     run_figures,
     run_title,
-    si,
     source_figures,
-    span,
+    time_text,
 )
 
 _FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
@@ -73,7 +73,7 @@ class Page:
             pictures = {
                 name: _since(reset[0].histograms.get(name), p) for name, p in pictures.items()
             }
-            note = f"since {moment(reset[1], date=False)}; the run's files keep everything"
+            note = f"since {time_text(reset[1], date=False)}; the run's files keep everything"
         figures = list(charts.histograms(pictures, log))
         if status["summary"]:
             figures.insert(0, charts.rates(look.history, main_level(status["summary"])))
@@ -89,7 +89,7 @@ class Page:
             "problems": _problems(status),
             "runs": self._runs[1],
         }
-        alarm = "\N{WARNING SIGN} " * bool(lasting(status))
+        alarm = "\N{WARNING SIGN} " * bool(open_problems(status))
         title = f"{alarm}{status['state']} \N{MIDDLE DOT} {status['partition']}"
         about = {key: status[key] for key in ("state", "busy", "run")}
         return JSONResponse(
@@ -98,16 +98,18 @@ class Page:
 
     def _chain(self, status: Mapping[str, Any]) -> Html:
         rows = (_source(*item) for item in status["sources"].items())
-        sources = table(SOURCE_HEAD, rows, "sources")
+        sources = table(SOURCE_COLUMNS, rows, "sources")
         boxes = []
         for stage in self._observer.context.plan.stages:
             pool = status["pools"][stage.pool]
             workers = f"{pool['workers']} worker{'s' * (pool['workers'] != 1)}"
             lines = [f"{workers}, {pool['occupancy']:.0%} busy"]
-            lines += [f"{si(pool['rate'], 'Hz')} of events"] if pool["rate"] else []
+            lines += [f"{quantity_text(pool['rate'], 'Hz')} of events"] if pool["rate"] else []
             boxes.append(_box(stage.pool, stage.description, lines, status["absent"]))
-        lines = [f"{si(status['rates']['accepted'], 'Hz')} accepted"]
-        lines += [f"{si(status['disk']['free'], 'B')} free on disk"] if status["disk"] else []
+        lines = [f"{quantity_text(status['rates']['accepted'], 'Hz')} accepted"]
+        lines += (
+            [f"{quantity_text(status['disk']['free'], 'B')} free on disk"] if status["disk"] else []
+        )
         job = f"writes {', '.join(self._config.outputs) or 'no events'}"
         boxes.append(_box("tap", job, lines, status["absent"]))
         return join([sources, *boxes])
@@ -124,7 +126,7 @@ class Page:
                     *run_figures(entry),
                     _badge("open", "plain")
                     if status == "running"
-                    else _badge(status, TONES[status]),
+                    else _badge(status, STATE_TONES[status]),
                     entry["type"],
                     join([entry["comment"], tag("div", entry["failure"].partition("\n")[0])]),
                     link if seen and self._local else "",
@@ -146,12 +148,12 @@ def _badge(text: str, tone: str) -> Html:
 
 def _heading(status: Mapping[str, Any]) -> Html:
     state, title, facts = status["state"], "no run", [f"partition {status['partition']}"]
-    tone = "warn" if state == "running" and lasting(status) else TONES[state]
-    if state in ACTIVE:
+    tone = "warn" if state == "running" and open_problems(status) else STATE_TONES[state]
+    if state in ACTIVE_STATES:
         terms = status["terms"]
         title = run_title(status["run"], terms)
-        facts.append(span(status["seconds"]))
-        facts += [f"stops after {span(terms['seconds'])}"] if "seconds" in terms else []
+        facts.append(duration_text(status["seconds"]))
+        facts += [f"stops after {duration_text(terms['seconds'])}"] if "seconds" in terms else []
         facts += [f"stops at {int(terms['events']):,} events"] if "events" in terms else []
         facts += [*terms.get("settings", ()), terms.get("comment")]
     text = " \N{MIDDLE DOT} ".join(filter(None, facts))
@@ -159,7 +161,7 @@ def _heading(status: Mapping[str, Any]) -> Html:
 
 
 def _banner(status: Mapping[str, Any]) -> Html:
-    if problems := lasting(status):
+    if problems := open_problems(status):
         return tag("div", *(tag("p", problem["text"]) for problem in problems), class_="banner bad")
     text = {
         "idle": "The services are starting a run." if status["busy"] else "Waiting for services.",
@@ -168,7 +170,7 @@ def _banner(status: Mapping[str, Any]) -> Html:
         "paused": "No data are being taken: the sources are not read until you resume.",
         "draining": "The run is ending: what was read is being written.",
     }.get(status["state"], "")
-    tone = TONES[status["state"]]
+    tone = STATE_TONES[status["state"]]
     if status["state"] == "running" and not any(s["rate"] for s in status["sources"].values()):
         text, tone = "The run is open, and waits for data.", "warn"
     return tag("div", tag("p", text), class_=f"banner {tone}")
@@ -181,13 +183,13 @@ def _tiles(status: Mapping[str, Any]) -> Html:
         return report.tiles(summary, status["rates"])
     title = f"Last taken: {run_title(summary['run'], status['terms'])} "
     result = "failed" if summary["status"] == "running" else summary["status"]
-    return join([tag("h2", title, _badge(result, TONES[result])), report.tiles(summary, {})])
+    return join([tag("h2", title, _badge(result, STATE_TONES[result])), report.tiles(summary, {})])
 
 
 def _source(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
     meter = tag("meter", value=round(source["fill"], 2), low=0.6, high=0.9, optimum=0)
     *rates, fill = source_figures(source)
-    return name, _badge(*HEALTH[source["health"]]), *rates, join([meter, f" {fill}"])
+    return name, _badge(*HEALTH_LABELS[source["health"]]), *rates, join([meter, f" {fill}"])
 
 
 def _box(name: str, job: str, lines: list[str], absent: list[str]) -> Html:
@@ -202,11 +204,11 @@ def _problems(status: Mapping[str, Any]) -> Html:
             since, until = problem["since"], problem["until"]
             text = problem["text"].partition("\n")[0]
             if until is None:
-                yield moment(since), _badge("now", "bad"), text
+                yield time_text(since), _badge("now", "bad"), text
             else:
                 yield (
-                    moment(since),
-                    span(until - since),
+                    time_text(since),
+                    duration_text(until - since),
                     tag("span", f"Then: {text}", class_="past"),
                 )
 

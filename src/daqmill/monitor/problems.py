@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from daqmill.runs.formatting import si, span
+from daqmill.runs.formatting import duration_text, quantity_text
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,11 @@ def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     sources = status["sources"]
     others_send = any(source["health"] == "ok" for source in sources.values())
     for name, source in sources.items():
-        key, health, age = f"source {name}", source["health"], span(source["data_age"] or 0)
+        key, health, age = (
+            f"source {name}",
+            source["health"],
+            duration_text(source["data_age"] or 0),
+        )
         if health == "silent":
             yield key, f"Source {name} has been silent for {age}. Events are built without it."
         elif health == "quiet" and not source["optional"]:
@@ -52,7 +56,7 @@ def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
-        yield "stalled", f"Nothing has been written for {span(status['stalled_seconds'])}."
+        yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
     if rates["incomplete"]:
         yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
     if rates["set_aside"]:
@@ -61,7 +65,10 @@ def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         blame = f" The failures are in {', '.join(failing)}." if failing else ""
         yield "set aside", f"Records are being set aside: {causes}.{blame}"
     if disk and disk["free"] < _LITTLE_DISK * disk["size"]:
-        yield "disk", f"The output's disk is nearly full: {si(disk['free'], 'B')} are free."
+        yield (
+            "disk",
+            f"The output's disk is nearly full: {quantity_text(disk['free'], 'B')} are free.",
+        )
 
 
 class ProblemLog:

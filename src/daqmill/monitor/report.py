@@ -9,16 +9,16 @@ from daqmill.disk.durable import write_whole
 from daqmill.monitor import charts
 from daqmill.monitor.markup import Html, join, static, table, tag
 from daqmill.runs.formatting import (
-    TONES,
+    STATE_TONES,
     count_tables,
     count_title,
+    duration_text,
     main_counts,
     main_level,
-    moment,
     outage_ranges,
+    quantity_text,
     run_title,
-    si,
-    span,
+    time_text,
 )
 
 NAME = "report.html"
@@ -41,7 +41,13 @@ def tiles(summary: Mapping[str, Any], rates: Mapping[str, float]) -> Html:
         rate = rates.get(key)
         parts = tag("span", count_title(summary, key)), tag("b", f"{count:,}")
         found.append(
-            tag("div", *parts, "" if rate is None else si(rate, "Hz"), class_=tone, id=key)
+            tag(
+                "div",
+                *parts,
+                "" if rate is None else quantity_text(rate, "Hz"),
+                class_=tone,
+                id=key,
+            )
         )
     return tag("div", *found, class_="tiles")
 
@@ -67,9 +73,9 @@ def render(
     summary: Mapping[str, Any], history: Sequence[Sequence[float]], pictures: Mapping[str, Any]
 ) -> str:
     status, terms, seconds = summary["status"], summary["terms"], summary["seconds"]
-    title, tone = run_title(summary["run"], terms), TONES[status]
+    title, tone = run_title(summary["run"], terms), STATE_TONES[status]
     counts, level = main_counts(summary), main_level(summary)
-    facts = f"started {moment(summary['started'])}, took {span(seconds)}"
+    facts = f"started {time_text(summary['started'])}, took {duration_text(seconds)}"
     notes = [summary.get("failure") or _VERDICTS[status]]
     notes += [f"{count:,} set aside: {cause}" for cause, count in summary["causes"].items()]
     body = [

@@ -109,19 +109,21 @@ def no_events() -> pa.Table:
     return pa.table(_own_columns(Table.of(np.empty(0, np.int64), 0), []))
 
 
-def to_arrow(table: Table, about: TableMetadata) -> pa.RecordBatch:
-    columns = _own_columns(table, list(about.sources))
-    if about.triggers:
+def to_arrow(table: Table, metadata: TableMetadata) -> pa.RecordBatch:
+    columns = _own_columns(table, list(metadata.sources))
+    if metadata.triggers:
         fired = np.ascontiguousarray(table.fired, "<u8").view(np.uint8).reshape(-1, 8)
-        columns["triggers"] = names_of(fired[:, : (len(about.triggers) + 7) // 8], about.triggers)
-    if about.by == "number":
+        columns["triggers"] = names_of(
+            fired[:, : (len(metadata.triggers) + 7) // 8], metadata.triggers
+        )
+    if metadata.by == "number":
         columns["tag"] = pa.array(table.tag)
     columns |= {level: pa.array(entries) for level, entries in table.parents.items()}
     collections = dict(table.collections)
     if (recorded := collections.pop(AS_RECORDED, None)) is not None:
         records = collection_to_arrow(recorded)
         columns |= {each.name: records.field(each.name) for each in records.type}
-        if about.triggers:
+        if metadata.triggers:
             columns["triggers"] = columns["triggers"].cast(names_of(table.flags[:0, None], []).type)
     for name, collection in collections.items():
         if name in columns:
@@ -130,7 +132,7 @@ def to_arrow(table: Table, about: TableMetadata) -> pa.RecordBatch:
             columns[name] = collection_to_arrow(collection)
         except (pa.ArrowException, NotImplementedError) as error:
             raise RunError(f"collection {name!r} cannot be written: {error}") from None
-    schema = pa.schema(map(field_of, columns, columns.values()), {"daqmill": about.json()})
+    schema = pa.schema(map(field_of, columns, columns.values()), {"daqmill": metadata.json()})
     return pa.record_batch(list(columns.values()), schema)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from daqmill.data.batch import Batch, Table
-from daqmill.disk.durable import GrowingFile, gone, rename
+from daqmill.disk.durable import GrowingFile, lost_file_error, rename
 from daqmill.outputs.closed import check_closed, note_closed
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import Output, RunInfo, Sink
@@ -83,14 +83,14 @@ class FileOutput(Output):
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder: ...
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
-        return Parts(name, self, collections, run, state)
+        return FileSink(name, self, collections, run, state)
 
 
 def part_path(directory: Path, name: str, number: int, suffix: str) -> Path:
     return directory / f"{name}-{number:04}.{suffix}"
 
 
-def growing(path: Path) -> Path:
+def growing_path(path: Path) -> Path:
     """What a part is called until it is whole."""
     return path.with_name(f"{path.name}.part")
 
@@ -108,7 +108,7 @@ class _Encoded:
     last_key: int = 0
 
 
-class Parts:
+class FileSink:
     """A `Sink` whose state is `{"suffix": ..., "part": ...}`, with the `Part` being written."""
 
     def __init__(
@@ -213,14 +213,14 @@ class Parts:
         """A part may be sealed at any moment, so its growing name is tried first."""
         for path in map(self._path, numbers):
             if not (self._is_unsealed(path) or check_closed(path)):
-                raise gone(path)
+                raise lost_file_error(path)
 
     def _is_unsealed(self, path: Path) -> bool:
         """A conversion may give the spool a footer, and keep it as the final file."""
-        return check_closed(growing(path), may_be_longer=bool(self._encoder.convert))
+        return check_closed(growing_path(path), may_be_longer=bool(self._encoder.convert))
 
     def _open(self) -> GrowingFile:
-        return GrowingFile(growing(self._path(self._part.number)), self._part.size)
+        return GrowingFile(growing_path(self._path(self._part.number)), self._part.size)
 
     def _begin_part(self, first_key: int) -> GrowingFile:
         self._part = replace(self._part, first_key=first_key, opened=time.time())
@@ -246,14 +246,14 @@ class Parts:
         if not self._is_unsealed(path):
             return  # it was sealed before a restart, or `_check_parts` will find it gone
         if not self._encoder.convert:
-            note_closed(path, growing(path))
-            rename(growing(path), path)
+            note_closed(path, growing_path(path))
+            rename(growing_path(path), path)
             return
         converted = path.with_name(f"{path.name}.tmp")
         try:
-            self._encoder.convert(growing(path), converted)
+            self._encoder.convert(growing_path(path), converted)
             note_closed(path, converted)
             rename(converted, path)
         finally:
             converted.unlink(missing_ok=True)
-        growing(path).unlink(missing_ok=True)
+        growing_path(path).unlink(missing_ok=True)

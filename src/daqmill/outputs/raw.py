@@ -26,7 +26,7 @@ class RawOutput(Output):
         return super().wanted(wanted, sources)
 
 
-class RawFiles(RawOutput, FileOutput):
+class RawFileOutput(RawOutput, FileOutput):
     """Files of a raw format that has no compression of its own."""
 
     compression: Annotated[Literal["none", "gzip"], AnyCase] = "none"

@@ -19,7 +19,7 @@ from daqmill.data.batch import Table
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError
 from daqmill.outputs.columns import AS_RECORDED, OWN, to_arrow
-from daqmill.outputs.parts import Encoder, FileOutput, Part, Parts
+from daqmill.outputs.parts import Encoder, FileOutput, FileSink, Part
 from daqmill.outputs.schemas import conformed, joined, unified
 from daqmill.outputs.sink import RunInfo, Sink
 from daqmill.sources.source import Source
@@ -47,7 +47,7 @@ class TableOutput(FileOutput):
         if recording and AS_RECORDED in collections:
             collections = [name for name in collections if name != AS_RECORDED]
             triggers = recording.triggers
-        about = TableMetadata(
+        metadata = TableMetadata(
             run.number,
             run.by,
             self.level,
@@ -59,7 +59,7 @@ class TableOutput(FileOutput):
             data_runs=list(run.data_runs),
             **run.provenance.get(self.level, {}),
         )
-        return _Spooler(self, about)
+        return _Spooler(self, metadata)
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
         return _SpooledParts(name, self, collections, run, state)
@@ -85,7 +85,7 @@ class Pieces(list[Any]):
     write = list.append
 
 
-class _SpooledParts(Parts):
+class _SpooledParts(FileSink):
     """Writes the opening of a stream, which each slice brings along, only where it is new."""
 
     _encoder: "_Spooler"
@@ -101,8 +101,8 @@ class _SpooledParts(Parts):
 
 
 class _Spooler(Encoder):
-    def __init__(self, output: TableOutput, about: TableMetadata) -> None:
-        self.suffix, self._output, self._about = output.suffix, output, about
+    def __init__(self, output: TableOutput, metadata: TableMetadata) -> None:
+        self.suffix, self._output, self._metadata = output.suffix, output, metadata
         self.opening = b""  # the schema and dictionaries of the slice being written
         self._schema: pa.Schema | None = None
 
@@ -114,7 +114,7 @@ class _Spooler(Encoder):
 
     def encode(self, table: Table) -> Sequence[Any]:
         """The opening of a stream, and then the pieces of its one batch."""
-        batch = to_arrow(table, self._about)
+        batch = to_arrow(table, self._metadata)
         if len(batch):
             self._check(unified(self._schema, batch.schema))
         pieces = Pieces()
@@ -145,8 +145,8 @@ class _Spooler(Encoder):
             for batch in filter(len, batches):
                 schema = unified(schema, batch.schema)
             if schema is None:
-                nothing = Table.of(pa.array([], pa.int64()).to_numpy(), len(self._about.sources))
-                schema = (batches[0] if batches else to_arrow(nothing, self._about)).schema
+                nothing = Table.of(pa.array([], pa.int64()).to_numpy(), len(self._metadata.sources))
+                schema = (batches[0] if batches else to_arrow(nothing, self._metadata)).schema
             elif self._output.adopt(spool, batches, target):
                 return
             del batches

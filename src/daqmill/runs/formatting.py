@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 # By a source's health: what is shown, and how good that is.
-HEALTH = {
+HEALTH_LABELS = {
     "ok": ("sending", "good"),
     "ready": ("ready", "plain"),
     "waiting": ("no data yet", "warn"),
@@ -17,12 +17,18 @@ HEALTH = {
     "silent": ("SILENT", "bad"),
     "down": ("SEB DOWN", "bad"),
 }
-SOURCE_HEAD = ("source", "health", "rows", "data", "buffer")
+SOURCE_COLUMNS = ("source", "health", "rows", "data", "buffer")
 # The states of run control in which a run is open.
-ACTIVE = ("running", "paused", "draining")
+ACTIVE_STATES = ("running", "paused", "draining")
 # By the state of run control, or the status of a run.
-TONES = {"running": "good", "complete": "good", "idle": "plain", "ready": "plain", "failed": "bad"}
-TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
+STATE_TONES = {
+    "running": "good",
+    "complete": "good",
+    "idle": "plain",
+    "ready": "plain",
+    "failed": "bad",
+}
+STATE_TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
 _TABLES = {
     "source": ("read", "built", "missing", "set_aside", "unclaimed", "after_end", "lost"),
     "level": ("built", "accepted", "rejected", "incomplete", "failed"),
@@ -69,45 +75,49 @@ def _live_time(share: float | None, seconds: float | None) -> str:
     if share is None:
         return ""
     percent = f"{min(share, 0.999):.1%}" if share < 1 else "100%"
-    return percent if seconds is None else f"{span(seconds)} ({percent})"
+    return percent if seconds is None else f"{duration_text(seconds)} ({percent})"
 
 
-def lasting(status: Mapping[str, Any]) -> list[dict[str, Any]]:
+def open_problems(status: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The problems that are not over."""
     return [problem for problem in status["problems"] if problem["until"] is None]
 
 
 def source_figures(source: Mapping[str, Any]) -> tuple[str, str, str]:
     """Its rows, data and buffer."""
-    return si(source["rate"], "Hz"), si(source["byte_rate"], "B/s"), f"{source['fill']:.0%}"
+    return (
+        quantity_text(source["rate"], "Hz"),
+        quantity_text(source["byte_rate"], "B/s"),
+        f"{source['fill']:.0%}",
+    )
 
 
 def run_figures(entry: Mapping[str, Any]) -> tuple[str, str, str]:
     """The start, length and events of a run that is listed."""
-    length = span(entry["seconds"]) if entry["seconds"] else ""
+    length = duration_text(entry["seconds"]) if entry["seconds"] else ""
     events = "" if entry["events"] is None else f"{entry['events']:,}"
-    return moment(entry["started"]), length, events
+    return time_text(entry["started"]), length, events
 
 
 def run_title(number: int, terms: Mapping[str, Any]) -> str:
     return f"run {number} ({terms['type']})" if terms.get("type") else f"run {number}"
 
 
-def si(value: float, unit: str) -> str:
+def quantity_text(value: float, unit: str) -> str:
     """Three digits and a prefix: 1.23 MB."""
     prefixes = ("", "k", "M", "G", "T", "P", "E")
     power = sum(abs(value) >= 999.5 * 1000**n for n in range(len(prefixes) - 1))
     return f"{round(value / 1000**power, 2):.3g} {prefixes[power]}{unit}".rstrip()
 
 
-def span(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def moment(unix: float, date: bool = True) -> str:
+def time_text(unix: float, date: bool = True) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z" if date else "%H:%M:%S %Z", time.localtime(unix))
 
 
@@ -129,7 +139,9 @@ def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
     keys = f"from {key_text(first, by_time)}"
     if last is not None:
         keys = f"{keys} to {key_text(last, by_time)}" if last >= first else ""
-    times = f"{moment(began)} to {moment(ended, date=False) if ended else 'now'}" if began else ""
+    times = (
+        f"{time_text(began)} to {time_text(ended, date=False) if ended else 'now'}" if began else ""
+    )
     return keys or ("" if times else f"at {key_text(first, by_time)}"), times
 
 

@@ -35,7 +35,7 @@ _SCHEMA = (
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunRecord:
     """A run."""
 
     number: int
@@ -89,7 +89,7 @@ class Ledger:
                 output / NAME, timeout=30, isolation_level=None, check_same_thread=False
             )
             # Cuts are written for every slice. This way they need no fsync each.
-            with lock(output / ".ledger.lock", "the ledger is locked", patience=30):
+            with lock(output / ".ledger.lock", "the ledger is locked", wait_seconds=30):
                 self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
         with self._transaction():
@@ -99,7 +99,7 @@ class Ledger:
             for statement in () if version else _SCHEMA:
                 self._db.execute(statement)
 
-    def begin(self, config: Config, terms: str | None = None) -> Entry:
+    def begin(self, config: Config, terms: str | None = None) -> RunRecord:
         """A new run, with a directory that no run has had."""
         with self._transaction():
             number, started = self._db.execute(
@@ -122,7 +122,7 @@ class Ledger:
             )
         return self.entry(number)
 
-    def reopen(self, config: Config) -> Entry:
+    def reopen(self, config: Config) -> RunRecord:
         """The partition's latest run that crashed, failed or was stopped in its files."""
         runs = [run for run in self.runs(config.partition) if self._is_unfinished(run)]
         if not runs:
@@ -139,12 +139,12 @@ class Ledger:
         self.update(number, status=RUNNING, failure="")
         return self.entry(number)
 
-    def _is_unfinished(self, run: Entry) -> bool:
+    def _is_unfinished(self, run: RunRecord) -> bool:
         stopped = run.status == "degraded" and run.end is not None
         state = state_directory(run_directory(self._output, run.number))
         return run.status in (RUNNING, "failed") or (stopped and state.exists())
 
-    def _take_back_stop(self, run: Entry) -> None:
+    def _take_back_stop(self, run: RunRecord) -> None:
         """The journal goes first: if this is interrupted, the ledger still has the run stopped."""
         if not run.draining or not reopen_stopped(run_directory(self._output, run.number)):
             return
@@ -158,16 +158,16 @@ class Ledger:
                 (RUNNING, run.number),
             )
 
-    def latest(self, config: Config) -> Entry | None:
+    def latest(self, config: Config) -> RunRecord | None:
         """The partition's latest run, if it has this configuration."""
         runs = self.runs(config.partition, 1)
         return runs[-1] if runs and json.loads(runs[-1].configuration) == config.identity else None
 
-    def runs(self, partition: str | None = None, latest: int = -1) -> list[Entry]:
+    def runs(self, partition: str | None = None, latest: int = -1) -> list[RunRecord]:
         """Oldest first."""
         return self._entries("partition", partition, latest)
 
-    def entry(self, number: int) -> Entry:
+    def entry(self, number: int) -> RunRecord:
         return self._entries("number", number)[0]
 
     def update(self, run: int, **columns: Any) -> None:
@@ -193,14 +193,14 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
-    def _entries(self, column: str, value: object, latest: int = -1) -> list[Entry]:
-        names = ", ".join(field.name for field in fields(Entry))
+    def _entries(self, column: str, value: object, latest: int = -1) -> list[RunRecord]:
+        names = ", ".join(field.name for field in fields(RunRecord))
         with self._errors():
             query = (
                 f"SELECT {names} FROM runs WHERE {column} = coalesce(?, {column})"
                 " ORDER BY number DESC LIMIT ?"
             )
-            return [Entry(*row) for row in self._db.execute(query, (value, latest))][::-1]
+            return [RunRecord(*row) for row in self._db.execute(query, (value, latest))][::-1]
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -15,11 +15,11 @@ from daqmill import plugins
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs.columns import no_events, to_events
-from daqmill.outputs.parts import FileOutput, Part, growing, part_path
+from daqmill.outputs.parts import FileOutput, Part, growing_path, part_path
 from daqmill.outputs.schemas import joined
 from daqmill.outputs.spool import TableOutput, read_spool
 from daqmill.runs import journal, merging, raw_files, set_aside, table_files
-from daqmill.runs.set_aside_reading import AsideReader
+from daqmill.runs.set_aside_reading import SetAsideReader
 from daqmill.sources.source import Source
 
 SUMMARY = "summary.json"
@@ -215,12 +215,12 @@ class Run:
         batches = list(self.aside_batches(cause, origin))
         return ak.concatenate(batches) if batches else ak.Array([])
 
-    def _aside_reader(self) -> AsideReader:
+    def _aside_reader(self) -> SetAsideReader:
         path = self.folder / set_aside.NAME
         size = path.stat().st_size if path.exists() else 0
         if size and self._sinks is not None:
             size = (self._sinks.get(set_aside.SINK) or {"size": 0})["size"]
-        return AsideReader(path, size)
+        return SetAsideReader(path, size)
 
     @cached_property
     def histograms(self) -> dict[str, Any]:
@@ -251,7 +251,7 @@ def _read_tables(
     format: type[TableOutput], path: Path, part: Part | None, columns: Sequence[str] | None
 ) -> Iterator[pa.Table]:
     try:
-        spool = growing(path).open("rb")
+        spool = growing_path(path).open("rb")
     except FileNotFoundError:
         left = part.events if part else 2**62
         for table in table_files.read_table(format, path, columns):
@@ -269,10 +269,10 @@ def _read_raw(
 ) -> Iterator[pa.Table]:
     size = part.content if part else None
     try:
-        rest = raw_files.read_raw(section, format, growing(path), size)
+        rest = raw_files.read_raw(section, format, growing_path(path), size)
         yield next(rest)
     except (RunError, FileNotFoundError):
-        if growing(path).exists():
+        if growing_path(path).exists():
             raise
         rest = raw_files.read_raw(section, format, path, size)
     yield from rest

@@ -87,7 +87,7 @@ class _FileOnDemand:
             self._file.close()
 
 
-class AsideFile:
+class SetAsideSink:
     """A `Sink` whose state has the `size` of the lines and the `bulk_size` of the binary file."""
 
     def __init__(self, run: RunInfo, state: Any) -> None:

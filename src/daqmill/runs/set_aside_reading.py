@@ -19,7 +19,7 @@ _STEP_RECORDS = 4096
 
 
 @dataclass(frozen=True)
-class AsideReader:
+class SetAsideReader:
     """Reads the first `size` bytes of the lines in `path`, and the data that they refer to."""
 
     path: Path

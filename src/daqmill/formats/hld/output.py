@@ -20,7 +20,7 @@ from daqmill.formats.hld.source import (
     swap_payload,
 )
 from daqmill.outputs.parts import Encoder, Part
-from daqmill.outputs.raw import RawFiles
+from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import PHYSICS, FragmentRows
 
@@ -128,7 +128,7 @@ class HldEncoder(Encoder):
         return np.array([size, EVENT_DECODING, identity, 0, date, clock, run, 0], np.uint32)
 
 
-class HldOutput(RawFiles):
+class HldOutput(RawFileOutput):
     """Raw fragments in HLD files, as DABC and the HADES and J-PET analyses read them."""
 
     read_by = HldSource

@@ -17,7 +17,7 @@ from daqmill.formats.lmd.events import (
 )
 from daqmill.formats.lmd.source import KINDS, LmdSource
 from daqmill.outputs.parts import Encoder, Part
-from daqmill.outputs.raw import RawFiles
+from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
@@ -124,7 +124,7 @@ class LmdEncoder(Encoder):
         return triggers
 
 
-class LmdOutput(RawFiles):
+class LmdOutput(RawFileOutput):
     """Raw fragments in LMD files, as DABC and Go4 read them."""
 
     read_by = LmdSource

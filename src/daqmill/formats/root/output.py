@@ -33,32 +33,32 @@ class RootOutput(TableOutput):
     def write_file(self, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         import uproot
 
-        about = TableMetadata.of(schema, path)
+        metadata = TableMetadata.of(schema, path)
         codec = None if self.compression == "none" else getattr(uproot, self.compression.upper())(1)
         with path.open("w+b") as stream, uproot.recreate(stream, compression=codec) as file:
-            file["daqmill"] = about.json()
+            file["daqmill"] = metadata.json()
             file["daqmill_schema"] = b64encode(schema.serialize()).decode()
             write = _write_tree if self.container == "ttree" else _write_rntuple
-            write(file, about, schema, tables)
+            write(file, metadata, schema, tables)
 
     @classmethod
     def read_file(cls, path: Path, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         import uproot
 
         with path.open("rb") as stream, uproot.open(stream, array_cache=None) as file:
-            about = TableMetadata.parse(file.get("daqmill"), path)
+            metadata = TableMetadata.parse(file.get("daqmill"), path)
             schema = pa.ipc.read_schema(pa.py_buffer(b64decode(file["daqmill_schema"])))
             yield schema.empty_table()
             wanted = [field for field in schema if not columns or field.name in [*columns, "key"]]
-            schema, events = pa.schema(wanted, schema.metadata), file[f"{about.level}s"]
+            schema, events = pa.schema(wanted, schema.metadata), file[f"{metadata.level}s"]
             size = events.num_entries
             step = max(size * GROUP_BYTES // 4 // path.stat().st_size, 1)
             read = _read_tree if isinstance(events, uproot.TTree) else _read_rntuple
             for start in range(0, size, step):
-                yield read(events, about, schema, start, min(start + step, size))
+                yield read(events, metadata, schema, start, min(start + step, size))
 
 
-def _branches(table: pa.Table, about: TableMetadata) -> Iterator[Branch]:
+def _branches(table: pa.Table, metadata: TableMetadata) -> Iterator[Branch]:
     for field in table.schema:
         name, array = field.name, table[field.name].combine_chunks()
         if name == "kind":
@@ -66,13 +66,13 @@ def _branches(table: pa.Table, about: TableMetadata) -> Iterator[Branch]:
         elif name == "flags":
             yield Branch(name, bits_of(array, FLAGS)[:, 0])
         elif name == "triggers":
-            fired = np.unpackbits(bits_of(array, about.triggers), axis=1, bitorder="little")
-            for number, trigger in enumerate(about.triggers):
+            fired = np.unpackbits(bits_of(array, metadata.triggers), axis=1, bitorder="little")
+            for number, trigger in enumerate(metadata.triggers):
                 yield Branch(f"triggers_{trigger}", fired[:, number].astype(np.bool_))
         elif name == "missing":
             import pyarrow.compute as pc
 
-            places = np.asarray(pc.index_in(array.flatten(), pa.array(list(about.sources))))
+            places = np.asarray(pc.index_in(array.flatten(), pa.array(list(metadata.sources))))
             yield Branch(name, places, "nmissing", offsets_of(array.value_lengths()))
         else:
             yield from branches(field, array)
@@ -92,9 +92,9 @@ def _arrays(found: Iterable[Branch]) -> dict[str, Any]:
 
 
 def _write_tree(
-    file: Any, about: TableMetadata, schema: pa.Schema, tables: Iterable[pa.Table]
+    file: Any, metadata: TableMetadata, schema: pa.Schema, tables: Iterable[pa.Table]
 ) -> None:
-    found = list(_branches(schema.empty_table(), about))
+    found = list(_branches(schema.empty_table(), metadata))
     counters = {branch.name: branch.counter for branch in found if branch.counter}
     names = Counter([*(branch.name for branch in found), *set(counters.values())])
     if twice := [name for name, count in names.items() if count > 1]:
@@ -102,13 +102,13 @@ def _write_tree(
     if sized := [name for name in names if re.search(r"\[\d+\]", name)]:
         raise TypeError(f"the branch {sized[0]!r} would be read as an array; rename it")
     types = {name: ak.type(array).content for name, array in _arrays(found).items()}
-    tree = file.mktree(f"{about.level}s", types, counter_name=counters.get)
+    tree = file.mktree(f"{metadata.level}s", types, counter_name=counters.get)
     for table in tables:
-        tree.extend(_arrays(_branches(table, about)))
+        tree.extend(_arrays(_branches(table, metadata)))
 
 
 def _read_tree(
-    tree: Any, about: TableMetadata, schema: pa.Schema, start: int, stop: int
+    tree: Any, metadata: TableMetadata, schema: pa.Schema, start: int, stop: int
 ) -> pa.Table:
     class Values(dict[str, Any]):
         def __missing__(self, name: str) -> Any:
@@ -122,10 +122,10 @@ def _read_tree(
         if field.name == "flags":
             return names_of(values["flags"][:, None], FLAGS)
         if field.name == "triggers":
-            fired = np.stack([values[f"triggers_{name}"] for name in about.triggers], axis=1)
-            return names_of(np.packbits(fired, axis=1, bitorder="little"), about.triggers)
+            fired = np.stack([values[f"triggers_{name}"] for name in metadata.triggers], axis=1)
+            return names_of(np.packbits(fired, axis=1, bitorder="little"), metadata.triggers)
         if field.name == "missing":
-            names = pa.array(list(about.sources)).take(values["missing"])
+            names = pa.array(list(metadata.sources)).take(values["missing"])
             return pa.LargeListArray.from_arrays(offsets_of(values["nmissing"]), names, field.type)
         return column(field, values, stop - start)
 
@@ -156,14 +156,14 @@ def _storable(field: pa.Field, within: str = "") -> pa.Field:
 
 
 def _write_rntuple(
-    file: Any, about: TableMetadata, schema: pa.Schema, tables: Iterable[pa.Table]
+    file: Any, metadata: TableMetadata, schema: pa.Schema, tables: Iterable[pa.Table]
 ) -> None:
     storable = pa.schema(map(_storable, schema))
 
     def records(table: pa.Table) -> ak.Array:
         return ak.from_arrow(table.cast(storable).combine_chunks(), generate_bitmasks=True)
 
-    events = file.mkrntuple(f"{about.level}s", records(schema.empty_table()).layout.form)
+    events = file.mkrntuple(f"{metadata.level}s", records(schema.empty_table()).layout.form)
     for table in tables:
         events.extend(records(table))
 

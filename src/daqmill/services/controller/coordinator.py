@@ -22,7 +22,7 @@ from daqmill.engine.service import (
 )
 from daqmill.errors import RunError, explain
 from daqmill.rows import END, START
-from daqmill.runs.ledger import RUNNING, Cut, Entry, Ledger
+from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.dispatcher import SliceDispatcher
@@ -49,7 +49,7 @@ class OpenedRun:
 
     context: ServiceContext
     ledger: Ledger
-    entry: Entry
+    entry: RunRecord
     cuts: list[Cut]
     at: float = field(default_factory=time.time)
 

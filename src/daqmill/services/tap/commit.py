@@ -16,7 +16,7 @@ from daqmill.components import histograms
 from daqmill.components.processors.sink import ProcessorSink
 from daqmill.data.kernel import I64
 from daqmill.disk.directories import run_directory
-from daqmill.disk.durable import gone, write_whole
+from daqmill.disk.durable import lost_file_error, write_whole
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.runs import journal, set_aside
@@ -75,7 +75,7 @@ class Committer:
             self._journal = Journal(self._run.directory)
             # The first record comes before any part, and a new start would delete the parts.
             if self._journal.last is None and any(map(part_of, self._run.directory.iterdir())):
-                raise gone(self._run.directory / journal.NAME)
+                raise lost_file_error(self._run.directory / journal.NAME)
             last = self._last
             self._key, self._totals = (
                 last["key"],
@@ -86,7 +86,7 @@ class Committer:
             self._history = CountHistory(last["history"], self._live)
             keep_code(self._config, self._run.directory)
             self._summary_file.unlink(missing_ok=True)
-            self._sinks[set_aside.SINK] = set_aside.AsideFile(
+            self._sinks[set_aside.SINK] = set_aside.SetAsideSink(
                 self._run, last["sinks"].get(set_aside.SINK)
             )
             self._sinks.update(self._plan.sinks(self._run, last["sinks"]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from daqmill.disk.durable import gone
+from daqmill.disk.durable import lost_file_error
 from daqmill.errors import RunError
 
 
@@ -15,7 +15,7 @@ def writing(directory: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if not directory.exists() and isinstance(error, FileNotFoundError):
-            raise gone(directory) from None
+            raise lost_file_error(directory) from None
         directory = directory.resolve()
         disk = next(path for path in (directory, *directory.parents) if path.is_mount())
         raise RunError(

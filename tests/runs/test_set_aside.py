@@ -9,7 +9,7 @@ import daqmill
 from daqmill.data.batch import Aside
 from daqmill.errors import RunError
 from daqmill.runs.journal import last_record
-from daqmill.runs.set_aside import SINK, AsideFile
+from daqmill.runs.set_aside import SINK, SetAsideSink
 from tests.outputs.tapping import Tap, events
 
 
@@ -75,7 +75,7 @@ def test_a_restart_drops_what_was_not_committed(tmp_path):
     tap = written(tmp_path, *first).commit().write(events(1, 1), asides=second)
     assert daqmill.open(tmp_path).aside_arrays("late", "s0").key.tolist() == list(range(100))
     tap.sinks[SINK].close()
-    tap.sinks[SINK] = AsideFile(tap.run, last_record(tmp_path)["sinks"][SINK])
+    tap.sinks[SINK] = SetAsideSink(tap.run, last_record(tmp_path)["sinks"][SINK])
     run = daqmill.open(tap.write(events(2, 1), asides=second).finish())
     assert run.aside_arrays("late", "s0").key.tolist() == list(range(200))
 
