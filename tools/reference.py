@@ -20,7 +20,7 @@ from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import Output
 from daqmill.section import Section, meanings
 from daqmill.sources.encoded import EncodedSource
-from daqmill.sources.source import Source
+from daqmill.sources.source import KeyDifference, Source
 
 ROOT = Path(__file__).parents[1]
 REQUIRED = inspect.Parameter.empty
@@ -68,6 +68,8 @@ def summary(documented: Any) -> str:
 
 def type_of(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
+    if hint == KeyDifference:
+        return "time or integer"
     if origin is Annotated:
         spellers = [getattr(mark, "func", None) for mark in arguments[1:]]
         unit = next((word for word, speller in _SPELLERS.items() if speller in spellers), None)

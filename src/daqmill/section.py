@@ -1,9 +1,10 @@
-"""What all tables of the configuration share."""
+"""The base class of the configuration's tables, and the one rule for letter case in them."""
 
 import ast
 import inspect
 import re
 import textwrap
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -20,12 +21,29 @@ from pydantic import (
 from daqmill.errors import suggest
 
 
+def fold_case(word: Any) -> Any:
+    """A key or a keyword in the lower case that the code uses. Other values are unchanged."""
+    return word.lower() if isinstance(word, str) else word
+
+
+def find_key(table: Mapping[str, Any], key: str) -> str:
+    """How `table` spells `key`, or `key` itself if the table has it in no letter case."""
+    if key in table:
+        return key
+    return next((other for other in table if fold_case(other) == fold_case(key)), key)
+
+
+def value_of(table: Mapping[str, Any], key: str) -> Any:
+    """The value of `key` in a table that has not been validated yet, or None."""
+    return table.get(find_key(table, key))
+
+
 class Section(BaseModel):
     """A table of the configuration. Its keys may be in any letter case; unknown ones are refused.
 
-    Validators find `folder` (that of the configuration file) and `by` (the build mode) in their
-    context. They do not touch data files, which only a source's own SEB may be able to see.
-    The string after a field tells users what it means.
+    Validators find `directory`, that of the configuration file, in their context. Those of a source
+    or an output also find `by`, the build mode. Validators never touch data files, because only a
+    source's own SEB may be able to see them. The string after a field describes it in the manual.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
@@ -37,7 +55,7 @@ class Section(BaseModel):
             return table
         known: dict[str, Any] = {}
         for key, value in table.items():
-            name = key.lower() if key.lower() in cls.model_fields else key
+            name = fold_case(key) if fold_case(key) in cls.model_fields else key
             if name in known:
                 raise ValueError(f"{name!r} is given twice, in different letter cases")
             if name not in cls.model_fields and cls.model_config["extra"] == "forbid":
@@ -47,7 +65,10 @@ class Section(BaseModel):
 
 
 def meanings(section: type[Section]) -> dict[str, str]:
-    """What each key means. Pydantic could keep this, but would parse the source at every start."""
+    """The description of each key, which is the string after its field.
+
+    Pydantic could collect these, but it would then parse the source whenever daqmill starts.
+    """
     found = {}
     for base in reversed(section.__mro__[: section.__mro__.index(Section)]):
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
@@ -61,13 +82,14 @@ def meanings(section: type[Section]) -> dict[str, str]:
 def _name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,47}", name, re.ASCII):
         raise ValueError(
-            f"{name!r} is no valid name; use up to 48 letters, digits, _ and -, a letter first"
+            f"{name!r} is no valid name; start with a letter, "
+            "and use up to 48 letters, digits, _ and -"
         )
     return name
 
 
 def absolute(path: str | Path, directory: Path) -> Path:
-    """A path as a configuration in `folder` spells it."""
+    """The absolute form of a path that is written in a configuration in `directory`."""
     return (directory / Path(path).expanduser()).absolute()
 
 
@@ -78,7 +100,7 @@ def _absolute(path: Path, info: ValidationInfo) -> Path:
 # Names go into file names, queue names and labels, so they are kept plain.
 Name: TypeAlias = Annotated[str, AfterValidator(_name)]
 ConfigPath: TypeAlias = Annotated[Path, AfterValidator(_absolute)]
-# For a choice among words: `Annotated[Literal["time", "number"], AnyCase]`.
-AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
-# For a list whose only item may stand alone: `Annotated[tuple[str, ...], Listed]`.
+# This lets a choice among words be in any case: `Annotated[Literal["time", "number"], AnyCase]`.
+AnyCase = BeforeValidator(fold_case)
+# This lets a single item stand for a list of one: `Annotated[tuple[str, ...], Listed]`.
 Listed = BeforeValidator(lambda given: given if isinstance(given, list | tuple | dict) else [given])

@@ -10,7 +10,9 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
-SECOND = 10**12
+SECOND = 10**12  # in picoseconds, the unit of all times
+# Keys are 64-bit picoseconds, which reach 104 days either way.
+MAX_TIME_PICOSECONDS = 100 * 86400 * SECOND
 
 _TIMES = {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": SECOND}
 _TIMES |= {"min": 60 * SECOND, "h": 3600 * SECOND}
@@ -31,8 +33,9 @@ def _quantity(text: Any, units: Mapping[str, int], what: str, example: str) -> F
 
 
 def exact_picoseconds(text: Any) -> Fraction:
+    """Read a time such as "1/512 ns". Raises ValueError."""
     value = _quantity(text, _TIMES, "a time", "100 ns")
-    if abs(value) > 100 * 86400 * SECOND:
+    if abs(value) > MAX_TIME_PICOSECONDS:
         raise ValueError(f"{text!r} is more than the limit of 100 days")
     return value
 
@@ -42,7 +45,7 @@ def picoseconds(text: Any) -> int:
 
 
 def _tick(text: Any) -> Fraction:
-    """A time, or the frequency of a clock."""
+    """The period of a clock in picoseconds, from a time or from a frequency."""
     if str(text).strip().lower().endswith("hz"):
         frequency = _quantity(text, _FREQUENCIES, "a frequency", "125 MHz")
         tick = SECOND / frequency if frequency else frequency
@@ -54,7 +57,7 @@ def _tick(text: Any) -> Fraction:
 
 
 def time_zone(text: str) -> tzinfo:
-    """From a name such as "Europe/Berlin", or an offset such as "+01:00"."""
+    """The zone for a name such as "Europe/Berlin", or an offset such as "+01:00"."""
     with suppress(ValueError):
         return datetime.strptime(text, "%z").tzinfo or UTC
     names = {name.lower(): name for name in available_timezones()}
@@ -68,13 +71,13 @@ def size_in_bytes(text: Any) -> int:
 
 
 def time_text(picoseconds: int | Fraction) -> str:
-    """The shortest exact spelling."""
+    """A time in the largest unit that gives it exactly."""
     unit = next((u for u in reversed(_TIMES) if picoseconds % _TIMES[u] == 0), "ps")
     return f"{Fraction(picoseconds) / _TIMES[unit]} {unit if picoseconds else 's'}"
 
 
 def size_text(size: int) -> str:
-    """The shortest exact spelling."""
+    """The shortest text that gives a size exactly."""
     return min((f"{size // n} {unit}" for unit, n in _SIZES.items() if size % n == 0), key=len)
 
 

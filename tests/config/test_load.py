@@ -26,7 +26,7 @@ def test_a_tick_is_a_time_or_a_frequency(text, picoseconds):
     ("setting", "message"),
     [
         ("sources.a.tick=0 Hz", "sources.a.tick: must be above 0"),
-        ("sources.a.offset=0.2", 'sources.a.offset: must be a time such as "100 ns"'),
+        ("sources.a.offset=0.2", "sources.a.offset: 0.2 is not a time"),
         ("sources.a.format=root", 'tables with format = "run"'),
         ("factories.f.gain={left=1}", "factories.f.gain.left: its keys must be numbers"),
         ("partition=-x", "partition: '-x' is no valid name"),

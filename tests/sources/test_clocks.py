@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import daqmill
 from daqmill.config.clocks import check_clocks, utc_origin
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError
-from daqmill.sources.source import in_keys
 from daqmill.units import SECOND
 from tests.sources.reading import chunks, keys
 
@@ -25,7 +25,7 @@ def configured(*sources, folder=Path(), by="time"):
 def test_offsets_bring_counters_to_the_earliest_origin():
     late = {"Origin": "2025-03-18T13:00:02+01:00", "offset": "-5 ps"}
     config = configured(COMPASS | late, RECORDS | {"origin": NOON})
-    assert [in_keys(s.offset) for s in config.sources.values()] == [2 * SECOND - 5, 0]
+    assert [s.total_offset for s in config.sources.values()] == [2 * SECOND - 5, 0]
     assert utc_origin(config) == NOON
     assert config.model_dump(mode="json")["sources"]["s0"]["offset"] == "-5 ps"
     assert utc_origin(configured(COMPASS)) is None
@@ -37,7 +37,7 @@ def test_a_wall_clock_log_meets_a_counter_from_zero(tmp_path):
     config = configured(log, COMPASS | {"origin": "2025-03-18 12:00:00.25Z"}, folder=tmp_path)
     check_clocks(config)
     source = config.sources["s0"]
-    assert keys(chunks(source))[0] * source.tick + in_keys(source.offset) == 2.75 * SECOND
+    assert keys(chunks(source))[0] * source.tick + source.total_offset == 2.75 * SECOND
 
 
 @pytest.mark.parametrize("sources", [(COMPASS, RABBIT), (RECORDS, COMPASS | {"origin": NOON})])
@@ -61,3 +61,17 @@ def test_an_unclear_origin_is_refused(origin, by, message):
     source = COMPASS if by == "time" else RABBIT
     with pytest.raises(ConfigError, match=message):
         configured(source | {"origin": origin}, source | {"origin": NOON}, by=by)
+
+
+def test_a_run_shifts_each_hit_by_its_origin_and_its_offset(tmp_path):
+    (tmp_path / "a.bin").write_bytes(struct.pack("<2Q", 100, 200))
+    early = RECORDS | {"url": str(tmp_path / "a.bin"), "origin": NOON}
+    late = early | {"origin": "2025-03-18T12:00:00.001Z", "offset": "-5 ps"}
+    tables = {
+        "output": str(tmp_path / "out"),
+        "build": {"by": "time"},
+        "sources": {"early": early, "late": late},
+        "outputs": {"all": {"format": "arrow", "level": "timeslice"}},
+    }
+    (times,) = daqmill.run(tables).arrays().hits.time.to_list()
+    assert times == [100, 200, 10**9 + 95, 10**9 + 195]

@@ -2,16 +2,16 @@
 
 from datetime import UTC, datetime
 
-from daqmill.config.schema import Config
+from daqmill.config.schema import Config, earliest_origin
 from daqmill.errors import ConfigError
-from daqmill.sources.clocks import SHARED, earliest_origin, instant_of
+from daqmill.sources.clocks import SHARED, instant_of
 
 
 def run_origin(config: Config) -> datetime | None:
     """The instant that key 0 stands for, if any source says, in the zone that it says it in."""
     if recording := config.recording:
         return instant_of(recording.origin) if recording.origin else None
-    return earliest_origin(config.given) if config.build.by == "time" else None
+    return earliest_origin(config.sources)
 
 
 def utc_origin(config: Config) -> datetime | None:

@@ -1,6 +1,8 @@
 """The configuration of a run."""
 
 import json
+from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +12,7 @@ from pydantic import (
     PrivateAttr,
     SerializeAsAny,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -18,31 +21,43 @@ from daqmill.config.components import Components
 from daqmill.config.modules import Module
 from daqmill.data.metadata import TableMetadata
 from daqmill.outputs.sink import Output
-from daqmill.section import AnyCase, ConfigPath, Name, Section
+from daqmill.section import AnyCase, ConfigPath, Name, Section, fold_case, value_of
 from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Source
-from daqmill.units import SECOND, Duration, Size
+from daqmill.units import MAX_TIME_PICOSECONDS, SECOND, Duration, Size
 
 MAX_SOURCES = 1024
 MAX_REPLICAS = 1024
 
 
+def earliest_origin(sources: Mapping[str, Source]) -> datetime | None:
+    """The instant that key 0 stands for, if any source gives a date as its `origin`."""
+    origins = [source.origin for source in sources.values()]
+    return min((origin for origin in origins if isinstance(origin, datetime)), default=None)
+
+
 def _by_format(group: str) -> BeforeValidator:
+    """Validate a source or an output with the class that its `format` names."""
+
     def validate(table: Any, info: ValidationInfo) -> Any:
         if not isinstance(table, dict):
             raise ValueError("must be a table")
-        name = next((value for key, value in table.items() if key.lower() == "format"), None)
+        name = value_of(table, "format")
         if name is None:
             choices = ", ".join(sorted(plugins.installed(group).names))
             raise ValueError(f"'format' is missing; choose from {choices}")
+        name = fold_case(str(name))
         try:
-            section = plugins.load(group, str(name).lower())
+            section = plugins.load(group, name)
         except ValueError as error:
-            if group == "sources" and str(name).lower() in plugins.installed("outputs").names:
+            if group == "sources" and name in plugins.installed("outputs").names:
                 hint = 'an MBS server with format = "lmd", and a run\'s tables with format = "run"'
                 raise ValueError(f"format {name!r} is for outputs; read {hint}") from None
             raise ValueError(f"format {error}") from None
-        return section.model_validate(table, context=info.context)
+        # `build` is validated earlier. If it is wrong, its fault is the one that is reported.
+        by = info.data["build"].by if "build" in info.data else "time"
+        context = {"directory": (info.context or {})["directory"], "by": by}
+        return section.model_validate(table, context=context)
 
     return BeforeValidator(validate)
 
@@ -97,6 +112,22 @@ class Config(Components):
     def model_post_init(self, context: Any) -> None:
         self._directory, self._given = context["directory"], context["given"]
 
+    @field_validator("sources")
+    @classmethod
+    def _count_from_one_origin(cls, sources: dict[str, Source]) -> dict[str, Source]:
+        if (origin := earliest_origin(sources)) is None:
+            return sources
+        return {name: source.with_run_origin(origin) for name, source in sources.items()}
+
+    @model_validator(mode="after")
+    def _origins_are_within_reach(self) -> Self:
+        for name, source in self.sources.items():
+            if source.zero and abs(source.total_offset) > MAX_TIME_PICOSECONDS:
+                raise ValueError(
+                    f"sources.{name}: origin lies more than 100 days after that of another source"
+                )
+        return self
+
     @model_validator(mode="after")
     def _roles_need_numbers(self) -> Self:
         for name, source in self.sources.items():
@@ -138,8 +169,15 @@ class Config(Components):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for all processes of a run, and when it is resumed."""
         tables = json.loads(json.dumps(self._given, default=str))
-        tables = {k: v for k, v in tables.items() if k.lower() not in ("replicas", "transport")}
+        tables = {k: v for k, v in tables.items() if fold_case(k) not in ("replicas", "transport")}
         return tables | ({"replicas": {"tap": len(self.writers)}} if self.writers else {})
+
+    @property
+    def uses(self) -> set[str]:
+        """The `use` of every table that names code."""
+        groups = [group for _, group in self if isinstance(group, dict)]
+        named = (getattr(table, "use", None) for group in groups for table in group.values())
+        return {use for use in named if isinstance(use, str)}
 
     @property
     def gives_whole_events(self) -> bool:

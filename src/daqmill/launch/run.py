@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from daqmill.config.load import load
-from daqmill.config.settings import Settings, as_text
+from daqmill.config.settings import Settings
 from daqmill.errors import RunError
 from daqmill.launch.supervisor import take_run
 from daqmill.runs.reading import Run
@@ -27,7 +27,7 @@ def run(
     `daqmill run`. `settings` is `{"build.timeslice": "1 ms"}` or `["build.timeslice=1ms"]`.
     Raises ConfigError before a run is made, and RunError if it fails.
     """
-    directory, failure = take_run(load(config, as_text(settings)), broker, resume, lambda _: None)
+    directory, failure = take_run(load(config, settings), broker, resume, lambda _: None)
     if failure:
         raise RunError(f"{directory.name} failed: {failure}")
     taken = Run(directory)

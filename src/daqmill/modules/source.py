@@ -38,14 +38,17 @@ class ModuleSource(Source):
             raise ValueError('give either use = "file.py:name" or url = "module://name"')
         if self.url and self.model_extra:
             raise ValueError(f"unknown key {min(self.model_extra)!r}; parameters go in [modules]")
-        kind, size = self.fields.get(self._by, "f8")
+        kind, _ = self.fields.get(self._by, "f8")
         if kind == "f":
             raise ValueError(f"fields: building by {self._by} needs an integer called {self._by!r}")
         if "source" in self.fields:
             raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
+        return self
+
+    def set_defaults(self) -> None:
+        kind, size = self.fields.get(self._by, "f8")
         if kind == "u":
             self.default(bits=8 * int(size))
-        return self
 
     @property
     def live(self) -> bool:

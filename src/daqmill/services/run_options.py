@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from daqmill.components.plan import Plan, compile_plan
-from daqmill.config.load import apply_setting, validate
+from daqmill.config.load import validate
 from daqmill.config.schema import Config
+from daqmill.config.settings import Setting
 from daqmill.errors import ConfigError, suggest
+from daqmill.section import fold_case, value_of
 from daqmill.wire.messages_pb2 import Terms
 
 MAX_TEXT = 2000
@@ -19,8 +21,7 @@ _SETTABLE = re.compile(
     r"|sources\.[\w-]+\.(offset|disorder|timeout|role|events|rate|seed)"
     r"|histograms\.[\w-]+\.(bins|range|select)"
     r"|outputs\.[\w-]+\.(select|max_size|max_time)"
-    r"|build\.(timeslice|slice_size)|run_number",
-    re.IGNORECASE,
+    r"|build\.(timeslice|slice_size)|run_number"
 )
 # Numbers, quantities and words, alone or in lists. None of these can name a directory.
 _PLAIN = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
@@ -33,10 +34,12 @@ def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
     tables: dict[str, Any] = copy.deepcopy(config.given)
     keys = [setting.partition("=")[0].strip() for setting in terms.settings]
     for key, setting in zip(keys, terms.settings, strict=True):
-        if not _SETTABLE.fullmatch(key) or not _PLAIN.fullmatch(setting.partition("=")[2]):
+        if not _SETTABLE.fullmatch(fold_case(key)) or not _PLAIN.fullmatch(
+            setting.partition("=")[2]
+        ):
             raise ConfigError(_not_settable(key))
-        apply_setting(setting, tables)
-    sources = next(table for key, table in tables.items() if key.lower() == "sources")
+        Setting.parse(setting).apply_to(tables)
+    sources = value_of(tables, "sources")
     for name in set(terms.without):
         if name not in config.sources:
             raise ConfigError(f"there is no source {name!r}; {suggest(name, config.sources)}")
@@ -56,7 +59,10 @@ def _is_path(key: str, plan: Plan) -> bool:
     codes = [node.code for node in plan.graph.nodes if node.name == name and node.code]
     codes += [code for resource, code in plan.graph.resources.items() if resource == name]
     values = (
-        p.value for c in codes for n, p in c.parameters.items() if n.lower() == parameter.lower()
+        p.value
+        for c in codes
+        for n, p in c.parameters.items()
+        if fold_case(n) == fold_case(parameter)
     )
     return any(isinstance(value, Path) for value in values)
 

@@ -1,17 +1,19 @@
-"""When each source's clock stood at zero, and whether the clocks of a run can be compared."""
+"""The dates in a source's table, which say when its clock stood at zero."""
 
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import PlainSerializer, PlainValidator
 
+from daqmill.section import fold_case
+
+# With this `origin`, the user vouches that a source counts from the same zero as the others.
 SHARED = "shared"
 
 
 def instant_of(value: Any) -> datetime:
-    """In the zone that it is written in. A day stands for its midnight in UTC."""
+    """A date and time, in the zone that it is written in. A day alone means its midnight in UTC."""
     if isinstance(value, str):
         for kind in (date, datetime):
             with suppress(ValueError):
@@ -22,11 +24,13 @@ def instant_of(value: Any) -> datetime:
                 return value.astimezone(UTC).astimezone(value.tzinfo)
     elif isinstance(value, date):
         return datetime(value.year, value.month, value.day, tzinfo=UTC)
-    raise ValueError(f"{value} is no date and time with a zone; write it like 2025-03-18T14:30:00Z")
+    raise ValueError(
+        f"{value} is not a date and time with a zone; write it like 2025-03-18T14:30:00Z"
+    )
 
 
 def _origin(value: Any) -> datetime | str:
-    return SHARED if str(value).lower() == SHARED else instant_of(value)
+    return SHARED if fold_case(value) == SHARED else instant_of(value)
 
 
 _AS_TEXT = PlainSerializer(lambda value: value if value == SHARED else value.isoformat())
@@ -36,17 +40,3 @@ Origin: TypeAlias = Annotated[datetime | Literal["shared"], PlainValidator(_orig
 
 def picoseconds_between(earlier: datetime, later: datetime) -> int:
     return (later - earlier) // timedelta(microseconds=1) * 10**6
-
-
-def earliest_origin(given: Mapping[str, Any]) -> datetime | None:
-    """The run's origin, from a configuration that is still being validated."""
-
-    def inside(tables: Iterable[Any], key: str) -> list[Any]:
-        items = (item for table in tables if isinstance(table, dict) for item in table.items())
-        return [value for name, value in items if key in ("*", name.lower())]
-
-    origins = []
-    for value in inside(inside(inside([given], "sources"), "*"), "origin"):
-        with suppress(ValueError):
-            origins.append(instant_of(value))
-    return min(origins, default=None)

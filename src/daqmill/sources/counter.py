@@ -8,7 +8,7 @@ from daqmill.data.kernel import I64, Out, kernel
 from daqmill.errors import RunError
 from daqmill.rows import END, START, FragmentRows, Rows
 from daqmill.sources.confirm import Limits, first_value, nearest
-from daqmill.sources.source import Source, in_keys
+from daqmill.sources.source import Source
 from daqmill.units import SECOND
 
 # A longer step is a jump: front ends are out of order by less than this, unless they say so.
@@ -53,26 +53,26 @@ class Counter:
         self.by_time = source.by_time
         self.tick = source.tick if self.by_time else Fraction(1)
         self._numerator, self._denominator = self.tick.as_integer_ratio()
-        self.bits, self.offset = source.bits, in_keys(source.offset)
+        self.bits, self.offset = source.bits, source.total_offset
         self.wrap: int = 2**source.bits  # in ticks
         self.wrap_keys = source.wrap_keys
         self.narrow = self.wrap_keys < END and source.bits < 62
         self._counted = sum(1 << kind for kind in source.counted)
-        self.given_offset = in_keys(source.given_offset)
-        self.disorder = None if source.disorder is None else in_keys(source.disorder)  # in keys
+        self.given_offset = source.offset
+        self.disorder = source.disorder  # in keys
         if self.disorder is None and source.live and self.by_time:
             self.disorder = _JUMP_PICOSECONDS
         far = self.in_ticks(_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS)
         jump = None
         if source.disorder is not None:
             least = _LEAST_JUMP_PICOSECONDS if self.by_time else _JUMP_NUMBERS
-            jump = self.in_ticks(max(in_keys(source.disorder), least))
+            jump = self.in_ticks(max(source.disorder, least))
         self.limits = Limits(
             source.bits,
             far,
             jump,
             None if self.disorder is None else self.in_ticks(self.disorder),
-            self.in_ticks(in_keys(source.max_gap or 0)),
+            self.in_ticks(source.max_gap or 0),
             self.ticks(START + _MARGIN_KEYS),
             self.ticks(END - _MARGIN_KEYS),
             strays_recur=self.by_time,

@@ -11,6 +11,7 @@ from daqmill.data.batch import Collection, Table
 from daqmill.data.fragments import Fragments
 from daqmill.rows import FRAGMENT, PHYSICS, Rows
 from daqmill.sources.source import Source
+from daqmill.units import MAX_TIME_PICOSECONDS
 
 FRAGMENT_FIELDS = ["source", "id", "status", "words"]
 
@@ -38,9 +39,11 @@ class ReadySource(Source):
             self.model_fields_set & {"offset", "origin", "tick", "bits", "collection"}
         ):
             raise ValueError(f"format {self.format} gives whole events as they are; remove {key!r}")
-        # No step between two keys is long enough to make one of them suspect.
-        self.default(disorder="2400 h" if self._by == "time" else 2**62)
         return self
+
+    def set_defaults(self) -> None:
+        # The keys were checked when the events were built, so no step between two is suspect.
+        self.default(disorder=MAX_TIME_PICOSECONDS if self.by_time else 2**62)
 
 
 def ready_table(blocks: Sequence[Rows]) -> Table:

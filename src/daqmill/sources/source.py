@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeAlias
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PrivateAttr,
     ValidationInfo,
@@ -21,13 +22,26 @@ from daqmill.data.kernel import Bool
 from daqmill.data.metadata import TableMetadata
 from daqmill.rows import Kind, Rows
 from daqmill.section import AnyCase, Name, Section
-from daqmill.sources.clocks import Origin, earliest_origin, picoseconds_between
+from daqmill.sources.clocks import Origin, picoseconds_between
 from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 
 # What a connection may hold: Linux gives each of its two ends a buffer of up to 16 MiB.
 STREAM_BACKLOG_BYTES = 32 << 20
 # Taken once, so that setting the system's clock moves nothing.
 _BOOTED = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _key_difference(value: Any, info: ValidationInfo) -> Any:
+    if (info.context or {})["by"] == "time" and value != 0:
+        return picoseconds(value)
+    if isinstance(value, str):
+        raise ValueError(f"{value!r} must be an integer when building by number")
+    return value
+
+
+# The user writes a time when building by time, and an integer when building by number. It is held
+# in the unit of the keys: picoseconds, or trigger numbers.
+KeyDifference: TypeAlias = Annotated[int, BeforeValidator(_key_difference)]
 
 
 @dataclass(frozen=True)
@@ -83,16 +97,16 @@ class Source(Section):
     """By number: a level1 source defines which events exist; an optional one may skip triggers."""
     tick: Tick = Fraction(1)
     """By time: the unit of the raw time stamp, or the clock's rate, unless the format knows it."""
-    offset: int | str = 0
+    offset: KeyDifference = 0
     """Added to every key: a time, or an integer when building by number."""
     origin: Origin | None = None
     """By time: the date and time at which the counter was zero, or "shared" with the others."""
     bits: Annotated[int, Field(ge=2, le=64)] = 64
     """Where the counter wraps, unless the format knows it."""
-    disorder: int | str | None = None
+    disorder: KeyDifference | None = None
     """How far out of order rows may be: a time, or an integer when building by number. By default,
     half the `buffer` for a file, and 1 s for a live source."""
-    max_gap: int | str | None = None
+    max_gap: KeyDifference | None = None
     """The longest time or range of numbers without a row. A longer step is taken for a reset. By
     default, half the range of a counter that wraps."""
     collection: Name | None = None
@@ -111,29 +125,28 @@ class Source(Section):
 
     _directory: Path = PrivateAttr()
     _by: str = PrivateAttr()
-    _run_origin: datetime | None = PrivateAttr()
-    _given_offset: int | str = PrivateAttr()
+    _run_origin: datetime | None = PrivateAttr(None)
+    _defaults: dict[str, Any] | None = PrivateAttr(None)  # a dict only within `set_defaults`
 
     def model_post_init(self, context: Any) -> None:
         self._directory, self._by = context["directory"], context["by"]
-        self._given_offset = self.offset
-        self.set_defaults()
-        self._run_origin = earliest_origin(context.get("given", {})) if self.zero else None
 
-    @field_validator("offset", "disorder", "max_gap")
+    @model_validator(mode="after")
+    def _with_defaults_of_the_format(self) -> Self:
+        """This validator comes first, so all others see the completed table."""
+        defaults: dict[str, Any] = {}
+        draft = self.model_copy()
+        draft._defaults = defaults
+        draft.set_defaults()
+        left_out = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={key: defaults[key] for key in left_out})
+
+    @field_validator("disorder", "max_gap")
     @classmethod
-    def _in_keys(cls, value: int | str | None, info: ValidationInfo) -> int | str | None:
-        if value is None or value == 0:
-            return value
-        if (info.context or {})["by"] == "time":
-            keys = picoseconds(value)
-        elif isinstance(value, str):
-            raise ValueError(f"{value!r} must be an integer when building by number")
-        else:
-            keys = value
-        if keys < 0 and info.field_name != "offset":
+    def _not_negative(cls, keys: int | None) -> int | None:
+        if keys is not None and keys < 0:
             raise ValueError("must not be negative")
-        return value
+        return keys
 
     @field_validator("tick")
     @classmethod
@@ -151,7 +164,7 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _gap_is_within_a_wrap(self) -> Self:
-        if self.max_gap and in_keys(self.max_gap) + in_keys(self.disorder or 0) >= self.wrap_keys:
+        if self.max_gap and self.max_gap + (self.disorder or 0) >= self.wrap_keys:
             raise ValueError(
                 "max_gap and disorder together must be below the counter's range of "
                 f"{self.wrap_text}, since it cannot show a longer gap"
@@ -159,28 +172,32 @@ class Source(Section):
         return self
 
     @model_validator(mode="after")
-    def _count_from_the_origin_of_the_run(self) -> Self:
-        """From here on, `offset` includes the distance between the two origins."""
-        if self.origin and self._by != "time":
+    def _origin_needs_time(self) -> Self:
+        if self.origin and not self.by_time:
             raise ValueError("origin applies only when building by time")
-        if self.zero and self._run_origin:
-            shift = picoseconds_between(self._run_origin, self.zero)
-            shift += round(self.ticks_removed * self.tick) + in_keys(self._given_offset)
-            if abs(shift) > 100 * 86400 * SECOND:
-                raise ValueError("origin lies more than 100 days after that of another source")
-            self.__dict__["offset"] = time_text(shift)  # the model is frozen
         return self
 
-    @field_serializer("offset")
-    def _as_given(self, offset: int | str) -> int | str:
-        return self._given_offset if self.zero else offset
+    @field_serializer("offset", "disorder", "max_gap")
+    def _with_unit(self, keys: int | None) -> int | str | None:
+        return time_text(keys) if keys and self.by_time else keys
 
     def set_defaults(self) -> None:
-        """A format whose defaults depend on other keys or the build mode calls `default` here."""
+        """A format whose defaults depend on other keys or the build mode calls `default` here.
+
+        Each key has been validated by then, but the keys have not been checked against each other.
+        """
 
     def default(self, **values: Any) -> None:
-        """Set the keys that the user left out."""
-        self.__dict__.update({k: v for k, v in values.items() if k not in self.model_fields_set})
+        """Give values for keys that the user may have left out, in the units they are held in."""
+        if self._defaults is None:
+            raise TypeError("a format may call `default` only from its `set_defaults`")
+        self._defaults.update(values)
+
+    def with_run_origin(self, origin: datetime) -> Self:
+        """A copy whose keys count from `origin`, the earliest `origin` of the run's sources."""
+        copy = self.model_copy()
+        copy._run_origin = origin
+        return copy
 
     @property
     def by_time(self) -> bool:
@@ -199,9 +216,12 @@ class Source(Section):
         return f"{float(wrap / SECOND):.4g} s" if self.by_time else f"{int(wrap):,}"
 
     @property
-    def given_offset(self) -> int | str:
-        """`offset` without the shift to the run's origin."""
-        return self._given_offset
+    def total_offset(self) -> int:
+        """What is added to each key: `offset`, plus the time from the run's origin to its own."""
+        if not (self.zero and self._run_origin):
+            return self.offset
+        after_origin = picoseconds_between(self._run_origin, self.zero)
+        return self.offset + after_origin + round(self.ticks_removed * self.tick)
 
     @property
     def live(self) -> bool:
@@ -282,11 +302,6 @@ class Source(Section):
     @abstractmethod
     def open(self, position: Any = None) -> Reader:
         """A reader at the start, or at the `position` of an earlier chunk."""
-
-
-def in_keys(value: int | str) -> int:
-    """A source's `offset`, `disorder` or `max_gap` as a difference of keys."""
-    return picoseconds(value) if isinstance(value, str) else value
 
 
 def source_of(section: type[Source], format: str, path: Path, by: str) -> Source:

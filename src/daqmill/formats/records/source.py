@@ -44,6 +44,12 @@ class RecordsSource(EncodedSource):
     takes_datagrams: ClassVar[bool] = True
     keys_stand_alone: ClassVar[bool] = True
 
+    def set_defaults(self) -> None:
+        key = self._by
+        layout = self._header if key in self._header.names else self._record
+        if key in layout.names and layout.kind(key) == "u" and not self.epoch:
+            self.default(bits=max(layout.width(key), 2))
+
     @model_validator(mode="after")
     def _has_key(self) -> Self:
         key, record, header = self._by, self._record, self._header
@@ -56,8 +62,6 @@ class RecordsSource(EncodedSource):
             raise ValueError("fields: a record needs at least one")
         if "source" in (*record.names, *header.names):
             raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
-        if layout.kind(key) == "u" and not self.epoch:
-            self.default(bits=max(layout.width(key), 2))
         return self
 
     @model_validator(mode="after")

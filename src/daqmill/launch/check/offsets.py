@@ -10,7 +10,6 @@ from daqmill.data.kernel import I64
 from daqmill.modules.readers import open_source
 from daqmill.sources.confirm import BREAK, Confirm
 from daqmill.sources.counter import Counter
-from daqmill.sources.source import in_keys
 
 _ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
 # Hits are compared with so many of the other source's, before and after; the further, the fewer.
@@ -24,14 +23,14 @@ def offset_advice(config: Config) -> list[str]:
     (reference, first), *others = _samples(config).items()
     lines = []
     for name, keys in others:
-        offset = config.sources[name].given_offset
+        offset = config.sources[name].offset
         if not len(keys) or not len(first):
             lines.append(f"{name}: no data from {reference if len(keys) else name}")
         elif config.build.by == "number":
             apart = int(keys[0] - first[0])
             lines.append(
                 f"{name}: starts at {keys[0]}, and {reference} at {first[0]}; if that is the same "
-                f"event, set sources.{name}.offset = {in_keys(offset) - apart}"
+                f"event, set sources.{name}.offset = {offset - apart}"
             )
         elif (found := peak(first, keys)) is None:
             lines.append(
@@ -40,7 +39,7 @@ def offset_advice(config: Config) -> list[str]:
             )
         else:
             centre, spread, pairs = found
-            better = (in_keys(offset) - centre) / 1000
+            better = (offset - centre) / 1000
             lines.append(
                 f"{name} - {reference}: peak at {centre / 1000:.1f} ns, +-{spread / 1000:.1f} ns, "
                 f'from {pairs:,} pairs; set sources.{name}.offset = "{better:.1f} ns"'

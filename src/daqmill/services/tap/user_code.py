@@ -2,11 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from daqmill.components.model.user_files import imported_from
 from daqmill.config.schema import Config
@@ -17,7 +15,7 @@ NAME = "code"
 
 def keep_code(config: Config, directory: Path) -> None:
     """The files and modules that `use` names, and what those files import from beside them."""
-    homes = {use.rpartition(":")[0] for use in _uses(config.given)} - {"", "__main__"}
+    homes = {use.rpartition(":")[0] for use in config.uses} - {"", "__main__"}
     files = {
         (config.directory / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")
     }
@@ -42,10 +40,3 @@ def keep_code(config: Config, directory: Path) -> None:
 def _agrees(place: Path, texts: dict[Path, bytes]) -> bool:
     kept = [target for target in texts if (place / target).exists()]
     return all((place / target).read_bytes() == texts[target] for target in kept)
-
-
-def _uses(tables: Any) -> Iterator[str]:
-    for key, value in tables.items() if isinstance(tables, dict) else ():
-        if str(key).lower() == "use" and isinstance(value, str):
-            yield value
-        yield from _uses(value)
