@@ -22,7 +22,7 @@ from daqmill.wire.payloads import SliceContents
 from tests.simulation.scripted import configure
 
 
-def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch):
+def test_a_new_epoch_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch):
     def full(_):
         monkeypatch.undo()
         raise OSError(28, "No space left on device")
@@ -36,7 +36,7 @@ def test_a_fence_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypatch)
     monkeypatch.setattr(set_aside.SetAsideSink, "sync", full)
     with pytest.raises(RunError, match="No space"):
         committer.commit([prepared], {"outputs/events.0": "not committed"})
-    epoch, states, _ = committer.fence()
+    epoch, states, _ = committer.begin_epoch()
     committer.close()
     assert (epoch, states) == (1, {})
     assert last_record(run_directory(tmp_path, 1)) == before | {"epoch": 1}

@@ -117,8 +117,10 @@ def reuse_memory_that_is_still_read(monkeypatch):
 
 
 def trust_a_writer_that_has_died(monkeypatch):
-    fence = CommitCoordinator._fence
-    monkeypatch.setattr(CommitCoordinator, "_fence", lambda self: self._fences or fence(self))
+    begin = CommitCoordinator._begin_epoch
+    monkeypatch.setattr(
+        CommitCoordinator, "_begin_epoch", lambda self: self._epochs_begun or begin(self)
+    )
 
 
 def stop_without_reading_what_waits(monkeypatch):

@@ -68,9 +68,9 @@ class Plan:
         return sinks
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
-        """Open the processors and histograms; and the outputs, unless writers have them."""
+        """Open the processors and histograms."""
         config = self.graph.config
-        sinks = {} if config.writers else self.outputs(run, states)
+        sinks: dict[str, Sink] = {}
         for node in self.graph.nodes:
             if node.kind == "processor":
                 key = f"processors/{node.name}"

@@ -1,4 +1,4 @@
-"""The tap's commit log: what it says is on disk, and nothing else is."""
+"""The journal: the log of a run's commits. Only what it records counts as written."""
 
 import json
 from contextlib import closing
@@ -8,13 +8,18 @@ from typing import Any
 import xxhash
 
 from daqmill.disk.directories import lock
-from daqmill.disk.durable import GrowingFile, write_whole
+from daqmill.disk.durable import GrowingFile, lost_file_error, write_whole
 from daqmill.errors import RunError, refuse_newer
 from daqmill.rows import END
 
 VERSION = 2
 NAME = "journal.jsonl"
+# The entries of the summary that do not change are stored once, beside the journal.
+SETUP_NAME = "setup.json"
+# Only the last record is needed. The others are dropped at this size, which is quick to read.
 _COMPACT_BYTES = 1 << 20
+# With many sources a record is long, and the journal is still rewritten only every so many commits.
+_LEAST_RECORDS = 16
 
 
 def _line(payload: bytes, version: int = VERSION) -> bytes:
@@ -23,7 +28,7 @@ def _line(payload: bytes, version: int = VERSION) -> bytes:
 
 
 def _last(path: Path) -> tuple[Any, bytes, int]:
-    """The last whole record, its line, and where that ends."""
+    """The last whole record, its line, and the offset at which that line ends."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -47,6 +52,17 @@ def last_record(directory: Path) -> dict[str, Any] | None:
     return record
 
 
+def committed_summary(directory: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """The whole summary as of a record. A record of version 1 holds the setup itself."""
+    summary: dict[str, Any] = record["summary"]
+    if "configuration" in summary:
+        return summary
+    try:
+        return summary | dict(json.loads((directory / SETUP_NAME).read_bytes()))
+    except FileNotFoundError:
+        raise lost_file_error(directory / SETUP_NAME) from None
+
+
 def reopen_stopped(directory: Path) -> bool:
     """Let a run that was told to stop go on. Returns False if its input has no rest to read."""
     with closing(Journal(directory)) as journal:
@@ -58,14 +74,15 @@ def reopen_stopped(directory: Path) -> bool:
 
 
 class Journal:
-    """The log of a run directory, with one owner at a time. `last` is its last record, or None.
+    """The journal of a run directory, which has one owner at a time.
 
-    Opening waits `patience` seconds for an earlier owner to die, and cuts off a torn tail.
+    `last` is its last record, or None. Opening waits `patience` seconds for an earlier owner to
+    die, and cuts off a record that was only half written.
     """
 
     def __init__(self, directory: Path, patience: float = 5) -> None:
         self._path = directory / NAME
-        # A file of its own, since compaction replaces the journal.
+        # The lock is a file of its own, since compaction replaces the journal.
         self._lock = lock(directory / ".journal.lock", "another tap is writing this run", patience)
         self.last: dict[str, Any] | None
         try:
@@ -77,10 +94,14 @@ class Journal:
             self._lock.close()
             raise
 
+    def describe(self, setup: dict[str, Any]) -> None:
+        """Store the entries of the summary that the records leave out."""
+        write_whole(self._path.with_name(SETUP_NAME), json.dumps(setup, indent=2).encode())
+
     def append(self, record: dict[str, Any]) -> None:
         """Commit `record`: once this returns, it is durable."""
         line = _line(json.dumps(record, separators=(",", ":")).encode())
-        if self._file.size > max(_COMPACT_BYTES, 16 * len(line)):
+        if self._file.size > max(_COMPACT_BYTES, _LEAST_RECORDS * len(line)):
             self._compact()
         self._file.append(line)
         try:

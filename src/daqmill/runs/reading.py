@@ -74,7 +74,9 @@ class Run:
         if not (record or ended):
             raise RunError(f"{directory}: this run has committed nothing yet")
         self._sinks: dict[str, Any] | None = record["sinks"] if record else None
-        self.summary: dict[str, Any] = record["summary"] if record and not ended else self._ended()
+        self.summary: dict[str, Any] = (
+            journal.committed_summary(directory, record) if record and not ended else self._ended()
+        )
 
     def _ended(self) -> Any:
         try:

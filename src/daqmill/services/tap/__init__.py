@@ -1,14 +1,16 @@
-"""The tap: numbers events, writes them in order, and commits. It may lead several that write."""
+"""The tap: the last service of the chain, which writes the events and commits them in order.
+
+It is a coordinator and N writers. A lone writer is part of the same service as the coordinator.
+"""
 
 from daqmill.engine.service import TAP, Service
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import ServiceHost
-from daqmill.services.tap.coordinator import CommitCoordinator
 from daqmill.services.tap.service import Tap
 from daqmill.services.tap.writer import TapWriter
 
 
 def create(context: ServiceContext) -> Service:
-    if context.name != TAP:
-        return ServiceHost(f"{TAP}.{context.name}", context, TapWriter)
-    return ServiceHost(TAP, context, CommitCoordinator if context.config.writers else Tap)
+    if context.name == TAP:
+        return ServiceHost(TAP, context, Tap)
+    return ServiceHost(f"{TAP}.{context.name}", context, TapWriter)

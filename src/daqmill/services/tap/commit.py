@@ -1,4 +1,4 @@
-"""All of the tap's I/O. A commit is: append, fsync, and one record in the journal."""
+"""All of the commit coordinator's I/O. A commit is one synced record in the journal."""
 
 import contextlib
 import json
@@ -29,18 +29,20 @@ from daqmill.services.tap.disk import writing
 from daqmill.services.tap.history import CountHistory
 from daqmill.services.tap.sinks import SinkGroup
 from daqmill.services.tap.status import final_status
-from daqmill.services.tap.summary import RunTotals
+from daqmill.services.tap.summary import RunTotals, run_setup
 from daqmill.services.tap.user_code import keep_code
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
-# Live histograms are renewed so seldom that it takes at most this share of a core.
-_VIEW_SHARE = 0.005
+# Live histograms are renewed so seldom that this takes at most this share of a core.
+_VIEW_CORE_SHARE = 0.005
 _NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": None}
 
 
 @dataclass(frozen=True)
 class PreparedSlice:
+    """A slice with what the coordinator's sinks will write of it."""
+
     slice_: pb.Slice
     contents: SliceContents
     by_sink: dict[str, Any]
@@ -55,6 +57,8 @@ def run_info(context: ServiceContext, run: pb.Run) -> RunInfo:
 
 
 class Committer:
+    """The journal and the summary of a run, and its sinks other than the outputs."""
+
     def __init__(self, context: ServiceContext, run: pb.Run) -> None:
         self._run = run_info(context, run)
         self._config, self._number = context.config, run.number
@@ -66,10 +70,11 @@ class Committer:
         self._journal: Journal | None = None
         self._sinks = SinkGroup()
         self._key, self._status = START, ""
-        self._summary: dict[str, Any] = {}
+        self._summary: dict[str, Any] = {}  # without the setup
+        self._setup = run_setup(context.config)
 
-    def open(self) -> tuple[pb.Committed, dict[str, int]]:
-        """Go back to the last commit. Also returns the events so far, by level."""
+    def open(self) -> pb.Committed:
+        """Go back to the last commit."""
         with writing(self._run.directory):
             self._run.directory.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.directory)
@@ -90,11 +95,12 @@ class Committer:
                 self._run, last["sinks"].get(set_aside.SINK)
             )
             self._sinks.update(self._plan.sinks(self._run, last["sinks"]))
-            self._record({})
-        return self._committed(), self._totals.counts.built_by_level()
+            self._journal.describe(self._setup)
+            self._append({}, over=False)
+        return self._committed()
 
-    def fence(self) -> tuple[int, dict[str, Any], dict[str, int]]:
-        """A new epoch for the writers, their committed states, and the events so far.
+    def begin_epoch(self) -> tuple[int, dict[str, Any], dict[str, int]]:
+        """Returns the new epoch, the writers' committed states, and the events so far by level.
 
         It repeats the last record, since what is in memory may be half of a commit that failed.
         """
@@ -114,7 +120,7 @@ class Committer:
         )
 
     def commit(self, slices: Sequence[PreparedSlice], states: dict[str, Any]) -> pb.Committed:
-        """`states` are those of the writers after these slices."""
+        """Commit slices that the writers have synced. `states` are those of their files."""
         with writing(self._run.directory):
             for prepared in slices:
                 self._totals.add(prepared.slice_, prepared.contents)
@@ -123,7 +129,7 @@ class Committer:
             # Fragments were copied from their mapped files only now, long after an SEB read them.
             if slices:
                 refuse_modified(self._input_stamps)
-            self._record(states)
+            self._append(states, over=False)
         return self._committed(slices[-1].contents.seconds if slices else 0)
 
     def conclude(self) -> pb.Committed:
@@ -139,15 +145,16 @@ class Committer:
         return self._committed()
 
     def view(self) -> dict[str, Any]:
-        """The run as of the last commit, for status. It may be called beside the other methods."""
+        """The run as of the last commit, for status. This may run beside the other methods."""
         sink = self._sinks.get("histograms")
         due = self._status or time.monotonic() >= self._pictures_due
         if isinstance(sink, histograms.HistogramSink) and due:
             began = time.thread_time()
             self._pictures = self._drawable(sink.counts)
-            self._pictures_due = time.monotonic() + (time.thread_time() - began) / _VIEW_SHARE
+            self._pictures_due = time.monotonic() + (time.thread_time() - began) / _VIEW_CORE_SHARE
+        setup = {key: value for key, value in self._setup.items() if key != "configuration"}
         view = {
-            "summary": {k: v for k, v in self._summary.items() if k != "configuration"},
+            "summary": self._summary and self._summary | setup,
             "history": np.array(self._history.points(), float).ravel(),
             "histograms": self._pictures,
         }
@@ -158,7 +165,7 @@ class Committer:
 
     @property
     def calls(self) -> int:
-        """Those of the processors' `ordered` that have ended. Any thread may ask."""
+        """How many calls of the processors' `ordered` have ended. Any thread may ask."""
         sinks = list(self._sinks.values())
         return sum(sink.calls for sink in sinks if isinstance(sink, ProcessorSink))
 
@@ -192,11 +199,6 @@ class Committer:
         events = self._summary["events"]
         return pb.Committed(key=self._key, seconds=seconds, status=self._status, events=events)
 
-    def _record(self, states: dict[str, Any]) -> None:
-        self._append(states, over=False)
-        if self._key == END and not self._config.writers:
-            self.conclude()
-
     def _append(self, states: dict[str, Any], over: bool) -> dict[str, Any]:
         assert self._journal is not None
         states = self._last["sinks"] | states | self._sinks.sync()
@@ -219,10 +221,12 @@ class Committer:
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         self._summary = summary
-        write_whole(self._summary_file, f"{json.dumps(summary, indent=2)}\n".encode())
+        write_whole(self._summary_file, f"{json.dumps(summary | self._setup, indent=2)}\n".encode())
 
     def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
-        self._write_report_file(self._run.directory, summary, self._history.points(), pictures)
+        self._write_report_file(
+            self._run.directory, summary | self._setup, self._history.points(), pictures
+        )
 
     def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
         if "histograms" not in record["sinks"]:

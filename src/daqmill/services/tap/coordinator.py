@@ -1,92 +1,142 @@
-"""The tap that leads several: it numbers and commits as one alone does, and they write the outputs.
+"""Numbers the events that the writers hold, and commits what they have written, in key order.
 
-An epoch fences the writers. Whenever the lead or a writer starts again, all that is not committed
-is forgotten, and the writers go back to the states in the journal.
+An epoch begins whenever the coordinator or a writer starts again. All that is not committed is
+then forgotten, and the writers cut their files back to the states in the journal.
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from daqmill.engine.service import Outbox
-from daqmill.rows import END
+from daqmill.engine.service import CONTROLLER, Outbox
+from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import taps
-from daqmill.services.tap.commit import PreparedSlice
-from daqmill.services.tap.service import Tap
+from daqmill.services.tap.commit import Committer, PreparedSlice
 from daqmill.wire import messages_pb2 as pb
+from daqmill.wire.payloads import SliceContents
 
 
-class CommitCoordinator(Tap):
+@dataclass
+class _OfferedSlice:
+    """A slice that a writer holds, and that is not committed yet."""
+
+    slice_: pb.Slice
+    contents: SliceContents  # without the events
+    writer: str
+    events_before: dict[str, int] | None = None  # by level; set when the slice is numbered
+    prepared: PreparedSlice | None = None  # for the coordinator's own sinks
+    states: str | None = None  # of the writer's files, if it synced them just after this slice
+
+    @property
+    def next_start(self) -> int:
+        return END if self.slice_.last else self.slice_.end
+
+
+class CommitCoordinator:
+    """The part of the tap that keeps the order of the slices and decides what is committed."""
+
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        super().__init__(context, outbox)
-        self._writers = taps(context.config)[1:]
-        self._most_ahead *= 2 * len(self._writers)
+        self._outbox, self._committer = outbox, Committer(context, outbox.run)
+        addresses = taps(context.config)
+        self._writers = addresses[1:] or addresses
         self._processes: dict[str, str] = {}  # by address, the writers that have been heard
-        self._fences = 0
-        self._fence()
+        self._committed: pb.Committed | None = None  # unknown until the journal is open
+        self._next_start = START  # of the next slice to number
+        self._events_before: Counter[str] = Counter()  # by level, the events before that slice
+        self._epochs_begun = 0
+        self._committing, self._viewing = True, False
+        self._over = self._failing = False
+        outbox.work("commit", self._committer.open, self._on_commit)
+        self._begin_epoch()
 
-    def _fence(self) -> None:
-        self._epoch, self._states, self._step = 0, "", pb.WRITING
-        self._early, self._ahead, self._unwritten = {}, {}, []
-        # By the start of a slice: who has it, the events before it, and the states after it.
-        self._owners: dict[int, str] = {}
-        self._numbered: dict[int, tuple[Any, dict[str, int]]] = {}
-        self._synced: dict[int, str] = {}
-        self._steps: dict[str, pb.Written] = {}
-        self._fences += 1
-        self._outbox.work("write", self._committer.fence, partial(self._fenced, self._fences))
+    @property
+    def waiting(self) -> int:
+        """The number of slices that are offered and not committed."""
+        return len(self._slices)
 
-    def _fenced(self, count: int, found: tuple[int, dict[str, Any], dict[str, int]]) -> None:
-        if count == self._fences and self._committed is not None:
-            self._epoch, self._states = found[0], json.dumps(found[1])
-            self._next, self._built = self._committed.key, Counter(found[2])
-            self._order(self._writers)
+    @property
+    def processor_calls(self) -> int:
+        return self._committer.calls
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
-        sender, offer = envelope.sender, envelope.offer
         if envelope.HasField("written") and not self._over:
-            self._hear(sender, envelope.written)
-        elif not envelope.HasField("offer"):
-            super().receive(envelope, payload)
-        elif offer.epoch == self._epoch and offer.slice.start >= self._next:
-            self._owners.setdefault(offer.slice.start, sender)
-            self._early.setdefault(offer.slice.start, (offer.slice, payload))
-            self._prepare()
+            self._on_written(envelope.sender, envelope.written)
+        elif envelope.HasField("offer"):
+            self._on_offer(envelope.sender, envelope.offer, payload)
+        elif envelope.state.phase == pb.State.FAILED and not self._failing:
+            self._failing = self._over = True
+            fail = partial(self._committer.fail, envelope.state.failure)
+            self._outbox.work("commit", fail, self._on_commit)
 
-    def _hear(self, writer: str, written: pb.Written) -> None:
-        before, self._processes[writer] = self._processes.get(writer), written.process
-        if before is None:
-            self._order([writer])
-        elif before != written.process:
-            self._fence()
-        elif written.epoch == self._epoch > 0:
-            if written.HasField("start") and written.start in self._numbered:
-                self._synced[written.start] = written.states
-            if written.step:
-                self._steps[writer] = max(
-                    written, self._steps.get(writer, written), key=lambda each: each.step
-                )
-            self._write()
+    def beat(self) -> None:
+        if self._committed is not None and not self._viewing:
+            self._send_view(self._committed)
+        self._send_orders(self._writers)
 
-    def _number(self, slice_: pb.Slice, contents: Any) -> None:
-        self._numbered[slice_.start] = (contents, dict(self._built))
-        super()._number(slice_, contents)
-        self._order([self._owners[slice_.start]])
+    def leave(self) -> bool:
+        """Commit no more. Returns whether the last commit has ended."""
+        self._over = True
+        return not self._committing
 
-    def _prepared(self, prepared: PreparedSlice) -> None:
-        if self._numbered.get(prepared.slice_.start, (None,))[0] is prepared.contents:
-            super()._prepared(prepared)
+    def close(self, then: Callable[[Any], None]) -> None:
+        self._over = True
+        self._outbox.work("commit", self._committer.close, then)
 
-    def _write(self) -> None:
-        if self._writing or self._over or not self._epoch or self._committed is None:
+    def _begin_epoch(self) -> None:
+        self._epoch, self._states, self._step = 0, "", pb.WRITING  # 0 until it is in the journal
+        self._slices: dict[int, _OfferedSlice] = {}  # by start
+        self._steps: dict[str, pb.Written] = {}  # how far each writer is with the end of the run
+        self._epochs_begun += 1
+        then = partial(self._on_epoch, self._epochs_begun)
+        self._outbox.work("commit", self._committer.begin_epoch, then)
+
+    def _on_epoch(self, count: int, found: tuple[int, dict[str, Any], dict[str, int]]) -> None:
+        if count == self._epochs_begun and self._committed is not None:
+            self._epoch, states, events = found
+            self._states, self._events_before = json.dumps(states), Counter(events)
+            self._next_start = self._committed.key
+            self._send_orders(self._writers)
+
+    def _on_offer(self, writer: str, offer: pb.Offer, contents: SliceContents) -> None:
+        """The first attempt at a slice that is offered is the one that is written."""
+        if offer.epoch != self._epoch or offer.slice.start < self._next_start or self._over:
             return
-        ready, states = list[PreparedSlice](), dict[str, Any]()
-        while self._unwritten and self._unwritten[0].slice_.start in self._synced:
-            ready.append(self._unwritten.pop(0))
-            states |= json.loads(self._synced[ready[-1].slice_.start])
+        self._slices.setdefault(offer.slice.start, _OfferedSlice(offer.slice, contents, writer))
+        writers = set()
+        while offered := self._slices.get(self._next_start):
+            offered.events_before = before = dict(self._events_before)
+            self._events_before.update(offered.contents.batch.counts.built_by_level())
+            self._next_start = offered.next_start
+            prepare = partial(self._committer.prepare, offered.slice_, offered.contents, before)
+            self._outbox.work("commit", prepare, partial(self._on_prepared, offered))
+            writers.add(offered.writer)
+        self._send_orders(sorted(writers))
+
+    def _on_prepared(self, offered: _OfferedSlice, prepared: PreparedSlice) -> None:
+        offered.prepared = prepared
+        self._commit_what_is_ready()
+
+    def _on_written(self, writer: str, written: pb.Written) -> None:
+        known, self._processes[writer] = self._processes.get(writer), written.process
+        if known is None:
+            self._send_orders([writer])
+        elif known != written.process:
+            self._begin_epoch()
+        elif written.epoch == self._epoch > 0:
+            if written.HasField("start") and written.start in self._slices:
+                self._slices[written.start].states = written.states
+            if written.step > self._steps.get(writer, pb.Written()).step:
+                self._steps[writer] = written
+            self._commit_what_is_ready()
+
+    def _commit_what_is_ready(self) -> None:
+        if self._committing or self._over or not self._epoch or self._committed is None:
+            return
+        ready, states = self._synced_slices(self._committed.key)
         reached = [each for each in self._steps.values() if each.step == self._step]
         if ready:
             self._commit(partial(self._committer.commit, ready, states))
@@ -99,30 +149,56 @@ class CommitCoordinator(Tap):
         else:
             self._commit(self._committer.conclude)
 
-    def _commit(self, call: Any, step: "pb.Step" = pb.WRITING) -> None:
+    def _synced_slices(self, start: int) -> tuple[list[PreparedSlice], dict[str, Any]]:
+        """The slices from `start` on that are on disk, and the writers' states after them.
+
+        A writer that has several slices in a row reports a state only after the last of them.
+        """
+        ready, states = list[PreparedSlice](), dict[str, Any]()
+        in_a_row, writer = list[PreparedSlice](), ""
+        while (offered := self._slices.get(start)) and offered.prepared:
+            if in_a_row and offered.writer != writer:
+                break
+            in_a_row.append(offered.prepared)
+            start, writer = offered.next_start, offered.writer
+            if offered.states is not None:
+                ready, in_a_row = ready + in_a_row, []
+                states |= json.loads(offered.states)
+        return ready, states
+
+    def _commit(self, call: Callable[[], pb.Committed], next_step: "pb.Step" = pb.WRITING) -> None:
         epoch = self._epoch
 
         def done(committed: pb.Committed) -> None:
             if epoch == self._epoch:
-                self._step = max(self._step, step)
-            self._written(committed)
+                self._step = max(self._step, next_step)
+            self._on_commit(committed)
 
-        self._writing = True
-        self._outbox.work("write", call, done)
+        self._committing = True
+        self._outbox.work("commit", call, done)
 
-    def _written(self, committed: pb.Committed) -> None:
-        writers = {writer for start, writer in self._owners.items() if start < committed.key}
-        for by_start in (self._owners, self._numbered, self._synced):
-            for start in [start for start in by_start if start < committed.key]:
-                del by_start[start]
-        super()._written(committed)
-        self._order(self._writers if committed.key == END else sorted(writers))
+    def _on_commit(self, committed: pb.Committed) -> None:
+        self._committing, self._committed = False, committed
+        done = [self._slices.pop(start) for start in list(self._slices) if start < committed.key]
+        if committed.status:
+            self._send_view(committed)
+        else:
+            self._outbox.send(CONTROLLER, committed=committed)
+        writers = sorted({offered.writer for offered in done})
+        self._send_orders(self._writers if committed.key == END else writers)
+        self._commit_what_is_ready()
 
-    def beat(self) -> None:
-        super().beat()
-        self._order(self._writers)
+    def _send_view(self, committed: pb.Committed) -> None:
+        """Send a commit with a view of the run that is no older than it, as it may be the last."""
 
-    def _order(self, writers: Iterable[str]) -> None:
+        def viewed(view: dict[str, Any]) -> None:
+            self._viewing = False
+            self._outbox.send(CONTROLLER, view, committed=committed)
+
+        self._viewing = True
+        self._outbox.work("view", self._committer.view, viewed)
+
+    def _send_orders(self, writers: Iterable[str]) -> None:
         if not self._epoch or self._over or self._committed is None:
             return
         if self._committed.key == END:
@@ -133,14 +209,10 @@ class CommitCoordinator(Tap):
                 epoch=self._epoch,
                 states=self._states,
                 committed=self._committed.key,
-                known=self._owners,
+                known=self._slices,
                 step=self._step,
             )
-            for start, (_, built) in self._numbered.items():
-                if self._owners[start] == writer:
-                    orders.slices.add(start=start, built=built)
+            for start, offered in self._slices.items():
+                if offered.writer == writer and offered.events_before is not None:
+                    orders.slices.add(start=start, built=offered.events_before)
             self._outbox.send(writer, orders=orders)
-
-    def holds(self) -> Iterable[int]:
-        """The writers do."""
-        return ()

@@ -1,7 +1,6 @@
 """The counts of a run, added up slice by slice, and the summary that they give."""
 
 import time
-from functools import cache
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
@@ -32,10 +31,14 @@ def _gist(detail: str) -> str:
     return next(lines, "")[:200]
 
 
-@cache
-def _versions() -> dict[str, str]:
+def run_setup(config: Config) -> dict[str, Any]:
+    """The entries of the summary that do not change during a run."""
     packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
-    return {"python": python_version()} | {name: version(name) for name in packages}
+    return {
+        "configuration": config.model_dump(mode="json"),
+        "folder": str(config.directory),
+        "versions": {"python": python_version()} | {name: version(name) for name in packages},
+    }
 
 
 class RunTotals:
@@ -49,7 +52,6 @@ class RunTotals:
     ) -> None:
         saved = saved or {"counts": {}, "reports": {}, "streaks": {}, "errors": {}}
         self._config, self._number, self._started = config, number, started
-        self._configuration = config.model_dump(mode="json")
         self._limits = terms or Terms()
         self._terms = MessageToDict(self._limits)
         origin = utc_origin(config)
@@ -143,8 +145,7 @@ class RunTotals:
         } | tree
         summary["reasons"] = list(reasons(summary, config, self._errors))
         summary["warnings"] = [*summary["reasons"], *warnings_of(summary, config)]
-        about = {"configuration": self._configuration, "folder": str(config.directory)}
-        return summary | about | {"versions": _versions()}
+        return summary
 
     def _tree(self) -> dict[str, Any]:
         counts = (

@@ -1,8 +1,9 @@
-"""One of several taps: it writes the slices that reach it, when and as their lead says."""
+"""Encodes the slices that reach it and appends them to its files, as the coordinator orders."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from daqmill.engine.service import TAP, Outbox, ignore
@@ -13,126 +14,168 @@ from daqmill.services.tap.writer_files import WriterFiles
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
-_PREPARED_AHEAD = 2
+_CORES = 1
+
+
+@dataclass
+class _HeldSlice:
+    """A slice that a writer keeps until it is committed, in case it has to be written again."""
+
+    slice_: pb.Slice
+    contents: SliceContents
+    events_before: dict[str, int] | None = None  # by level; set once it is to be written here
+    encoding: bool = False  # its encoding has begun
+    encoded: dict[str, Any] | None = None  # by output, until it is appended
+    appended: bool = False
 
 
 class TapWriter(RunHandler):
-    """It has at most one slice written and not committed, so each of its states can be the last."""
+    """The part of the tap that writes one series of files for each output.
+
+    It syncs its files and reports their state, and goes on appending while that state is
+    committed. The coordinator can commit only a state that lies at the end of slices without a
+    gap, so the writer syncs before it appends a slice that does not follow the one before.
+    """
 
     pool = TAP
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        self._outbox, self._files, self._process = (
-            outbox,
-            WriterFiles(context, outbox.run),
-            context.replica,
-        )
-        self._held: dict[
-            int, tuple[pb.Slice, SliceContents]
-        ] = {}  # by start, until they are committed
+        self._outbox, self._process = outbox, context.replica
+        self._files = WriterFiles(context, outbox.run)
+        self._encoding_lanes = cycle(f"encode {number}" for number in range(_CORES))
+        # Enough to keep every core encoding, while it bounds the memory that encoded slices take.
+        self._most_bytes_ahead = _CORES * context.config.slice_size
+        self._slices: dict[int, _HeldSlice] = {}  # by start
         self._committed, self._over = START, False
-        self._begin(0)
-
-    def _begin(self, epoch: int) -> None:
-        self._written = pb.Written(process=self._process, epoch=epoch)
-        self._known: set[int] = set()  # the slices that the lead has heard of
-        self._built: dict[int, dict[str, int]] = {}  # those to write, with the events before each
-        self._prepared: dict[int, dict[str, Any] | None] = {}
-        self._wanted, self._open, self._busy = pb.WRITING, False, False
+        self._begin_epoch(0)
+        self.beat()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         if envelope.HasField("batch") and envelope.batch.slice.start >= self._committed:
-            self._held.setdefault(envelope.batch.slice.start, (envelope.batch.slice, payload))
-            self._offer([envelope.batch.slice.start])
+            slice_ = envelope.batch.slice
+            self._slices.setdefault(slice_.start, _HeldSlice(slice_, payload))
+            self._offer([slice_.start])
         elif envelope.HasField("orders") and envelope.orders.process == self._process:
-            self._obey(envelope.orders)
+            self._on_orders(envelope.orders)
         elif envelope.state.phase == pb.State.FAILED and not self._over:
             self.close(ignore)
-
-    def _obey(self, orders: pb.Orders) -> None:
-        if orders.epoch < self._written.epoch or self._over:
-            return
-        self._committed = max(self._committed, orders.committed)
-        self._held = {at: held for at, held in self._held.items() if at >= self._committed}
-        if orders.epoch > self._written.epoch:
-            self._begin(orders.epoch)
-            self._work("write", partial(self._files.open, orders.states), self._opened)
-            self._offer(self._held)
-        self._known = set(orders.known)
-        self._built |= {slice_.start: dict(slice_.built) for slice_ in orders.slices}
-        self._built = {at: built for at, built in self._built.items() if at >= self._committed}
-        self._wanted = max(self._wanted, orders.step)
-        self._go_on()
-
-    def _offer(self, starts: Iterable[int]) -> None:
-        for start in starts if self._written.epoch else ():
-            slice_, contents = self._held[start]
-            offer = pb.Offer(slice=slice_, epoch=self._written.epoch)
-            self._outbox.send(TAP, _for_the_lead(contents), offer=offer)
-
-    def _work(self, lane: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        written = self._written
-
-        def done(result: Any) -> None:
-            if self._written is written:  # else a new epoch has begun
-                then(result)
-                self._go_on()
-
-        self._outbox.work(lane, call, done)
-
-    def _opened(self, _: None) -> None:
-        self._open = True
-
-    def _go_on(self) -> None:
-        if not self._open or self._over:
-            return
-        written, starts = self._written, sorted(self._built)
-        uncommitted = written.HasField("start") and written.start >= self._committed
-        starts = starts[uncommitted:]
-        for start in starts[:_PREPARED_AHEAD]:
-            if start not in self._prepared:
-                self._prepared[start], batch = None, self._held[start][1].batch
-                prepare = partial(self._files.prepare, batch, self._built[start])
-                self._work("prepare", prepare, partial(self._prepared.__setitem__, start))
-        if self._busy or uncommitted:
-            return
-        if written.HasField("start"):
-            written.ClearField("start")
-            self._work("write", self._files.settle, ignore)
-        if starts and (prepared := self._prepared[starts[0]]) is not None:
-            self._step(partial(self._files.write, prepared), start=starts[0])
-        elif self._wanted > written.step:
-            call = self._files.finish if written.step == pb.WRITING else self._files.settle
-            self._step(call, step=written.step + 1)
-
-    def _step(self, call: Callable[[], str | None], **news: Any) -> None:
-        def done(states: str | None) -> None:
-            self._busy = False
-            self._prepared.pop(news.get("start", START), None)
-            self._written.MergeFrom(pb.Written(states=states, **news))
-            self._outbox.send(TAP, written=self._written)
-
-        self._busy = True
-        self._work("write", call, done)
 
     def beat(self) -> None:
         if not self._over:
             self._outbox.send(TAP, written=self._written)
-            self._offer(self._held.keys() - self._known)
+            self._offer(self._slices.keys() - self._known)
 
     def holds(self) -> Iterable[int]:
-        return self._held
+        return self._slices
 
     def measure(self) -> dict[str, float]:
-        return {"slices_waiting": len(self._held)}
+        return {"slices_waiting": len(self._slices)}
 
     def close(self, then: Callable[[Any], None]) -> None:
         self._over = True
         self._outbox.work("write", self._files.close, then)
 
+    def _begin_epoch(self, epoch: int) -> None:
+        self._written = pb.Written(process=self._process, epoch=epoch)
+        self._slices = {at: _HeldSlice(s.slice_, s.contents) for at, s in self._slices.items()}
+        self._known: set[int] = set()  # the slices that the coordinator has heard of
+        self._unsynced: pb.Slice | None = None  # the last slice appended since the last sync
+        self._wanted_step, self._open, self._writing = pb.WRITING, False, False
 
-def _for_the_lead(contents: SliceContents) -> SliceContents:
-    """Without the events, but for what processors have made of them."""
+    def _on_orders(self, orders: pb.Orders) -> None:
+        if orders.epoch < self._written.epoch or self._over:
+            return
+        self._committed = max(self._committed, orders.committed)
+        self._slices = {at: held for at, held in self._slices.items() if at >= self._committed}
+        if orders.epoch > self._written.epoch:
+            self._begin_epoch(orders.epoch)
+            self._work("write", partial(self._files.open, orders.states), self._on_open)
+            self._offer(self._slices)
+        self._known = set(orders.known)
+        for numbered in orders.slices:
+            if held := self._slices.get(numbered.start):
+                held.events_before = dict(numbered.built)
+        self._wanted_step = max(self._wanted_step, orders.step)
+        self._go_on()
+
+    def _offer(self, starts: Iterable[int]) -> None:
+        for start in starts if self._written.epoch else ():
+            held = self._slices[start]
+            offer = pb.Offer(slice=held.slice_, epoch=self._written.epoch)
+            self._outbox.send(TAP, _without_events(held.contents), offer=offer)
+
+    def _work(self, lane: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        written = self._written
+
+        def done(result: Any) -> None:
+            if self._written is written:  # otherwise a new epoch has begun
+                then(result)
+                self._go_on()
+
+        self._outbox.work(lane, call, done)
+
+    def _on_open(self, _: None) -> None:
+        self._open = True
+
+    def _go_on(self) -> None:
+        if not self._open or self._over:
+            return
+        in_order = (self._slices[start] for start in sorted(self._slices))
+        due = [held for held in in_order if held.events_before is not None and not held.appended]
+        bytes_ahead = 0
+        for held in due:
+            if bytes_ahead < self._most_bytes_ahead and not held.encoding:
+                self._encode(held)
+            bytes_ahead += held.slice_.size
+        if not self._writing:
+            self._write(due)
+
+    def _encode(self, held: _HeldSlice) -> None:
+        def done(encoded: dict[str, Any]) -> None:
+            held.encoded = encoded
+
+        held.encoding = True
+        encode = partial(self._files.encode, held.contents.batch, held.events_before or {})
+        self._work(next(self._encoding_lanes), encode, done)
+
+    def _write(self, due: list[_HeldSlice]) -> None:
+        """Start the next step on the files, if there is one."""
+        written = self._written
+        if written.HasField("start") and written.start < self._committed:
+            written.ClearField("start")
+            self._work("write", self._files.settle, ignore)
+        encoded = []
+        for held in due:
+            follows = self._unsynced is None or self._unsynced.end == held.slice_.start
+            if held.encoded is None or not follows:
+                break
+            encoded.append(held.encoded)
+            held.encoded, held.appended, self._unsynced = None, True, held.slice_
+        if written.HasField("start"):  # the last state is not committed yet
+            if encoded:
+                self._run_step(partial(self._files.append, encoded))
+        elif self._unsynced is not None:
+            start, self._unsynced = self._unsynced.start, None
+            self._run_step(partial(self._files.append_and_sync, encoded), start=start)
+        elif self._wanted_step > written.step:
+            call = self._files.finish if written.step == pb.WRITING else self._files.settle
+            self._run_step(call, step=written.step + 1)
+
+    def _run_step(self, call: Callable[[], str | None], **news: Any) -> None:
+        """Once `call` is done, report any `news` with the states that it returns."""
+
+        def done(states: str | None) -> None:
+            self._writing = False
+            if news:
+                self._written.MergeFrom(pb.Written(states=states, **news))
+                self._outbox.send(TAP, written=self._written)
+
+        self._writing = True
+        self._work("write", call, done)
+
+
+def _without_events(contents: SliceContents) -> SliceContents:
+    """What the coordinator needs of a slice: its counts, and what processors have made of it."""
     tables = {}
     for level, table in contents.batch.tables.items():
         made = {name: c for name, c in table.collections.items() if name.startswith("processors/")}
