@@ -158,7 +158,7 @@ def test_white_rabbit_stamps_make_hits(tmp_path, layout):
         (900, 3, 1, second),
     ]
     assert [piece.raw for piece in damage(read)] == [packed(unstamped)]
-    assert (reader.tick, reader.offset, reader.bits) == (1000, "0 s", 64)
+    assert (reader.tick, reader.total_offset, reader.bits) == (1000, 0, 64)
 
 
 @pytest.mark.parametrize("more", [{}, {"origin": "2020-01-01"}])
