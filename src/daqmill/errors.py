@@ -7,21 +7,23 @@ from pathlib import Path
 
 
 class _Foreseen(Exception):
+    """An error whose message says all that the user needs to know."""
+
     def _render_traceback_(self) -> list[str]:
-        """IPython and Jupyter show this in place of a traceback."""
+        """IPython and Jupyter show these lines in place of a traceback."""
         return [f"{type(self).__name__}: {self}"]
 
 
 class ConfigError(_Foreseen):
-    """The configuration, or something that it names, is wrong. Exit status 2."""
+    """The configuration, or something that it names, is wrong. The exit status is 2."""
 
 
 class RunError(_Foreseen):
-    """The run cannot go on, and trying again would not help. Exit status 1."""
+    """The run cannot go on, and trying again would not help. The exit status is 1."""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest valid one, or else all."""
+    """The end of a message about an unknown name. It offers the nearest valid name, or all."""
     names = sorted(valid)
     if nearest := get_close_matches(name.lower(), names, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -29,12 +31,16 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Its type and its message, if it has one."""
+    """The type of an error and its message, on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
 
 
 def user_traceback(error: BaseException) -> str:
-    """From the user's code down. A ValueError that none of it led to says all by its message."""
+    """The traceback from the user's code downwards, without daqmill's frames above it.
+
+    An error that did not pass through the user's code keeps its whole traceback, unless it is a
+    ValueError, whose message is enough.
+    """
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("daqmill."):
         frames = frames.tb_next
@@ -44,7 +50,7 @@ def user_traceback(error: BaseException) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """Why a run failed. Only an error that nobody foresaw gets a traceback."""
+    """The text that says why a run failed. Only an unforeseen error gets a traceback."""
     if isinstance(error, _Foreseen):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -53,6 +59,7 @@ def explain(error: BaseException) -> str:
 
 
 def refuse_newer(path: Path | str, version: int, known: int) -> None:
+    """Raise RunError if a stored file has a later format version than the `known` one."""
     if version > known:
         raise RunError(
             f"{path}: format version {version} is newer than this daqmill's {known}; "
@@ -61,4 +68,5 @@ def refuse_newer(path: Path | str, version: int, known: int) -> None:
 
 
 def first_line(error: Exception) -> str:
+    """The first line of an error's message, or its type if it has no message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,4 +1,4 @@
-"""Services, formats and components are found through entry points, daqmill's own included."""
+"""The look-up of services, formats and components by entry point, daqmill's own included."""
 
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
@@ -9,6 +9,7 @@ from daqmill.errors import one_line, suggest
 
 @cache
 def installed(group: str) -> EntryPoints:
+    """The entry points in `daqmill.<group>`."""
     return entry_points(group=f"daqmill.{group}")
 
 
@@ -22,7 +23,7 @@ def load(group: str, name: str) -> Any:
         raise ValueError(f"{name!r} is unknown; {suggest(name, points.names)}")
     try:
         return points[name].load()
-    except KeyboardInterrupt:  # formats are imported while Ctrl-C still raises this
+    except KeyboardInterrupt:  # Ctrl-C during an import is no fault of the plug-in.
         raise
     except BaseException as error:
         raise ValueError(f"{name!r} cannot be imported: {one_line(error)}") from error

@@ -1,4 +1,4 @@
-"""What a source yields: rows, each with an int64 key."""
+"""The rows that a source yields, which are hits or fragments, each with an int64 key."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 START = -9 * 10**18
 END = 9 * 10**18
 
+# No front end sends a larger fragment, so a decoder takes a larger length for damage.
 MAX_FRAGMENT_BYTES = 64 << 20
 
 
 class Kind(IntEnum):
-    """What an event is. Events of one key come in this order."""
+    """The kind of an event. Events that share a key come in this order."""
 
     BEGIN_OF_RUN = 0
     SPILL_ON = 1
@@ -29,25 +30,26 @@ class Kind(IntEnum):
 
     @property
     def label(self) -> str:
+        """The kind as users write it, such as `slow control`."""
         return self.name.lower().replace("_", " ")
 
 
 PHYSICS = int(Kind.PHYSICS)
 
-# Bits of a fragment row's `mark`.
-FOLLOWS = 1  # read out together with the row before it, so its key is no repeat
-EMPTY = 2  # stands for a readout without any fragment, and becomes none
+# These are the bits of a fragment row's `mark`.
+FOLLOWS = 1  # The row was read out with the row before it, so its key is not a repeat.
+EMPTY = 2  # The row stands for a readout without any fragment, and gives the event no fragment.
 
 FRAGMENT = np.dtype(
     [
-        ("start", "u4"),  # `size` words from `start`: the fragment as its format frames it
+        ("start", "u4"),  # The fragment with its framing is the `size` words from `start`.
         ("size", "u4"),
         ("id", "u4"),
         ("status", "u4"),
-        ("tag", "u4"),  # must agree within a format; bits 0-15 are the format's trigger type
-        ("head", "u2"),  # words of framing before the payload
-        ("tail", "u2"),  # and after it
-        ("block", "u4"),  # set by the ATP, like `source`
+        ("tag", "u4"),  # Sources of one format must agree on it. Bits 0-15 are the trigger type.
+        ("head", "u2"),  # So many words of framing come before the payload,
+        ("tail", "u2"),  # and so many come after it.
+        ("block", "u4"),  # The ATP sets `block` and `source`.
         ("source", "u2"),
         ("kind", "u1"),
         ("mark", "u1"),
@@ -81,6 +83,7 @@ class Rows:
 
     @property
     def triggered(self) -> bool:
+        """Whether the rows are fragments rather than hits."""
         return bool(self.data.dtype == FRAGMENT)
 
     @property

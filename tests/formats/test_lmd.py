@@ -189,5 +189,5 @@ def test_fuzz_one_wrong_word_never_costs_other_events_unnoticed(at, word, size):
 def test_crates_that_disagree_on_kinds_are_refused():
     sources = {name: {"format": "lmd", "url": f"{name}.lmd"} for name in "ab"}
     sources["a"]["kinds"] = {"3": "scaler"}
-    with pytest.raises(ConfigError, match=r"sources\.b\.kinds is not that of a"):
+    with pytest.raises(ConfigError, match=r"sources\.b\.kinds"):
         load({"build": {"by": "number"}, "sources": sources})

@@ -8,13 +8,14 @@ from daqmill.sources.clocks import SHARED, instant_of
 
 
 def run_origin(config: Config) -> datetime | None:
-    """The instant that key 0 stands for, if any source says, in the zone that it says it in."""
+    """The instant that key 0 stands for, in the zone that its source gives. None if unknown."""
     if recording := config.recording:
         return instant_of(recording.origin) if recording.origin else None
     return earliest_origin(config.sources)
 
 
 def utc_origin(config: Config) -> datetime | None:
+    """The run's origin in UTC."""
     origin = run_origin(config)
     return origin and origin.astimezone(UTC)
 
@@ -24,7 +25,7 @@ def check_clocks(config: Config) -> None:
     if config.build.by != "time":
         return
     dated = any(source.zero for source in config.sources.values())
-    clocks: dict[str, str] = {}
+    clocks: dict[str, str] = {}  # for each kind of zero, the first source that counts from it
     for name, source in config.sources.items():
         if source.zero:
             clocks.setdefault("a date", name)

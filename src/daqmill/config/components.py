@@ -1,4 +1,4 @@
-"""The tables that wire components."""
+"""The tables that configure components, histograms, conditions and stages."""
 
 from datetime import datetime
 from fractions import Fraction
@@ -10,117 +10,127 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from daqmill.section import AnyCase, ConfigPath, Listed, Name, Section
 from daqmill.units import SECOND, Duration, Tick, TimeZone
 
+# Each trigger has one bit in an event's 64-bit mask.
 MAX_TRIGGERS = 64
+# The counts of a histogram of this size take 160 MB.
 MAX_BINS = 20_000_000
-# Far longer than sound code takes for one event, and short enough to find a hang in a minute.
+# This is far longer than sound code takes for one event, and short enough to find a hang within a
+# minute.
 TIMEOUT_PICOSECONDS = 10 * SECOND
 
 Select: TypeAlias = str | tuple[str, ...]
-# A time, or an integer when building by number.
+# A range of keys is a time, or an integer when building by number. It is converted when the
+# components are planned, because a replay takes its kind of key from the recorded run.
 Keys: TypeAlias = int | str
 Names: TypeAlias = Annotated[tuple[Name, ...], Listed]
 
 
-def _named(use: Any) -> Any:
+def _refuse_callable(use: Any) -> Any:
     if callable(use):
-        raise ValueError('name it, as "file.py:name" or, in a notebook, "__main__:name"')
+        raise ValueError('give its name, as "file.py:name" or, in a notebook, "__main__:name"')
     return use
 
 
 class Resource(Section):
-    """One object for all events, made once in each worker. Any other key is a parameter."""
+    """A resource is one object for all events, which each worker makes once. Any key that is not
+    listed here is a parameter of its code."""
 
     model_config = ConfigDict(extra="allow")
 
-    use: Annotated[str, BeforeValidator(_named)]
-    """A built-in, `"file.py:name"` or `"package.module:name"`."""
+    use: Annotated[str, BeforeValidator(_refuse_callable)]
+    """The code to run: the name of a built-in, `"file.py:name"` or `"package.module:name"`."""
 
 
 class Component(Resource):
-    """Factories, triggers, unfolders, folders and processors. Any other key is a parameter."""
+    """Factories, triggers, unfolders, folders and processors are components. Any key that is not
+    listed here is a parameter of the component's code."""
 
     inputs: Annotated[dict[str, str] | tuple[str, ...], Listed] = ()
-    """What each argument gets, by name or in order. By default, what is named like it."""
+    """The input that each argument of the code gets, by name or in order. By default, an argument
+    gets the input of the same name."""
     reach: Keys | None = None
-    """How far it sees beyond each event or timeslice: a time, or an integer by number."""
+    """How far the component sees beyond each event or timeslice. It is a time, or an integer when
+    building by number."""
     timeout: Duration = TIMEOUT_PICOSECONDS
-    """How long one event may take."""
+    """How long the component may take for one event."""
 
 
 class Factory(Component):
-    """Makes a collection, which is named like the table."""
+    """A factory makes a collection, which has the name of the factory's table."""
 
     level: Name = "event"
-    """The level whose events it is called on."""
+    """The level whose events the factory is called on."""
     outputs: Names | None = None
-    """Other names for the collections that it makes."""
+    """Other names for the collections that the factory makes."""
     pool: Name | None = None
-    """A pool of mappers of its own, which is started and scaled apart."""
+    """The name of a separate pool of mappers for this factory, which is started and scaled apart
+    from the others."""
 
 
 class Trigger(Component):
-    """An event is accepted if any trigger of its level fires."""
+    """A trigger selects events. An event is accepted if any trigger of its level fires."""
 
     level: Name = "event"
-    """The level whose events it decides on."""
+    """The level whose events the trigger decides on."""
     prescale: Annotated[int, Field(ge=1, lt=2**63)] = 1
-    """Keep one in this many of the events that it fires on."""
+    """The trigger keeps one in this many of the events that it fires on."""
 
 
 class Unfolder(Component):
-    """Splits parents into children."""
+    """An unfolder splits each parent, such as a timeslice, into children, such as events."""
 
     parent: Name = "timeslice"
-    """The level that it splits, or the condition that it joins."""
+    """The level that the unfolder splits, or the condition that it joins."""
     child: Name = "event"
-    """The level that it makes."""
+    """The level that the unfolder makes."""
 
 
 class Folder(Component):
-    """Makes a collection of each parent from its children."""
+    """A folder makes a collection for each parent from that parent's children."""
 
     parent: Name | None = None
-    """The level that gets the result. By default, the one that `child` was unfolded from."""
+    """The level that gets the result. By default, it is the level that `child` was unfolded
+    from."""
     child: Name = "event"
-    """The level that it reads."""
+    """The level that the folder reads."""
     outputs: Names | None = None
-    """Other names for the collections that it makes."""
+    """Other names for the collections that the folder makes."""
     select: Select = "accepted"
-    """The children that it sees: `"accepted"`, `"all"` or trigger names."""
+    """The children that the folder sees: `"accepted"`, `"all"`, or names of triggers."""
 
 
 class Processor(Component):
-    """Sees events in order, and keeps a state."""
+    """A processor sees the events in order, and keeps a state between them."""
 
     level: Name = "event"
-    """The level whose events it sees."""
+    """The level whose events the processor sees."""
     select: Select = "accepted"
-    """The events that it sees: `"accepted"`, `"all"` or trigger names."""
+    """The events that the processor sees: `"accepted"`, `"all"`, or names of triggers."""
 
 
-def _ranges(given: Any) -> Any:
-    return [given] if isinstance(given, list | tuple) and _flat(given) else given
-
-
-def _flat(items: Any) -> bool:
-    return not any(isinstance(item, list | tuple) for item in items)
+def _as_list_of_ranges(given: Any) -> Any:
+    """A single `[low, high]` may stand for a list of one range."""
+    is_list = isinstance(given, list | tuple)
+    return [given] if is_list and not any(isinstance(x, list | tuple) for x in given) else given
 
 
 class Histogram(Section):
-    """Shown live, and saved in the run's `histograms.root`."""
+    """A histogram is shown live, and is saved in the run's `histograms.root`."""
 
     x: str
-    """An input and its field, such as `"hits.energy"`."""
+    """The quantity on the first axis, written as an input and its field, such as
+    `"hits.energy"`."""
     y: str | None = None
-    """The same, for a second axis."""
+    """The quantity on the second axis, if there is one."""
     bins: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Listed] = (100,)
-    """One number, or one for each axis; 20 million bins at most in all."""
-    range: Annotated[tuple[tuple[float, float], ...], BeforeValidator(_ranges)]
-    """`[low, high]`, or one such pair for each axis."""
+    """The number of bins, given once or once for each axis. A histogram may have 20 million bins in
+    all."""
+    range: Annotated[tuple[tuple[float, float], ...], BeforeValidator(_as_list_of_ranges)]
+    """The edges `[low, high]`, given once or once for each axis."""
     level: Name = "event"
-    """The level whose events fill it."""
+    """The level whose events fill the histogram."""
     select: Select = "accepted"
-    """The events that fill it: `"accepted"`, `"all"` or trigger names."""
+    """The events that fill the histogram: `"accepted"`, `"all"`, or names of triggers."""
 
     @property
     def axes(self) -> list[tuple[str, int, float, float]]:
@@ -132,7 +142,7 @@ class Histogram(Section):
         ]
 
     @model_validator(mode="after")
-    def _usable(self) -> Self:
+    def _axes_are_usable(self) -> Self:
         if not {len(self.bins), len(self.range)} <= {1, 1 if self.y is None else 2}:
             raise ValueError("give `bins` and `range` once, or once for each of x and y")
         if not all(low < high and isfinite(high - low) for low, high in self.range):
@@ -143,50 +153,59 @@ class Histogram(Section):
 
 
 class Condition(Section):
-    """A level of intervals, each up to the key of the next. Give `url`, `kind` or `every`."""
+    """A condition divides the run into intervals, each of which lasts until the next one begins.
+    Give exactly one of `url`, `kind` and `every`."""
 
     url: ConfigPath | None = None
-    """A CSV log, with a row for each interval."""
+    """A CSV log that has one row for each interval."""
     kind: (
         Annotated[Literal["begin of run", "spill on", "scaler", "slow control", "other"], AnyCase]
         | None
     ) = None
     """Each event of this kind in the data begins an interval."""
     every: Keys | None = None
-    """A fixed grid, as for subruns: a time, or an integer by number."""
+    """The length of intervals on a fixed grid, as for subruns. It is a time, or an integer when
+    building by number."""
     max_age: Keys | None = None
-    """How long an interval lasts at most: a time, or an integer by number."""
+    """The longest that an interval lasts. It is a time, or an integer when building by number."""
     column: str | None = None
-    """The log's column of keys. By default, the one named like a time or date, or `number`."""
+    """The column of the log that holds the keys. By default, it is the one whose name suggests a
+    time or a date, or the column `number`."""
     tick: Tick = Fraction(SECOND)
-    """The unit of a log's times, where they are numbers, unless its heading gives one."""
+    """The unit of the log's times, if they are numbers and their heading gives no unit."""
     origin: datetime | None = None
-    """What the log's clock showed at key 0. By default, the run's origin, from the sources."""
+    """What the log's clock showed at key 0. By default, it is the run's origin, which the sources
+    give."""
     timezone: TimeZone | None = None
-    """The zone of a log's dates: a name such as `"Europe/Berlin"`, or an offset such as
-    `"+01:00"`. By default, the offset of the origin."""
+    """The zone of the log's dates, as a name such as `"Europe/Berlin"` or an offset such as
+    `"+01:00"`. By default, the dates have the offset of the origin."""
     date_format: str | None = None
-    """How dates are spelt, for `strptime`; needed only where they are ambiguous."""
+    """The format of the log's dates, as Python's `strptime` takes it. It is needed only if the
+    dates are ambiguous."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark; needed only where it is ambiguous."""
+    """The log's decimal mark. It is needed only if the numbers are ambiguous."""
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _intervals_come_from_one_key(self) -> Self:
         if [self.url, self.kind, self.every].count(None) != 2:
             raise ValueError("give one of `url`, `kind` and `every`")
         return self
 
 
 class ListedStage(Section):
-    """An explicit list of stages, in place of the automatic one."""
+    """Each of these tables is one stage. Together they replace the stages that daqmill would plan
+    by itself."""
 
     pool: Name
-    """`"atp"`, `"unfolder"`, `"mapper"`, `"folder"` or a pool of mappers."""
+    """The workers that run the stage: `"atp"`, `"unfolder"`, `"mapper"`, `"folder"`, or the name of
+    a pool of mappers."""
     run: Names
-    """Components, each after those that it needs."""
+    """The components of the stage. List each one after those that it needs."""
 
 
 class Components(Section):
+    """The part of a configuration that says what is done with the built events."""
+
     factories: dict[Name, Factory] = {}
     triggers: dict[Name, Trigger] = Field({}, max_length=MAX_TRIGGERS)
     unfolders: dict[Name, Unfolder] = {}

@@ -1,4 +1,4 @@
-"""The configuration of a run."""
+"""The top level of a configuration, and the checks that span several of its tables."""
 
 import json
 from collections.abc import Mapping
@@ -26,8 +26,17 @@ from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Source
 from daqmill.units import MAX_TIME_PICOSECONDS, SECOND, Duration, Size
 
+# Each source and each replica may be a process, so a larger number is most likely a mistake.
 MAX_SOURCES = 1024
 MAX_REPLICAS = 1024
+
+# Each source costs two messages a slice, so the default slice grows with the number of sources:
+# first in a few large steps, and then in proportion, up to what a worker can comfortably hold.
+_SLICE_STEP_BYTES, _SLICE_STEPS = 16 * 10**6, 4
+_SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
+# By default the SEBs share a budget that suits a laptop. Each can hold its part of several slices.
+_ALL_BUFFERS_BYTES = 800 * 10**6
+_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 256 * 10**6
 
 
 def earliest_origin(sources: Mapping[str, Source]) -> datetime | None:
@@ -63,16 +72,18 @@ def _by_format(group: str) -> BeforeValidator:
 
 
 class Build(Section):
-    """How events are built."""
+    """This table says how the rows of the sources are built into events."""
 
     by: Annotated[Literal["time", "number"], AnyCase]
-    """Merge hits into timeslices, or group fragments by trigger number."""
+    """With `"time"`, hits are merged into timeslices. With `"number"`, fragments are grouped by
+    their trigger number."""
     timeslice: Duration = SECOND // 100
-    """By time: the length of a timeslice. They lie on a grid from time 0, and only those with a
-    hit, of a source or of a factory, exist."""
+    """The length of a timeslice, when building by time. Timeslices lie on a grid that starts at
+    time 0. A timeslice exists only if a source or a factory puts a hit into it."""
     slice_size: Size | None = None
-    """The most data in one unit of work; the events do not depend on it. By default 32 MB for one
-    source, 48 MB for two, and for more 64 MB or 2 MB each, up to 256 MB."""
+    """The most data in one slice, which is the unit of work. The events do not depend on it. The
+    default is 32 MB for one source and 48 MB for two. For more sources it is 64 MB, or 2 MB for
+    each if that is more, up to 256 MB."""
 
     @property
     def grid(self) -> int:
@@ -86,15 +97,18 @@ class Build(Section):
 
 
 class Config(Components):
+    """A whole configuration, validated and resolved into plain values. It never changes."""
+
     output: ConfigPath = Field(Path("out"), validate_default=True)
-    """The directory that gets a directory for each run."""
+    """The directory in which each run gets a directory of its own."""
     partition: Name = "main"
-    """Keeps this builder's messages apart from those of others on the same broker."""
+    """A name that keeps this event builder's messages apart from those of others on the same
+    broker."""
     transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
-    """How payloads [travel between processes](../operating/running.md#transports)."""
+    """How the data [travel between processes](../operating/running.md#transports)."""
     run_number: Annotated[int, Field(ge=0, lt=2**32)] | None = None
-    """The [run number](../writing/components.md#the-run-number) that components get. By default,
-    the one that the data state, or else that of the run's directory."""
+    """The [run number](../writing/components.md#the-run-number) that components get. By default, it
+    is the number that the data state, or else the number of the run's directory."""
     build: Build
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
         min_length=1, max_length=MAX_SOURCES
@@ -102,9 +116,9 @@ class Config(Components):
     modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
-    """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool. By
-    default 1, but one `mapper` for each core, up to 4. With `tap` above 1, so many taps write
-    files side by side; that number is fixed for a run."""
+    """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool. The
+    default is 1, except that there is one `mapper` for each core, up to 4. With `tap` above 1, that
+    many taps write files side by side, and their number cannot change during a run."""
 
     _directory: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()
@@ -150,24 +164,29 @@ class Config(Components):
             for key in source.agreed:
                 if getattr(source, key) != getattr(self.sources[first], key):
                     raise ValueError(
-                        f"sources.{name}.{key} is not that of {first}, so their fragments would "
-                        f"not meet; give all {source.format} sources the same `{key}`"
+                        f"sources.{name}.{key} differs from that of {first}, so their fragments "
+                        f"would not meet; give all {source.format} sources the same `{key}`"
                     )
         return self
 
     @property
     def directory(self) -> Path:
-        """What relative paths start from."""
+        """The directory that relative paths start from."""
         return self._directory
 
     @property
     def given(self) -> dict[str, Any]:
-        """The tables as they were read, with includes and `--set` applied."""
+        """The tables as the user wrote them, with includes and settings applied. They serve only to
+        derive another configuration from this one."""
         return self._given
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for all processes of a run, and when it is resumed."""
+        """What must stay the same for all processes of a run, and when the run is resumed.
+
+        It has the user's own spelling of keys and values, because that is what the ledgers of
+        earlier runs hold.
+        """
         tables = json.loads(json.dumps(self._given, default=str))
         tables = {k: v for k, v in tables.items() if fold_case(k) not in ("replicas", "transport")}
         return tables | ({"replicas": {"tap": len(self.writers)}} if self.writers else {})
@@ -197,11 +216,15 @@ class Config(Components):
 
     @property
     def slice_size(self) -> int:
-        """Each source costs two messages a slice, so several sources get larger slices."""
+        """The most bytes in one slice."""
         count = len(self.sources)
-        return self.build.slice_size or max(16 * min(count + 1, 4), 2 * min(count, 128)) * 10**6
+        for_few = _SLICE_STEP_BYTES * min(count + 1, _SLICE_STEPS)
+        for_many = min(_SLICE_BYTES_PER_SOURCE * count, _MAX_SLICE_BYTES)
+        return self.build.slice_size or max(for_few, for_many)
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""
-        share = min(max(800 * 10**6 // len(self.sources), 32 * 10**6), 256 * 10**6)
+        share = min(
+            max(_ALL_BUFFERS_BYTES // len(self.sources), _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES
+        )
         return self.sources[source].buffer or share

@@ -1,4 +1,7 @@
-"""What sets one run apart from the others of a configuration. It comes over the network."""
+"""The options with which run control starts one run: its settings, and the sources left out.
+
+They come over the network, so they may never name code or a path, or change the wiring.
+"""
 
 import copy
 import re
@@ -13,28 +16,35 @@ from daqmill.errors import ConfigError, suggest
 from daqmill.section import fold_case, value_of
 from daqmill.wire.messages_pb2 import Terms
 
-MAX_TEXT = 2000
+# The options travel with the messages that start a run, and are kept in the ledger, so they must
+# stay small. A character takes up to 4 bytes.
+MAX_TEXT_CHARACTERS = 2000
 _COMPONENTS = "factories|triggers|unfolders|folders|processors|resources"
 _WIRING = "use|inputs|outputs|level|parent|child|pool"
-_SETTABLE = re.compile(
+_SETTABLE_KEY = re.compile(
     rf"({_COMPONENTS})\.[\w-]+\.(?!({_WIRING})$)\w+"
     r"|sources\.[\w-]+\.(offset|disorder|timeout|role|events|rate|seed)"
     r"|histograms\.[\w-]+\.(bins|range|select)"
     r"|outputs\.[\w-]+\.(select|max_size|max_time)"
     r"|build\.(timeslice|slice_size)|run_number"
 )
-# Numbers, quantities and words, alone or in lists. None of these can name a directory.
-_PLAIN = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
+# This matches numbers, quantities and words, alone or in lists. None can name a directory.
+_PLAIN_VALUE = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
 
 
 def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
-    """The configuration and plan of a run on these terms. Raises ConfigError."""
-    if len(terms.SerializeToString()) > 4 * MAX_TEXT or len(terms.comment) > MAX_TEXT:
-        raise ConfigError(f"the comment and settings of a run are limited to {MAX_TEXT} characters")
+    """The configuration and the plan of a run with these options. Raises ConfigError."""
+    if (
+        len(terms.SerializeToString()) > 4 * MAX_TEXT_CHARACTERS
+        or len(terms.comment) > MAX_TEXT_CHARACTERS
+    ):
+        raise ConfigError(
+            f"the comment and settings of a run are limited to {MAX_TEXT_CHARACTERS} characters"
+        )
     tables: dict[str, Any] = copy.deepcopy(config.given)
     keys = [setting.partition("=")[0].strip() for setting in terms.settings]
     for key, setting in zip(keys, terms.settings, strict=True):
-        if not _SETTABLE.fullmatch(fold_case(key)) or not _PLAIN.fullmatch(
+        if not _SETTABLE_KEY.fullmatch(fold_case(key)) or not _PLAIN_VALUE.fullmatch(
             setting.partition("=")[2]
         ):
             raise ConfigError(_not_settable(key))
@@ -55,6 +65,7 @@ def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
 
 
 def _is_path(key: str, plan: Plan) -> bool:
+    """Whether `key` names a parameter that the user's code declares as a path."""
     *_, name, parameter = key.split(".")
     codes = [node.code for node in plan.graph.nodes if node.name == name and node.code]
     codes += [code for resource, code in plan.graph.resources.items() if resource == name]

@@ -38,16 +38,18 @@ class EncodedSource(Source):
     """
 
     url: str
-    """A file, a glob, a pipe or a device; or tcp://, udp:// or mbs:// with a host and port;
-    or module:// with the name of a module."""
+    """Where the bytes come from: a file, a glob, a pipe or a device; `tcp://`, `udp://` or `mbs://`
+    with a host and a port; or `module://` with the name of a module."""
     listen: bool = False
-    """With tcp://: wait there for the front end to connect."""
+    """With `tcp://`, daqmill listens at the address and waits for the front end to connect."""
     reconnect: bool | None = None
-    """Whether to wait for more once the other side has closed; by default, only for sockets."""
+    """Whether to wait for more data after the other side has closed. By default, only sockets
+    do."""
     aligned: bool = False
-    """A pipe or device begins like a file whenever it is opened, and never within a record."""
+    """Set this if a pipe or device begins like a file whenever it is opened, and never within a
+    record."""
     epoch: Instant | None = None
-    """For time stamps that are dates, such as Unix time: what they count from."""
+    """The date that the time stamps count from, if they are dates such as Unix time."""
 
     takes_datagrams: ClassVar[bool] = False
     # Whether the format has marks by which it finds its next record from anywhere.

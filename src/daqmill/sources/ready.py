@@ -13,11 +13,13 @@ from daqmill.rows import FRAGMENT, PHYSICS, Rows
 from daqmill.sources.source import Source
 from daqmill.units import MAX_TIME_PICOSECONDS
 
+# A stored collection with just these fields holds raw fragments.
 FRAGMENT_FIELDS = ["source", "id", "status", "words"]
 
 
 def ready_rows(key: Any, collections: dict[str, Any], sources: int = 1, **columns: Any) -> Rows:
-    """One row an event, with `kind`, `flags`, `tag` and `missing` as a `Table` has them.
+    """Rows that are one event each, with `kind`, `flags`, `tag` and `missing` as a `Table` has
+    them.
 
     The collections become the fields of `nested`.
     """
@@ -34,7 +36,7 @@ class ReadySource(Source):
     """A source of `ready_rows`, in key order. It is the only source of its run."""
 
     @model_validator(mode="after")
-    def _keys_are_final(self) -> Self:
+    def _refuse_keys_that_change_rows(self) -> Self:
         for key in sorted(
             self.model_fields_set & {"offset", "origin", "tick", "bits", "collection"}
         ):
@@ -63,7 +65,7 @@ def ready_table(blocks: Sequence[Rows]) -> Table:
 
 
 def _collection(array: ak.Array) -> Collection:
-    """Raw outputs take only `Fragments`."""
+    """A stored collection of fragments becomes `Fragments` again, because raw outputs need that."""
     if array.fields != FRAGMENT_FIELDS or array.layout.minmax_depth != (2, 3):
         return array
     lists = ak.to_packed(array).layout

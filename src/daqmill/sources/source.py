@@ -1,4 +1,4 @@
-"""What an SEB may rely on from a source of any format."""
+"""The contract between an SEB and a source of any format: its table, its reader and its chunks."""
 
 import time
 from abc import abstractmethod
@@ -25,10 +25,10 @@ from daqmill.section import AnyCase, Name, Section
 from daqmill.sources.clocks import Origin, picoseconds_between
 from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 
-# What a connection may hold: Linux gives each of its two ends a buffer of up to 16 MiB.
+# A connection may hold this much, since Linux gives each end a buffer of up to 16 MiB.
 STREAM_BACKLOG_BYTES = 32 << 20
-# Taken once, so that setting the system's clock moves nothing.
-_BOOTED = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+# This is read once, so that setting the system's clock during a run moves nothing.
+_BOOT_UNIX_SECONDS = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def _key_difference(value: Any, info: ValidationInfo) -> Any:
@@ -70,6 +70,8 @@ class Chunk:
 
 
 class Reader(Protocol):
+    """An open source, which gives its rows chunk by chunk."""
+
     def read(self, size: int) -> Chunk:
         """The next rows, from about `size` bytes of input. They are never changed afterwards.
 
@@ -82,9 +84,10 @@ class Reader(Protocol):
 
 
 def finish(reader: Reader) -> bool:
-    """Tell a live reader that nothing more is waited for. Returns whether it has more chunks.
+    """Tell a live reader to stop waiting for data. Returns whether it has more chunks.
 
-    One that holds bytes back has a method `finish` for this, and then comes to a `last` chunk.
+    A reader that holds bytes back has a method `finish` for this, and then goes on to a `last`
+    chunk.
     """
     return bool(getattr(reader, "finish", bool)())
 
@@ -94,33 +97,38 @@ class Source(Section):
 
     format: Annotated[str, AnyCase]
     role: Annotated[Literal["required", "level1", "optional"], AnyCase] = "required"
-    """By number: a level1 source defines which events exist; an optional one may skip triggers."""
+    """The source's part in building by number. A `level1` source defines which events exist. An
+    `optional` source may skip triggers."""
     tick: Tick = Fraction(1)
-    """By time: the unit of the raw time stamp, or the clock's rate, unless the format knows it."""
+    """The unit of the raw time stamps, or the frequency of their clock. It applies when building by
+    time, and most formats know it."""
     offset: KeyDifference = 0
-    """Added to every key: a time, or an integer when building by number."""
+    """What is added to every key. It is a time, or an integer when building by number."""
     origin: Origin | None = None
-    """By time: the date and time at which the counter was zero, or "shared" with the others."""
+    """The date and time at which the counter was zero, or `"shared"` if it shares its zero with the
+    other sources. It applies when building by time."""
     bits: Annotated[int, Field(ge=2, le=64)] = 64
-    """Where the counter wraps, unless the format knows it."""
+    """The width of the counter, after which it wraps. Most formats know it."""
     disorder: KeyDifference | None = None
-    """How far out of order rows may be: a time, or an integer when building by number. By default,
-    half the `buffer` for a file, and 1 s for a live source."""
+    """How far out of order the rows may be. It is a time, or an integer when building by number.
+    The default is half the `buffer` for a file, and 1 s for a live source."""
     max_gap: KeyDifference | None = None
-    """The longest time or range of numbers without a row. A longer step is taken for a reset. By
-    default, half the range of a counter that wraps."""
+    """The longest time, or range of trigger numbers, without a row. A longer step is taken for a
+    reset. The default is half the range of a counter that wraps."""
     collection: Name | None = None
-    """The collection that the rows go to; `hits` or `fragments` by default."""
+    """The collection that the rows go to. The default is `hits` or `fragments`."""
     buffer: Size | None = None
-    """What the SEB may hold; by default a share of 800 MB, between 32 MB and 256 MB."""
+    """How much data the source's SEB may hold. By default, the sources share 800 MB, and each gets
+    between 32 MB and 256 MB."""
     timeout: Duration = 5 * SECOND
-    """How long a live source may be silent, while others send, before building goes on."""
+    """How long a live source may be silent, while others send, before building goes on without
+    it."""
 
-    # The one value of `build.by` that the format has keys for, if it has not both.
+    # A format that has only time stamps, or only trigger numbers, names its `build.by` here.
     only_by: ClassVar[str | None] = None
-    # The keys on which all sources of the format must agree, when building by number.
+    # When building by number, all sources of the format must have the same values for these keys.
     agreed: ClassVar[tuple[str, ...]] = ()
-    # The kinds of event that its trigger counter numbers. The others may count on their own.
+    # The trigger counter numbers these kinds of event. Other kinds may have counters of their own.
     counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS,)
 
     _directory: Path = PrivateAttr()
@@ -156,7 +164,7 @@ class Source(Section):
         return tick
 
     @model_validator(mode="after")
-    def _has_such_keys(self) -> Self:
+    def _suits_the_build_mode(self) -> Self:
         if self.only_by not in (None, self._by):
             keys = "time stamps" if self.only_by == "number" else "trigger numbers"
             raise ValueError(f'format {self.format} has no {keys}; set build.by = "{self.only_by}"')
@@ -211,7 +219,7 @@ class Source(Section):
 
     @property
     def wrap_text(self) -> str:
-        """`wrap_keys`, for messages."""
+        """The range of keys after which the counter wraps, as messages show it."""
         wrap = self.wrap_keys
         return f"{float(wrap / SECOND):.4g} s" if self.by_time else f"{int(wrap):,}"
 
@@ -230,16 +238,17 @@ class Source(Section):
 
     @property
     def finite(self) -> bool:
-        """Whether it can be read to its end, so that a run that stops earlier is not whole."""
+        """Whether the source can be read to its end, so that a run that stops earlier is
+        partial."""
         return not self.live
 
     def now(self) -> float:
         """The wall clock, in seconds, against which a live source's counter is checked."""
-        return _BOOTED + time.clock_gettime(time.CLOCK_BOOTTIME)
+        return _BOOT_UNIX_SECONDS + time.clock_gettime(time.CLOCK_BOOTTIME)
 
     @property
     def counts_from(self) -> str | None:
-        """In words, when this format's clock is zero; None if the format has no such rule."""
+        """The words that say when this format's clock is zero, or None if it has no such rule."""
         return f"the start of its {self.format} clock"
 
     @property
@@ -267,7 +276,7 @@ class Source(Section):
         return None
 
     def run_numbers(self) -> dict[int, str]:
-        """Those that the source's files state, each with a file. Raises ConfigError."""
+        """The run numbers that the source's files state, each with one file. Raises ConfigError."""
         return {}
 
     @property
@@ -276,18 +285,20 @@ class Source(Section):
         return False
 
     def run_numbers_in(self, rows: Rows) -> list[int]:
+        """The run numbers that the events in `rows` state."""
         return []
 
     @abstractmethod
     def template(self) -> Rows:
-        """No rows, but with this source's fields.
+        """Empty rows that have this source's fields.
 
         This is the check before a run: it may look at files, and raises ConfigError if one is
         missing or of another format. It opens no connection.
         """
 
     def losses(self, rows: Rows) -> tuple[Bool, str] | None:
-        """If the format flags rows before which the front end lost others: those, and the cause."""
+        """The rows that the format flags as following lost rows, and the cause. None if it has no
+        flags."""
         return None
 
     def input_files(self) -> list[Path]:
@@ -296,7 +307,8 @@ class Source(Section):
 
     @property
     def blank_position(self) -> Any:
-        """That of a live source which was opened before, but gave no chunk that was kept."""
+        """The position of a live source that was opened before, but none of whose chunks was
+        kept."""
         return None
 
     @abstractmethod
@@ -305,6 +317,9 @@ class Source(Section):
 
 
 def source_of(section: type[Source], format: str, path: Path, by: str) -> Source:
-    """Raises ValueError if the format needs other keys, or another build mode."""
+    """A source for one file, with defaults for all other keys.
+
+    Raises ValueError if the format needs other keys, or another build mode.
+    """
     table = {"format": format, "url": str(path.absolute())}
     return section.model_validate(table, context={"directory": Path(), "by": by})

@@ -1,4 +1,4 @@
-"""Gives columns of text their types. What is ambiguous is refused, with its line."""
+"""The types of columns that were read as text. An ambiguous cell is refused, with its line."""
 
 import re
 from collections.abc import Iterable
@@ -12,13 +12,14 @@ from daqmill.spreadsheet.cells import ERROR_CELL, Cells, matches
 
 _NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*( ?[°%][A-Za-z]*| [^\W\d]\S*)")
-_SPACE = "[ '\N{RIGHT SINGLE QUOTATION MARK}]"  # between groups of three digits
+# One of these may stand between groups of three digits.
+_DIGIT_GROUP_SEPARATOR = "[ '\N{RIGHT SINGLE QUOTATION MARK}]"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-def _number(mark: str) -> str:
+def _number_pattern(mark: str) -> str:
     """The pattern of a number with this decimal mark."""
-    digits = rf"\d+({_SPACE}\d{{3}})*"
+    digits = rf"\d+({_DIGIT_GROUP_SEPARATOR}\d{{3}})*"
     whole = rf"({digits}|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+)"
     return rf"(?i)^[-+]?(({whole}([{mark}]({digits})?)?|[{mark}]{digits})(e[-+]?\d{{1,3}})?|inf)$"
 
@@ -32,7 +33,8 @@ class ColumnTypes:
         self._units: dict[str, str] = {}  # by column, what follows each of its numbers
 
     def convert(self, table: pa.Table, lines: I64, text_column: str) -> pa.Table:
-        """Each column but `text_column` as float64, with NaN for no value, or else as text."""
+        """Make each column of numbers float64, with NaN for no value. Others, and `text_column`,
+        stay text."""
         names = sorted(table.column_names, key=lambda name: name == text_column)
         cells = {name: Cells(self._without_unit(name, table[name]), lines) for name in names}
         self._mark = self._mark or _decimal_mark(cells.values())
@@ -41,14 +43,17 @@ class ColumnTypes:
         )
 
     def numbers(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
-        """In the spelling that Arrow casts, and null where a cell is no number."""
+        """The cells in the spelling that Arrow can cast, with null for a cell that is not a
+        number."""
         mark = self._mark or "."
-        text = pc.if_else(pc.match_substring_regex(text, _number(mark)), text, None)
-        text = pc.replace_substring_regex(text, f"{_SPACE}|[{_OTHER_MARK[mark]}]", "")
+        text = pc.if_else(pc.match_substring_regex(text, _number_pattern(mark)), text, None)
+        text = pc.replace_substring_regex(
+            text, f"{_DIGIT_GROUP_SEPARATOR}|[{_OTHER_MARK[mark]}]", ""
+        )
         return pc.replace_substring(text, mark, ".")
 
     def _without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
-        """For a column in which every value is like "22.5 °C"."""
+        """Remove the unit from a column in which every value has the same one, like "22.5 °C"."""
         if name not in self._is_number:
             values = text.filter(~matches(text, _NO_VALUE))
             first = _WITH_UNIT.fullmatch(values[0].as_py()) if len(values) else None
@@ -70,14 +75,19 @@ class ColumnTypes:
 
 
 def _decimal_mark(columns: Iterable[Cells]) -> str | None:
-    """The mark that some number proves. Without proof it is a point, but "1,234" is refused."""
-    doubt = None
+    """The decimal mark that some number proves, or None if no number does.
+
+    The caller then takes a point, so an ambiguous number such as "1,234" is refused here.
+    """
+    ambiguity = None
     for cells in columns:
-        point, comma = (matches(cells.text, _number(mark)) for mark in ".,")
+        point, comma = (matches(cells.text, _number_pattern(mark)) for mark in ".,")
         if (proof := point != comma).any():
             return "." if point[proof.argmax()] else ","
-        if not doubt and (either := point & matches(cells.text, ",")).any():
-            doubt = cells.fault(either.argmax(), 'is ambiguous; set decimal = "," or decimal = "."')
-    if doubt:
-        raise doubt
+        if not ambiguity and (either := point & matches(cells.text, ",")).any():
+            ambiguity = cells.fault(
+                either.argmax(), 'is ambiguous; set decimal = "," or decimal = "."'
+            )
+    if ambiguity:
+        raise ambiguity
     return None

@@ -1,4 +1,4 @@
-"""Finds the header of a table below any titles, and the separator that it uses."""
+"""The search for a table's header below any titles, and for the separator that it uses."""
 
 import csv
 import re
@@ -9,8 +9,9 @@ from unicodedata import normalize
 from daqmill.errors import suggest
 
 # Instruments put dozens of lines of settings above a table, but not this much.
-_TITLE_CHARACTERS = 1 << 20
-_TITLE_LINES = 100
+_MAX_TITLE_CHARACTERS = 1 << 20
+_MAX_TITLE_LINES = 100
+# This matches the start of a number or of a date.
 _KEY_START = re.compile(
     r"(?i)[-+\[]?[.,]?\d|(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? \d|"
     r"([a-z]+,? )?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -]+\d\d?\b"
@@ -19,6 +20,8 @@ _KEY_START = re.compile(
 
 @dataclass(frozen=True)
 class Header:
+    """The line that names the columns of a table."""
+
     lines: int  # how many lines stand above the rows
     separator: str
     titles: list[str]  # as the file spells them
@@ -33,19 +36,20 @@ class Header:
 
 
 def column_name(title: str) -> str:
-    """The title "HV (V)" gives `hv`."""
+    """The name of the column with this title. For example, "HV (V)" gives `hv`."""
     without_unit = re.sub(r"(?s)[(\[].*[)\]]", "", normalize("NFKC", title))
     return re.sub(r"\W+", "_", without_unit.lower()).strip("_")
 
 
 def find_header(text: str, key: str, choose_key: Callable[[list[str]], str | None]) -> Header:
-    """The last line above the rows with a key column, since a title may read "Date, 18 March".
+    """Find the last line above the rows that names a column of keys.
 
-    `choose_key` picks that column from the names in a line, and `key` is its name in messages.
+    It is the last such line because a title above it may read "Date, 18 March". `choose_key` picks
+    the column of keys from the names in a line, and `key` is its name in messages.
     """
     if not text or text.isspace():
         raise ValueError("is empty; it needs at least a header")
-    lines = [f"{line}\n" for line in text[:_TITLE_CHARACTERS].split("\n")[:_TITLE_LINES]]
+    lines = [f"{line}\n" for line in text[:_MAX_TITLE_CHARACTERS].split("\n")[:_MAX_TITLE_LINES]]
     found, seen = None, list[str]()
     for number, line in enumerate(lines):
         if found and found.is_row(line):

@@ -1,11 +1,11 @@
-"""Tells a last line that is half written from one that only lacks its line end."""
+"""The test that tells a half-written last line from one that only lacks its line end."""
 
 import re
 
-from daqmill.spreadsheet.cells import TOTAL
+from daqmill.spreadsheet.cells import TOTAL_LABEL
 from daqmill.spreadsheet.header import Header
 
-# TableMetadata a hundred rows, which show the ways in which a file spells its last column.
+# This is about a hundred rows, which is enough to show how a file spells its last column.
 _SAMPLE_CHARACTERS = 8192
 
 
@@ -16,7 +16,7 @@ def ends_half_written(text: str, header: Header) -> bool:
     """
     *above, last = text[-_SAMPLE_CHARACTERS:].split("\n")
     below_header = text.count("\n") - header.lines
-    if below_header < 0 or not re.match(r"[^#\w]*\w", last) or re.match(TOTAL, last):
+    if below_header < 0 or not re.match(r"[^#\w]*\w", last) or re.match(TOTAL_LABEL, last):
         return False  # It is the header, an empty row, a comment or a total.
     lines = [*filter(header.is_row, above[max(len(above) - below_header, 1) :]), last]
     *rows, cells = (header.split(re.sub(r"\d", "0", line)) for line in lines)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import chardet
 
-# Among all encodings, the few bytes of "°C" in a short file would pass for Korean or Thai.
+# Only these are tried, because the few bytes of "°C" in a short file would also pass for Korean or
+# Thai.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_PLAIN = {
+_PLAIN_CHARACTERS = {
     "\r\n": "\n",
     "\r": "\n",
     "\N{MINUS SIGN}": "-",
@@ -17,7 +18,10 @@ _PLAIN = {
 
 
 def read_text(path: Path, limit_mib: int) -> str:
-    """Line ends, minus signs and spaces are plain. A last character that is cut off is left out."""
+    """The file's text, with plain line ends, minus signs and spaces.
+
+    A last character that is cut off is left out. Raises ValueError.
+    """
     if path.stat().st_size > limit_mib << 20:
         raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
     data = path.read_bytes()
@@ -27,6 +31,6 @@ def read_text(path: Path, limit_mib: int) -> str:
     if not encoding:
         raise ValueError("is not plain text in UTF-8, UTF-16 or Windows-1252; save it as CSV")
     text = getincrementaldecoder(encoding)().decode(data)
-    for character, plain in _PLAIN.items():
+    for character, plain in _PLAIN_CHARACTERS.items():
         text = text.replace(character, plain)
     return text
