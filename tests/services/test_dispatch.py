@@ -27,7 +27,7 @@ def hold(folder, holder, seconds, calls):
                 pool=pool, holds=[0] * (name == holder), gauges={PROGRESS_GAUGE: calls(now)}
             )
             dispatch.heartbeat(name, beat, now)
-        dispatch.expire(now)
+        dispatch.retry_lost_slices(now)
         assert len(list(dispatch.assign(END, now))) == (now == 0)
 
 

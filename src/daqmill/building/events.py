@@ -36,7 +36,7 @@ def _scatter(
     ends: Out[I64],
     out: Out[FragmentRows],
 ) -> tuple[bool, bool]:
-    """Add a run's rows, stamped, to their cells. Returns whether all are physics, and any bare."""
+    """Copy a block's rows to their cells. Returns whether all are physics, and any is bare."""
     plain, bare = True, False
     for i in range(np.uint64(len(rows))):
         row, which = rows[i], np.uint64(cell[i] - lowest)

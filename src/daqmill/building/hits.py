@@ -13,7 +13,7 @@ from daqmill.rows import Rows
 
 
 def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple[I64, Any]:
-    """The keys in order, and a record layout to match. Each run comes with its source's index."""
+    """The keys in order, and a record layout to match. Each block comes with its source's index."""
     types = [rows.data.dtype for _, rows in blocks]
     blocks = [block for block in blocks if len(block[1])] or blocks[:1]
     key, order = merge([rows.key for _, rows in blocks])

@@ -41,7 +41,7 @@ Points: TypeAlias = Annotated[NDArray[np.void], POINT]
 
 
 class Rates(NamedTuple):
-    """The count of a source's hits, which rises steadily between `points`."""
+    """How a source's hits are spread over time. Their count rises steadily between `points`."""
 
     points: Points
     gaps: I64  # pairs: the keys of the hits on either side
@@ -49,7 +49,7 @@ class Rates(NamedTuple):
     apart: float = 1.0  # the share of its hits that come by themselves, and not in small bursts
 
     def near(self, start: int, end: int) -> "Rates":
-        """All that this range of keys needs."""
+        """Only what a slice with this range of keys needs."""
         first, stop = self.points["key"].searchsorted((start, end))
         wanted = np.arange(len(self.points))
         around = (wanted >= first - _KEPT_POINTS) & (wanted < stop + _KEPT_POINTS)

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -207,6 +209,11 @@ class Config(Components):
     def recording(self) -> TableMetadata | None:
         """What an earlier run says of its events, if this run replays them."""
         return next(iter(self.sources.values())).recording
+
+    @cached_property
+    def widest_wrap_keys(self) -> Fraction:
+        """The longest range of keys after which any source's counter wraps."""
+        return max(source.wrap_keys for source in self.sources.values())
 
     @property
     def writers(self) -> list[str]:

@@ -29,6 +29,8 @@ _READ_BYTES = 1 << 20
 
 
 class Stamp(NamedTuple):
+    """A file's size and times, which change whenever its content does."""
+
     size: int
     modified_ns: int
     changed_ns: int  # unlike the other time, no program can set this one back
@@ -40,9 +42,10 @@ class Stamp(NamedTuple):
 
 
 class InputFiles:
-    """Records `paths` in `folder`, or raises RunError unless they are as recorded there.
+    """The record of one source's input files, which is kept in `directory`.
 
-    `sources` is how many sources the run has. A thread adds checksums until this is closed.
+    If there is a record already, RunError is raised unless `paths` are as it says. `sources` is how
+    many sources the run has. A thread adds checksums until this is closed.
     """
 
     def __init__(self, paths: list[Path], directory: Path, sources: int) -> None:
@@ -122,7 +125,7 @@ class InputFiles:
 
 
 def recorded_stamps(run: Path) -> dict[Path, Stamp]:
-    """Those of all SEBs that keep their state in this run directory."""
+    """The stamps of the files of all SEBs that keep their state in this run directory."""
     records = state_directory(run).glob(f"*/{NAME}")
     return {path: stamp for record in records for path, stamp in _load(record)[0].items()}
 

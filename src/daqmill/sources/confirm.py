@@ -11,6 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daqmill.data.kernel import I64, U8, Out, inline, kernel
+from daqmill.sources.look_ahead import (
+    FEWEST_ROWS,
+    distance,
+    is_disorder,
+    is_early,
+    leaps_back,
+    stays,
+)
 
 # The verdicts on a reading. Those up to BREAK are believed.
 GOOD = 0
@@ -26,27 +34,26 @@ _UNDECIDED = 7
 ON_TIME = 1  # it ends a silence, and its time of arrival agrees with it
 RESET = 2  # the front end says that it has reset its counter
 
-# A jump is held against so many readings, which outvote a burst of up to half as many bad ones.
+# A jump is compared with this many following readings, which outvote a burst of up to half as
+# many bad ones.
 FOLLOWING_ROWS = 256
-# A live source cannot wait for all of those. So many must agree with a jump at the least.
-FEWEST_ROWS = 8
 # Boards that send one channel after another step back again within so many rows: a CAEN
 # digitizer sends up to 1,023 rows of each of its 64 channels in turn.
 _BLOCK_ROWS = 1 << 16
 # The usual size of a step is taken from so many readings at the start.
 FIRST_ROWS = 32
 # A step is ordinary up to this many times the usual size. One in 3,000 random steps is longer.
-_STEPS = 8
-# The last rows have too few after them to agree. They are believed unless they jump by this many
-# times all that the source has covered.
-_UNHEARD_OF = 100
+_ORDINARY_STEP_FACTOR = 8
+# The last rows of a source have too few after them to agree. They are believed unless they jump
+# by this many times the whole range that the source has covered.
+_WILD_END_FACTOR = 100
 # A narrow counter that goes back may have gone forward by nearly a wrap instead. Disorder is
 # assumed for single rows up to an eighth of a wrap, and for a block of rows up to a thousandth.
 _ROW_BITS, _BLOCK_BITS = 3, 10
 # A jump that is twice as long as any before is a reset if it lands this close to zero. A run has
 # few such jumps, and one in 4,000 lands there by chance.
 _ZERO_BITS = 12
-_UNLIMITED = 2**62
+_UNLIMITED_TICKS = 2**62
 # Readings in order are checked in groups of this size, with vector instructions.
 _GROUP_ROWS = 512
 
@@ -56,7 +63,7 @@ _STATE = np.dtype(
         (name, "i8")
         for name in (
             "spare_bits",  # 64 less the counter's
-            "wrap",  # the counter's range, or _UNLIMITED
+            "wrap",  # the counter's range, or _UNLIMITED_TICKS
             "least",  # the values that give valid keys
             "most",
             "far",  # a reading that jumps further is not believed on its own
@@ -91,83 +98,24 @@ class Limits:
     jump: int | None = None  # the same for this source, if it is not to be learnt from its rows
     disorder: int | None = None
     max_gap: int = 0
-    least: int = -_UNLIMITED
-    most: int = _UNLIMITED
+    least: int = -_UNLIMITED_TICKS
+    most: int = _UNLIMITED_TICKS
     strays_recur: bool = False
     clocked: bool = False  # times of arrival tell a long pause from a block that is out of turn
     lone_first: int = 0  # how long a first reading may come before the others
 
 
-@inline
-def _distance(raw: int, origin: int, spare_bits: int) -> int:
-    """The shortest way round the counter."""
-    return ((raw - origin) << spare_bits) >> spare_bits
-
-
 @kernel
 def is_near_zero(value: int, wrap: int) -> bool:
-    return wrap < _UNLIMITED and value % wrap <= wrap >> _ZERO_BITS
+    return wrap < _UNLIMITED_TICKS and value % wrap <= wrap >> _ZERO_BITS
 
 
 @inline
-def _near(state: _State) -> int:
+def _unquestioned_step(state: _State) -> int:
     """The longest step, either way, that needs no other reading to agree. It never shrinks."""
     c = state[0]
     block = min(c["block"], max(c["least_block"], (c["top"] - c["bottom"]) // 2))
     return int(max(block, 2 * min(c["worst"], c["wrap"] >> _ROW_BITS + 1)))
-
-
-@kernel
-def _is_early(following: I64, value: int, top: int, near: int, spare_bits: int) -> bool:
-    """Whether the source goes on from `top`, rather than from `value`."""
-    agree = disagree = 0
-    was_behind, previous = False, value
-    for raw in following:
-        behind = _distance(raw, value, spare_bits) < -near
-        if was_behind and not behind and abs(_distance(raw, previous, spare_bits)) <= near:
-            break  # the source has come up to `value` step by step
-        # Round a narrow counter, rising readings come to lie behind without any step back.
-        behind &= was_behind or _distance(raw, previous, spare_bits) < -near
-        agree += not behind
-        disagree += behind and _distance(raw, top, spare_bits) >= 0
-        was_behind, previous = behind, raw
-    return disagree > agree or (agree == 0 and len(following) > 0)
-
-
-@kernel
-def _returns(following: I64, value: int, top: int, jump: int, spare_bits: int) -> bool:
-    """Whether the source leaps from `value` back to where it was."""
-    half, previous = (top - value) // 2, value
-    for raw in following:
-        leap = _distance(raw, previous, spare_bits) > half
-        if leap and abs(_distance(raw, top, spare_bits)) <= min(jump, half):
-            return True
-        previous = raw
-    return False
-
-
-@kernel
-def _stays(following: I64, value: int, top: int, spare_bits: int) -> bool:
-    for raw in following[:FEWEST_ROWS]:
-        if abs(_distance(raw, value, spare_bits)) >= abs(_distance(raw, top, spare_bits)):
-            return False
-    return len(following) > 0
-
-
-@kernel
-def _is_disorder(following: I64, value: int, back: int, quick: int, spare_bits: int) -> bool:
-    """Whether the source steps back again further on, or makes up `back` within `quick` rows.
-
-    A counter that was reset does neither: it covers its earlier range again, at its own pace.
-    """
-    previous = 0
-    for i, raw in enumerate(following):
-        place = _distance(raw, value, spare_bits)
-        again = back // 2 <= place <= previous - back // 4 and previous // 4 <= back
-        if again or (place >= back and i < quick):
-            return True
-        previous = place
-    return False
 
 
 @kernel
@@ -179,14 +127,14 @@ def _judge_ahead(
     enough = hurry and (len(raw) >= FEWEST_ROWS or ahead <= c["far"])
     if len(raw) < FOLLOWING_ROWS and not (enough or final):
         return _UNDECIDED
-    if _is_early(following, value, c["top"], near, c["spare_bits"]):
+    if is_early(following, value, c["top"], near, c["spare_bits"]):
         if ahead > c["jump"]:
             return WILD
         c["worst"] = max(c["worst"], ahead)  # the following rows are late, and no break
     if ahead <= c["jump"]:
         return GOOD
     reach = max(c["top"] - c["bottom"], c["longest"], c["far"])
-    if len(raw) < FEWEST_ROWS <= c["count"] and ahead // _UNHEARD_OF > reach:
+    if len(raw) < FEWEST_ROWS <= c["count"] and ahead // _WILD_END_FACTOR > reach:
         return WILD
     return BREAK if 0 < c["max_gap"] < ahead else JUMP
 
@@ -198,11 +146,11 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
     back, decide = top - value, final or (hurry > 0 and len(raw) >= FEWEST_ROWS)
     if len(raw) < FOLLOWING_ROWS and not decide:
         return _UNDECIDED
-    returns = _returns(following, value, top, c["jump"], spare_bits)
-    sparse = float(back) * c["count"] <= _STEPS * float(span)
+    returns = leaps_back(following, value, top, c["jump"], spare_bits)
+    sparse = float(back) * c["count"] <= _ORDINARY_STEP_FACTOR * float(span)
     if c["wrap"] - back <= c["max_gap"] and (sparse or not returns):
         return JUMP
-    block = not returns and _stays(following, value, top, spare_bits)
+    block = not returns and stays(following, value, top, spare_bits)
     if not block and back <= c["jump"]:
         return GOOD
     otherwise = BREAK if block else STRAY if c["bottom"] - value <= c["jump"] else WILD
@@ -214,7 +162,7 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
         return otherwise
     # A block that lands in the later half of what was read is late, if it is short.
     quick = int(0.75 * back * c["count"] / span) if block and back < span // 2 else 0
-    if _is_disorder(raw[:_BLOCK_ROWS], value, back, quick, spare_bits):
+    if is_disorder(raw[:_BLOCK_ROWS], value, back, quick, spare_bits):
         return GOOD
     if len(raw) < _BLOCK_ROWS and not (final or hurry > 1):
         return _UNDECIDED
@@ -223,12 +171,12 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
 
 
 @kernel
-def _rising(raw: I64, state: Out[_State], value: Out[I64]) -> int:
-    """What `_ordinary` does, several times faster, for groups of readings that are in order."""
+def _take_rising(raw: I64, state: Out[_State], value: Out[I64]) -> int:
+    """Does what `_take_ordinary` does, several times faster, for readings that are in order."""
     c, count = state[0], 0
     while count + _GROUP_ROWS <= len(raw):
-        group, near = raw[count : count + _GROUP_ROWS], min(_near(state), 2**52)
-        step, longest = _distance(group[0], c["top"], c["spare_bits"]), np.uint64(0)
+        group, near = raw[count : count + _GROUP_ROWS], min(_unquestioned_step(state), 2**52)
+        step, longest = distance(group[0], c["top"], c["spare_bits"]), np.uint64(0)
         first, out = c["top"] + step, value[count : count + _GROUP_ROWS]
         shift, out[0] = first - group[0], first
         for i in range(np.uint64(1), np.uint64(_GROUP_ROWS)):
@@ -241,15 +189,15 @@ def _rising(raw: I64, state: Out[_State], value: Out[I64]) -> int:
 
 
 @kernel
-def _ordinary(raw: I64, state: Out[_State], value: Out[I64]) -> int:
+def _take_ordinary(raw: I64, state: Out[_State], value: Out[I64]) -> int:
     """Take the leading readings that need no others to agree. Returns how many those are."""
     c = state[0]
     top, bottom, worst, spare_bits = c["top"], c["bottom"], c["worst"], c["spare_bits"]
-    near = _near(state)
+    near = _unquestioned_step(state)
     behind, least, most = min(near, c["disorder"]), c["least"], c["most"]
     count = len(raw)
     for i in range(np.uint64(len(raw))):
-        step = _distance(raw[i], top, spare_bits)
+        step = distance(raw[i], top, spare_bits)
         now = top + step
         if step > near or step < -behind or now < least or now > most:
             count = int(np.int64(i))
@@ -281,16 +229,19 @@ def _confirm(
             marked += 1
         if c["verdict"] == GOOD:
             if i >= retry:
-                i += _rising(raw[i:marked], state, value[i:])
+                i += _take_rising(raw[i:marked], state, value[i:])
                 retry = i + _GROUP_ROWS * (1 if c["worst"] == 0 else _GROUP_ROWS)
-            i += _ordinary(raw[i : min(marked, retry)], state, value[i:])
+            i += _take_ordinary(raw[i : min(marked, retry)], state, value[i:])
             if i == len(raw) or i == retry:
                 continue
-        mark, top, near = marks[i] if i == marked else 0, c["top"], _near(state)
-        step, narrow = _distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED
-        usual = float(step) * c["count"] <= _STEPS * float(top - c["bottom"]) and c["count"] > 0
+        mark, top, near = marks[i] if i == marked else 0, c["top"], _unquestioned_step(state)
+        step, narrow = distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED_TICKS
+        usual = (
+            float(step) * c["count"] <= _ORDINARY_STEP_FACTOR * float(top - c["bottom"])
+            and c["count"] > 0
+        )
         usual |= step <= c["ordinary"]
-        usual &= step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED)
+        usual &= step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED_TICKS)
         if not c["least"] <= top + step <= c["most"]:
             found, step = OUT_OF_RANGE, 0
         elif c["verdict"] != GOOD and raw[i] == c["doubted"]:
@@ -330,6 +281,12 @@ def _confirm(
 
 
 class Confirm:
+    """Gives a verdict on each reading of a counter, and its value with the wraps that it shows.
+
+    It follows the counter by the shortest way from one reading to the next. Whole wraps that pass
+    between two readings are left to the SEB's `Unwrapper`.
+    """
+
     def __init__(self, limits: Limits, saved: dict[str, Any] | None = None) -> None:
         self._limits, self._state = limits, np.zeros(1, _STATE)
         self._raw, self._marks = np.empty(0, np.int64), np.empty(0, np.uint8)
@@ -350,7 +307,7 @@ class Confirm:
 
     @property
     def next_value(self) -> int:
-        """That of the first reading that waits."""
+        """The value of the first reading that waits."""
         top = int(self._state[0]["top"])
         return nearest(int(self._raw[0]), top, self._limits.bits)
 
@@ -361,6 +318,7 @@ class Confirm:
 
     @property
     def worst(self) -> int:
+        """How far a believed value has been behind the highest one, in ticks."""
         return int(self._state[0]["worst"])
 
     def feed(
@@ -389,9 +347,10 @@ class Confirm:
         return value[:count], verdict[:count]
 
     def start(self, first: int, usual_step: int) -> None:
+        """Begin at the value `first`, with the limits that follow from the usual step."""
         limits, now, self.first = self._limits, self._state[0], first
-        wrap = min(2**limits.bits, _UNLIMITED)
-        ordinary = min(_STEPS * usual_step, _UNLIMITED)
+        wrap = min(2**limits.bits, _UNLIMITED_TICKS)
+        ordinary = min(_ORDINARY_STEP_FACTOR * usual_step, _UNLIMITED_TICKS)
         jump = limits.jump
         if jump is None:
             jump = min(max(limits.far, ordinary), wrap >> _ROW_BITS)
@@ -401,7 +360,7 @@ class Confirm:
         now["spare_bits"], now["wrap"], now["far"] = 64 - limits.bits, wrap, limits.far
         now["jump"], now["block"], now["least_block"] = jump, block, min(least_block, block)
         now["least"], now["most"], now["max_gap"] = limits.least, limits.most, limits.max_gap
-        now["disorder"] = _UNLIMITED if limits.disorder is None else limits.disorder
+        now["disorder"] = _UNLIMITED_TICKS if limits.disorder is None else limits.disorder
         now["ordinary"] = ordinary
         now["longest_block"] = wrap >> (_ROW_BITS if limits.clocked else _BLOCK_BITS)
         now["strays_recur"], now["top"], now["bottom"] = limits.strays_recur, first, first
@@ -425,7 +384,7 @@ def first_value(raw: I64, limits: Limits) -> tuple[int, int]:
     raw = raw[np.append(True, raw[1:] != raw[:-1])]
     steps = (np.diff(raw) << spare_bits >> spare_bits).astype(float)
     usual = int(np.sort(abs(steps))[(len(steps) - 1) // 2]) if len(steps) > 1 else 0
-    ahead = max(limits.far, _STEPS * usual)
+    ahead = max(limits.far, _ORDINARY_STEP_FACTOR * usual)
     behind = max(limits.lone_first, 1000 * usual)
     if usual and ((steps < -ahead) | (steps > behind))[:FEWEST_ROWS].any():
         raw = raw[: FEWEST_ROWS + 1]

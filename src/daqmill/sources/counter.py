@@ -46,7 +46,10 @@ def _scale(ticks: Out[I64], numerator: int, denominator: int, offset: int) -> No
 
 
 class Counter:
-    """It has no state. `key = floor(ticks * tick) + offset`, where `ticks` is unwrapped."""
+    """The conversion between a source's counter and keys, and the limits of that counter.
+
+    It has no state. `key = floor(ticks * tick) + offset`, where `ticks` is unwrapped.
+    """
 
     def __init__(self, source: Source, name: str) -> None:
         self.name = name
@@ -84,7 +87,7 @@ class Counter:
         return int(ticks) * self._numerator // self._denominator + self.offset
 
     def keys(self, ticks: I64) -> I64:
-        """The array is changed in place."""
+        """Turn ticks into keys. The array is changed in place."""
         if self.tick != 1 or self.offset:
             _scale(ticks, self._numerator, self._denominator, self.offset)
         return ticks
@@ -93,7 +96,7 @@ class Counter:
         return max(-END, min((key - self.offset) * self._denominator // self._numerator, END))
 
     def in_ticks(self, length: float) -> int:
-        """A difference of keys."""
+        """A difference of keys, as a number of ticks."""
         return min(int(length) * self._denominator // self._numerator, 2**62)
 
     def counted(self, rows: Rows) -> I64 | None:
@@ -103,6 +106,7 @@ class Counter:
         return np.flatnonzero(self._counted >> rows.data["kind"].astype(np.int64) & 1)
 
     def readings(self, rows: Rows) -> I64:
+        """The raw values of the rows that this counter numbers."""
         counted = self.counted(rows)
         return rows.key if counted is None else rows.key[counted]
 

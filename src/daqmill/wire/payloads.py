@@ -10,7 +10,7 @@ from daqmill.rows import Rows
 
 @dataclass(frozen=True)
 class SourceRows:
-    """Some of one source's share of a slice. The last part has the asides and the report."""
+    """One part of a source's rows in a slice. The last part has the asides and the report."""
 
     blocks: tuple[Rows, ...]  # each in key order; among equal keys, earlier blocks come first
     asides: tuple[Aside, ...] = ()
@@ -19,6 +19,8 @@ class SourceRows:
 
 @dataclass(frozen=True)
 class SliceContents:
+    """A built slice, as it goes from one stage to the next and to the tap."""
+
     batch: Batch
     reports: Mapping[str, Any]  # by source
     seconds: float = 0.0  # what the slowest stage has taken

@@ -11,12 +11,13 @@ from daqmill.wire.messages_pb2 import Payload
 VERSION = 2
 # A mark, the version, and the sizes of the description and the frames.
 _HEAD = struct.Struct("<3sBIQ")
+# No record is this long, so a longer one is damage and is not read into memory.
 _MAX_BYTES = 1 << 32
 END_MARK = bytes(_HEAD.size)
 
 
 def pieces(value: Any) -> list[codec.Frame]:
-    """A record. Its first piece is as long as END_MARK, which reads as the end of the file."""
+    """A value as a record. Its first piece is as long as END_MARK, which ends a file."""
     frames = codec.encode(value)
     head, body = codec.described(frames).SerializeToString(), codec.padded(frames)
     return [_HEAD.pack(b"DQM", VERSION, len(head), sum(map(len, body))), head, *body]

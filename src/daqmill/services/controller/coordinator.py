@@ -33,19 +33,23 @@ from daqmill.wire import messages_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# In seconds: how long a service may be absent, and how often that is said;
-_ABSENT_LIMIT, _ABSENT_NOTICE = 600, 5
-# how long a jam must last to be believed; and how long the tap gets to close a failed run.
-_JAM_LIMIT, _CLOSING_LIMIT = 2, 3
-# Every service gets a copy of a Flush. All together get at most so many a second.
-_FLUSHES = 2000
+# A run waits this long for an absent service, which is enough for a pod to move to another node.
+_ABSENT_LIMIT_SECONDS = 600
+# Meanwhile the log says this often what it waits for.
+_ABSENT_NOTICE_SECONDS = 5
+# A full buffer that holds nothing to build fails the run after this, which outlasts lost messages.
+_JAM_SECONDS = 2
+# The tap gets this long to write the summary of a failed run.
+_CLOSING_SECONDS = 3
+# Every service gets a copy of a Flush. All together get at most this many, which a broker can bear.
+_FLUSHES_PER_SECOND = 2000
 # A trigger number with this many bits takes many seconds to wrap, at any rate.
 _SLOW_WRAP_BITS = 24
 
 
 @dataclass(frozen=True)
 class OpenedRun:
-    """A run that this controller owns."""
+    """A run whose ledger entry and lock this controller holds."""
 
     context: ServiceContext
     ledger: Ledger
@@ -55,6 +59,8 @@ class OpenedRun:
 
 
 class RunCoordinator:
+    """Drives one run: it cuts slices, has them assigned, and tells the SEBs what they may free."""
+
     def __init__(self, opened: OpenedRun, now: float) -> None:
         context, entry, config = opened.context, opened.entry, opened.context.config
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
@@ -65,7 +71,7 @@ class RunCoordinator:
         )
         self._sebs = {seb_of(name): name for name in config.sources}
         self.live_services = LiveServices(context)  # of those that have taken up this run
-        self._dispatch = SliceDispatcher(self.live_services, context.plan)
+        self._dispatcher = SliceDispatcher(self.live_services, context.plan)
         self._live = [name for name, source in config.sources.items() if source.live]
         # Their wraps are counted by the others' trigger numbers, which soon go out of date.
         numbered = self._live if config.build.by == "number" else []
@@ -83,7 +89,7 @@ class RunCoordinator:
         self._failed_at = self._committed_at = self._next_flush = now
         for cut in opened.cuts:
             self._cutter.skip_to(cut.end, cut.last)
-            self._dispatch.add(cut, now)
+            self._dispatcher.add(cut, now)
         if entry.status != RUNNING:
             self._state.failure, self._events = entry.failure, entry.events or 0
             self._end(entry.status)
@@ -103,14 +109,14 @@ class RunCoordinator:
     def status(self) -> dict[str, Any]:
         now = self._outbox.now
         gauges = {
-            "slices_in_flight": len(self._dispatch),
+            "slices_in_flight": len(self._dispatcher),
             "commit_age_seconds": now - self._committed_at,
         }
         return self._view | {
             "run": self.number,
             "terms": MessageToDict(self._state.terms),
             "seconds": now - self._began,
-            "gauges": self._dispatch.totals | gauges,
+            "gauges": self._dispatcher.totals | gauges,
         }
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
@@ -136,7 +142,7 @@ class RunCoordinator:
             return
         match envelope.WhichOneof("body"):
             case "heartbeat":
-                self._dispatch.heartbeat(sender, envelope.heartbeat, now)
+                self._dispatcher.heartbeat(sender, envelope.heartbeat, now)
                 if envelope.heartbeat.failure:
                     self._fail(envelope.heartbeat.failure)
             case "announce" if sender in self._sebs:
@@ -145,7 +151,7 @@ class RunCoordinator:
                 if self._sources.misses(name):
                     self._acknowledge([name])
             case "reply":
-                self._dispatch.replied(envelope.reply.slice, now)
+                self._dispatcher.replied(envelope.reply.slice, now)
             case "committed":
                 if payload and envelope.committed.events >= self._events:
                     self._view = payload
@@ -156,7 +162,7 @@ class RunCoordinator:
             self._committed, self._events = committed.key, committed.events
             self._committed_at = self._moved_at = self._outbox.now
             self._cutter.skip_to(committed.key, committed.key == END)
-            if cuts := self._dispatch.commit(committed.key, self._outbox.now):
+            if cuts := self._dispatcher.commit(committed.key, self._outbox.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
             self._flush_wanted = True
         if committed.status:
@@ -171,7 +177,7 @@ class RunCoordinator:
 
     def _flush(self) -> None:
         self._flush_wanted = False
-        self._next_flush = self._outbox.now + len(self.live_services.members) / _FLUSHES
+        self._next_flush = self._outbox.now + len(self.live_services.members) / _FLUSHES_PER_SECOND
         if self._committed is not None:
             self._outbox.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
@@ -185,6 +191,7 @@ class RunCoordinator:
             self._outbox.send(seb_of(name), acknowledge=news)
 
     def _advance(self, ticked: bool) -> None:
+        """Do what is due after any event."""
         now = self._outbox.now
         if now >= self._next_beat:
             self._next_beat = now + HEARTBEAT_SECONDS
@@ -196,39 +203,41 @@ class RunCoordinator:
         elif ticked:
             self._acknowledge(self._narrow)
         if self._state.phase == pb.State.FAILED:
-            if now > self._failed_at + _CLOSING_LIMIT:
+            if now > self._failed_at + _CLOSING_SECONDS:
                 self._end("failed")
             return
         if ticked:
-            self._dispatch.expire(now)
+            self._dispatcher.retry_lost_slices(now)
         absent = self.live_services.absent
         if ticked:
-            self._watch(absent)
+            self._check_absence_and_jam(absent)
         if not self._recording:
             self._decide()
         if not absent and self._committed is not None:
             held = self._sources.held
-            for slice_ in self._dispatch.assign(held if held == END else held - self._reach, now):
+            for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
                 self._outbox.send(slice_.route[0], assign=pb.Assign(slice=slice_))
 
-    def _watch(self, absent: list[str]) -> None:
+    def _check_absence_and_jam(self, absent: list[str]) -> None:
         now = self._outbox.now
         if not absent:
             self._complete_at = self._noticed_at = now
-        elif now > self._complete_at + _ABSENT_LIMIT:
-            raise RunError(f"no word from {', '.join(absent)} for {_ABSENT_LIMIT} s")
-        elif now > self._noticed_at + _ABSENT_NOTICE:
+        elif now > self._complete_at + _ABSENT_LIMIT_SECONDS:
+            raise RunError(
+                f"nothing was heard from {', '.join(absent)} for {_ABSENT_LIMIT_SECONDS} s"
+            )
+        elif now > self._noticed_at + _ABSENT_NOTICE_SECONDS:
             self._noticed_at = now
             log.info("waiting for %s (%.0f s)", ", ".join(absent), now - self._complete_at)
-        idle = not absent and not len(self._dispatch) and not self._cutter.finished
+        idle = not absent and not len(self._dispatcher) and not self._cutter.finished
         jam = self._sources.jam(self._flushed) if idle else None
         if not jam:
             self._moved_at = now
-        elif now > self._moved_at + _JAM_LIMIT:
+        elif now > self._moved_at + _JAM_SECONDS:
             raise RunError(jam)
 
     def _decide(self) -> None:
-        """Whatever is decided here is in the ledger before anybody hears of it."""
+        """Take the next decision. Each is written to the ledger before any service hears of it."""
         state, now = self._state, self._outbox.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
         if 0 < state.terms.events <= self._events or 0 < state.terms.seconds <= now - self._began:
@@ -246,13 +255,13 @@ class RunCoordinator:
         elif draining and not ends and (stop_at := self._sources.stop_at) is not None:
             end = END if self._cutter.finished else self._cutter.end_key(stop_at + self._reach)
             self._record(pb.State(end=end), end=end)
-        elif self._dispatch.has_room:
+        elif self._dispatcher.has_room:
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
                 if reason := self._sources.mismatch():
                     raise RunError(reason)
                 add = partial(self._ledger.add_cut, self.number, cut, self._committed)
-                self._write(add, partial(self._dispatch.add, cut, now))
+                self._write(add, partial(self._dispatcher.add, cut, now))
 
     def _record(self, news: pb.State, **columns: Any) -> None:
         def publish() -> None:

@@ -1,4 +1,4 @@
-"""Where to cut: by bytes, by age, and by how long slices take."""
+"""Decides where one slice ends and the next begins."""
 
 from heapq import heappop, heappush
 
@@ -6,13 +6,19 @@ from daqmill.config.schema import Config
 from daqmill.rows import END, START
 from daqmill.runs.ledger import Cut
 
-_AGE = 0.05
-_SECONDS_A_SLICE = 0.25
+# Rows wait at most this long to be cut, which sets the latency of a slow live run.
+_LONGEST_WAIT_SECONDS = 0.05
+# A slice should take its slowest stage about this long, so that slow code is spread over workers.
+_SLICE_SECONDS = 0.25
+# The first slice is small, since nothing is known yet of the components' speed.
 _FIRST_BYTES = 256 << 10
-_GROWTH = 8
+# Slices grow by at most this factor at a time, since a small one is timed only roughly.
+_GROWTH_FACTOR = 8
 
 
 class SliceCutter:
+    """Cuts the keys into slices, by their bytes, their age, and how long earlier slices took."""
+
     def __init__(self, config: Config, reach: int) -> None:
         self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
         self._target = min(self._most, _FIRST_BYTES)
@@ -26,17 +32,17 @@ class SliceCutter:
             heappush(self._marks, mark)
 
     def skip_to(self, key: int, last: bool) -> None:
-        """Cuts up to `key` were made by an earlier controller."""
+        """Go on from `key`, since an earlier controller made the cuts up to there."""
         self.key, self.finished = max(self.key, key), self.finished or last
 
     def took(self, size: int, seconds: float) -> None:
-        """Slices start small and grow while they are quick, so that slow code is spread too."""
-        fit = int(size * min(_GROWTH, _SECONDS_A_SLICE / max(seconds, 1e-9)))
-        quick = seconds < _SECONDS_A_SLICE
+        """Adapt the size of slices to the time that one took."""
+        fit = int(size * min(_GROWTH_FACTOR, _SLICE_SECONDS / max(seconds, 1e-9)))
+        quick = seconds < _SLICE_SECONDS
         self._target = min(self._most, max(fit, self._target if quick else 1))
 
     def end_key(self, stop_at: int) -> int:
-        """If all before the stop is cut already, the last slice is empty."""
+        """The key at which a stopped run ends. If that is cut already, the last slice is empty."""
         return max(self._edge_from(stop_at), self.key)
 
     def cut(self, frontier: int, end: int, now: float) -> Cut | None:
@@ -50,7 +56,11 @@ class SliceCutter:
             self._gathered += size * (mark >= self.key)
             if self._gathered >= self._target and mark >= self.key:
                 key = self._edge_from(mark + 1)
-        due = key == end or self._gathered >= self._target or now >= self._last_time + _AGE
+        due = (
+            key == end
+            or self._gathered >= self._target
+            or now >= self._last_time + _LONGEST_WAIT_SECONDS
+        )
         if not due:
             return None
         cut = Cut(self.key, key, key == end, self._gathered)

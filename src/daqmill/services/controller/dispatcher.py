@@ -1,4 +1,4 @@
-"""Which slices are in flight, and where each goes."""
+"""Assigns slices to workers, and retries those that are lost."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,10 +16,11 @@ from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
-# A slice that nobody has held for this many seconds is assigned again; later with each attempt.
-_LOST = 1.0
-# Nobody holds a slice while it travels, which may go as slowly as this many bytes a second.
-_SLOWEST = 100e6
+# A slice that no heartbeat has claimed for this long is assigned again. Each attempt waits longer.
+_LOST_SECONDS = 1.0
+# Nobody claims a slice while it travels, and that may be as slow as a gigabit link.
+_SLOWEST_BYTES_PER_SECOND = 100e6
+# So many attempts take over two minutes, which no passing fault explains.
 MAX_ATTEMPTS = 50
 # A slice may stand still for so many times the `timeout` of the components that have it. That
 # bounds what has no timeout of its own: compiling, resources, a processor's `end`, and writing.
@@ -30,6 +31,8 @@ _LEAST_STALL_SECONDS = 60
 
 @dataclass
 class _SliceInFlight:
+    """A slice that is cut and not yet committed."""
+
     cut: Cut
     attempt: int
     route: Sequence[str] = ()  # empty while it waits to be assigned
@@ -49,6 +52,8 @@ def _stall_seconds(nodes: Iterable[Node], least: int) -> float:
 
 
 class SliceDispatcher:
+    """Gives each slice a route through the workers, and a new one if the slice is lost."""
+
     def __init__(self, live_services: LiveServices, plan: Plan) -> None:
         self._live_services, self._plan = live_services, plan
         self._flights: dict[int, _SliceInFlight] = {}
@@ -63,7 +68,7 @@ class SliceDispatcher:
 
     @property
     def has_room(self) -> bool:
-        """Enough slices to keep every stage, and the largest pool, busy."""
+        """Whether another slice is needed to keep every stage and the largest pool busy."""
         return len(self) < len(self._live_services.stops) + 2 + 2 * self._live_services.largest_pool
 
     def add(self, cut: Cut, now: float) -> None:
@@ -101,15 +106,17 @@ class SliceDispatcher:
             waiting.moved = now
         return [flight.cut for flight in flights]
 
-    def expire(self, now: float) -> None:
+    def retry_lost_slices(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
         self._live_services.expire(now)
         self._check_progress(now)
-        travel = sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST
+        travel = (
+            sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST_BYTES_PER_SECOND
+        )
         for flight in self._flights.values():
             whole = all(name in self._live_services.members for name in flight.route)
-            patience = _LOST * (1 + min(flight.attempt, 8) / 4) + travel * whole
-            if flight.route and now - flight.seen > patience:
+            limit = _LOST_SECONDS * (1 + min(flight.attempt, 8) / 4) + travel * whole
+            if flight.route and now - flight.seen > limit:
                 flight.route, flight.attempt = (), flight.attempt + 1
                 self.totals["retries_total"] += 1
                 if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
@@ -159,7 +166,11 @@ class SliceDispatcher:
                 )
 
     def _most_available(self, pool: str) -> str:
-        """Idle writers take turns: only with a slice does one close a file at its `max_time`."""
+        """The worker of a pool that has the fewest slices.
+
+        Idle writers take turns, because a writer closes a file at its `max_time` only when it gets
+        a slice.
+        """
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
         workers = (name for name, each in self._live_services.members.items() if each.pool == pool)
         return min(workers, key=lambda name: (load[name], self._last_given.get(name, START), name))

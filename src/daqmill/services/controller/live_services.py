@@ -10,12 +10,16 @@ from daqmill.services.protocol import ABSENT_AFTER_SECONDS, seb_of, taps
 
 
 class LiveService(NamedTuple):
+    """What the latest heartbeat of a service said, and when it came."""
+
     heard: float
     pool: str
     gauges: Mapping[str, float]
 
 
 class LiveServices:
+    """The services whose heartbeats arrive, and the names of those that are needed and absent."""
+
     def __init__(self, context: ServiceContext) -> None:
         config = context.config
         # The pool of each stop of a slice.

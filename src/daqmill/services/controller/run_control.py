@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class RunControl:
-    """Without run control, it takes one run at once, and exits with that run's status."""
+    """The controller as a service: it obeys start, stop, pause and resume, and opens each run.
+
+    Without run control it takes one run at once, and exits with that run's status.
+    """
 
     address = CONTROLLER
 
@@ -75,7 +78,7 @@ class RunControl:
         self._held.close()
 
     def status(self) -> dict[str, Any]:
-        """As JSON. The tap's view is that of the current run, or else of the last."""
+        """The state of run control as JSON, with the tap's view of the current or the last run."""
         config, latest = self._context.config, self._coordinator or self._last
         absent = self._live_services.absent
         if self._coordinator:
@@ -164,7 +167,7 @@ class RunControl:
     def _open(
         self, terms: pb.Terms | None, absent: list[str] | None = None
     ) -> OpenedRun | Exception | None:
-        """A new run on `terms` or, without any, the run that is to be taken up. Or why not."""
+        """Open a new run on `terms` or, without any, the run to take up. Errors are returned."""
         try:
             opened = self._take(terms, absent or [])
         except BaseException as error:
@@ -189,8 +192,8 @@ class RunControl:
             config, plan = apply_run_options(context.config, terms)
             context = replace(context, config=config, plan=plan, terms=terms)
             if missing := set(absent) - set(map(seb_of, terms.without)):
-                raise RunError(f"cannot start: no word from {', '.join(sorted(missing))}")
-        # A file may be read by any number of runs, but a shift's sources are its detectors.
+                raise RunError(f"cannot start: nothing was heard from {', '.join(sorted(missing))}")
+        # A file may be read by any number of runs, but under run control a source has one owner.
         sources = [
             n
             for n, source in context.config.sources.items()

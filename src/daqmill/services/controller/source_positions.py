@@ -11,17 +11,21 @@ from daqmill.units import SECOND, size_text
 from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
 
 # A source that starts this many triggers after another has not just missed a few.
-_FAR_APART = 2**20
+_FAR_APART_TRIGGERS = 2**20
 
 
 @dataclass
 class _Position:
+    """How far one SEB has come."""
+
     heard: int = START  # its marks have arrived up to here
     latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
     at: float = 0.0  # when that came
 
 
 class SourcePositions:
+    """How far each source has been read, and the keys up to which slices can therefore be cut."""
+
     def __init__(self, config: Config, reach: int) -> None:
         self._config, self._stride = config, config.build.grid + 2 * reach
         self._all = {name: _Position() for name in config.sources}
@@ -31,7 +35,7 @@ class SourcePositions:
         self.held = START  # the same, but lower while a restarted SEB gets its rows back
 
     def announce(self, name: str, announce: Announce, now: float) -> list[tuple[int, int]]:
-        """Returns the marks that are new."""
+        """Take in an SEB's Announce, and return the marks in it that are new."""
         source = self._all[name]
         source.latest, source.at = announce, now
         if announce.HasField("first") and self._first_seen is None:
@@ -84,8 +88,7 @@ class SourcePositions:
 
         def rank(name: str) -> tuple[Any, ...]:
             settings = self._config.sources[name]
-            wrap = 2**settings.bits * (settings.tick if self._config.build.by == "time" else 1)
-            return settings.role != "optional", wrap
+            return settings.role != "optional", settings.wrap_keys
 
         begun = [name for name, source in self._all.items() if source.latest.HasField("first")]
         best = max(begun or self._all, key=lambda name: (*rank(name), self._all[name].latest.first))
@@ -115,7 +118,7 @@ class SourcePositions:
             latest, apart = self._all[name].latest, starts[late] - start
             ended_before = latest.key == END and latest.top < starts[late]
             ended_before &= not (latest.unkeyed or self._config.sources[name].live)
-            if apart > _FAR_APART or (ended_before and latest.top > start):
+            if apart > _FAR_APART_TRIGGERS or (ended_before and latest.top > start):
                 offset = int(self._config.sources[late].offset) - apart
                 return (
                     f"no trigger numbers match: {late} starts at {starts[late]} and {name} at "

@@ -24,7 +24,10 @@ class Arrival(NamedTuple):
 
 @dataclass
 class ArrivalClock:
-    """By time, the clock is the wall clock. By number, it is the other sources' trigger number."""
+    """The clock that tells which value a live source's counter should have by now.
+
+    By time, that is the wall clock. By number, it is the other sources' trigger number.
+    """
 
     base: tuple[float, int] | None = None  # by time: a moment, and the source's ticks then
     checked_at: float | None = None
@@ -54,7 +57,7 @@ class ArrivalClock:
         return low - slack, high + slack
 
     def check(self, counter: Counter, arrival: Arrival, top: int) -> None:
-        """The source has come to `top`, and no rows of it are waiting."""
+        """Compare the source with the clock, when it has come to `top` and no rows are waiting."""
         if self.checked_at is None:
             self.base, self.checked_at = (arrival.at, top), arrival.at
         if (interval := self.interval(counter, arrival, arrival)) is None:

@@ -1,4 +1,4 @@
-"""The rows that an SEB holds: sorted blocks, which may overlap, until they are flushed."""
+"""The rows that an SEB holds until the controller says that they are committed."""
 
 from bisect import bisect_left
 from collections import deque
@@ -13,19 +13,20 @@ from daqmill.rows import END, PHYSICS, START, Rows
 from daqmill.services.seb.sorter import OVERHEAD_BYTES, SortedChunk
 from daqmill.wire.codec import lean
 
-# Slices are cut at marks. A block gets so many, or more where they lie this far apart.
+# Slices are cut at marks. A block gets this many, or more where they would be further apart than
+# both limits, so that slices come close to their intended size.
 _MARKS_A_BLOCK, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
 
 
 @dataclass
 class _HeldChunk:
-    """What is left of one step."""
+    """What the buffer still holds of one sorted chunk."""
 
     blocks: list[Rows]
     specials: list[Rows]  # the rows of `blocks` that are not physics, if they are to be recalled
     asides: list[Aside]
     asides_at: int
-    top: int  # once this key is flushed, nothing of the step is needed
+    top: int  # once this key is flushed, nothing of the chunk is needed
     size: int
     progress: float | None
     at: float | None  # when it came, if the source is live
@@ -33,6 +34,12 @@ class _HeldChunk:
 
 
 class RowBuffer:
+    """An SEB's rows, as sorted blocks whose ranges of keys may overlap.
+
+    It also keeps marks: keys with the bytes that lie between them, by which the controller cuts
+    slices.
+    """
+
     def __init__(self, slice_size: int, recall: bool, recalled: list[Rows], flushed: int) -> None:
         self._coarsest, self._recall = slice_size // 4 + 1, recall
         self._held: deque[_HeldChunk] = deque()
@@ -112,11 +119,12 @@ class RowBuffer:
         return max((held.top for held in self._held), default=START)
 
     def progress(self, key: int) -> float | None:
-        """The share of the input that lies below `key`, about."""
+        """About the share of the input that lies below `key`."""
         shares = [held.progress for held in self._held if held.top < key] + [self._progress]
         return 1.0 if key == END else max((s for s in shares if s is not None), default=None)
 
     def flush(self, key: int) -> None:
+        """Free the chunks whose rows all lie below `key`."""
         self.flushed = key = max(key, self.flushed)
         del self._marks[: bisect_left(self._marks, (key,))]
         self.recalled = self._latest(key)
@@ -129,6 +137,7 @@ class RowBuffer:
             self.checkpoint, self._progress = held.checkpoint, held.progress
 
     def _latest(self, before: int) -> list[Rows]:
+        """The latest event of each kind other than physics, before this key."""
         latest: dict[int, Rows] = {}
         for rows in self.recalled + [rows for held in self._held for rows in held.specials]:
             earlier = rows[: int(rows.key.searchsorted(before))]

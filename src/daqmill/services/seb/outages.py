@@ -1,4 +1,4 @@
-"""The outages that an SEB can see by itself. Silence is judged by the ATP, beside other sources."""
+"""The outages that an SEB can see by itself. The ATP judges silence, since it sees all sources."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from daqmill.units import SECOND, time_text
 
 
 class OutageLog:
-    """Its list is replaced, never changed, since reports and checkpoints share it."""
+    """The list of one source's outages.
+
+    The list is replaced and never changed, because reports and checkpoints share it.
+    """
 
     def __init__(self, counter: Counter, source: Source, saved: Any) -> None:
         self._counter, self._source, saved = counter, source, saved or {}
@@ -27,7 +30,7 @@ class OutageLog:
         return {"outages": self._outages, "unlisted": self._unlisted, "heard_at": self._heard_at}
 
     def before(self, chunk: Chunk, restarted: bool, key: int, at: float | None) -> None:
-        """What happened before the rows of a chunk. `key` is the next after all earlier rows."""
+        """Note what happened before the rows of a chunk. `key` follows all earlier rows."""
         self._before, lasting = key, self._unconnected
         if lasting and (len(chunk.rows) or not (chunk.down or chunk.last)):
             patient = getattr(self._source, "listen", False)
@@ -41,6 +44,7 @@ class OutageLog:
             )
 
     def after(self, chunk: Chunk, key: int, at: float | None) -> None:
+        """Note what happened during a chunk. `key` follows all its rows."""
         if chunk.down and not self._unconnected:
             self._add(outage(Cause.NOT_CONNECTED, chunk.down, key, None, at))
         if chunk.lost:
@@ -49,7 +53,7 @@ class OutageLog:
             self._count(detail, chunk.lost, self._before, key - 1, at)
 
     def rows_came(self, rows: Rows, at: float | None) -> None:
-        """They are in key order."""
+        """End the outages that these rows, which are in key order, show to be over."""
         self._heard_at = at
         for each in self._outages:
             if each["last"] is None and each["ended"] is not None:
@@ -57,10 +61,10 @@ class OutageLog:
         if (losses := self._source.losses(rows)) and len(keys := rows.key[losses[0]]):
             self._count(losses[1], len(keys), int(keys[0]), int(keys[-1]), at)
 
-    def add_fault(self, fault: KeyBreak, watermark: int, at: float | None) -> None:
-        first, ended = max(fault.first, watermark), None if fault.last is None else at
-        detail = self._explain(fault)
-        self._add(outage(fault.cause, detail, first, fault.last, self._heard_at or at, ended))
+    def add_break(self, found: KeyBreak, watermark: int, at: float | None) -> None:
+        first, ended = max(found.first, watermark), None if found.last is None else at
+        detail = self._explain(found)
+        self._add(outage(found.cause, detail, first, found.last, self._heard_at or at, ended))
 
     @property
     def _unconnected(self) -> Outage | None:
@@ -75,7 +79,7 @@ class OutageLog:
         self._outages = [*self._outages, new]
 
     def _change(self, old: Outage, news: Any) -> None:
-        """Without `news`, it is removed."""
+        """Update an outage with `news`, or remove it if that is None."""
         kept = (each for each in self._outages if news or each is not old)
         self._outages = [each | news if each is old else each for each in kept]
 
@@ -91,34 +95,30 @@ class OutageLog:
             news["last"] = max(last, earlier["last"] or last)
         self._change(earlier, news if news["count"] > 0 else None)
 
-    def _explain(self, fault: KeyBreak) -> str:
+    def _explain(self, found: KeyBreak) -> str:
         counter = self._counter
         source = f"sources.{counter.name}"
-        if fault.cause == Cause.KEY_UNKNOWN:
+        if found.cause == Cause.KEY_UNKNOWN:
             seen = "its counter is too narrow to tell how often it wrapped while no rows were read"
             fix = "Use a counter with more bits, or have the board send a row twice in each wrap"
         else:
-            value = f"{fault.value / SECOND:.6g} s" if counter.by_time else f"{fault.value}"
+            value = f"{found.value / SECOND:.6g} s" if counter.by_time else f"{found.value}"
             seen = f"its counter began again, at {value}"
             fix = (
                 "Read each acquisition in a run of its own. If the counter only wrapped, set "
                 f"{source}.bits; if rows are that far out of order, set {source}.disorder"
             )
             if counter.narrow:
-                wrap = (
-                    f"{float(counter.wrap_keys / SECOND):.4g} s"
-                    if counter.by_time
-                    else counter.wrap
-                )
+                wrap = self._source.wrap_text
                 seen = f"its counter was reset, or gave no rows for over half its range of {wrap}"
                 fix = (
                     f"If it only paused, for less than that range, set {source}.max_gap to the "
                     f"longest pause; if rows are that far out of order, set {source}.disorder"
                 )
-        if fault.last is None:
+        if found.last is None:
             result = "All its later rows are set aside"
-        elif fault.moved:
-            moved = time_text(fault.moved) if counter.by_time else fault.moved
+        elif found.moved:
+            moved = time_text(found.moved) if counter.by_time else found.moved
             result = f"Its later rows are built after the earlier ones, with {moved} added"
         else:
             result = "Its keys from there on may be wrong by whole wraps"

@@ -16,10 +16,10 @@ _MICROSECOND_BITS = 20
 # Of hits at random times, somewhat more than this share are over half a mean step apart.
 _RANDOM_SHARE_APART = 0.5
 # The rate is worked out anew every 64 hits, unless it seems to be changing.
-_RENEW_MASK = 63
+_RENEW_HITS_MASK = 63
 # The rate has changed once steps that are three times too long or too short add up to this, which
 # random steps do less than once in 10^8 (a cumulative-sum test). One step this long is a gap.
-_FACTOR, _CHANGE_STEPS = 3.0, 20.0
+_CHANGE_FACTOR, _CHANGE_STEPS = 3.0, 20.0
 
 _STATE = np.dtype(
     [
@@ -70,8 +70,8 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
         steps, seen = (top - before) * rate, count + 1 - c["point"]["count"]
         slower_key, slower_count = (slower_key, slower_count) if slower else (before, count)
         faster_key, faster_count = (faster_key, faster_count) if faster else (before, count)
-        slower = max(slower + steps - _FACTOR, 0.0)
-        faster = max(faster + (rate > 0) - _FACTOR * steps, 0.0)
+        slower = max(slower + steps - _CHANGE_FACTOR, 0.0)
+        faster = max(faster + (rate > 0) - _CHANGE_FACTOR * steps, 0.0)
         count, apart = count + 1, apart + (steps > 0.5 or rate == 0)
         if count == 1:
             added = _add_point(top, count, state, points, added)
@@ -94,7 +94,7 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
             # These hits were held against an outdated rate, so they may hide a long step.
             rate, c["settled"] = seen / (top - c["point"]["key"]), True
             added = _add_point(top, count, state, points, added)
-        elif seen & _RENEW_MASK == 0 and max(slower, faster) < _FACTOR:
+        elif seen & _RENEW_HITS_MASK == 0 and max(slower, faster) < _CHANGE_FACTOR:
             rate = seen / (top - c["point"]["key"])
     c["top"], c["count"], c["rate"], c["slower"], c["faster"] = top, count, rate, slower, faster
     c["slower_key"], c["slower_count"] = slower_key, slower_count
@@ -104,7 +104,10 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
 
 
 class RateLog:
-    """It follows the highest key, in the order of reading."""
+    """A record of the keys at which a source's rate changed, and of its gaps.
+
+    It follows the highest key so far, in the order of reading.
+    """
 
     def __init__(self, saved: Any) -> None:
         self._state = np.zeros(1, _STATE)
@@ -115,6 +118,7 @@ class RateLog:
 
     @classmethod
     def after(cls, points: Points) -> Self:
+        """A log that goes on after these points."""
         log, last = cls(None), points[-1]
         log._points, now = points, log._state[0]
         now["top"], now["count"], now["point"] = last["key"], last["count"], last
@@ -144,7 +148,7 @@ class RateLog:
         self._gaps = gaps
 
     def rates(self) -> Rates:
-        """As far as no change can still turn out to have begun."""
+        """The record up to the last hit before which no change of rate can still be found."""
         state, last = self._state.copy(), np.empty(1, POINT)
         now = state[0]
         ends = [
@@ -155,5 +159,5 @@ class RateLog:
         return Rates(np.append(self._points, last[:added]), self._gaps, int(now["top"]), apart)
 
     def forget(self, below: int) -> None:
-        """No slice will need the details below this key."""
+        """Drop the details below this key, which no slice will need."""
         self._points, self._gaps, *_ = Rates(self._points, self._gaps, START).near(below, END)

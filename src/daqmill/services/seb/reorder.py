@@ -8,7 +8,8 @@ from daqmill.building.order import stable_order
 from daqmill.data.kernel import I64, Bool, kernel
 from daqmill.rows import END, START, Rows
 
-# The half buffer that new rows may still be sorted into moves on in so many steps.
+# New rows may be sorted into the latest half of the buffer. That window moves in this many steps,
+# which keeps its state small.
 _WINDOW_STEPS = 64
 
 
@@ -29,7 +30,10 @@ def _ranges(numbers: I64) -> I64:
 
 
 class Reorderer:
-    """Every row below `watermark` is known. Only believed keys move it."""
+    """Sorts a source's rows, and keeps the watermark: the key below which every row has come.
+
+    Only believed keys move the watermark.
+    """
 
     def __init__(
         self, window_bytes: int, disorder: int | None, by_number: bool, saved: Any
@@ -74,7 +78,7 @@ class Reorderer:
         return found
 
     def advance(self, size: int, top: int | None, floor: int) -> None:
-        """After `size` bytes of input, with `top` as the highest key so far."""
+        """Move the watermark after `size` bytes of input, with `top` as the highest key so far."""
         if size:
             left = self._leave_window(size, START if top is None else top)
             floor = max(floor, min(left, self._middle))

@@ -20,17 +20,23 @@ from daqmill.services.seb.stop import StopProgress
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SourceRows
 
-# Rows in one Data message, about.
+# One Data message holds about this much, so that a large slice needs no single large allocation.
 _PART_BYTES = 32 << 20
-# Seconds between checkpoints. Only a checkpoint lets a live source's spool be used again.
-_FILE_CHECKPOINT, _LIVE_CHECKPOINT = 2.0, 0.1
-# While they read on, all SEBs together announce at most so often a second.
-_ANNOUNCES = 1000
-# After a stop, rows that jump wait so long for others to agree.
+# A file's checkpoint may be old, since it can be read again. A live one frees the spool.
+_FILE_CHECKPOINT_SECONDS, _LIVE_CHECKPOINT_SECONDS = 2.0, 0.1
+# While they read on, all SEBs together announce at most this often, which the controller can bear.
+_ANNOUNCES_PER_SECOND = 1000
+# After a stop, rows that jump wait this long for later ones to agree: the default disorder.
 _SETTLE_SECONDS = 1.0
 
 
 class Seb(RunHandler):
+    """The sub-event buffer of one source.
+
+    It reads the source, announces to the controller how far it has come, sends each slice's rows to
+    the ATP that asks for them, and frees them once they are committed.
+    """
+
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
         config, self._name, self._outbox = context.config, context.name, outbox
         self._context, self._live = context, config.sources[context.name].live
@@ -40,7 +46,7 @@ class Seb(RunHandler):
         self._opening: SourceReader | None = None  # the same, as the read lane knows it
         self._buffer = RowBuffer(config.slice_size, False, [], START)
         self._state = pb.State()
-        self._step: SortedChunk | None = None
+        self._latest: SortedChunk | None = None
         self._reading: ReadResult | None = None
         self._heard, self._watermark = START, START
         self._stop: StopProgress | None = None
@@ -68,7 +74,7 @@ class Seb(RunHandler):
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
             case "state":
-                self._obey(envelope.state)
+                self._on_state(envelope.state)
             case "acknowledge":
                 if envelope.acknowledge.HasField("heard"):
                     self._heard = envelope.acknowledge.heard
@@ -86,12 +92,12 @@ class Seb(RunHandler):
         self._announce()
 
     def measure(self) -> dict[str, float]:
-        report = self._step.report if self._step else {}
+        report = self._latest.report if self._latest else {}
         role = self._context.config.sources[self._name].role
         by_number = self._context.config.build.by == "number"
         return {
             "rows_total": report.get("read", 0),
-            "bytes_total": self._step.bytes_read if self._step else 0,
+            "bytes_total": self._latest.bytes_read if self._latest else 0,
             "lost_total": report.get("lost", 0),
             "busy_seconds_total": self._full_seconds,
             "buffer_bytes": self._buffer.size,
@@ -117,8 +123,8 @@ class Seb(RunHandler):
         if self._opening is not None:
             self._opening.close(forget=self._buffer.flushed == END)
 
-    def _obey(self, state: pb.State) -> None:
-        """A State may be stale, so nothing that one has said is taken back."""
+    def _on_state(self, state: pb.State) -> None:
+        """A State may be out of date, so nothing that an earlier one said is taken back."""
         phase, pauses = self._state.phase, self._state.pauses
         self._state.MergeFrom(state)
         self._state.ClearField("terms")
@@ -134,6 +140,7 @@ class Seb(RunHandler):
         return self._buffer.size + unsorted >= self._capacity
 
     def _read(self) -> None:
+        """Start the next read, unless there is no room or no need for one."""
         state, reading = self._state, self._reading
         if self._reader is None or self._busy or self._closed or state.phase == pb.State.FAILED:
             return
@@ -145,7 +152,7 @@ class Seb(RunHandler):
             return
         anchor = state.anchor if state.HasField("anchor") else None
         # Until the anchor is known nothing is sorted, and only a live source is read on.
-        ready = reading and not self._step and (reading.keyless or reading.first is not None)
+        ready = reading and not self._latest and (reading.keyless or reading.first is not None)
         if ready and anchor is None and not (self._live and reading and not reading.ended):
             return
         if self._full and not (enough or (ready and anchor is not None)):
@@ -155,8 +162,8 @@ class Seb(RunHandler):
         )
         if self._live and reading and not reading.replayed and not enough:
             request = self._live_request(request)
-        self._busy, got = True, partial(self._got, self._outbox.now, self._stop)
-        self._outbox.work("read", partial(self._reader.read, request), got)
+        self._busy, then = True, partial(self._on_read, self._outbox.now, self._stop)
+        self._outbox.work("read", partial(self._reader.read, request), then)
 
     def _live_request(self, request: ReadRequest) -> ReadRequest:
         silence, state = self._silence, self._state
@@ -165,7 +172,7 @@ class Seb(RunHandler):
             return request
         return replace(
             request,
-            floor=silence.floor(unkeyed=bool(self._step and self._step.unkeyed)),
+            floor=silence.floor(unkeyed=bool(self._latest and self._latest.unkeyed)),
             # While others send, the run ends beyond this source's rows unless those are wild.
             settle=self._rows_are_overdue and not silence.others_send,
             finish=state.HasField("end") and silence.drained(state.end),
@@ -175,33 +182,36 @@ class Seb(RunHandler):
     def _rows_are_overdue(self) -> bool:
         return bool(self._stop and self._stop.emptied) and self._silence.still > _SETTLE_SECONDS
 
-    def _got(self, began: float, stop: StopProgress | None, reading: ReadResult) -> None:
+    def _on_read(self, began: float, stop: StopProgress | None, reading: ReadResult) -> None:
         self._busy, self._reading, seconds = False, reading, self._outbox.now - began
         self._heard_at = self._outbox.now if reading.heard else self._heard_at
-        for self._step in reading.steps:
-            self._buffer.add(self._step)
-            self._watermark = self._step.watermark
-        top = self._step.top if self._step else None
+        for self._latest in reading.steps:
+            self._buffer.add(self._latest)
+            self._watermark = self._latest.watermark
+        top = self._latest.top if self._latest else None
         self._silence.listened(seconds, reading.heard, top)
         if stop and self._reader:
-            stop.note(reading, self._step, seconds, self._reader.size)
+            stop.note(reading, self._latest, seconds, self._reader.size)
         self._answer_stop()
         self._read()
         if self._last_request:
             self._send_data(*self._last_request)
         when, told = self._announced
-        due = self._outbox.now >= when + len(self._context.config.sources) / _ANNOUNCES
-        if self._news() != told and (due or not self._busy):
+        due = self._outbox.now >= when + len(self._context.config.sources) / _ANNOUNCES_PER_SECOND
+        if self._announced_state() != told and (due or not self._busy):
             self._announce()
 
-    def _news(self) -> tuple[object, ...]:
+    def _announced_state(self) -> tuple[object, ...]:
         start = self._reading and (self._reading.first, self._reading.keyless)
-        top = self._live and self._step and self._step.top
+        top = self._live and self._latest and self._latest.top
         return self._watermark, self._full, self._stop_at, start, top
 
     def _answer_stop(self) -> None:
-        """A file can stop anywhere. All that a live source has sent must be built."""
-        stop, reading, step = self._stop, self._reading, self._step
+        """Fix the key before which the run must not end.
+
+        A file can stop anywhere, but all that a live source has sent must be built.
+        """
+        stop, reading, step = self._stop, self._reading, self._latest
         if stop is None or self._stop_at is not None or reading is None:
             return
         wild = self._rows_are_overdue and self._silence.others_send
@@ -214,7 +224,7 @@ class Seb(RunHandler):
     def _announce(self) -> None:
         if self._reading is None:
             return
-        self._announced = (self._outbox.now, self._news())
+        self._announced = (self._outbox.now, self._announced_state())
         marks = self._buffer.marks(self._heard, self._watermark)
         announce = pb.Announce(
             key=self._watermark,
@@ -222,17 +232,17 @@ class Seb(RunHandler):
             mark_keys=[key for key, _ in marks],
             mark_bytes=[size for _, size in marks],
             first=self._reading.first,
-            top=self._step.top if self._step else None,
-            bottom=self._step.bottom if self._step else None,
+            top=self._latest.top if self._latest else None,
+            bottom=self._latest.bottom if self._latest else None,
             full=self._full,
             flushed=self._buffer.flushed,
             stop_at=self._stop_at,
             keyless=self._reading.keyless,
             quiet=self._silence.quiet,
-            unkeyed=bool(self._step and self._step.unkeyed),
+            unkeyed=bool(self._latest and self._latest.unkeyed),
         )
         listening = self._busy and not (self._reading.backlog or self._reading.replayed)
-        telling = self._step and not (self._step.unkeyed or self._step.replays)
+        telling = self._latest and not (self._latest.unkeyed or self._latest.replays)
         if self._live and announce.HasField("top") and listening and telling:
             announce.top_age = self._outbox.now - self._heard_at
         self._outbox.send(CONTROLLER, announce=announce)
@@ -246,25 +256,25 @@ class Seb(RunHandler):
             self._outbox.send(atp, last_data=pb.LastData(slice=slice_, freed=True))
         elif slice_.last and self._last_request:
             return
-        elif self._reader is not None and self._step is not None and end <= self._watermark:
+        elif self._reader is not None and self._latest is not None and end <= self._watermark:
             *parts, last = _in_parts([self._reader.template, *self._buffer.rows(start, end)])
             for index, part in enumerate(parts):
                 self._outbox.send(atp, SourceRows(part), data=pb.Data(slice=slice_, part=index))
             asides = self._buffer.asides(slice_.start, slice_.end)
-            report = self._step.report | {
+            report = self._latest.report | {
                 "progress": self._buffer.progress(slice_.end),
                 "began": self._reader.began,
                 "arrival": self._buffer.arrival(slice_.start, slice_.end),
             }
-            if self._step.rates:
+            if self._latest.rates:
                 # What the others give after the end of the run makes no outage.
                 heard = min(
                     self._watermark,
                     self._state.end if self._state.HasField("end") and self._live else END,
                 )
-                report["rates"] = (*self._step.rates.near(start, end), heard)
+                report["rates"] = (*self._latest.rates.near(start, end), heard)
             if slice_.last:
-                more, report["after_end"] = self._after_end(slice_.end, self._step)
+                more, report["after_end"] = self._after_end(slice_.end, self._latest)
                 asides += more
             message = pb.LastData(slice=slice_, part=len(parts))
             self._outbox.send(atp, SourceRows(last, tuple(asides), report), last_data=message)
@@ -293,7 +303,9 @@ class Seb(RunHandler):
         buffer, reader = self._buffer, self._reader
         buffer.flush(key)
         when, saved = self._saved
-        due = self._outbox.now >= when + (_LIVE_CHECKPOINT if self._live else _FILE_CHECKPOINT)
+        due = self._outbox.now >= when + (
+            _LIVE_CHECKPOINT_SECONDS if self._live else _FILE_CHECKPOINT_SECONDS
+        )
         if (
             reader
             and buffer.checkpoint

@@ -1,4 +1,4 @@
-"""What a live source's SEB knows of time and of the other sources. It has no clock of its own."""
+"""Decides how long building waits for a live source that sends nothing."""
 
 from collections import deque
 
@@ -17,7 +17,11 @@ _NEWS_SECONDS = 0.5
 
 
 class SilenceTimer:
-    """Silence passes only while the SEB listens: one that is full or down judges nothing."""
+    """Measures for how long a live source has been silent while the other sources went on.
+
+    Time counts only while the SEB listens, so an SEB that is full or down blames nothing on its
+    source.
+    """
 
     def __init__(self, config: Config, name: str) -> None:
         source, self._by_time = config.sources[name], config.build.by == "time"
@@ -34,6 +38,7 @@ class SilenceTimer:
         self._ending_at: float | None = None  # when the end of the run became known
 
     def acknowledged(self, acknowledge: Acknowledge, now: float) -> None:
+        """Take in the controller's news of the other sources."""
         if acknowledge.lead > self._lead:
             self._lead, self._beam_until = acknowledge.lead, self._listened + _BEAM_SECONDS
         self._pressed = acknowledge.pressed
@@ -46,6 +51,7 @@ class SilenceTimer:
             self._others.popleft()
 
     def listened(self, seconds: float, heard: bool, top: int | None) -> None:
+        """Count a read that took `seconds`, and that brought rows if `heard`."""
         self._listened += seconds
         self.quiet = 0.0 if heard else self.quiet + seconds
         if top is not None and top > self._top:
@@ -84,7 +90,7 @@ class SilenceTimer:
 
     @property
     def still(self) -> float:
-        """For how long its highest key has not risen. Scaler events may have come meanwhile."""
+        """The seconds since its highest key rose. Scaler events may have come meanwhile."""
         return self._listened - self._moved_at
 
     def drained(self, end: int) -> bool:

@@ -1,7 +1,4 @@
-"""Takes a source's chunks through the three steps: confirm, unwrap and reorder.
-
-It is a function of its inputs alone, so a restarted SEB that reads them again holds the same rows.
-"""
+"""Takes a source's chunks through the three steps: confirm, unwrap and reorder."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,25 +18,27 @@ from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateLog
 from daqmill.services.seb.reorder import Reorderer
+from daqmill.services.seb.uncounted import UncountedEvents
 from daqmill.services.seb.unwrap import AFTER_RESET, UNKNOWN, Unwrapper
 from daqmill.sources import confirm
 from daqmill.sources.confirm import BREAK, GOOD, OUT_OF_RANGE, STRAY, Confirm
 from daqmill.sources.counter import Counter
+from daqmill.sources.look_ahead import FEWEST_ROWS
 from daqmill.sources.source import Chunk
 from daqmill.wire.codec import lean
 
-# What a chunk costs to hold, beside its arrays.
+# The memory that the Python objects of a chunk take, beside its arrays.
 OVERHEAD_BYTES = 1024
-# A summary lists so many of a source's notes, and places of damage.
-_LISTED = 20
+# A summary lists this many of a source's notes and places of damage, so that it stays readable.
+_LISTED_NOTES = 20
 # A live board that sends one channel after another comes round within twice the default disorder.
 _BLOCK_SECONDS = 2.0
-_NOT_BORNE_OUT = "wild", "the rows around it do not bear out its key"
+_WILD = "wild", "its key is far from those of the rows around it"
 _LATE = "late", "it came after later rows, by more than its source's `disorder`"
 _SET_ASIDE = {
-    STRAY: _NOT_BORNE_OUT,
+    STRAY: _WILD,
     confirm.LATE: _LATE,
-    confirm.WILD: _NOT_BORNE_OUT,
+    confirm.WILD: _WILD,
     OUT_OF_RANGE: ("wild", "its raw key is out of range"),
     AFTER_RESET: ("reset", "its source's counter began again, unlike those of the others"),
     UNKNOWN: ("unknown_key", "it is not known how often its counter had wrapped"),
@@ -57,7 +56,7 @@ class ReceivedChunk(NamedTuple):
 
 
 class _UndecidedRows(NamedTuple):
-    """Rows without a verdict."""
+    """Rows that wait for later ones before they get a verdict."""
 
     rows: Rows
     came: float
@@ -66,7 +65,7 @@ class _UndecidedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class SortedChunk:
-    """What one chunk adds to the buffer."""
+    """What one chunk adds to the SEB's buffer, and the state of the source after it."""
 
     blocks: list[Rows]
     sizes: list[int]  # of the blocks
@@ -75,7 +74,7 @@ class SortedChunk:
     watermark: int  # every row below this key is known
     top: int | None
     bottom: int | None
-    undecided: list[Rows]  # neither in a block nor aside yet, and with their raw keys
+    undecided: list[Rows]  # neither sorted nor set aside yet, and with their raw keys
     replays: bool  # its clock does not go with the wall clock
     unkeyed: bool  # all further rows will be set aside
     bytes_read: int
@@ -87,12 +86,18 @@ class SortedChunk:
 
 
 class Sorter:
+    """Turns the chunks of one source into sorted blocks of rows with their final keys.
+
+    Its result depends on its inputs alone, so a restarted SEB that reads them again holds the same
+    rows.
+    """
+
     def __init__(self, config: Config, name: str, reach: int, saved: dict[str, Any] | None) -> None:
         self._source, self._name, saved = config.sources[name], name, saved or {}
         self._counter = counter = Counter(config.sources[name], name)
         alone, window = len(config.sources) == 1, config.buffer(name) // 2
         self._confirm = Confirm(counter.limits, saved.get("confirm"))
-        self._unwrap = Unwrapper(counter, alone, self._widest(config), saved.get("unwrap"))
+        self._unwrap = Unwrapper(counter, alone, config.widest_wrap_keys, saved.get("unwrap"))
         disorder = counter.disorder  # keys are rounded down, so one more may lie within it
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
@@ -100,19 +105,11 @@ class Sorter:
         self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
         self._most_waiting, self._stride = window // 4, config.build.grid + 2 * reach
         self._waiting = [_UndecidedRows(*each) for each in saved.get("waiting", [])]
-        self._top: int = saved.get("top", 0)  # the highest key so far, or else the first to come
-        self._fate: int = saved.get("fate", GOOD)  # the verdict on the next uncounted event
+        self._uncounted = UncountedEvents(counter, saved.get("top", 0), saved.get("fate", GOOD))
         self._fed_at = 0.0  # when the latest live chunk was read
         self._bytes_read = 0  # by this process, for its rate
         self.position: Any = saved.get("position")
         self.report: dict[str, Any] = saved.get("report", {"read": 0, "lost": 0, "damage": []})
-
-    def _widest(self, config: Config) -> Fraction:
-        sources = config.sources.values()
-        return max(
-            (each.tick if self._counter.by_time else Fraction(1)) * (1 << each.bits)
-            for each in sources
-        )
 
     @property
     def watermark(self) -> int:
@@ -128,16 +125,18 @@ class Sorter:
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
         """`first` is the counter's first value, and `anchor` the first key of the block."""
         self._unwrap.start(anchor, anchor_wrap)
-        self._top = anchor if first is None else self._counter.key(self._unwrap.placed(first))
+        start = anchor if first is None else self._counter.key(self._unwrap.placed(first))
+        self._uncounted.top = start
 
     def forget(self, below: int) -> None:
+        """Drop what only slices below this key would need."""
         if self._rates:
             self._rates.forget(below)
 
     def feed(self, given: ReceivedChunk) -> SortedChunk:
         chunk, arrival, position = given.chunk, given.arrival, self.watermark
         at, blocks = arrival and arrival.at, list[Rows]()
-        asides, self._fed_at = self._note(chunk), at or 0.0
+        asides, self._fed_at = self._count_in_report(chunk), at or 0.0
         self._outages.before(chunk, given.restarted, self._next_key, at)
         whole = not self._waiting
         key, verdict = self._judge(given)
@@ -155,7 +154,7 @@ class Sorter:
         seen |= {"on_time": self._unwrap.checked, "ended": chunk.last}
         return SortedChunk(
             blocks,
-            [chunk.rows.nbytes] if whole else [_share(block) for block in blocks],
+            [chunk.rows.nbytes] if whole else [_bytes_of(block) for block in blocks],
             asides,
             position,
             self.watermark,
@@ -187,21 +186,23 @@ class Sorter:
             "outages": self._outages.save(),
             "rates": self._rates and self._rates.save(),
             "waiting": self._waiting,
-            "top": self._top,
-            "fate": self._fate,
+            "top": self._uncounted.top,
+            "fate": self._uncounted.verdict,
             "report": self.report,
         }
 
-    def _note(self, chunk: Chunk) -> list[Aside]:
+    def _count_in_report(self, chunk: Chunk) -> list[Aside]:
         report = self.report
         self.report = report | {
             "read": report["read"] + len(chunk.rows),
             "lost": report["lost"] + chunk.lost,
-            "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][:_LISTED],
+            "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][
+                :_LISTED_NOTES
+            ],
         }
         if chunk.notes:
             notes = dict.fromkeys([*report.get("notes", ()), *chunk.notes])
-            self.report["notes"] = list(notes)[:_LISTED]
+            self.report["notes"] = list(notes)[:_LISTED_NOTES]
         return [
             Aside("damaged", self._name, damage.detail, ak.Array([{"raw": damage.raw}]))
             for damage in chunk.damage
@@ -219,10 +220,12 @@ class Sorter:
             marks[:1] = confirm.ON_TIME if on_time else 0
             marks[[row for row in resets if row < len(raw)]] = confirm.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
-        full = sum(_share(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
+        full = (
+            sum(_bytes_of(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
+        )
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
         overdue = (self._confirm.waiting,) * 2 if full else overdue
-        final = chunk.last or given.settle or (full and self._confirm.waiting < confirm.FEWEST_ROWS)
+        final = chunk.last or given.settle or (full and self._confirm.waiting < FEWEST_ROWS)
         if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
             final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
         if len(chunk.rows):
@@ -230,11 +233,11 @@ class Sorter:
         value, verdict = self._confirm.feed(raw, marks, overdue, final)
         if arrival:
             self._unwrap.hear(arrival, len(raw) > 0, chunk.backlog > 0)
-        key, verdict, faults = self._unwrap.feed(
+        key, verdict, breaks = self._unwrap.feed(
             value, verdict, self._confirm, arrival, final or full
         )
-        for fault in faults:
-            self._outages.add_fault(fault, self.watermark, arrival and at)
+        for found in breaks:
+            self._outages.add_break(found, self.watermark, arrival and at)
         return key, verdict
 
     def _overdue(self, now: float, seconds: float) -> int:
@@ -258,35 +261,17 @@ class Sorter:
             key, verdict = key[count:], verdict[count:]
             if counted is not None or (rows.triggered and found.any()):
                 counted = np.arange(count) if counted is None else counted[:count]
-                own, found = self._among_counted(rows.key, counted, own, found)
+                own, found = self._uncounted.place(rows.key, counted, own, found, self.watermark)
             elif rows.triggered:
-                self._top, self._fate = max(int(own.max()), self._top), GOOD
+                self._uncounted.follow(own)
             if found.max() >= OUT_OF_RANGE:
                 own = np.where(found == OUT_OF_RANGE, rows.key, own)
             yield replace(rows, key=own), found
 
-    def _among_counted(self, raw: I64, counted: I64, key: I64, verdict: U8) -> tuple[I64, U8]:
-        """An event that counts on its own keeps its number only if that is near the rows before."""
-        believed, counter = verdict <= BREAK, self._counter
-        before = np.maximum.accumulate(np.append(self._top, key[believed]))
-        self._top, rows = int(before[-1]), np.arange(len(raw))
-        near, spare_bits = before[counted[believed].searchsorted(rows)], 64 - counter.bits
-        step = (raw + counter.offset - near) << spare_bits >> spare_bits
-        most = counter.limits.jump or counter.limits.far
-        keys = near + step * ((-most <= step) & (step <= most))
-        if counter.disorder is not None:
-            keys = np.maximum(keys, near - counter.disorder)
-        # It has no key either if the latest row before it has none.
-        telling = believed | (verdict >= AFTER_RESET)
-        fates = np.append(self._fate, verdict[telling] * ~believed[telling]).astype(np.uint8)
-        verdicts, self._fate = fates[counted[telling].searchsorted(rows)], int(fates[-1])
-        keys = np.where(verdicts, keys, np.maximum(keys, self.watermark))
-        keys[counted], verdicts[counted] = key, verdict
-        return keys, verdicts
-
     def _place(
         self, rows: Rows, verdict: U8, at: float | None, blocks: list[Rows], asides: list[Aside]
     ) -> None:
+        """Add the believed rows to `blocks`, and the others to `asides`."""
         strays = None
         if verdict.max() > BREAK:
             if self._counter.disorder is None and not self._counter.by_time and STRAY in verdict:
@@ -310,6 +295,7 @@ class Sorter:
             blocks.append(rows)
 
     def _advance(self, given: ReceivedChunk) -> None:
+        """Raise the watermark as far as the rows that still wait allow."""
         chunk, floor, size = given.chunk, given.floor, 0
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
@@ -333,7 +319,7 @@ class Sorter:
             asides.append(Aside(cause, self._name, detail, as_records(rows)))
 
 
-def _share(rows: Rows) -> int:
-    """The bytes of some of a chunk's rows. Its words must not count once for each such block."""
+def _bytes_of(rows: Rows) -> int:
+    """The size of some of a chunk's rows, without the payloads of its other rows."""
     own = 4 * int(rows.data["size"].sum()) if rows.triggered else 0
     return rows.nbytes - rows.words.nbytes + own

@@ -1,4 +1,4 @@
-"""When a live source's SEB has read all that was sent before the run was stopped."""
+"""Tells when a live source's SEB has read all that was sent before the run was stopped."""
 
 from daqmill.services.seb.arrival import DELAY_SECONDS
 from daqmill.services.seb.reader import ReadResult
@@ -6,7 +6,10 @@ from daqmill.services.seb.sorter import SortedChunk
 
 
 class StopProgress:
-    """A sender may go on for ever, so no more is read than can have been waiting."""
+    """How far an SEB is with reading what was waiting for it when the run was stopped.
+
+    A sender may go on for ever, so no more is read than can have been waiting.
+    """
 
     def __init__(self) -> None:
         self._waiting_bytes: int | None = None
@@ -16,7 +19,7 @@ class StopProgress:
     def note(
         self, reading: ReadResult, step: SortedChunk | None, seconds: float, size: int
     ) -> None:
-        """After a read of up to `size` bytes, which began after the stop."""
+        """Count a read of up to `size` bytes, which began after the stop."""
         if reading.replayed or self._rows is not None:
             return
         if reading.backlog:
@@ -30,9 +33,10 @@ class StopProgress:
 
     @property
     def emptied(self) -> bool:
+        """Whether all rows that were waiting at the stop have been read."""
         return self._rows is not None
 
     def has_keys(self, step: SortedChunk | None) -> bool:
-        """Whether all those rows have their keys."""
+        """Whether all those rows also have their keys."""
         decided = step.report["read"] - sum(map(len, step.undecided)) if step else 0
         return self._rows is not None and decided >= self._rows

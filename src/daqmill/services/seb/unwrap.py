@@ -21,7 +21,7 @@ from daqmill.units import SECOND
 # Further verdicts, on rows that must not meet those of other sources.
 AFTER_RESET, UNKNOWN = OUT_OF_RANGE + 1, OUT_OF_RANGE + 2
 
-# Rows wait so long for the clock to agree. A busy host can delay several reads in a row.
+# Rows wait this long for the clock to agree. A busy host can delay several reads in a row.
 _WAIT_SECONDS = 2.0
 # A step is a gap if it is this many mean steps long, as one in ten million random steps is.
 _GAP_STEPS = 16
@@ -32,7 +32,7 @@ _NUMBERS_APART = 2**32
 
 
 class KeyBreak(NamedTuple):
-    """A place at which keys stop following from each other."""
+    """A place at which a source's keys stop following from each other."""
 
     cause: Cause
     first: int  # the keys between the rows before it and those after it
@@ -51,17 +51,19 @@ class _ClockSample(NamedTuple):
 
 
 @dataclass
-class _WrapDoubt:
-    """Wraps may have been missed since `top`."""
+class _SuspectedWraps:
+    """The suspicion that wraps were missed since the value `top`, until a clock settles it."""
 
     top: int
     passed: bool  # rows beyond a gap have been built already
     since: float  # when rows began to wait, or were last catching up
-    probe: Any = None
+    sample: Any = None
 
 
 @dataclass
-class _State:
+class _CounterState:
+    """What the unwrapper knows of the counter. It is stored in the checkpoint."""
+
     anchor: tuple[int, str] = (0, "0")  # the run's first key, and the wrap of its counter in keys
     shift: int | None = None  # the ticks that are added to confirmed values
     top: int = 0  # the highest and lowest values that were passed on
@@ -76,15 +78,17 @@ class _State:
 
 
 class Unwrapper:
+    """Adds to a source's confirmed values the wraps that passed unseen, and handles resets."""
+
     def __init__(self, counter: Counter, alone: bool, widest: Fraction, saved: Any) -> None:
         """`widest` is the longest wrap of any of the run's counters, in keys."""
         self._counter, self._alone, self._widest = counter, alone, widest
         saved = saved or {}
-        self._now, self.clock = (
-            _State(**saved.get("now", {})),
+        self._state, self.clock = (
+            _CounterState(**saved.get("now", {})),
             ArrivalClock(**saved.get("clock", {})),
         )
-        self._doubt = _WrapDoubt(**saved["doubt"]) if saved.get("doubt") else None
+        self._doubt = _SuspectedWraps(**saved["doubt"]) if saved.get("doubt") else None
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
         empty = (np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint8))
         self._value, self._verdict, self._gap = map(np.array, saved.get("rows", empty))
@@ -92,14 +96,15 @@ class Unwrapper:
     def save(self) -> dict[str, Any]:
         rows = [self._value.copy(), self._verdict.copy(), self._gap]
         doubt = self._doubt and dict(vars(self._doubt))
-        state = {"now": dict(vars(self._now)), "clock": dict(vars(self.clock)), "doubt": doubt}
-        return state | {"rows": rows}
+        saved = {"now": dict(vars(self._state)), "clock": dict(vars(self.clock)), "doubt": doubt}
+        return saved | {"rows": rows}
 
     def start(self, anchor: int, anchor_wrap: Fraction) -> None:
-        self._now.anchor = (anchor, str(anchor_wrap))
+        self._state.anchor = (anchor, str(anchor_wrap))
 
     def placed(self, first: int) -> int:
-        return self._counter.placed(first, self._now.anchor[0], Fraction(self._now.anchor[1]))
+        """The counter's first value, with the wraps that suit the run's first key."""
+        return self._counter.placed(first, self._state.anchor[0], Fraction(self._state.anchor[1]))
 
     @property
     def waiting(self) -> bool:
@@ -108,42 +113,42 @@ class Unwrapper:
     @property
     def ended(self) -> bool:
         """Whether none of the source's further rows will have a known key."""
-        return self._now.ended != 0
+        return self._state.ended != 0
 
     @property
     def checked(self) -> bool:
-        """Whether a clock vouches for the wraps. It cannot for those before the first row."""
+        """Whether a clock confirms the wraps. It cannot do so for those before the first row."""
         sure = self.clock.counts_wraps and not (self._doubt and self._doubt.passed)
-        return sure and Fraction(self._now.anchor[1]) >= self._widest
+        return sure and Fraction(self._state.anchor[1]) >= self._widest
 
     @property
     def span(self) -> tuple[int, int] | None:
         """The lowest and highest key so far."""
-        now, key = self._now, self._counter.key
-        return (key(now.bottom), key(now.top)) if now.count else None
+        state, key = self._state, self._counter.key
+        return (key(state.bottom), key(state.top)) if state.count else None
 
     def key(self, value: int) -> int:
-        """That of a confirmed value, if no wraps turn out to be missing."""
-        return self._counter.key(value + (self._now.shift or 0))
+        """The key of a confirmed value, if no wraps turn out to be missing."""
+        return self._counter.key(value + (self._state.shift or 0))
 
     def expects(self, raw: int, arrival: Arrival) -> bool:
         """Whether the clock has moved on since the last row, and agrees with this reading."""
-        counter, now = self._counter, self._now
-        if not now.count or not (interval := self.clock.interval(counter, arrival, arrival)):
+        counter, state = self._counter, self._state
+        if not state.count or not (interval := self.clock.interval(counter, arrival, arrival)):
             return False
         low, high = interval
-        fits = (raw + (now.shift or 0) - low) % counter.wrap <= high - low
-        silence = arrival.at > now.heard[0] + DELAY_SECONDS
-        return fits and silence and low > now.top and 2 * (high - low) < counter.wrap
+        fits = (raw + (state.shift or 0) - low) % counter.wrap <= high - low
+        silence = arrival.at > state.heard[0] + DELAY_SECONDS
+        return fits and silence and low > state.top and 2 * (high - low) < counter.wrap
 
     def hear(self, arrival: Arrival, rows: bool, behind: bool) -> None:
-        """Before a live chunk is fed. It may have `rows`, and may leave more `behind`."""
-        now = self._now
+        """Call this before a live chunk is fed. It may have `rows`, and may leave more `behind`."""
+        state = self._state
         if rows:
-            now.heard = tuple(arrival)
-            now.fresh = arrival.away < DELAY_SECONDS and not (behind or now.behind)
-            now.silence |= arrival.quiet > DELAY_SECONDS
-        now.behind = behind
+            state.heard = tuple(arrival)
+            state.fresh = arrival.away < DELAY_SECONDS and not (behind or state.behind)
+            state.silence |= arrival.quiet > DELAY_SECONDS
+        state.behind = behind
 
     def feed(
         self, value: I64, verdict: U8, confirm: Confirm, arrival: Arrival | None, hurry: bool
@@ -152,115 +157,116 @@ class Unwrapper:
 
         `value` and `verdict` come from `confirm`, and are changed. With `hurry`, no row waits.
         """
-        now, faults = self._now, list[KeyBreak]()
-        if now.shift is None and confirm.first is not None:
-            now.top = now.bottom = self.placed(confirm.first)
-            now.shift = now.top - confirm.first
-        if now.shift:
-            value += now.shift
+        state, breaks = self._state, list[KeyBreak]()
+        if state.shift is None and confirm.first is not None:
+            state.top = state.bottom = self.placed(confirm.first)
+            state.shift = state.top - confirm.first
+        if state.shift:
+            value += state.shift
         direct = True  # the rows that are passed on are just those that came
-        fresh = now.fresh and len(value) > 0 and not confirm.waiting
-        if arrival is not None and self._counter.narrow and not now.ended:
+        fresh = state.fresh and len(value) > 0 and not confirm.waiting
+        if arrival is not None and self._counter.narrow and not state.ended:
             self._hold(value, verdict, arrival, fresh)
             if self._doubt is not None:
                 direct = False
-                value, verdict = self._release(self._doubt, arrival, hurry, faults)
-        if direct and len(value) and not (now.ended or verdict.any()):
-            lowest, highest = (each + (now.shift or 0) for each in confirm.span)
+                value, verdict = self._release(self._doubt, arrival, hurry, breaks)
+        if direct and len(value) and not (state.ended or verdict.any()):
+            lowest, highest = (each + (state.shift or 0) for each in confirm.span)
             self._extend(lowest, highest, len(value))
         else:
-            self._pass_on(value, verdict, faults)
-        if fresh and now.count and not self._doubt:
-            self.clock.check(self._counter, Arrival(*now.heard), now.top)
-        return self._counter.keys(value), verdict, faults
+            self._pass_on(value, verdict, breaks)
+        if fresh and state.count and not self._doubt:
+            self.clock.check(self._counter, Arrival(*state.heard), state.top)
+        return self._counter.keys(value), verdict, breaks
 
     def _hold(self, value: I64, verdict: U8, arrival: Arrival, fresh: bool) -> None:
         """Let rows wait if they may lack a wrap, or follow a reset."""
-        now = self._now
+        state = self._state
         if len(believed := value[verdict <= BREAK]):
             gap, top = self._gaps(value, verdict), int(believed.max())
             if self._doubt is None:
-                self._raise_doubt(top, verdict, gap, arrival)
-            now.silence = False
+                self._suspect_wraps(top, verdict, gap, arrival)
+            state.silence = False
         if (doubt := self._doubt) is None:
             return
         first, gap = len(self._value), gap if len(believed) else np.zeros_like(verdict)
-        doubt.since = arrival.at if now.behind or not first else doubt.since
+        doubt.since = arrival.at if state.behind or not first else doubt.since
         self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
         self._verdict = np.append(self._verdict, verdict)
-        if fresh and len(believed) and doubt.probe is None:
-            doubt.probe = _ClockSample(top, now.heard, first, len(self._value))
+        if fresh and len(believed) and doubt.sample is None:
+            doubt.sample = _ClockSample(top, state.heard, first, len(self._value))
 
     def _gaps(self, value: I64, verdict: U8) -> U8:
-        now, at, gap = self._now, np.flatnonzero(verdict <= BREAK), np.zeros_like(verdict)
-        top = self._value[self._verdict <= BREAK].max(initial=now.top)
+        """For each row, how likely it is that wraps were missed just before it."""
+        state, at, gap = self._state, np.flatnonzero(verdict <= BREAK), np.zeros_like(verdict)
+        top = self._value[self._verdict <= BREAK].max(initial=state.top)
         steps = value[at] - np.maximum.accumulate(np.append(top, value[at[:-1]]))
-        gap[at[0]] = _AFTER_SILENCE * now.silence
-        if now.count >= _GAP_STEPS:
-            usual = _GAP_STEPS * max((now.top - now.bottom) // now.count, 1)
+        gap[at[0]] = _AFTER_SILENCE * state.silence
+        if state.count >= _GAP_STEPS:
+            usual = _GAP_STEPS * max((state.top - state.bottom) // state.count, 1)
             behind = max(usual, self._counter.limits.disorder or 0)
             gap[at[(steps > usual) | (steps < -behind)]] = _AFTER_GAP
         gap[at[verdict[at] != GOOD]] = _AFTER_GAP
-        if not (now.count or self.waiting):
+        if not (state.count or self.waiting):
             gap[at[0]] *= _AFTER_GAP  # nothing ties a first row to any before it
         return gap
 
-    def _raise_doubt(self, top: int, verdict: U8, gap: U8, arrival: Arrival) -> None:
-        now, heard, on_time = self._now, Arrival(*self._now.heard), self.clock.on_time
-        before, passed = (now.top, False) if now.unchecked is None else (now.unchecked, True)
+    def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: Arrival) -> None:
+        state, heard, on_time = self._state, Arrival(*self._state.heard), self.clock.on_time
+        before, passed = (state.top, False) if state.unchecked is None else (state.unchecked, True)
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
-            now.unchecked = before if passed or _AFTER_GAP in gap else None
+            state.unchecked = before if passed or _AFTER_GAP in gap else None
             return
         low, high = interval
-        now.unchecked = now.unchecked if top < low else None
+        state.unchecked = state.unchecked if top < low else None
         room = top < low and high - top >= self._counter.wrap
         off_time = on_time and JUMP in verdict and not low <= top <= high
         # A sender that replays data lags behind at will, so the clock has to have proved itself.
         trusted = (
-            on_time or now.silence or (on_time is None and self._counter.by_time and gap.any())
+            on_time or state.silence or (on_time is None and self._counter.by_time and gap.any())
         )
         if BREAK in verdict or off_time or (room and trusted):
-            self._doubt, now.unchecked = _WrapDoubt(before, passed, arrival.at), None
+            self._doubt, state.unchecked = _SuspectedWraps(before, passed, arrival.at), None
 
     def _release(
-        self, doubt: _WrapDoubt, arrival: Arrival, hurry: bool, faults: list[KeyBreak]
+        self, doubt: _SuspectedWraps, arrival: Arrival, hurry: bool, breaks: list[KeyBreak]
     ) -> tuple[I64, U8]:
         """The rows that need not wait any longer, with any missed wraps added."""
         overdue = arrival.at > doubt.since + _WAIT_SECONDS
-        probe = doubt.probe and _ClockSample(*doubt.probe)
-        if probe and (hurry or arrival.at >= probe.arrival[0] + DELAY_SECONDS):
-            self._compare(doubt, probe, arrival, overdue, faults)
-        if self._doubt and not (hurry or (overdue and doubt.probe is None)):
+        sample = doubt.sample and _ClockSample(*doubt.sample)
+        if sample and (hurry or arrival.at >= sample.arrival[0] + DELAY_SECONDS):
+            self._compare(doubt, sample, arrival, overdue, breaks)
+        if self._doubt and not (hurry or (overdue and doubt.sample is None)):
             return self._value[:0], self._verdict[:0]
-        doubt.passed, doubt.probe = doubt.passed or _AFTER_GAP in self._gap, None
+        doubt.passed, doubt.sample = doubt.passed or _AFTER_GAP in self._gap, None
         value, verdict = self._value, self._verdict
         self._value, self._verdict, self._gap = value[:0], verdict[:0], verdict[:0]
         return value, verdict
 
     def _compare(
         self,
-        doubt: _WrapDoubt,
-        probe: _ClockSample,
+        doubt: _SuspectedWraps,
+        sample: _ClockSample,
         arrival: Arrival,
         overdue: bool,
-        faults: list[KeyBreak],
+        breaks: list[KeyBreak],
     ) -> None:
-        """Compare the probe with the clock. That ends the doubt, or else asks for another probe."""
-        counter, wrap, value = self._counter, self._counter.wrap, probe.value
-        interval = self.clock.interval(counter, Arrival(*probe.arrival), arrival)
+        """Compare the sample with the clock. That settles the wraps, or asks for a new sample."""
+        counter, wrap, value = self._counter, self._counter.wrap, sample.value
+        interval = self.clock.interval(counter, Arrival(*sample.arrival), arrival)
         later = self.clock.interval(counter, arrival, arrival)
         top = int(self._value[self._verdict <= BREAK].max(initial=value))
-        if not (interval and later) or self._now.behind or top - value > later[1] - interval[0]:
-            doubt.probe, doubt.since = None, arrival.at if interval and later else doubt.since
+        if not (interval and later) or self._state.behind or top - value > later[1] - interval[0]:
+            doubt.sample, doubt.since = None, arrival.at if interval and later else doubt.since
             return
         low, high = interval
         if len(fits := _wraps_between(value, low, high, wrap)) != 1 and not overdue:
-            doubt.probe = None if top > value else probe
+            doubt.sample = None if top > value else sample
             return
-        self._doubt, gap = None, self._gap[: probe.stop]
+        self._doubt, gap = None, self._gap[: sample.stop]
         places = np.flatnonzero(gap == max(gap.max(initial=0), _AFTER_SILENCE))
         jumps = places[self._verdict[places] != GOOD]
-        restarts = jumps[(self._value[jumps] - self._now.shift) % wrap <= high - doubt.top]
+        restarts = jumps[(self._value[jumps] - self._state.shift) % wrap <= high - doubt.top]
         if not fits and self.clock.on_time and len(restarts):
             self._verdict[restarts[0]] = BREAK
         # A source that sends late is still in the right wrap, if that is clear within an eighth.
@@ -269,28 +275,28 @@ class Unwrapper:
         ):
             paused = [at for at in places.tolist() if not self._is_at_zero(at)]
             self._verdict[paused] = JUMP
-            first, last = (places[0], places[-1]) if len(places) else (0, probe.first)
-            self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), faults)
+            first, last = (places[0], places[-1]) if len(places) else (0, sample.first)
+            self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), breaks)
         elif high - value >= wrap and (doubt.passed or _AFTER_GAP in gap):
             first = int(places[0]) if len(places) else 0
             resumed = int(self._value[first]) if self._alone else None
-            faults.append(self._fault(Cause.KEY_UNKNOWN, doubt.top, resumed, value))
+            breaks.append(self._key_break(Cause.KEY_UNKNOWN, doubt.top, resumed, value))
             if self._alone:  # its rows have no others to meet
-                self._verdict[places], self.clock.base = JUMP, (probe.arrival[0], value)
+                self._verdict[places], self.clock.base = JUMP, (sample.arrival[0], value)
             else:
-                self._verdict[first:] = self._now.ended = UNKNOWN
+                self._verdict[first:] = self._state.ended = UNKNOWN
 
     def _is_at_zero(self, at: int) -> bool:
         """A counter that begins again at zero was reset, even if the clock agrees by chance."""
-        raw = int(self._value[at]) - (self._now.shift or 0)
+        raw = int(self._value[at]) - (self._state.shift or 0)
         return self._verdict[at] == BREAK and is_near_zero(raw, self._counter.wrap)
 
     def _add_wraps(
-        self, ticks: int, doubt: _WrapDoubt, first: int, last: int, faults: list[KeyBreak]
+        self, ticks: int, doubt: _SuspectedWraps, first: int, last: int, breaks: list[KeyBreak]
     ) -> None:
-        """They were missed before one of the waiting rows from `first` to `last`."""
+        """Add wraps that were missed before one of the waiting rows from `first` to `last`."""
         self._value[last:] += ticks
-        self._now.shift = (self._now.shift or 0) + ticks
+        self._state.shift = (self._state.shift or 0) + ticks
         if ticks and (doubt.passed or first < last):
             self._verdict[first:last], resumed = UNKNOWN, int(self._value[last])
             before = (
@@ -298,18 +304,18 @@ class Unwrapper:
                 if not doubt.passed
                 else doubt.top
             )
-            faults.append(self._fault(Cause.KEY_UNKNOWN, before, resumed, resumed))
+            breaks.append(self._key_break(Cause.KEY_UNKNOWN, before, resumed, resumed))
 
     def _extend(self, lowest: int, highest: int, count: int) -> None:
-        now = self._now
-        now.bottom = min(now.bottom, lowest) if now.count else lowest
-        now.top, now.count = max(now.top, highest), now.count + count
+        state = self._state
+        state.bottom = min(state.bottom, lowest) if state.count else lowest
+        state.top, state.count = max(state.top, highest), state.count + count
 
-    def _pass_on(self, value: I64, verdict: U8, faults: list[KeyBreak]) -> None:
+    def _pass_on(self, value: I64, verdict: U8, breaks: list[KeyBreak]) -> None:
         """Keep the rows after each reset apart from those before it."""
-        now, counter, start = self._now, self._counter, 0
+        state, counter, start = self._state, self._counter, 0
         for at in [*np.flatnonzero(verdict == BREAK).tolist(), len(value)]:
-            if now.ended and not faults:
+            if state.ended and not breaks:
                 break
             believed = value[start:at][verdict[start:at] <= BREAK]
             if len(believed):
@@ -321,25 +327,25 @@ class Unwrapper:
             resumed = int(value[at]) + moved
             room = int(value[at:].max()) + moved <= counter.limits.most
             if not (self._alone and room):
-                faults.append(self._fault(Cause.RESET, now.top, None, int(value[at])))
-                now.ended = AFTER_RESET
+                breaks.append(self._key_break(Cause.RESET, state.top, None, int(value[at])))
+                state.ended = AFTER_RESET
                 break
-            fault = self._fault(Cause.RESET, now.top, resumed, int(value[at]))
-            faults.append(fault._replace(moved=counter.key(resumed) - fault.value))
+            found = self._key_break(Cause.RESET, state.top, resumed, int(value[at]))
+            breaks.append(found._replace(moved=counter.key(resumed) - found.value))
             value[at:] += moved
-            now.shift, self.clock = (now.shift or 0) + moved, ArrivalClock()
-        verdict[start:][verdict[start:] != OUT_OF_RANGE] = now.ended
+            state.shift, self.clock = (state.shift or 0) + moved, ArrivalClock()
+        verdict[start:][verdict[start:] != OUT_OF_RANGE] = state.ended
 
     def _move_after_reset(self, value: int) -> int:
-        """In ticks. It leaves room for disorder, so that the rows never meet the earlier ones."""
+        """The ticks to add after a reset, so that later rows never meet earlier ones."""
         counter = self._counter
-        if counter.narrow and value > self._now.top:
+        if counter.narrow and value > self._state.top:
             return 0
         unit = max(counter.in_ticks(SECOND), 1) if counter.by_time else _NUMBERS_APART
-        apart = self._now.top + 2 * max(counter.limits.far, counter.limits.disorder or 0) - value
+        apart = self._state.top + 2 * max(counter.limits.far, counter.limits.disorder or 0) - value
         return max(-(-apart // unit) * unit, 0)
 
-    def _fault(self, cause: Cause, top: int, resumed: int | None, value: int) -> KeyBreak:
+    def _key_break(self, cause: Cause, top: int, resumed: int | None, value: int) -> KeyBreak:
         key = self._counter.key
         return KeyBreak(
             cause, key(top) + 1, None if resumed is None else key(resumed) - 1, key(value)

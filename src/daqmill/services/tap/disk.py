@@ -1,4 +1,4 @@
-"""What a tap says when it cannot write."""
+"""The error that a tap gives when it cannot write."""
 
 import shutil
 from collections.abc import Iterator

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+# This many points fill a chart, and keep a record of the journal small.
 _MOST_POINTS = 120
 
 
 class CountHistory:
-    """`points` has rows of seconds, and the events built and accepted until then."""
+    """Points in time, each with its seconds and the events built and accepted until then."""
 
     def __init__(self, saved: dict[str, Any] | None, live: bool) -> None:
         # Live data are committed in bursts, which a short step would show as changes of rate.

@@ -32,6 +32,8 @@ def add_silences(report: dict[str, Any], pieces: list[dict[str, Any]]) -> None:
 
 
 class RunOutages:
+    """Joins the outages that the SEBs and ATPs have found into one list for each source."""
+
     def __init__(self, config: Config) -> None:
         self._config, self._by_time = config, config.build.by == "time"
         self._counters = {name: Counter(config.sources[name], name) for name in config.sources}
@@ -71,7 +73,7 @@ class RunOutages:
             yield outage(cause, detail, each["first"], last, each["began"], ended)
 
     def _dated(self, each: Outage, first: int) -> Outage:
-        """It begins with the run at the earliest. The keys of a file may stand for dates."""
+        """The outage within the keys of the run, with Unix times if its keys stand for dates."""
         last = each["last"]
         each = each | {"first": max(each["first"], first)}
         if last is not None:
@@ -84,7 +86,7 @@ class RunOutages:
     def _live_time(
         self, source: dict[str, Any], keys: tuple[int, int], times: tuple[float, float]
     ) -> dict[str, float | None]:
-        """By the wall clock for a live source, and otherwise by the keys."""
+        """A source's live time: by the wall clock if it is live, and otherwise by its keys."""
         span: tuple[float, float] = times if source["live"] else keys
         unit, (start, end), ranges = 1 / SECOND * self._by_time, span, source["absent"]
         if source["live"]:
@@ -123,7 +125,7 @@ class RunOutages:
 
     def _explain(self, counter: Counter, first: int, other: str, wraps: int) -> str:
         wrap, key = counter.wrap_keys, f"sources.{counter.name}"
-        size = f"{float(wrap / SECOND):.4g} s" if self._by_time else f"{int(wrap):,}"
+        size = self._config.sources[counter.name].wrap_text
         text = (
             f"its counter wraps after {size}, and it ends about {abs(wraps)} of those "
             f"{'before' if wraps > 0 else 'after'} {other}, so its keys may be wrong by whole wraps"
@@ -140,7 +142,7 @@ class RunOutages:
 
 
 def _ended(each: Outage, last: int, now: float, source: dict[str, Any]) -> Outage:
-    """One that still lasts ends with the run."""
+    """An outage that still lasts, ended with the run."""
     if each["last"] is not None:
         return each
     return each | {"last": last, "ended": each["ended"] or (now if source["live"] else None)}

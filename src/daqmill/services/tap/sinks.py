@@ -1,4 +1,4 @@
-"""The sinks of a tap, driven as one."""
+"""Several sinks, driven as one."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from daqmill.outputs.sink import Sink
 
 
 class SinkGroup(dict[str, Sink]):
-    """A Sink whose prepared data and state are those of its members, by name."""
+    """Sinks by name. Its prepared data and its state are those of its members."""
 
     def prepare(self, batch: Batch) -> dict[str, Any]:
         return {name: sink.prepare(batch) for name, sink in self.items()}

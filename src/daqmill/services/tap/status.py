@@ -11,7 +11,7 @@ from daqmill.errors import RunError
 from daqmill.runs import set_aside
 from daqmill.runs.formatting import key_text, outage_text
 
-# Of each source's outages, the reasons name so many. The summary has the others too.
+# The reasons name this many of each source's outages, to stay readable. The summary has them all.
 _NAMED_OUTAGES = 3
 _FATES = ("built", "set_aside", "unclaimed", "after_end")
 _FLAGS = {
@@ -25,7 +25,7 @@ _FLAGS = {
 
 
 def final_status(summary: Mapping[str, Any]) -> str:
-    """That of a run which has come to its end. Raises RunError if rows are not accounted for."""
+    """The status of a run that has ended. Raises RunError if rows are not accounted for."""
     for name, source in summary["sources"].items():
         if sum(source[fate] for fate in _FATES) != source["read"] and not source.get("rebooted"):
             raise RunError(f"the counts of source {name} do not balance: {source}")
@@ -33,7 +33,7 @@ def final_status(summary: Mapping[str, Any]) -> str:
 
 
 def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str]) -> Iterator[str]:
-    """`errors` has the first error of each component."""
+    """Why a run is not `complete`. `errors` has the first error of each component."""
     by_time = config.build.by == "time"
     if (end := summary["stopped_at"]) is not None:
         share = (

@@ -22,10 +22,10 @@ from daqmill.wire.payloads import SliceContents
 
 VERSION = 2
 # The causes for which rows are set aside that no outage accounts for.
-_STRAY = ("late", "wild")
+_STRAY_CAUSES = ("late", "wild")
 
 
-def _gist(detail: str) -> str:
+def _error_line(detail: str) -> str:
     """The line of a traceback that names the error."""
     lines = (line for line in detail.splitlines() if not line.startswith((" ", "Traceback")))
     return next(lines, "")[:200]
@@ -42,6 +42,8 @@ def run_setup(config: Config) -> dict[str, Any]:
 
 
 class RunTotals:
+    """The counts and the sources' reports of all committed slices of a run."""
+
     def __init__(
         self,
         config: Config,
@@ -77,17 +79,17 @@ class RunTotals:
         } | failures
 
     def add(self, slice_: Slice, contents: SliceContents) -> None:
-        """Raises RunError if a component fails on everything."""
+        """Add a slice. Raises RunError if a component fails on every event."""
         counts = contents.batch.counts + Counts(retries=slice_.attempt)
         for aside in (each for each in contents.batch.asides if each.cause != AFTER_END):
             increase(counts.causes, aside.cause, len(aside.data))
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
                 self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
-                self._errors.setdefault(aside.origin, _gist(aside.detail))
+                self._errors.setdefault(aside.origin, _error_line(aside.detail))
             elif aside.cause != "damaged":
                 counts.source(aside.origin).set_aside += len(aside.data)
-                if aside.cause not in _STRAY:
+                if aside.cause not in _STRAY_CAUSES:
                     counts.source(aside.origin).without_key += len(aside.data)
         self.counts += counts
         for name, report in contents.reports.items():
@@ -119,7 +121,7 @@ class RunTotals:
         return round(now - min((r["began"] for r in self._reports.values()), default=now), 4)
 
     def summary(self, now: float, over: bool) -> dict[str, Any]:
-        """Its status is "running", also once the run is `over`."""
+        """The summary without its setup. Its status is "running", also once the run is `over`."""
         tree, config, seconds = self._tree(), self._config, self.seconds(now)
         self._outages.describe(tree["sources"], now - seconds, now, over)
         events = tree["levels"].get("event", {})
