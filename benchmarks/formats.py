@@ -24,7 +24,8 @@ from daqmill.rows import START
 from daqmill.runs.info import run_info
 from daqmill.runs.journal import last_record
 from daqmill.runs.raw_files import chunks, rows_to_arrow
-from daqmill.services.seb.reader import ReadRequest, SourceReader
+from daqmill.services.seb.reader import SourceReader
+from daqmill.services.seb.reads import ReadRequest
 from daqmill.wire.messages_pb2 import Anchor
 from tools.harness.stack import Stack, wait_for, write_config
 

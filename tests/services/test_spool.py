@@ -4,14 +4,15 @@ import pytest
 
 from daqmill.errors import RunError
 from daqmill.services.seb import spool
-from daqmill.services.seb.reader import ReadRequest, SourceReader
+from daqmill.services.seb.reader import SourceReader
+from daqmill.services.seb.reads import ReadRequest
 from daqmill.services.seb.spool import Spool
 from daqmill.wire.messages_pb2 import Anchor
 from tests.simulation.scripted import Clock, Readout, configure
 
 
-def replayed(folder, position):
-    again = Spool(folder, 500, position)
+def replayed(directory, position):
+    again = Spool(directory, 500, position)
     return again, list(iter(again.replay, None))
 
 
@@ -63,11 +64,11 @@ def test_after_a_torn_checkpoint_a_file_is_read_afresh_and_a_live_source_says_so
     sources = {"file": [Readout(7)], "live": {"script": [Readout(7)], "clock": Clock()}}
     config = configure(tmp_path, "number", sources)
     for name in sources:
-        (folder := tmp_path / f"run-000001/.state/seb-{name}").mkdir(parents=True)
-        (folder / "checkpoint").touch()
-    intake = SourceReader(config, "file", 1, 0)
-    [step] = intake.read(ReadRequest(Anchor(source="file", key=7), 0)).steps
-    intake.close(False)
+        (directory := tmp_path / f"run-000001/.state/seb-{name}").mkdir(parents=True)
+        (directory / "checkpoint").touch()
+    reader = SourceReader(config, "file", 1, 0)
+    [step] = reader.read(ReadRequest(Anchor(source="file", key=7), 0)).steps
+    reader.close(False)
     assert step.blocks[0].key.tolist() == [7]
-    with pytest.raises(RunError, match="checkpoint is damaged"):
+    with pytest.raises(RunError, match="seb-live/checkpoint"):
         SourceReader(config, "live", 1, 0)

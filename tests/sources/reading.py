@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from daqmill.config.load import validate
-from daqmill.sources.decoder import Window, step
+from daqmill.sources.decoder import Window, decode_window
 
 
 def sources(by, folder=".", **tables):
@@ -90,7 +90,7 @@ def decode_all(source, data, size):
     data, results, offset, state, window = np.frombuffer(data, np.uint8), [], 0, None, size
     while offset < len(data):
         piece = data[offset : offset + window].copy()
-        decoded = step(source, Window(piece, offset, offset + window >= len(data)), state)
+        decoded = decode_window(source, Window(piece, offset, offset + window >= len(data)), state)
         if decoded is None:
             window *= 2
             continue

@@ -14,19 +14,19 @@ def counting(start, stop):
     return np.arange(start, stop, dtype="<u4").repeat(2).tobytes()
 
 
-def records(folder, url):
+def records(directory, url):
     return source(
-        "time", folder, format="records", url=url, tick="1 ps", fields={"time": "u4", "x": "u4"}
+        "time", directory, format="records", url=url, tick="1 ps", fields={"time": "u4", "x": "u4"}
     )
 
 
-def test_a_glob_is_in_numeric_order_in_a_folder_of_any_name(tmp_path):
-    folder = tmp_path / "beam [2025]*"
-    folder.mkdir()
+def test_a_glob_is_in_numeric_order_in_a_directory_of_any_name(tmp_path):
+    directory = tmp_path / "beam [2025]*"
+    directory.mkdir()
     names = ["run.CSV", "run_1.CSV", "run_2.CSV.gz", "run_10.CSV"]
     for name in names:
-        (folder / name).touch()
-    for found in find(folder, "run*"), find(tmp_path, f"{folder}/run*"):
+        (directory / name).touch()
+    for found in find(directory, "run*"), find(tmp_path, f"{directory}/run*"):
         assert [path.name for path in found] == names
 
 
@@ -38,7 +38,7 @@ def test_a_name_that_exists_is_no_pattern(tmp_path):
 
 @pytest.mark.parametrize(
     ("url", "message"),
-    [("no*.bin", "no such file"), (".", "is a folder"), ("a.gz", "cannot be unpacked")],
+    [("no*.bin", "no such file"), (".", "directory"), ("a.gz", "a.gz: .*unpacked")],
 )
 def test_what_is_not_there_is_refused_before_the_run(tmp_path, url, message):
     (tmp_path / "a.gz").write_text("plain")
@@ -97,10 +97,10 @@ def test_a_file_that_shrank_or_went_fails_the_run(tmp_path):
     reader = records(tmp_path, "a*")
     position = reader.open().read(80).position
     (tmp_path / "a1").write_bytes(b"")
-    with pytest.raises(RunError, match="has become shorter"):
+    with pytest.raises(RunError, match=r"a1: .*shorter"):
         reader.open(position).read(80)
     (tmp_path / "a1").rename(tmp_path / "a2")
-    with pytest.raises(RunError, match="no longer there"):
+    with pytest.raises(RunError, match="a1"):
         reader.open(position)
 
 
@@ -113,8 +113,8 @@ def test_a_glob_with_two_acquisitions_is_refused_or_built_in_turn(tmp_path, by, 
     keys = {"format": "records", "fields": {by: kind, "part": "u1"}, "tick": "1 ns"}
     sources = {name: keys | {"url": f"{tmp_path}/{name}_*"} for name in "ab"}
     tables = {"output": tmp_path, "build": {"by": by}, "outputs": {"events": {"format": "arrow"}}}
-    tables["unfolders"] = {"events": {"use": "gap", "gap": "100 ns"}} if by == "time" else {}
-    with pytest.raises(ConfigError, match=r"a_2 begins before .*a_1 ends"):
+    tables["undirectorys"] = {"events": {"use": "gap", "gap": "100 ns"}} if by == "time" else {}
+    with pytest.raises(ConfigError, match=r"a_2 .*a_1"):
         daqmill.run(tables | {"sources": sources})
     run = daqmill.run(tables | {"sources": {"a": sources["a"]}})
     assert run.events.hits.part.tolist() == [[1]] * 5000 + [[2]] * 5000

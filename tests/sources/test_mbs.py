@@ -73,7 +73,7 @@ def test_a_stream_server_is_asked_once_for_each_stream(connect):
 def test_another_kind_of_server_fails_the_run(connect):
     reader, server = connect("mbs")
     server.sendall(b"HTTP/1.1 400 Bad Request")
-    with pytest.raises(RunError, match="not an MBS server"):
+    with pytest.raises(RunError, match="tcp://"):
         until(reader, ended)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from daqmill.sources.sequence import checksums, follow
+from daqmill.sources.sequence import check_sequence, checksums
 
 
 @pytest.mark.parametrize("together", [1, 1000])
@@ -35,7 +35,7 @@ def test_numbers_may_wrap_repeat_overtake_and_restart(sent, bits, lost, copies, 
     state, total, found = None, 0, []
     for at in range(0, len(sent), together):
         some = np.array(sent[at : at + together])
-        more, twice, state = follow(some & (2 ** min(bits, 63) - 1), some, bits, state)
+        more, twice, state = check_sequence(some & (2 ** min(bits, 63) - 1), some, bits, state)
         total, found = total + more, found + twice.tolist()
     assert (total, np.flatnonzero(found).tolist()) == (lost, copies)
 

@@ -8,7 +8,8 @@ import pytest
 from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, START
-from daqmill.services.seb.reader import ReadRequest, SourceReader
+from daqmill.services.seb.reader import SourceReader
+from daqmill.services.seb.reads import ReadRequest
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until
@@ -168,7 +169,7 @@ def test_a_reopened_reader_reports_a_gap_and_a_taken_port_fails():
     front_end = records(f"tcp://:{free_port()}", listen=True)
     reader = front_end.open()
     position = reader.read(100).position
-    with pytest.raises(RunError, match="cannot be bound"):
+    with pytest.raises(RunError, match="in use"):
         front_end.open()
     reader.close()
     reader = front_end.open(position)
@@ -179,10 +180,10 @@ def test_a_reopened_reader_reports_a_gap_and_a_taken_port_fails():
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        ("tpc://host:1", "'tpc' is no transport"),
-        ("mbs://host", "'mbs' is no transport"),
-        ("tcp://host", "write it like"),
-        ("tcp://host:99999", "write it like"),
+        ("tpc://host:1", "'tpc'"),
+        ("mbs://host", "'mbs'"),
+        ("tcp://host", "tcp://host:5000"),
+        ("tcp://host:99999", "tcp://host:5000"),
     ],
 )
 def test_a_wrong_url_is_refused(url, message):

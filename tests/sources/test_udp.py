@@ -64,7 +64,7 @@ def test_only_the_first_bad_datagram_is_logged(connect, monkeypatch):
 
 def test_a_port_that_is_taken_is_refused_with_the_fix():
     address = Address("udp", "127.0.0.1", free_port(socket.SOCK_DGRAM))
-    with address.bind(socket.SOCK_DGRAM), pytest.raises(RunError, match="or choose another"):
+    with address.bind(socket.SOCK_DGRAM), pytest.raises(RunError, match=f"{address.port}.*in use"):
         address.bind(socket.SOCK_DGRAM)
 
 

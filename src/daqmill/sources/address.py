@@ -1,4 +1,4 @@
-"""The `url` of a socket."""
+"""The address of a socket, as a source's or an output's `url` gives it."""
 
 import errno
 import os
@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from daqmill.errors import RunError, suggest
 
-_FIXES = {
+# What the user can do about the usual reasons why an address cannot be bound.
+_BIND_ADVICE = {
     errno.EADDRINUSE: "; end the program or run that has this port, or choose another",
     errno.EADDRNOTAVAIL: "; give an address of this host, not the sender's, or 0.0.0.0 for all",
     errno.EACCES: "; choose a port from 1024 on",
@@ -17,6 +18,8 @@ _FIXES = {
 
 
 class Address(NamedTuple):
+    """The parts of a url such as tcp://host:5000."""
+
     scheme: str
     host: str
     port: int
@@ -26,7 +29,7 @@ class Address(NamedTuple):
         return f"{self.scheme}://{host}:{self.port}"
 
     def resolve(self, kind: socket.SocketKind) -> list[tuple[socket.AddressFamily, Any]]:
-        """The family and socket address of each way to the host, IPv4 first."""
+        """The host's socket addresses, each with its family. Those of IPv4 come first."""
         try:
             found = socket.getaddrinfo(self.host, self.port, type=kind)
         except (OSError, UnicodeError) as error:
@@ -34,7 +37,7 @@ class Address(NamedTuple):
         return sorted((family, place) for family, _, _, _, place in found)
 
     def bind(self, kind: socket.SocketKind) -> socket.socket:
-        """A socket on this address. A TCP socket listens."""
+        """A socket that is bound to this address. A TCP socket also listens."""
         family, place = self.resolve(kind)[0]
         try:
             if kind == socket.SOCK_STREAM:
@@ -44,22 +47,25 @@ class Address(NamedTuple):
                 return bound.dup()
         except OSError as error:
             code = error.errno or 0
-            reason = os.strerror(code) + _FIXES.get(code, "")
+            reason = os.strerror(code) + _BIND_ADVICE.get(code, "")
             raise RunError(f"{self}: cannot be bound: {reason}") from None
 
 
 def module_of(url: str) -> str | None:
-    """What follows module://, if that is the scheme."""
+    """The module that a url with module:// names, or None for any other url."""
     scheme, found, reference = url.partition("://")
     return reference if found and scheme.lower() == "module" else None
 
 
 def parse(url: str, ports: Mapping[str, int | None]) -> Address:
-    """`ports` has the schemes allowed, with their default ports. The default host is loopback."""
+    """Raises ValueError for a bad url. Without a host, the address is loopback.
+
+    `ports` has the schemes that are allowed, each with its default port if it has one.
+    """
     parts = urlsplit(url)
     if parts.scheme not in ports:
         raise ValueError(
-            f"url: {parts.scheme!r} is no transport here; {suggest(parts.scheme, ports)}"
+            f"url: this format has no transport {parts.scheme!r}; {suggest(parts.scheme, ports)}"
         )
     try:
         port = ports[parts.scheme] if parts.port is None else parts.port

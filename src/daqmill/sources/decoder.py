@@ -1,4 +1,4 @@
-"""What a transport may rely on from a format: a pure function from bytes to rows."""
+"""The contract between transports and formats: a decoder is a pure function from bytes to rows."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -18,8 +18,8 @@ class Window:
     """The next bytes of a file or connection. They never change, so rows may refer to them."""
 
     data: U8
-    offset: int  # of `data[0]`; 0 at the start of each file or connection
-    final: bool  # this file or connection has no more
+    offset: int  # the place of `data[0]`, counted from the start of its file or connection
+    final: bool  # no more bytes follow in this file or connection
 
 
 @dataclass(frozen=True)
@@ -31,35 +31,38 @@ class Datagrams:
 
 
 class Flaw(NamedTuple):
-    """`data[start:stop]` could not be read."""
+    """A range of bytes, `data[start:stop]`, that a decoder could not read."""
 
     start: int
     stop: int
     reason: str
-    raw: bytes | None = None  # what to set aside, if not just those bytes
+    raw: bytes | None = None  # the bytes to set aside, if they differ from that range
 
 
 @dataclass(frozen=True)
 class Decoded:
     """What a decoder made of a window.
 
-    The next window starts `used` bytes further on. With `used = 0` the rest is ignored and the
-    same bytes come again with more behind them; if there are no more, they are set aside as cut
-    off. Datagrams are always used up.
+    The next window starts `used` bytes further on. With `used = 0` all other fields are ignored,
+    and the decoder gets the same bytes again with more behind them. If no more follow, the bytes
+    are set aside as cut off. Datagrams always count as used.
     """
 
     rows: Rows
     used: int
-    state: Any = None  # JSON, and small
+    state: Any = None  # a small JSON value, which the next call gets
     flaws: tuple[Flaw, ...] = ()
-    lost: int = 0  # buffers or datagrams that their numbering shows to be missing
+    lost: int = 0  # how many buffers or datagrams are missing, according to their numbering
     notes: tuple[str, ...] = ()  # warnings for the summary
     resets: tuple[int, ...] = ()  # the rows before which the front end has reset its counter
-    gaps: tuple[str, ...] = ()  # of a live stream: losses of unknown size
+    gaps: tuple[str, ...] = ()  # descriptions of losses of unknown size in a live stream
 
 
 class Decoder(Protocol):
-    """`state` is None at first, then what the last call returned, also across files."""
+    """A format, as a transport sees it. `EncodedSource` describes the methods.
+
+    `state` is None at first, and then what the last call returned, also across files.
+    """
 
     def empty(self, state: Any) -> Rows: ...
 
@@ -68,8 +71,8 @@ class Decoder(Protocol):
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded: ...
 
 
-def step(decoder: Decoder, window: Window, state: Any) -> Decoded | None:
-    """Decode some of a window that is not empty, or return None if it has to grow first."""
+def decode_window(decoder: Decoder, window: Window, state: Any) -> Decoded | None:
+    """Decode the start of a window that is not empty. Returns None if more bytes are needed."""
     decoded = decoder.decode(window, state)
     size = len(window.data)
     if decoded.used:
@@ -81,7 +84,7 @@ def step(decoder: Decoder, window: Window, state: Any) -> Decoded | None:
 
 
 def damage_of(decoded: Decoded, data: U8, where: str, offset: int) -> tuple[Damage, ...]:
-    """The flaws in `data`, which lies at `offset` of the file or connection `where`."""
+    """The flaws as damage to set aside. `data` lies at `offset` in the file or stream `where`."""
     return tuple(
         Damage(f"{where}, byte {offset + start}: {reason}", raw or data[start:stop].tobytes())
         for start, stop, reason, raw in decoded.flaws
@@ -89,18 +92,18 @@ def damage_of(decoded: Decoded, data: U8, where: str, offset: int) -> tuple[Dama
 
 
 def flaws_of(bad: U8, reason: str) -> tuple[Flaw, ...]:
-    """One flaw for each run of bytes that a kernel has marked with 1."""
+    """One flaw for each stretch of bytes that a kernel has marked with 1."""
     return tuple(Flaw(start, stop, reason) for start, stop in runs(bad.view(np.bool_)))
 
 
 def distinct(values: U32) -> list[int]:
-    """Each value once. They seldom change, so only those that do are sorted."""
+    """The distinct values. Neighbours are usually equal, so only the changes are sorted."""
     changes = values[1:][values[1:] != values[:-1]]
     return list(np.unique(np.append(values[:1], changes)).tolist())
 
 
 def runs(marked: Bool) -> list[list[int]]:
-    """The start and stop of each run of true values."""
+    """The start and stop of each stretch of true values."""
     if not marked.any():
         return []
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
@@ -109,14 +112,14 @@ def runs(marked: Bool) -> list[list[int]]:
 
 @kernel
 def copy_bytes(source: U8, start: int, stop: int, target: Out[U8], at: int) -> None:
-    """For kernels: `target[at:]` gets `source[start:stop]`."""
+    """Copy `source[start:stop]` to `target[at:]`. This is for use in kernels."""
     for i in range(stop - start):
         target[np.uint64(at + i)] = source[np.uint64(start + i)]
 
 
 @kernel
 def word_at(data: U8, at: int, big: bool) -> int:
-    """For kernels: the u32 at any byte, little-endian unless `big`."""
+    """The 32-bit word at any byte, little-endian unless `big`. This is for use in kernels."""
     a, b = np.uint32(data[np.uint64(at)]), np.uint32(data[np.uint64(at + 1)])
     c, d = np.uint32(data[np.uint64(at + 2)]), np.uint32(data[np.uint64(at + 3)])
     return int(np.int64(a << 24 | b << 16 | c << 8 | d if big else d << 24 | c << 16 | b << 8 | a))

@@ -1,4 +1,4 @@
-"""Files as a transport: a path or a glob, plain or gzipped, read the same way every time."""
+"""The transport for files, plain or gzipped. The same files always give the same chunks."""
 
 import gzip
 import os
@@ -12,11 +12,19 @@ import numpy as np
 from daqmill.data.kernel import U8
 from daqmill.disk.mapped import mapped
 from daqmill.errors import ConfigError, RunError
-from daqmill.sources.decoder import MAX_WINDOW_BYTES, Decoded, Decoder, Window, damage_of, step
+from daqmill.sources.decoder import (
+    MAX_WINDOW_BYTES,
+    Decoded,
+    Decoder,
+    Window,
+    damage_of,
+    decode_window,
+)
 from daqmill.sources.source import Chunk, Damage
 
-# Smaller windows are copied: that is as quick, and a process may have only so many mappings.
+# Smaller windows are copied. That is as quick, and a process may have only so many mappings.
 _MAP_FROM_BYTES = 256 << 10
+# Damage to a gzipped file loses the piece that was being unpacked, so the pieces are small.
 _GZIP_PIECE_BYTES = 64 << 10
 
 
@@ -38,25 +46,27 @@ def find(directory: Path, url: str) -> list[Path]:
         raise ConfigError(f'{found[0]} is a directory; name its files, as in "{pattern}/*.dat"')
     if not files:
         raise ConfigError(f"{directory / pattern}: no such file")
-    return sorted(files, key=_numeric)
+    return sorted(files, key=_numeric_order)
 
 
-def _numeric(path: Path) -> tuple[list[str | int], Path]:
-    """Without its suffix, run.CSV sorts before run_1.CSV, and that before run_10.CSV."""
+def _numeric_order(path: Path) -> tuple[list[str | int], Path]:
+    """A sort key that gives the order run.CSV, run_1.CSV, run_2.CSV, run_10.CSV."""
     stem, suffix = os.path.splitext(str(path).removesuffix(".gz"))  # noqa: PTH122
     pieces = re.split(r"([0-9]+)", stem + (suffix if suffix[1:].isdigit() else ""))
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
 
 
 def read_at(descriptor: int, offset: int, size: int) -> U8:
-    """Bytes that the file has, and that will not change."""
+    """Bytes of a file, which may be mapped. The file must have them, and they must not change."""
     if size >= _MAP_FROM_BYTES:
         return mapped(descriptor, offset, size)
     return np.frombuffer(os.pread(descriptor, size, offset), np.uint8)
 
 
-class _Plain:
-    fault = ""
+class _PlainFile:
+    """An open file that is not compressed."""
+
+    fault = ""  # Only a gzipped file can have one.
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("rb", buffering=0)
@@ -67,17 +77,17 @@ class _Plain:
             raise OSError("it has become shorter since it was read")
         return Window(read_at(self.file.fileno(), offset, min(size, left)), offset, size >= left)
 
-    def stored(self, offset: int) -> int:
+    def disk_offset(self, offset: int) -> int:
         """How many bytes on disk lie before `offset`."""
         return offset
 
 
-class _Gzipped:
-    """Offsets count unpacked bytes, and must not fall from one window to the next."""
+class _GzippedFile:
+    """An open gzipped file. Offsets count unpacked bytes, and a window cannot go back."""
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("rb")
-        self.fault = ""
+        self.fault = ""  # why the rest of the file cannot be unpacked
         self._unpacked = gzip.GzipFile(fileobj=self.file)
         self._held = b""
         self._end = 0  # the offset after `_held`
@@ -88,7 +98,7 @@ class _Gzipped:
         while self._end <= offset + size and not self._ended:
             if self._end <= offset:
                 pieces.clear()
-            # Pieces of one size lose the same bytes to damage, wherever reading began.
+            # With pieces of a fixed size, damage costs the same bytes wherever reading began.
             try:
                 piece = self._unpacked.read1(_GZIP_PIECE_BYTES)
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -101,12 +111,14 @@ class _Gzipped:
         data = np.frombuffer(self._held, np.uint8)[start : start + size]
         return Window(data, offset, self._end <= offset + size)
 
-    def stored(self, offset: int) -> int:
+    def disk_offset(self, offset: int) -> int:
         return self.file.tell()
 
 
-def _open(path: Path) -> _Plain | _Gzipped:
-    return _Gzipped(path) if path.name.lower().endswith((".gz", ".gz.part")) else _Plain(path)
+def _open(path: Path) -> _PlainFile | _GzippedFile:
+    return (
+        _GzippedFile(path) if path.name.lower().endswith((".gz", ".gz.part")) else _PlainFile(path)
+    )
 
 
 def head(path: Path, size: int) -> Window:
@@ -123,13 +135,13 @@ def head(path: Path, size: int) -> Window:
 
 
 class FileReader:
-    """Reads `paths` one after another. No chunk spans two files."""
+    """A reader of several files, one after another. No chunk spans two files."""
 
     def __init__(self, paths: list[Path], decoder: Decoder, first: Any, position: Any) -> None:
-        """`first` is the state that tells the decoder which fields rows without data have."""
-        self._paths, self._decoder, self._none = paths, decoder, decoder.empty(first)
+        """`first` is the decoder's state from the check of the files, which gives the fields."""
+        self._paths, self._decoder, self._no_rows = paths, decoder, decoder.empty(first)
         self._sizes = [path.stat().st_size for path in paths]
-        self._content: _Plain | _Gzipped | None = None
+        self._file: _PlainFile | _GzippedFile | None = None
         self._index, self._offset, self._state, self._done = 0, 0, None, False
         if position is not None:
             names = [str(path) for path in paths]
@@ -145,7 +157,7 @@ class FileReader:
             self._index, self._offset, self._done = self._index + 1, 0, False
         path = self._paths[self._index]
         try:
-            content = self._content = self._content or _open(path)
+            content = self._file = self._file or _open(path)
             window, decoded = self._decode(content, max(size, 1))
         except OSError as error:
             raise RunError(f"{path}: {error.strerror or error}") from None
@@ -156,11 +168,11 @@ class FileReader:
             self._done = True
             if content.fault:
                 damage += (Damage(f"{path}, byte {self._offset}: {content.fault}", b""),)
-        stored = sum(self._sizes[: self._index]) + content.stored(self._offset)
+        stored = sum(self._sizes[: self._index]) + content.disk_offset(self._offset)
         position = {"file": str(path), "offset": self._offset, "done": self._done}
         last = self._done and self._index + 1 == len(self._paths)
         return Chunk(
-            decoded.rows if len(decoded.rows) else self._none,
+            decoded.rows if len(decoded.rows) else self._no_rows,
             position | {"state": self._state},
             last=last,
             progress=1.0 if last else min(stored / max(sum(self._sizes), 1), 1.0),
@@ -170,16 +182,17 @@ class FileReader:
             resets=decoded.resets,
         )
 
-    def _decode(self, content: _Plain | _Gzipped, size: int) -> tuple[Window, Decoded]:
+    def _decode(self, content: _PlainFile | _GzippedFile, size: int) -> tuple[Window, Decoded]:
+        """Decode at the current offset, with a window that grows until it holds a whole row."""
         while True:
             window = content.window(self._offset, size)
             if not len(window.data):
-                return window, Decoded(self._none, 0, self._state)
-            if decoded := step(self._decoder, window, self._state):
+                return window, Decoded(self._no_rows, 0, self._state)
+            if decoded := decode_window(self._decoder, window, self._state):
                 return window, decoded
             size = min(2 * size, MAX_WINDOW_BYTES)
 
     def close(self) -> None:
-        if self._content:
-            self._content.file.close()
-            self._content = None
+        if self._file:
+            self._file.file.close()
+            self._file = None

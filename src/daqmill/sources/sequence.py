@@ -1,4 +1,4 @@
-"""What the numbering of datagrams shows: how many never came, and which came twice."""
+"""The check of datagrams' sequence numbers, which finds lost and repeated datagrams."""
 
 from copy import deepcopy
 from typing import Any
@@ -8,20 +8,22 @@ import numpy as np
 from daqmill.data.kernel import I64, U8, Bool, Out, kernel
 from daqmill.sources.confirm import BREAK, Confirm, Limits
 
-# A copy of a datagram is recognised among so many earlier ones.
+# A copy is recognised among this many earlier datagrams. A network repeats one promptly, if at all.
 _RECENT_DATAGRAMS = 64
-# A wider number that goes back has not run through half its range unseen: its sender restarted.
+# If a number of more bits than this goes back, its sender has restarted. It is too wide to have run
+# through half its range unseen.
 _NARROW_BITS = 16
 _NO_NUMBERS = np.empty(0, np.int64)
 
 
-def follow(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, Any]:
-    """How many more are lost, which are copies of earlier ones, and the state for the next call.
+def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, Any]:
+    """Returns how many more datagrams are lost, which of these are copies, and the next state.
 
-    Lost are as many as the numbers have advanced, less the datagrams that came. So one with a
-    corrupt number is no loss, and a late one makes the count negative. The state is JSON.
+    `sums` are the datagrams' `checksums`, and the state is JSON. The number of lost datagrams is
+    how far the numbers have advanced, less the datagrams that came. So a datagram with a corrupt
+    number is no loss, and a late one takes back a loss, which makes the result negative.
     """
-    bits = min(bits, 61)
+    bits = min(bits, 61)  # Differences of unwrapped numbers must fit in an int64.
     numbers, copies = numbers & 2**bits - 1, np.zeros(len(numbers), np.bool_)
     recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
     if not isinstance(state, dict):
@@ -29,18 +31,20 @@ def follow(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, A
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
     confirm = Confirm(Limits(bits, far=1, jump=1), state["confirm"])
-    count = _count(*confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, *state["count"])
+    count = _count_lost(
+        *confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, *state["count"]
+    )
     saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
     # There may never be another call, so the latest jump counts as soon as one number follows it.
     so_far = count
     if confirm.waiting > 1:
-        so_far = _count(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, *count)
+        so_far = _count_lost(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, *count)
     lost = max(so_far[1], 0)
     now = {"recent": known.tolist(), "confirm": saved, "count": list(count), "lost": lost}
     return lost - state["lost"], copies, now
 
 
-def _count(
+def _count_lost(
     values: I64, verdicts: U8, bits: int, top: int | None, lost: int
 ) -> tuple[int | None, int]:
     """The highest number and the count of lost datagrams, after those with these values."""
@@ -54,14 +58,14 @@ def _count(
         elif verdict[0] == BREAK and (
             first % 2**bits <= min(_RECENT_DATAGRAMS, 2**bits >> 8) or bits > _NARROW_BITS
         ):
-            top = first - max(first % 2**bits, 1)  # the sender counts from 0 or 1 again
+            top = first - max(first % 2**bits, 1)  # The sender counts from 0 or 1 again.
         lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
     return top, lost
 
 
 @kernel
 def _find_copies(numbers: I64, sums: I64, recent: Out[I64], copies: Out[Bool]) -> None:
-    """`recent` is a ring of pairs: a number, and the checksum of its datagram."""
+    """Mark the copies. `recent` is a ring of pairs: a number, and its datagram's checksum."""
     places = len(recent) // 2
     for i in range(len(numbers)):
         at = 2 * (numbers[i] % places)
@@ -71,7 +75,7 @@ def _find_copies(numbers: I64, sums: I64, recent: Out[I64], copies: Out[Bool]) -
 
 @kernel
 def checksums(data: U8, starts: I64, stops: I64) -> I64:
-    """Enough to tell two datagrams of one number apart."""
+    """A cheap checksum of each datagram, which tells two with the same number apart."""
     sums = np.empty(len(starts), np.int64)
     for i in range(len(starts)):
         piece, total = data[starts[i] : stops[i]], np.uint32((stops[i] - starts[i]) << 16)

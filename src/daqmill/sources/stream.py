@@ -7,7 +7,7 @@ import numpy as np
 
 from daqmill.rows import Rows
 from daqmill.sources.connections import Connection
-from daqmill.sources.decoder import Decoder, Window, damage_of, step
+from daqmill.sources.decoder import Decoder, Window, damage_of, decode_window
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Damage
 
 WAIT_SECONDS = 0.025
@@ -74,7 +74,9 @@ class StreamReader:
         damage: tuple[Damage, ...] = ()
         while self._fresh and not (len(rows) or damage):
             window = Window(self._buffer[self._start : self._stop], self._offset, self._ended)
-            decoded = step(self._decoder, window, self._state) if len(window.data) else None
+            decoded = (
+                decode_window(self._decoder, window, self._state) if len(window.data) else None
+            )
             if decoded is None:
                 self._fresh = False
                 break

@@ -32,7 +32,7 @@ from daqmill.sources.decoder import (
     word_at,
 )
 from daqmill.sources.encoded import EncodedSource
-from daqmill.sources.sequence import follow
+from daqmill.sources.sequence import check_sequence
 
 EVENT_HEADER_WORDS = 8
 SUBEVENT_HEADER_WORDS = 4
@@ -260,5 +260,5 @@ class HldSource(EncodedSource):
         """How many triggers never came."""
         if self.role == "optional" or not len(numbers):
             return 0, state
-        lost, _, state = follow(numbers, np.zeros_like(numbers), min(self.bits, 24), state)
+        lost, _, state = check_sequence(numbers, np.zeros_like(numbers), min(self.bits, 24), state)
         return lost, state

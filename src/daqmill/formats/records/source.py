@@ -14,7 +14,7 @@ from daqmill.formats.records.layout import Fields, Layout
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Datagrams, Decoded, Flaw, Window, joined
 from daqmill.sources.encoded import EncodedSource
-from daqmill.sources.sequence import checksums, follow
+from daqmill.sources.sequence import check_sequence, checksums
 from daqmill.units import Size
 
 _SEQUENCE = "sequence"
@@ -145,7 +145,7 @@ class RecordsSource(EncodedSource):
                 checksums(data, starts[headed], stops[headed]),
                 self._header.width(_SEQUENCE),
             )
-            lost, copies, state = follow(numbers.astype(np.int64), sums, bits, state)
+            lost, copies, state = check_sequence(numbers.astype(np.int64), sums, bits, state)
             self._check_byte_order(numbers[:_COMPARED_NUMBERS])
             twice = np.flatnonzero(headed)[copies & good[headed]]
             flaws += tuple(Flaw(int(starts[at]), int(stops[at]), _TWICE) for at in twice)

@@ -1,4 +1,4 @@
-"""An SEB's checkpoint, and how that and the spool's records of version 1 become today's."""
+"""An SEB's checkpoint file, and the conversion of checkpoints and spool records of version 1."""
 
 import io
 from pathlib import Path
@@ -19,12 +19,21 @@ from daqmill.sources.outages import Cause, outage
 from daqmill.wire import codec, records
 
 VERSION = 2
-# What version 1 kept of a counter, in this order.
-_COUNTER_1 = (*range(9), "step", "last", "pending", "is_pending", "top", "bottom", "worst")
+# Version 1 stored the state of a counter as a list. Its first nine values are no longer needed.
+_VERSION_1_COUNTER_FIELDS = (
+    *range(9),
+    "step",
+    "last",
+    "pending",
+    "is_pending",
+    "top",
+    "bottom",
+    "worst",
+)
 
 
 def save(path: Path, saved: dict[str, Any], live: bool) -> None:
-    """A live source cannot be read afresh, so its checkpoint has to outlast a power cut."""
+    """Replace the checkpoint. That of a live source is synced, since it cannot be made again."""
     content = io.BytesIO()
     records.write(content, saved | {"version": VERSION})
     if live:
@@ -35,12 +44,15 @@ def save(path: Path, saved: dict[str, Any], live: bool) -> None:
 
 
 def load(path: Path, counter: Counter, live: bool) -> dict[str, Any]:
+    """The saved state, or that of a new run. After damage, a file is read from its start."""
     try:
         with path.open("rb") as file:
             saved: dict[str, Any] = records.read(file)
     except (FileNotFoundError, EOFError, codec.Corrupt) as error:
         if live and not isinstance(error, FileNotFoundError):
-            raise RunError(f"{path} is damaged; start a new run") from None
+            raise RunError(
+                f"{path} is damaged, so this live source cannot go on; start a new run"
+            ) from None
         return {"sorter": None, "recalled": [], "flushed": START, "first": None}
     if "version" not in saved:
         saved["sorter"] = _sorter_from_version_1(saved["sorter"], counter)
@@ -48,15 +60,20 @@ def load(path: Path, counter: Counter, live: bool) -> dict[str, Any]:
 
 
 def spooled_input(record: tuple[Any, ...]) -> ReceivedChunk:
+    """What a record of the spool stands for, in either version."""
     if len(record) == len(ReceivedChunk._fields):
         chunk, floor, arrival, *flags = record
         return ReceivedChunk(chunk, floor, Arrival(*arrival), *flags)
-    chunk, floor, _, at, quiet, _ = record  # version 1
+    chunk, floor, _, at, quiet, _ = record  # This is a record of version 1.
     return ReceivedChunk(chunk, floor, Arrival(at, quiet))
 
 
 def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, Any]:
-    was, report = dict(zip(_COUNTER_1, old["counter"], strict=True)), dict(old["report"])
+    """Share the state of version 1 out among the steps confirm, unwrap and reorder."""
+    was, report = (
+        dict(zip(_VERSION_1_COUNTER_FIELDS, old["counter"], strict=True)),
+        dict(old["report"]),
+    )
     top, bottom, read = was["top"], was["bottom"], report["read"]
     watermark, middle, _ = old["keys"]
     outages = [outage(Cause.ROWS_LOST, gap, watermark, watermark - 1) for gap in report.pop("gaps")]
@@ -86,6 +103,7 @@ def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, A
             [(first, 1, 0, 0), (last, read + 1, read, read * read / (last - first))], POINT
         )
         new |= {"confirm": confirm.save(), "rates": RateLog.after(points).save()}
+        # Version 1 stored a huge `zero_at` for a counter that no clock had checked.
         if (zero_at := (old["turns"] or {}).get("zero_at", END)) < 1e17:
             new["unwrap"]["clock"] = {"base": (zero_at, counter.ticks(0)), "checked_at": zero_at}
     return new

@@ -13,7 +13,8 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
-from daqmill.services.seb.reader import ReadRequest, ReadResult, SourceReader
+from daqmill.services.seb.reader import SourceReader
+from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.silence import SilenceTimer
 from daqmill.services.seb.sorter import SortedChunk
 from daqmill.services.seb.stop import StopProgress

@@ -1,4 +1,4 @@
-"""What a live source gave, on disk until it is flushed, so that it can be read again."""
+"""The spool: a record of each read of a live source, kept on disk until its rows are committed."""
 
 import os
 from pathlib import Path
@@ -8,22 +8,25 @@ from daqmill.disk.durable import write_at
 from daqmill.errors import RunError
 from daqmill.wire import codec, records
 
-_MOST_SPARES = 8
+# A file is an eighth of the SEB's buffer, so this many spare files can take a full buffer.
+_MAX_SPARE_FILES = 8
 
 
 class Spool:
-    """Numbered files of records. A position is a file's number and a byte offset in it.
+    """A log of records in numbered files. A position is a file's number and a byte offset in it.
 
-    Records reach the operating system at once but are not synced: they outlast the process, not
-    a power cut. Old files are written over, which costs a third as much as making new ones; so
-    each record has its file's number, and an end mark behind it.
+    Records reach the operating system at once, but are not synced. They therefore survive the
+    death of the process, but not a power cut.
+
+    Old files are written over, which costs a third as much as making new ones. To tell new records
+    from old ones, each record holds the number of its file, and is followed by an end mark.
     """
 
     def __init__(
-        self, directory: Path, segment_bytes: int, position: list[int] | None, holes: bool = False
+        self, directory: Path, file_bytes: int, position: list[int] | None, holes: bool = False
     ) -> None:
-        """After a power cut there may be `holes`: a file then ends at its first bad record."""
-        self._directory, self._segment_bytes, self._holes = directory, segment_bytes, holes
+        """With `holes`, as after a power cut, a file simply ends at its first bad record."""
+        self._directory, self._file_bytes, self._holes = directory, file_bytes, holes
         self._number, self._offset = position or (0, 0)
         self._spares: list[Path] = []
         self._file = self._open()
@@ -33,7 +36,7 @@ class Spool:
         return [self._number, self._offset]
 
     def replay(self) -> Any:
-        """The next record from an earlier process, or None if appending may begin."""
+        """The next record that an earlier process wrote. After None, appending may begin."""
         self._file.seek(self._offset)
         try:
             number, record = records.read(self._file)
@@ -49,16 +52,16 @@ class Spool:
             return record
         if not self._path(self._number + 1).exists():
             return None
-        self._change_run()
+        self._next_file()
         return self.replay()
 
     def append(self, record: Any) -> None:
         try:
-            if self._offset >= self._segment_bytes:
+            if self._offset >= self._file_bytes:
                 self._reuse(self._path(self._number + 1))
-                self._change_run()
+                self._next_file()
             head, *rest = records.pieces((self._number, record))
-            # The head goes last, since it takes the place of the end mark.
+            # The head replaces the end mark, so writing it last makes the record appear whole.
             descriptor = self._file.fileno()
             stop = write_at(descriptor, [*rest, records.END_MARK], self._offset + len(head))
             write_at(descriptor, [head], self._offset)
@@ -68,10 +71,10 @@ class Spool:
             raise
 
     def trim(self, position: list[int]) -> None:
-        """The files before `position` are needed no more."""
+        """Allow the files before `position` to be written over."""
         paths = self._directory.glob("spool-*")
         self._spares = [p for p in paths if int(p.name.removeprefix("spool-")) < position[0]]
-        while len(self._spares) > _MOST_SPARES:
+        while len(self._spares) > _MAX_SPARE_FILES:
             self._spares.pop().unlink()
 
     def close(self) -> None:
@@ -89,7 +92,7 @@ class Spool:
                 spare.write(records.END_MARK)
             self._spares.pop().rename(path)
 
-    def _change_run(self) -> None:
+    def _next_file(self) -> None:
         self._file.close()
         self._number, self._offset = self._number + 1, 0
         self._file = self._open()

@@ -1,7 +1,7 @@
 """Tells when a live source's SEB has read all that was sent before the run was stopped."""
 
 from daqmill.services.seb.arrival import DELAY_SECONDS
-from daqmill.services.seb.reader import ReadResult
+from daqmill.services.seb.reads import ReadResult
 from daqmill.services.seb.sorter import SortedChunk
 
 
