@@ -113,7 +113,7 @@ def test_a_glob_with_two_acquisitions_is_refused_or_built_in_turn(tmp_path, by, 
     keys = {"format": "records", "fields": {by: kind, "part": "u1"}, "tick": "1 ns"}
     sources = {name: keys | {"url": f"{tmp_path}/{name}_*"} for name in "ab"}
     tables = {"output": tmp_path, "build": {"by": by}, "outputs": {"events": {"format": "arrow"}}}
-    tables["undirectorys"] = {"events": {"use": "gap", "gap": "100 ns"}} if by == "time" else {}
+    tables["unfolders"] = {"events": {"use": "gap", "gap": "100 ns"}} if by == "time" else {}
     with pytest.raises(ConfigError, match=r"a_2 .*a_1"):
         daqmill.run(tables | {"sources": sources})
     run = daqmill.run(tables | {"sources": {"a": sources["a"]}})
