@@ -2,15 +2,19 @@
 
 | block | what is done with it |
 |---|---|
-| first line `# NAME.SUFFIX` | appended to that file |
-| toml | must fit the schema; a part of a configuration will do |
-| python | run, all of a page in one namespace; `python norun` is only compiled |
-| console | each `$ ` line is run, and must exit with 0, or as a trailing `# exit N` says |
-| sh | not run, but each `daqmill` command must parse, and each `make` target exist |
+| first line `# NAME.SUFFIX` | It is appended to that file. |
+| toml | It must fit the schema. A part of a configuration will do. |
+| python | It is run, in one namespace for the whole page. `python norun` is only compiled. |
+| pycon | It is run in that namespace by doctest, so it must print what the page shows. |
+| console | Each `$ ` line is run, and must exit with 0, or as a trailing `# exit N` says. |
+| sh | It is not run, but each `daqmill` command must parse, and each `make` target must exist. |
 
+A console line that ends in `&` goes on in the background until the end of the page.
+`<!-- port: N -->` has that number replaced by a free port throughout the page.
 `<!-- samples: GLOB -->` brings real data files. Without those the page is checked, but not run.
 """
 
+import doctest
 import os
 import pkgutil
 import re
@@ -19,6 +23,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import takewhile
@@ -31,6 +36,7 @@ from daqmill.components.model.code import bind, find
 from daqmill.config.components import Component
 from daqmill.config.load import load
 from daqmill.errors import ConfigError
+from daqmill.launch.broker import free_ports
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -39,6 +45,8 @@ _FENCE = re.compile(r"^( *)```(.*)\n([\s\S]*?)^\1```$", re.MULTILINE)
 
 @dataclass
 class Block:
+    """A fenced block of a page, and the file that its first line names, if any."""
+
     language: str
     text: str
     file: str | None
@@ -47,6 +55,9 @@ class Block:
 
 def blocks(page):
     text = page.read_text()
+    ports = re.findall(r"<!-- port: (\d+) -->", text)
+    for shown, free in zip(ports, free_ports(len(ports)), strict=True):
+        text = re.sub(rf"\b{shown}\b", str(free), text)
     for fence in _FENCE.finditer(text):
         body = textwrap.dedent(fence[3])
         named = re.match(r"# ([\w/-]+\.\w+)\n", body)
@@ -59,7 +70,7 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """The anchors of the page's headings, as GitHub makes them."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -72,7 +83,12 @@ def links(page):
 
 
 def follow(page, namespace, runs=True):
-    """In the working folder."""
+    """Do in the working directory what the page says. Without `runs`, only check its blocks."""
+    with ExitStack() as background:
+        _follow(page, namespace, runs, background)
+
+
+def _follow(page, namespace, runs, background):
     for block in blocks(page):
         if block.file:
             Path(block.file).parent.mkdir(parents=True, exist_ok=True)
@@ -82,15 +98,17 @@ def follow(page, namespace, runs=True):
             code = compile("\n" * block.line + block.text, page, "exec")
             if runs and block.language == "python":
                 exec(code, namespace)
+        elif block.language == "pycon" and runs:
+            _run_session(page, block, namespace)
         elif block.language == "toml":
             _check_tables(tomllib.loads(Path(block.file).read_text() if block.file else block.text))
         elif block.language == "console" and runs:
             for command in re.findall(r"^\$ (.*)", block.text.replace("\\\n", ""), re.MULTILINE):
-                _run(command)
+                _run(command, background)
         elif block.language in ("sh", "console"):
             for command in block.text.replace("\\\n", "").splitlines():
                 if block.language == "sh" or command.startswith("$ "):
-                    _parse(command.removeprefix("$ "))
+                    _parse(command.strip().removeprefix("$ "))
 
 
 def _check_tables(tables):
@@ -113,14 +131,23 @@ def _check_tables(tables):
                 bind(target, kind, section.model_extra, config.directory, f"{table}.{name}")
 
 
-def _run(command):
+def _run_session(page, block, namespace):
+    session = doctest.DocTestParser().get_doctest(block.text, {}, page.name, str(page), block.line)
+    session.globs, report = namespace, []
+    result = doctest.DocTestRunner(verbose=False).run(session, out=report.append, clear_globs=False)
+    assert not result.failed, "".join(report)
+
+
+def _run(command, background):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", command],
-        env=os.environ | {"PATH": path},
-        capture_output=True,
-        text=True,
-    )
+    environment = os.environ | {"PATH": path}
+    if command.endswith("&"):
+        process = subprocess.Popen(shlex.split(command[:-1]), env=environment)
+        background.enter_context(process)
+        background.callback(process.kill)
+        return
+    shell = ["bash", "-o", "pipefail", "-c", command]
+    result = subprocess.run(shell, env=environment, capture_output=True, text=True)
     expected = re.search(r"# exit (\d)", command)
     assert result.returncode == (int(expected[1]) if expected else 0), (command, result.stderr)
 

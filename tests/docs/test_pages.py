@@ -20,7 +20,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
-    """The namespace of someone in an empty folder."""
+    """The namespace of someone in an empty directory."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))
     return vars(sys.modules["page"])
@@ -33,7 +33,7 @@ def test_its_examples_work(page, reader):
     patterns = re.findall(r"<!-- samples: (.*) -->", page.read_text())
     if patterns and "DAQMILL_SAMPLES" not in os.environ:
         follow(page, reader, runs=False)
-        pytest.skip("DAQMILL_SAMPLES does not name the folder of real data files")
+        pytest.skip("DAQMILL_SAMPLES does not name the directory of real data files")
     for pattern in patterns:
         for sample in (ROOT / os.environ["DAQMILL_SAMPLES"]).glob(pattern):
             Path(sample.name).symlink_to(sample)
@@ -85,6 +85,7 @@ def test_the_format_that_is_shown_reads_a_file(reader):
         ("toml", 'outputs.a = { format = "root", size = 1 }', ConfigError),
         ("toml", 'unfolders.a = { use = "gap", gap = 1 }', ConfigError),
         ("python", "1 / 0", ZeroDivisionError),
+        ("pycon", ">>> 1 + 1\n3", AssertionError),
         ("console", "$ false | true", AssertionError),
         ("sh", "make nothing", AssertionError),
         ("sh", "daqmill check run.toml --nothing", Exception),
