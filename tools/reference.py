@@ -42,13 +42,18 @@ unknown one is refused. A name that you choose has up to 48 letters, digits, `_`
 PROTOCOL = """\
 # Protocol
 
-The messages between [services](../architecture.md), and their parts. `Announce` to `Flush` are
-PHENIX's eight, each for a slice instead of an event. [proto/](../../proto/daqmill/wire/) has their
+You need this page only to change daqmill, or to debug its traffic. It lists the messages between
+the [services](../architecture.md), and their parts. [proto/](../../proto/daqmill/wire/) has their
 fields. Any message may be lost, repeated or late.
 
-Each service has one exclusive queue, bound to `amq.direct`, so nothing outlasts it on the broker.
-Messages are not persistent, and are acknowledged on receipt. Each is an `Envelope`, sealed with a
-hash of the configuration and the secret.
+An SEB (sub-event buffer) reads one source. The controller cuts the run into slices, which are
+ranges of keys, that is of times or trigger numbers. An ATP (assembly and trigger processor) builds
+a slice from the rows of all SEBs, and the tap writes its events. `Announce` to `Flush` are the
+eight messages of PHENIX's event builder, but each is sent for a slice instead of an event.
+
+Each service has one exclusive queue, which is bound to `amq.direct`, so nothing stays on the broker
+when the service ends. Messages are not persistent, and are acknowledged on receipt. Each is an
+`Envelope`, which is sealed with a hash of the configuration and the secret.
 """
 
 _COLUMNS = ["key", "type", "default", "meaning"]

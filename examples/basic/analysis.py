@@ -1,3 +1,5 @@
+"""A factory that unpacks amplitudes, and a processor that finds the highest of the run."""
+
 import json
 
 import awkward as ak
@@ -7,13 +9,13 @@ import daqmill
 
 @daqmill.factory
 def amplitudes(fragments: ak.Array, *, pedestal: int = 0) -> ak.Array:
-    """The low twelve bits of each word."""
+    """The amplitude of each word, which is its low twelve bits less the pedestal."""
     return ak.values_astype(ak.flatten(fragments.words, axis=2) & 0xFFF, int) - pedestal
 
 
 @daqmill.processor
 class Record:
-    """Finds the first event that has the highest amplitude of the run."""
+    """A processor that finds the first event that has the highest amplitude of the run."""
 
     def begin(self, run):
         self.state = {"entry": None, "amplitude": float("-inf")}

@@ -1,4 +1,7 @@
-"""Stands in for the board: a pulse every 8 us on two channels. Both of its counters wrap."""
+"""A stand-in for the board, which sends a pulse on two channels every 8 us.
+
+Its clock and its count of datagrams both wrap during the run.
+"""
 
 import socket
 import struct

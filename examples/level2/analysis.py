@@ -1,3 +1,5 @@
+"""A compiled factory that unpacks raw words, and a trigger on the sum of their amplitudes."""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,3 +1,5 @@
+"""A factory that keeps the hits above a threshold, and a trigger on coincidences."""
+
 import awkward as ak
 
 import daqmill

@@ -1,3 +1,5 @@
+"""A factory for each subevent, and one for each event that uses the sum over its subevents."""
+
 import awkward as ak
 
 import daqmill

@@ -1,24 +1,27 @@
-# docs/operating/kubernetes.md has examples of all of these.
+# docs/operating/kubernetes.md explains these values, with examples.
 
 image:
   repository: daqmill
-  tag: ""  # the chart's appVersion by default
+  tag: ""  # If this is empty, the chart's appVersion is used.
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The run configuration, as in --set-file config=experiment.toml; a simulated one by default.
+# The text of the run configuration. Give it with --set-file config=experiment.toml.
+# If it is empty, the chart installs a simulated experiment.
 config: ""
-# What lies beside it, as in --set-file files.analysis.py=analysis.py.
+# The files that lie beside the configuration. Give each as in --set-file files.analysis.py=analysis.py.
 files: {}
-# KEY=VALUE, as for daqmill's --set.
+# A list of KEY=VALUE texts that override the configuration, as daqmill's --set does.
 settings: []
-# The volume in which the SEBs find sources' files, such as {persistentVolumeClaim: {claimName: raw}}.
+# The volume that holds the sources' files, such as {persistentVolumeClaim: {claimName: raw}}.
 input: {}
 log: text  # or json
 
-# These apply to every service. The tables below take the same keys, and override them.
+# These values apply to every service. `controller`, `tap`, `seb`, `sources` and `workers` take the
+# same keys, and override them.
 services:
-  # No CPU limit: a throttled service misses its heartbeats, and its slices are done again.
+  # There is no CPU limit, because a throttled service misses its heartbeats, and its work is then
+  # done again by another.
   resources:
     requests: {cpu: 100m, memory: 512Mi}
     limits: {memory: 2Gi}
@@ -39,32 +42,37 @@ services:
     seccompProfile: {type: RuntimeDefault}
   terminationGracePeriodSeconds: 60
 
-# `storage` also takes `className` and `accessMode`, or `existingClaim` in place of size and class.
+# Each `storage` also takes `className` and `accessMode`, or `existingClaim` in place of size and class.
 controller:
   storage: {size: 1Gi}
+# The tap is the service that writes the runs.
 tap:
   storage: {size: 50Gi}
+# An SEB (sub-event buffer) is the service that reads one source. These values apply to all SEBs.
 seb:
   storage: {size: 2Gi}
-# By the name of a source, over `seb`. Also `expose: {type, nodePort, annotations, from}`,
-# with `port` and `protocol` where a module listens instead of the source.
+# The values of single SEBs, by the name of the source. They override those of `seb`.
+# A source that listens also needs `expose: {type, nodePort, annotations, from}`. Add `port` and
+# `protocol` to that if a module listens in place of the source.
 sources: {}
-# By atp, unfolder, mapper, folder or the name of a pool.
-# Also `replicas`, or `autoscale: {min, max}`.
+# The values of each pool of workers, under atp, unfolder, mapper, folder or the name of your own
+# pool. Each also takes either `replicas` or `autoscale: {min, max}`.
 workers: {}
 
 scaling:
-  # The controller sets the numbers of workers. If false, Helm does, and no pod has API access.
+  # If this is true, the controller sets the numbers of workers. If it is false, Helm sets them, and
+  # no pod has access to the Kubernetes API.
   enabled: true
   upAfterSeconds: 10
   downAfterSeconds: 120
 
-# A Secret with the keys `token`, `secret` and, for the bundled broker, `password`.
-# By default one is generated.
+# The name of a Secret with the keys `token`, `secret` and, for the bundled broker, `password`.
+# If this is empty, the chart generates one.
 existingSecret: ""
 
 broker:
-  # A Secret with the amqp(s):// URL of your own broker. By default one is bundled.
+  # The name of a Secret with the amqp:// or amqps:// URL of your own broker. If this is empty, the
+  # chart installs a broker.
   existingSecret: ""
   existingSecretKey: url
   image: rabbitmq:4.2
@@ -77,7 +85,7 @@ broker:
 
 networkPolicy:
   enabled: true
-  # Who may reach the page and the metrics, besides the pods of this namespace.
+  # The peers that may reach the page and the metrics, besides the pods of this namespace.
   httpFrom: []
 
 disruptionBudgets:

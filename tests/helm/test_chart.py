@@ -16,7 +16,7 @@ from daqmill.launch import roles
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/daqmill"
 HELM = ROOT / ".tools/helm/bin/helm"
-# Those that are packages need an image of their own.
+# The examples that are packages are left out, because they need an image of their own.
 EXAMPLES = [
     path
     for path in sorted(ROOT.glob("examples/*/experiment.toml"))
@@ -39,7 +39,7 @@ def helm(*arguments, **values):
 
 
 def render(*options, release="daq", **values):
-    """The objects, by kind and name."""
+    """Render the chart, and return its objects by kind and name."""
     result = helm("template", release, *options, **values)
     assert result.returncode == 0, result.stderr
     objects = [found for found in yaml.load_all(result.stdout, yaml.CSafeLoader) if found]
@@ -49,15 +49,15 @@ def render(*options, release="daq", **values):
 
 
 def pods(objects):
-    """Those of daqmill's services, by role."""
+    """The pod specifications of daqmill's services, by role."""
     specs = [
         o["spec"]["template"]["spec"] for o in objects.values() if "template" in o.get("spec", ())
     ]
     return {s["containers"][0]["args"][1]: s for s in specs if "args" in s["containers"][0]}
 
 
-def configuration(objects, folder):
-    """As a pod would load it, with `folder` for its root."""
+def configuration(objects, root):
+    """Load the configuration as a pod would, with `root` in place of its file system."""
     files, checked = (
         o["data"] for o in objects.values() if "daqmill.toml" in (o.get("data") or ())
     )
@@ -67,10 +67,10 @@ def configuration(objects, folder):
     assert wait == "--wait"
     for mount in containers[0]["volumeMounts"]:
         if mount["name"] == "experiment":
-            file = folder / mount["mountPath"].lstrip("/")
+            file = root / mount["mountPath"].lstrip("/")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(files[mount["subPath"]])
-    return load(folder / path.lstrip("/"), [option.removeprefix("--set=") for option in options])
+    return load(root / path.lstrip("/"), [option.removeprefix("--set=") for option in options])
 
 
 def test_the_chart_passes_lint():
@@ -240,22 +240,22 @@ def test_monitoring_and_ingress_are_there_on_request():
 
 
 @pytest.mark.parametrize(
-    ("values", "words"),
+    ("values", "key"),
     [
-        ({"config": "experiment.toml"}, "give a file with --set-file config=FILE"),
-        ({"input": {"claimName": "raw"}}, "input.persistentVolumeClaim.claimName=CLAIM"),
-        ({"config": 'build.by = "time"'}, "it has no [sources]"),
-        ({"config": 'include = "more.toml"'}, "add --set-file files.more.toml="),
-        ({"config": UDP}, "set sources.card.expose.type"),
-        ({"sources": {"lfet": {}}}, "sources.lfet: the configuration has only left, right"),
-        ({"sources": {"left": {"expose": {"type": "NodePort"}}}}, "expose.port: is missing"),
-        ({"workers": {"gpu": {}}}, "workers.gpu: the configuration needs only atp"),
+        ({"config": "experiment.toml"}, "--set-file config="),
+        ({"input": {"claimName": "raw"}}, "input.persistentVolumeClaim.claimName"),
+        ({"config": 'build.by = "time"'}, "[sources]"),
+        ({"config": 'include = "more.toml"'}, "files.more.toml"),
+        ({"config": UDP}, "sources.card.expose.type"),
+        ({"sources": {"lfet": {}}}, "sources.lfet"),
+        ({"sources": {"left": {"expose": {"type": "NodePort"}}}}, "expose.port"),
+        ({"workers": {"gpu": {}}}, "workers.gpu"),
         ({"workers": {"atp": {"replica": 2}}}, "replica"),
         ({"workers": {"atp": {"replicas": 0}}}, "/workers/atp/replicas"),
-        ({"workers": {"atp": {"autoscale": {"min": 3, "max": 2}}}}, "min is above max"),
+        ({"workers": {"atp": {"autoscale": {"min": 3, "max": 2}}}}, "workers.atp.autoscale"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.httpFrom"),
     ],
 )
-def test_wrong_values_are_refused_by_name(values, words):
+def test_wrong_values_are_refused_by_name(values, key):
     result = helm("template", "daq", **values)
-    assert result.returncode and words in result.stderr
+    assert result.returncode and key in result.stderr

@@ -1,4 +1,4 @@
-"""The chart's hooks: `test` for helm test, and `idle` before an upgrade that would harm a run."""
+"""Two of the chart's hooks: `test` takes a short run, and `idle` refuses to upgrade during one."""
 
 import sys
 import time
@@ -6,11 +6,12 @@ import time
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor.client import Control, Unreachable
 
+# Every row that was read must be counted under exactly one of these.
 FATES = ("built", "set_aside", "unclaimed", "after_end")
 
 
 def status_once(control: Control, seconds: float, settled: tuple[str, ...]) -> dict:
-    """The status in one of the `settled` states, or else the last. Raises Unreachable."""
+    """Wait for one of the `settled` states, and return the last status, or raise Unreachable."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -41,7 +42,7 @@ def idle(control: Control) -> None:
     try:
         status = status_once(control, 10, ("ready", "failed"))
     except Unreachable:
-        return  # the upgrade may be what mends it
+        return  # The upgrade may be what mends the controller.
     if status["state"] in ("running", "paused", "draining"):
         sys.exit(f"this upgrade would restart the SEBs during run {status['run']}; stop it first")
 

@@ -1,6 +1,9 @@
-"""The chart's hook before an install or upgrade: whole|wiring CONFIG SETTING..."""
+"""The hook that checks the experiment before an install or an upgrade.
 
-import re
+Its arguments are `whole` or `wiring`, the configuration file, and any settings. With `wiring` it
+does not look at the sources' files.
+"""
+
 import sys
 from pathlib import Path
 
@@ -10,9 +13,9 @@ from daqmill.config.clocks import check_clocks
 from daqmill.config.load import load
 from daqmill.launch.check import preflight
 
-WHERE = (
-    "Pods have code from --set-file files.PATH=FILE in /experiment, and data from a volume, as in "
-    "--set input.persistentVolumeClaim.claimName=CLAIM, in /input."
+WHERE_FILES_ARE = (
+    "If a file is missing: pods find code in /experiment, given with --set-file files.PATH=FILE. "
+    "They find data in /input, given with --set input.persistentVolumeClaim.claimName=CLAIM."
 )
 
 if __name__ == "__main__":
@@ -22,5 +25,4 @@ if __name__ == "__main__":
         for check in [preflight.check] if extent == "whole" else [check_clocks, compile_plan]:
             check(config)
     except ConfigError as error:
-        absent = re.search("no (such )?file", str(error), re.IGNORECASE)
-        sys.exit(f"daqmill: {error}. {WHERE}" if absent else f"daqmill: {error}")
+        sys.exit(f"daqmill: {error}\n{WHERE_FILES_ARE}")

@@ -1,10 +1,10 @@
 {{/*
-What the chart reads from the run configuration, as JSON:
+This template gives, as JSON, what the chart reads from the run configuration:
   files     the text of each file, by its path beside the configuration
   settings  the --set options of all services
-  services  for each workload: part, role, its merged values, and a pool, source or port
+  services  each workload's part, role and merged values, and its pool, source or port
   replays   whether the source gives whole events, whose files every service looks at
-  checksum  changes with whatever the services of one run must agree on
+  checksum  a value that changes with anything that the services of one run must agree on
 */}}
 {{- define "daqmill.experiment" -}}
 {{- include "daqmill.checkInput" . -}}
@@ -80,7 +80,7 @@ What the chart reads from the run configuration, as JSON:
 {{- dict "files" $files "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
 {{- end -}}
 
-{{/* From (list $ COUNT): the tap and, if there are to be several, the writers that share its volume. */}}
+{{/* Takes (list $ COUNT), and gives the tap and any writers that share its volume. */}}
 {{- define "daqmill.taps" -}}
 {{- $count := last . -}}
 {{- $ := first . -}}
@@ -101,11 +101,11 @@ What the chart reads from the run configuration, as JSON:
 {{- prepend $writers (dict "part" "tap" "role" "tap" "own" $own) | toJson -}}
 {{- end -}}
 
-{{/* Pods whose volume is wrong would wait for it, and say so only in their events. */}}
+{{/* Refuses a wrong input volume. Pods would wait for it, and say so only in their events. */}}
 {{- define "daqmill.checkInput" -}}
 {{- range $kind, $volume := .Values.input -}}
   {{- if not (kindIs "map" $volume) -}}
-    {{- fail (printf "input.%s: input is a volume, such as input.persistentVolumeClaim.claimName=CLAIM or input.hostPath.path=FOLDER" $kind) -}}
+    {{- fail (printf "input.%s: input is a volume, such as input.persistentVolumeClaim.claimName=CLAIM or input.hostPath.path=DIRECTORY" $kind) -}}
   {{- end -}}
 {{- end -}}
 {{- with (.Values.input.persistentVolumeClaim).claimName -}}
@@ -117,7 +117,7 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- end -}}
 
-{{/* The pools that may have work. Only daqmill knows which do; the others' workers stay idle. */}}
+{{/* Gives the pools that may have work. Only daqmill knows which do, and the others stay idle. */}}
 {{- define "daqmill.pools" -}}
 {{- $pools := list "atp" -}}
 {{- range .stages -}}
@@ -133,7 +133,8 @@ What the chart reads from the run configuration, as JSON:
 {{- uniq $pools | toJson -}}
 {{- end -}}
 
-{{/* From (list FILES PREFIX TREE). Helm reads the dot of files.analysis.py as a level. */}}
+{{/* Takes (list FILES PREFIX TREE), and adds each file of TREE to FILES under its whole name.
+This is needed because Helm reads the dot in files.analysis.py as a further level. */}}
 {{- define "daqmill.flatten" -}}
 {{- range $name, $value := last . -}}
   {{- $path := print (index $ 1) $name -}}
@@ -145,7 +146,7 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- end -}}
 
-{{/* From (list FILES PATH TABLES): lays that file, after those that it includes, over TABLES. */}}
+{{/* Takes (list FILES PATH TABLES), and merges that file into TABLES after those that it includes. */}}
 {{- define "daqmill.read" -}}
 {{- $files := first . -}}
 {{- $path := index . 1 -}}
@@ -166,7 +167,7 @@ What the chart reads from the run configuration, as JSON:
 {{- $_ := mergeOverwrite (last .) $tables -}}
 {{- end -}}
 
-{{/* From (list FOLDER TABLES): makes each relative `url` start from FOLDER. */}}
+{{/* Takes (list DIRECTORY TABLES), and makes each relative `url` start from DIRECTORY. */}}
 {{- define "daqmill.rebase" -}}
 {{- range $key, $value := last . -}}
   {{- if kindIs "map" $value -}}
@@ -177,7 +178,7 @@ What the chart reads from the run configuration, as JSON:
 {{- end -}}
 {{- end -}}
 
-{{/* From (list TABLES SETTING), as daqmill's --set does. */}}
+{{/* Takes (list TABLES SETTING), and applies the setting as daqmill's --set does. */}}
 {{- define "daqmill.apply" -}}
 {{- $setting := splitn "=" 2 (last .) -}}
 {{- $tables := fromToml (last .) -}}
@@ -187,7 +188,8 @@ What the chart reads from the run configuration, as JSON:
 {{- $_ := mergeOverwrite (first .) $tables -}}
 {{- end -}}
 
-{{/* Keys of the configuration may be in any letter case. These two give JSON, by lower-case key. */}}
+{{/* Keys of the configuration may be in any letter case. The next two templates give JSON
+in which the keys are in lower case. */}}
 {{- define "daqmill.lower" -}}
 {{- $table := dict -}}
 {{- range $key, $value := . -}}{{- $_ := set $table (lower $key) $value -}}{{- end -}}

@@ -1,4 +1,4 @@
-{{/* The name of a part of the release, from (list $ PART). It suits a StatefulSet and a Service. */}}
+{{/* Takes (list $ PART), and gives a name for that part which is valid for a StatefulSet and a Service. */}}
 {{- define "daqmill.name" -}}
 {{- $wanted := printf "%s-%s" (first .).Release.Name (last .) -}}
 {{- if and (regexMatch "^[a-z][a-z0-9-]*[a-z0-9]$" $wanted) (le (len $wanted) 52) -}}
@@ -15,13 +15,13 @@ app.kubernetes.io/name: daqmill
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
-{{/* The labels of a part's pods, from (list $ PART). */}}
+{{/* Takes (list $ PART), and gives the labels of that part's pods. */}}
 {{- define "daqmill.selector" -}}
 {{ include "daqmill.release" (first .) }}
 app.kubernetes.io/component: {{ regexReplaceAll "([_-])$" (last .) "${1}0" | quote }}
 {{- end -}}
 
-{{/* From (list $ PART), or (list $ PART LABELS). */}}
+{{/* Takes (list $ PART) or (list $ PART LABELS), and gives the metadata of that part's objects. */}}
 {{- define "daqmill.metadata" -}}
 {{- $ := first . -}}
 name: {{ include "daqmill.name" (slice . 0 2) }}
@@ -39,7 +39,7 @@ labels:
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}
 
-{{/* A variable from the release's Secret, from (list $ VARIABLE KEY). */}}
+{{/* Takes (list $ VARIABLE KEY), and gives an environment variable from the release's Secret. */}}
 {{- define "daqmill.secretVariable" -}}
 {{- $ := first . -}}
 name: {{ index . 1 }}
@@ -49,7 +49,7 @@ valueFrom:
     key: {{ last . }}
 {{- end -}}
 
-{{/* What every pod has. */}}
+{{/* Gives the settings that every pod has. */}}
 {{- define "daqmill.pod" -}}
 enableServiceLinks: false
 {{- with .Values.image.pullSecrets }}
@@ -57,7 +57,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end -}}
 
-{{/* What every container has. */}}
+{{/* Gives the settings that every container has. */}}
 {{- define "daqmill.container" -}}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError

@@ -1,4 +1,4 @@
-{{/* The pod template of a service, from (list $ EXPERIMENT SERVICE). */}}
+{{/* Takes (list $ EXPERIMENT SERVICE), and gives the pod template of that service. */}}
 {{- define "daqmill.template" -}}
 {{- $ := first . -}}
 {{- $experiment := index . 1 -}}
@@ -20,7 +20,7 @@ metadata:
     {{- end }}
 spec:
   {{- include "daqmill.pod" $ | nindent 2 }}
-  # As process 1 it would ignore SIGTERM while it starts.
+  # If daqmill were process 1, it would ignore SIGTERM while it starts.
   shareProcessNamespace: true
   automountServiceAccountToken: {{ $scales }}
   {{- if $scales }}
@@ -82,7 +82,7 @@ spec:
         periodSeconds: 1
         timeoutSeconds: 5
         failureThreshold: 600
-      # Patient, since user code may keep the interpreter busy for as long as its own timeout.
+      # This probe waits long, because user code may keep the interpreter busy until its timeout.
       livenessProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 10
@@ -120,14 +120,14 @@ spec:
     {{- end }}
 {{- end -}}
 
-{{/* The files of an experiment, as the data of a ConfigMap. */}}
+{{/* Gives the files of an experiment as the data of a ConfigMap. */}}
 {{- define "daqmill.fileData" -}}
 {{- range $path, $text := .files }}
 {{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
 {{- end }}
 {{- end -}}
 
-{{/* One by one, so that they hide nothing of an image's own /experiment. */}}
+{{/* Mounts the files one by one, so that they hide nothing of an image's own /experiment. */}}
 {{- define "daqmill.fileMounts" -}}
 {{- range $path, $_ := .files }}
 - name: experiment
@@ -137,7 +137,7 @@ spec:
 {{- end }}
 {{- end -}}
 
-{{/* A path as the key of a ConfigMap. */}}
+{{/* Turns a path into a valid key of a ConfigMap. */}}
 {{- define "daqmill.fileKey" -}}
 {{- regexMatch "^[\\w-][\\w.-]*$" . | ternary . (sha256sum . | trunc 16) -}}
 {{- end -}}

@@ -20,7 +20,7 @@ spec:
   ports:
     - {name: amqp, port: 5672}
 ---
-# It has no volume: daqmill keeps nothing in a broker.
+# The broker has no volume, because daqmill stores nothing in it.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

@@ -29,7 +29,7 @@ metadata:
 spec:
   type: {{ $expose.type }}
   {{- if ne $expose.type "ClusterIP" }}
-  # No second hop, and the sender's address is kept for `from`.
+  # This avoids a second hop, and keeps the sender's address, which `from` needs.
   externalTrafficPolicy: Local
   {{- end }}
   selector:

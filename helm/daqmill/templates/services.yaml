@@ -20,7 +20,8 @@ metadata:
   {{- end }}
   {{- $_ := set $policy "up_after" $.Values.scaling.upAfterSeconds }}
   {{- $_ := set $policy "down_after" $.Values.scaling.downAfterSeconds }}
-  # The controller follows this. With spec.replicas, an upgrade after any scaling would conflict.
+  # The controller reads this annotation. If the chart set spec.replicas instead, an upgrade would
+  # conflict with any scaling that the controller had done.
   annotations:
     daqmill/scaling: {{ toJson $policy | quote }}
   {{- else if .source }}
@@ -34,7 +35,7 @@ spec:
   {{- if not .pool }}
   replicas: 1
   serviceName: {{ include "daqmill.name" (list $ "pods") }}
-  # An upgrade then replaces a pod that never became ready.
+  # With this policy, an upgrade also replaces a pod that never became ready.
   podManagementPolicy: Parallel
   {{- if not $values.storage.existingClaim }}
   volumeClaimTemplates:
