@@ -12,6 +12,7 @@ import pytest
 
 import daqmill
 from daqmill.errors import ConfigError
+from daqmill.sources.source import source_of
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, follow, links
 from tools import reference
 
@@ -71,8 +72,7 @@ def test_the_components_that_are_shown_do_what_is_said(reader):
 def test_the_format_that_is_shown_reads_a_file(reader):
     follow(ROOT / "docs/writing/plugins.md", reader)
     np.array([3 << 56 | 7, 9], "<u8").tofile("stamps.bin")
-    table, context = {"format": "stamps", "url": "stamps.bin"}, {"folder": Path(), "by": "time"}
-    source = reader["StampSource"].model_validate(table, context=context)
+    source = source_of(reader["StampSource"], "stamps", Path("stamps.bin"), "time")
     with closing(source.open()) as stamps:
         rows = stamps.read(100).rows
     assert (rows.key.tolist(), rows.data["channel"].tolist()) == ([7, 9], [3, 0])
