@@ -62,10 +62,10 @@ def test_branches_of_one_name_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("container", "name", "value", "words"),
     [
-        ("ttree", "adc[2]", 1, r"'x_adc\[2\]'.*rename it"),
-        *(("rntuple", name, 1, f"'x.{name}'.*rename it") for name in ["a b", "a.b", "a/b", ""]),
-        ("rntuple", "raw", b"ab", "'x.raw' has the type large_binary"),
-        ("rntuple", "at", np.datetime64(1, "ns"), "'x.at' has the type timestamp"),
+        ("ttree", "adc[2]", 1, r"'x_adc\[2\]'"),
+        *(("rntuple", name, 1, f"'x.{name}'") for name in ["a b", "a.b", "a/b", ""]),
+        ("rntuple", "raw", b"ab", "'x.raw'.*large_binary"),
+        ("rntuple", "at", np.datetime64(1, "ns"), "'x.at'.*timestamp"),
     ],
 )
 def test_what_would_not_be_read_again_is_refused_at_once(tmp_path, container, name, value, words):

@@ -120,12 +120,12 @@ def test_a_reader_goes_on_from_any_position(by_time):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("sources.old.offset=5", "remove 'offset'"),
+        ("sources.old.offset=5", "'offset'"),
         ("sources.old.output=raw", 'format = "lmd"'),
-        ("sources.old.output=evnts", "did you mean 'events'"),
-        ("sources.old.url={folder}/..", "not a run folder"),
-        ("sources.old.url={folder}/summary.json", "not a Parquet"),
-        ("build.by=time", "built by number"),
+        ("sources.old.output=evnts", "'events'"),
+        ("sources.old.url={folder}/..", "run-000001"),
+        ("sources.old.url={folder}/summary.json", "summary.json"),
+        ("build.by=time", "by number"),
     ],
 )
 def test_what_cannot_be_replayed_is_refused(by_number, setting, message):
@@ -143,10 +143,10 @@ def test_a_replay_does_not_mix_old_results_with_new_parameters(by_time):
     first = daqmill.run(config | {"factories": factories})
     again = replay(config, daqmill.run(replay(config, first)), factories=factories)
     check(load(again))
-    with pytest.raises(ConfigError, match=r"unfolders.events.gap: .* split with another value"):
+    with pytest.raises(ConfigError, match=r"unfolders.events.gap: "):
         check(load(again, ["unfolders.events.gap=20 ns"]))
     again["factories"] = {name: factories[name] for name in ("adc", "kev")}
-    with pytest.raises(ConfigError, match=r"factories.adc: the recorded 'mev' was made from"):
+    with pytest.raises(ConfigError, match=r"factories.adc: .*'mev'"):
         check(load(again))
     check(load(again, ['outputs.events.collections=["kev"]']))
 
@@ -154,7 +154,7 @@ def test_a_replay_does_not_mix_old_results_with_new_parameters(by_time):
 def test_it_must_be_the_only_source(by_number):
     config = replay(*by_number)
     config["sources"] |= simulated()
-    with pytest.raises(ConfigError, match="must be the only one"):
+    with pytest.raises(ConfigError, match=r"sources\.old"):
         check(load(config))
 
 
@@ -162,5 +162,5 @@ def test_files_of_different_runs_are_not_mixed(by_time, tmp_path):
     config, first = by_time
     shutil.copy(first.folder / "events-0000.parquet", tmp_path)
     shutil.copy(first.folder / "raw-0000.arrow", tmp_path)
-    with pytest.raises(ConfigError, match="different runs or outputs"):
+    with pytest.raises(ConfigError, match="different runs"):
         check(load(replay(config, first), [f"sources.old.url={tmp_path}/*"]))

@@ -1,4 +1,4 @@
-"""Writes run folders as the tap does, from tables that a test makes."""
+"""Writes run directories as the tap does, from tables that a test makes."""
 
 import json
 
@@ -29,7 +29,7 @@ class Tap:
         }
         self.folder, config = folder, validate(config, folder)
         run = self.run = run_info(config, 7, folder, 0)
-        self.collections = collections
+        self.config, self.collections = config, collections
         self.journal = Journal(folder)
         self.sinks = {set_aside.SINK: set_aside.SetAsideSink(run, None)}
         for name, output in config.outputs.items():
@@ -60,7 +60,7 @@ class Tap:
 
     def reopen(self, name):
         """One output, as a restarted tap opens it."""
-        key, output = f"outputs/{name}", self.run.config.outputs[name]
+        key, output = f"outputs/{name}", self.config.outputs[name]
         self.sinks[key].close()
         state = last_record(self.folder)["sinks"][key]
         self.sinks[key] = output.open(name, self.collections, self.run, state)

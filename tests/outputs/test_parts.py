@@ -105,6 +105,17 @@ def test_a_run_without_events_gives_one_file_and_none_of_asides(tmp_path):
     assert not (tmp_path / set_aside.NAME).exists()
 
 
+def test_an_encoder_that_is_not_parallel_gets_its_slices_in_order(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Text, "encode", lambda _, table: seen.append(table.key[0]) or [b"."])
+    run = RunInfo(1, tmp_path, 0, {}, [], "number", 1)
+    sink = TextOutput(format="text").open("events", [], run, None)
+    for prepared in reversed([sink.prepare(batch(key)) for key in (3, 2, 1)]):
+        sink.write(prepared)
+    sink.close()
+    assert seen == [1, 2, 3]
+
+
 def test_only_selected_events_are_written(tmp_path):
     tap(tmp_path, [batch(1, 2, 3, fired=np.array([1, 2, 3], np.uint64))], select="b")
     assert files(tmp_path) == {"events-0000.txt": "<0@2|2 3 |2>"}
@@ -197,5 +208,5 @@ def test_committed_bytes_that_are_gone_are_not_made_up(tmp_path):
     state = sink.sync()
     sink.close()
     os.truncate(tmp_path / "events-0000.txt.part", 3)
-    with pytest.raises(RunError, match="committed are gone"):
+    with pytest.raises(RunError, match=r"events-0000\.txt\.part"):
         output.open("events", [], run, state)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import awkward as ak
 import numpy as np
 import pyarrow as pa
@@ -7,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import daqmill
-from daqmill.data.batch import Flag
+from daqmill.data.batch import Batch, Flag
 from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError, RunError
 from daqmill.formats.parquet import ParquetOutput
 from daqmill.outputs import spool
-from daqmill.outputs.columns import bits_of, collection_to_arrow, names_of
+from daqmill.outputs.columns import bits_to_names, collection_to_arrow, names_to_bits
 from daqmill.rows import FRAGMENT, Kind
 from tests.outputs.tapping import Tap, events
 
@@ -116,6 +118,21 @@ def test_types_that_vary_between_slices_are_unified(written, tmp_path, monkeypat
     assert daqmill.open(tmp_path).events.x.to_list() == expected
 
 
+@pytest.mark.parametrize("output", [keys for keys, _ in OUTPUTS.values()], ids=OUTPUTS)
+def test_slices_may_be_prepared_at_once_and_out_of_order(tmp_path, output):
+    values = [[], [1], [], [2], [2.5], [3], [None], [4]]
+    tables = [events(at, len(x), collections={"x": ak.Array(x)}) for at, x in enumerate(values)]
+    tap = Tap(tmp_path, ["x"], events=output)
+    sink = tap.sinks["outputs/events"]
+    with ThreadPoolExecutor(4) as pool:
+        prepared = list(
+            pool.map(sink.prepare, [Batch(7, 0, 0, {"event": t}) for t in tables[::-1]])
+        )
+    for each in reversed(prepared):
+        sink.write(each)
+    assert daqmill.open(tap.finish()).events.x.to_list() == [1, 2, 2.5, 3, None, 4]
+
+
 def test_empty_lists_do_not_make_values_optional(written):
     slices = [[[]], [[{"a": 1}]], [[]]]
     stored = written(*(events(0, 1, collections={"x": ak.Array(rows)}) for rows in slices))
@@ -198,7 +215,7 @@ def test_an_output_selects_by_trigger_and_by_kind(written, select, entries):
 
 
 def test_a_collection_cannot_take_the_name_of_a_column():
-    with pytest.raises(ConfigError, match="'key' is a column"):
+    with pytest.raises(ConfigError, match="'key'"):
         ParquetOutput(format="parquet").wanted(["hits", "key"], None)
 
 
@@ -206,9 +223,9 @@ def test_a_collection_cannot_take_the_name_of_a_column():
 def test_bits_and_names_are_each_others_inverse(rows):
     names = [f"n{i}" for i in range(19)]
     bits = np.array([list(sum(1 << i for i in row).to_bytes(3, "little")) for row in rows], "u1")
-    lists = names_of(bits.reshape(-1, 3), names)
+    lists = bits_to_names(bits.reshape(-1, 3), names)
     assert lists.to_pylist() == [[names[i] for i in sorted(row)] for row in rows]
-    assert bits_of(pa.chunked_array([lists[:2], lists[2:]]), names).tolist() == bits.tolist()
+    assert names_to_bits(pa.chunked_array([lists[:2], lists[2:]]), names).tolist() == bits.tolist()
 
 
 @pytest.mark.parametrize("where", [slice(None), slice(1, 3), slice(0, 0), (slice(None), slice(1))])

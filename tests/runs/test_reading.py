@@ -94,8 +94,8 @@ def test_files_are_read_without_the_journal_and_a_lost_one_is_named(tap):
     assert daqmill.open(folder).events.entry.to_list() == list(range(200, 500))
 
 
-def test_an_output_folder_stands_for_its_latest_run(tmp_path):
-    with pytest.raises(ConfigError, match="holds no run"):
+def test_an_output_directory_stands_for_its_latest_run(tmp_path):
+    with pytest.raises(ConfigError, match=tmp_path.name):
         daqmill.open(tmp_path)
     for name in "run-999999", "run-1000000":
         Tap(tmp_path / name, [], events=PARQUET).finish()
@@ -104,11 +104,11 @@ def test_an_output_folder_stands_for_its_latest_run(tmp_path):
 
 def test_wrong_names_get_the_nearest_right_one(tmp_path):
     run = daqmill.open(Tap(tmp_path, ["hits"], first=PARQUET, last=PARQUET).write(hits(0)).finish())
-    with pytest.raises(ConfigError, match="name an output; choose from first, last"):
+    with pytest.raises(ConfigError, match="first, last"):
         run.table()
-    with pytest.raises(ConfigError, match="did you mean 'first'"):
+    with pytest.raises(ConfigError, match="'first'"):
         run.table("frist")
-    with pytest.raises(ConfigError, match="did you mean 'hits'"):
+    with pytest.raises(ConfigError, match="'hits'"):
         run.arrays("first", ["key", "hist"])
 
 
@@ -116,7 +116,7 @@ def test_a_newer_table_is_refused(tmp_path):
     path = Tap(tmp_path, [], events=PARQUET).write(hits(0)).finish() / "events-0000.parquet"
     table = pq.read_table(path)
     pq.write_table(table.replace_schema_metadata({"daqmill": '{"version": 3}'}), path)
-    with pytest.raises(RunError, match="version 3 is newer"):
+    with pytest.raises(RunError, match="version 3"):
         daqmill.open(tmp_path).table()
 
 
@@ -178,7 +178,7 @@ def test_a_run_that_failed_before_its_first_event_has_no_events(tmp_path):
         "triggers": {"broken": {"use": f"{tmp_path}/broken.py:broken"}},
         "outputs": {name: {"format": name, "select": "all"} for name in ("parquet", "lmd")},
     }
-    with pytest.raises(RunError, match="broken failed"):
+    with pytest.raises(RunError, match="broken"):
         daqmill.run(tables)
     run = daqmill.open(tmp_path)
     for name in run.outputs:

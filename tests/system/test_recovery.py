@@ -24,7 +24,7 @@ def test_resume_finishes_a_run_of_which_every_process_was_killed(tmp_path, broke
     assert len(committed) == crashed.summary["accepted"] > 0
 
     changed = command("run", config, "--resume", "--set", "unfolders.events.gap=1us")
-    assert (changed.returncode, "unfolders: not as run 1 began" in changed.stderr) == (2, True)
+    assert (changed.returncode, "unfolders: changed" in changed.stderr) == (2, True)
     assert command("run", config, "--resume", *options).returncode == 0
     resumed, undisturbed = daqmill.open(stack.folder), daqmill.run(config)
     for name in resumed.outputs:

@@ -1,4 +1,4 @@
-"""What a stored table says about itself: its run, its level, its sources and its collections."""
+"""The description that is stored with a table: its run, level, sources and collections."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,22 +13,22 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class TableMetadata:
-    """What a table's schema says of it, as JSON under the key `daqmill`."""
+    """The description of a stored table. Its schema holds it as JSON, under the key `daqmill`."""
 
     run: int
-    by: str
+    by: str  # "time" or "number"
     level: str
-    timeslice: int
-    sources: dict[str, str]  # in order, each with its collection
+    timeslice: int  # the length of a timeslice, in picoseconds
+    sources: dict[str, str]  # each source's name and its collection, in order
     triggers: list[str]
     collections: list[str]
     origin: str | None = None  # the date and time of key 0
-    # By collection, the others of its level that went into it.
+    # For each collection, the other collections of its level that it was made from.
     made_from: dict[str, list[str]] = field(default_factory=dict)
-    # The numbers among the parameters of the unfolder that made the events.
+    # The numeric parameters of the unfolder that made the events.
     unfolded_with: dict[str, float] = field(default_factory=dict)
-    # These two may differ among the parts of a run that was resumed by a later daqmill.
-    # The lowest and highest run number that the data or the user stated; `run` is the directory's.
+    # The last two fields may differ among the parts of a run that was resumed by a later daqmill.
+    # The lowest and highest run number that the data or the user stated. `run` is daqmill's own.
     data_runs: list[int] = field(default_factory=list, compare=False)
     version: int = field(default=VERSION, compare=False)
 
@@ -39,9 +39,9 @@ class TableMetadata:
     def parse(cls, text: str | bytes | None, path: Path | str) -> "TableMetadata":
         if text is None:
             raise RunError(f"{path}: holds no events written by daqmill")
-        about = json.loads(text)
-        refuse_newer(path, about["version"], VERSION)
-        return cls(**about)
+        stored = json.loads(text)
+        refuse_newer(path, stored["version"], VERSION)
+        return cls(**stored)
 
     @classmethod
     def of(cls, schema: pa.Schema, path: Path | str) -> "TableMetadata":

@@ -1,4 +1,4 @@
-"""Files that survive the death of their writer."""
+"""Ways to write files so that they survive the death of their writer, or of the machine."""
 
 import os
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any
 
 from daqmill.errors import RunError
 
+# One system call writes at most this many buffers.
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 
 
@@ -27,7 +28,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Durably, and so that no reader finds a part of it."""
+    """Write a file durably, and so that no reader ever finds only a part of it."""
     fresh = path.with_suffix(".tmp")
     try:
         fresh.write_bytes(content)
@@ -36,8 +37,13 @@ def write_whole(path: Path, content: bytes) -> None:
         fresh.unlink(missing_ok=True)
 
 
+def size_of(pieces: Iterable[Any]) -> int:
+    """Return the total bytes of some buffers."""
+    return sum(memoryview(piece).nbytes for piece in pieces)
+
+
 def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
-    """Write contiguous buffers end to end, and return where they stop."""
+    """Write contiguous buffers end to end from the offset `at`, and return where they end."""
     views = [view for piece in pieces if (view := memoryview(piece)).nbytes]
     first = 0
     while first < len(views):
@@ -51,7 +57,7 @@ def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
 
 
 def lost_file_error(path: Path) -> RunError:
-    """The error for a file of a run that somebody else has taken away or cut short."""
+    """Return the error for a file of a run that somebody else has taken away or cut short."""
     return RunError(
         f"{path}: was deleted, moved or changed, so data that were committed are gone; "
         "put it back and use `daqmill run --resume`, or start a new run"
@@ -59,7 +65,7 @@ def lost_file_error(path: Path) -> RunError:
 
 
 class GrowingFile:
-    """A file that is appended to. Opening creates it, or cuts it back to `size`."""
+    """A file that is only appended to. Opening creates it, or cuts it back to `size`."""
 
     def __init__(self, path: Path, size: int) -> None:
         if size and (not path.exists() or path.stat().st_size < size):
@@ -80,7 +86,7 @@ class GrowingFile:
             raise
 
     def _is_intact(self) -> bool:
-        """Whether `path` still names this file, and it is as long as what was appended."""
+        """Return whether `path` still names this file, and its length is as written."""
         try:
             named = self.path.stat()
         except FileNotFoundError:

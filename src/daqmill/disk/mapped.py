@@ -1,4 +1,4 @@
-"""Parts of files in memory, and the way back from such memory to its place in the file."""
+"""Memory maps of parts of files, and the way back from mapped memory to its place in a file."""
 
 import ctypes
 import mmap
@@ -10,30 +10,34 @@ import numpy as np
 
 from daqmill.data.kernel import U8
 
-# Python's own mmap keeps a file descriptor open for each mapping.
+# Python's own mmap keeps a file descriptor open for each mapping, so libc is called here.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC = 1  # from <sys/mman.h>
 
 
-def _failure() -> OSError:
+def _last_os_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-class _File:
-    """One descriptor for all mappings of a file."""
+class _SharedDescriptor:
+    """The one descriptor that all mappings of a file share."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
-_files: weakref.WeakValueDictionary[tuple[int, int], _File] = weakref.WeakValueDictionary()
+_files: weakref.WeakValueDictionary[tuple[int, int], _SharedDescriptor] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class _Mapping:
+    """A mapped range of a file, which NumPy can view. It is unmapped with its last reference."""
+
     def __init__(self, descriptor: int, offset: int, size: int, populate: bool) -> None:
         lead, status = offset % mmap.ALLOCATIONGRANULARITY, os.fstat(descriptor)
         if offset + size > status.st_size:
@@ -41,10 +45,10 @@ class _Mapping:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate
         address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
         if address == -1:
-            raise _failure()
+            raise _last_os_error()
         weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
         self.address, self.offset, name = address + lead, offset, (status.st_dev, status.st_ino)
-        self.file = _files[name] = _files.get(name) or _File(descriptor)
+        self.file = _files[name] = _files.get(name) or _SharedDescriptor(descriptor)
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -54,23 +58,26 @@ class _Mapping:
 
 
 def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8:
-    """Read-only, and mapped for as long as an array refers to it.
+    """Return a read-only view of a range of a file. It stays mapped while an array refers to it.
 
-    `populate` is quicker if all of it will be read, and wasted if not.
+    `populate` maps all pages at once, which is quicker only if all of them will be read.
     """
     return np.asarray(_Mapping(descriptor, offset, size, populate))
 
 
 def nameless_file() -> int:
-    """The descriptor of an empty file in memory. Conda's Pythons lack `os.memfd_create`."""
+    """Return the descriptor of an empty file in memory. Conda's Pythons lack `os.memfd_create`."""
     descriptor: int = _libc.memfd_create(b"daqmill", _MFD_CLOEXEC)
     if descriptor == -1:
-        raise _failure()
+        raise _last_os_error()
     return descriptor
 
 
 def place_of(memory: bytes | memoryview) -> tuple[int, int] | None:
-    """A descriptor, open while `memory` lives, and an offset; if `mapped` gave that memory."""
+    """Return the descriptor of the file that `memory` lies in, and its offset there.
+
+    The result is None unless `mapped` gave that memory. The descriptor is open while it lives.
+    """
     owner: Any = memory
     while isinstance(owner, memoryview | np.ndarray):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base

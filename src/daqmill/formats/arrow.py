@@ -1,4 +1,4 @@
-"""Arrow IPC files, also known as Feather."""
+"""The output to Arrow IPC files, which are also known as Feather."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,8 @@ import pyarrow as pa
 from daqmill.outputs.spool import Pieces, TableOutput
 from daqmill.section import AnyCase
 
-# A slow run makes many tiny slices, which would be slow to read.
+# A slow run makes many tiny slices, which would be slow to read as a batch each. They are joined
+# if there are more than this many, and they are smaller than this on average.
 _MOST_BATCHES, _TINY_BYTES = 32, 1 << 18
 
 
@@ -23,7 +24,10 @@ class ArrowOutput(TableOutput):
     """Only a file without compression can be mapped into memory."""
 
     def adopt(self, spool: Path, batches: list[pa.RecordBatch], target: Path) -> bool:
-        """A spool of one stream lacks only its footer, which a write that copies nothing gives."""
+        """Append a footer, which is all that a spool of one stream lacks.
+
+        pyarrow gives the footer when it writes the same batches to `Pieces`, which copies nothing.
+        """
         schema, size = batches[0].schema, spool.stat().st_size
         tiny = len(batches) > max(_MOST_BATCHES, size // _TINY_BYTES)
         if self.compression != "none" or tiny or any(b.schema != schema for b in batches):
@@ -42,7 +46,7 @@ class ArrowOutput(TableOutput):
             file.writelines([footer, length, magic])
         try:
             target.hardlink_to(spool)
-        except OSError:  # not every file system has links
+        except OSError:  # Not every file system has links.
             return False
         return True
 

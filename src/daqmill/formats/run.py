@@ -1,4 +1,4 @@
-"""Replays the events that an earlier run wrote."""
+"""The source `run`, which replays the events that an earlier run wrote."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.columns import AS_RECORDED, FLAGS, KINDS, bits_of, to_awkward
+from daqmill.outputs.columns import AS_RECORDED, FLAG_LABELS, KIND_LABELS, names_to_bits, to_awkward
 from daqmill.rows import Rows
 from daqmill.runs import merging, reading, table_files
 from daqmill.section import Name, absolute
@@ -21,16 +21,16 @@ from daqmill.sources import files
 from daqmill.sources.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
 from daqmill.sources.source import Chunk, Reader
 
-_Part = Callable[[], Iterator[pa.Table]]
+_PartReader = Callable[[], Iterator[pa.Table]]
 
 
-def _file(path: Path) -> _Part:
+def _file_reader(path: Path) -> _PartReader:
     if not (format := table_files.table_format(path)):
         raise ConfigError(f"{path}: not a Parquet, Arrow or ROOT file of a run")
     return partial(table_files.read_table, format, path)
 
 
-def _all_of(parts: list[_Part]) -> Iterator[pa.Table]:
+def _all_of(parts: list[_PartReader]) -> Iterator[pa.Table]:
     for part in parts:
         yield from part()
 
@@ -54,13 +54,13 @@ class RunSource(ReadySource):
         return [path for path, part in parts.items() if part and part[0] in series]
 
     @cached_property
-    def _by_tap(self) -> list[list[_Part]]:
+    def _parts_by_tap(self) -> list[list[_PartReader]]:
         directory = absolute(self.url, self._directory)
         if not directory.is_dir():
             by_tap = defaultdict(list)
             for path in files.find(self._directory, self.url):
                 series, _ = reading.part_of(path) or ("", 0)
-                by_tap[series.partition(".")[2]].append(_file(path))
+                by_tap[series.partition(".")[2]].append(_file_reader(path))
             return list(by_tap.values())
         if not reading.is_run(directory):
             raise ConfigError(
@@ -76,53 +76,53 @@ class RunSource(ReadySource):
         return [[partial(run.part, s, number) for number in run.parts(s)] for s in run.series(name)]
 
     @cached_property
-    def _parts(self) -> list[_Part]:
-        """The files of several taps interleave, so they count as one part."""
-        if len(self._by_tap) == 1:
-            return self._by_tap[0]
-        return [lambda: merging.by_entry([*map(_all_of, self._by_tap)])]
+    def _parts(self) -> list[_PartReader]:
+        """The parts in order. The files of several taps interleave, so they count as one part."""
+        if len(self._parts_by_tap) == 1:
+            return self._parts_by_tap[0]
+        return [lambda: merging.by_entry([*map(_all_of, self._parts_by_tap)])]
 
     @cached_property
-    def _heads(self) -> list[tuple[pa.Schema, TableMetadata]]:
-        """Those of each part."""
+    def _part_schemas(self) -> list[tuple[pa.Schema, TableMetadata]]:
+        """The schema and the metadata of each part."""
         try:
-            schemas = [next(part()).schema for parts in self._by_tap for part in parts]
+            schemas = [next(part()).schema for parts in self._parts_by_tap for part in parts]
             return [(schema, TableMetadata.of(schema, self.url)) for schema in schemas]
         except RunError as error:
             raise ConfigError(str(error)) from None
 
     @cached_property
-    def _head(self) -> pa.Table:
-        """No rows, with the columns of the first part."""
-        (schema, first), *rest = self._heads
+    def _empty_table(self) -> pa.Table:
+        """A table with the columns of the first part, and no rows."""
+        (schema, first), *rest = self._part_schemas
         if any(metadata != first for _, metadata in rest):
             raise ConfigError(f"{self.url}: names files of different runs or outputs")
         return schema.empty_table()
 
     def run_numbers(self) -> dict[int, str]:
-        stated = [number for _, metadata in self._heads for number in metadata.data_runs]
+        stated = [number for _, metadata in self._part_schemas for number in metadata.data_runs]
         return dict.fromkeys(stated or [self.recording.run], self.url)
 
     @cached_property
     def recording(self) -> TableMetadata:
-        return TableMetadata.of(self._head.schema, self.url)
+        return TableMetadata.of(self._empty_table.schema, self.url)
 
     @property
     def triggered(self) -> bool:
-        """Each source of the earlier run is stood in for by a copy, with its `collection`."""
+        """Whether `collection` holds fragments. Each recorded source has a copy of this one."""
         if self.collection not in self.recording.collections:
             return False
         return bool(self.template().nested[self.collection].fields == FRAGMENT_FIELDS)  # type: ignore[index]
 
     def template(self) -> Rows:
-        return self._none
+        return self._no_rows
 
     @cached_property
-    def _none(self) -> Rows:
-        return self._rows(self._head)
+    def _no_rows(self) -> Rows:
+        return self._rows(self._empty_table)
 
     def open(self, position: Any = None) -> Reader:
-        return _Reader(self, *(position or (0, 0)))
+        return _ReplayReader(self, *(position or (0, 0)))
 
     def _rows(self, table: pa.Table) -> Rows:
         metadata, names = self.recording, table.column_names
@@ -138,20 +138,20 @@ class RunSource(ReadySource):
             np.asarray(table["key"]),
             collections,
             len(metadata.sources),
-            kind=np.asarray(pc.index_in(table["kind"], pa.array(KINDS))),
-            flags=bits_of(table["flags"], FLAGS)[:, 0],
-            missing=bits_of(table["missing"], list(metadata.sources)),
+            kind=np.asarray(pc.index_in(table["kind"], pa.array(KIND_LABELS))),
+            flags=names_to_bits(table["flags"], FLAG_LABELS)[:, 0],
+            missing=names_to_bits(table["missing"], list(metadata.sources)),
             tag=np.asarray(table["tag"]) if "tag" in names else 0,
         )
 
 
-class _Reader:
-    """Its position is a part and a row in it."""
+class _ReplayReader:
+    """A reader of a recording. Its position is the number of a part, and a row in that part."""
 
     def __init__(self, source: RunSource, part: int, row: int) -> None:
         self._source, self._part, self._row = source, part, row
         self._tables: Iterator[pa.Table] | None = None
-        self._table, self._end = source._head, 0  # `_end` is the row after `_table`
+        self._table, self._end = source._empty_table, 0  # `_end` is the row after `_table`
 
     def read(self, size: int) -> Chunk:
         parts = self._source._parts

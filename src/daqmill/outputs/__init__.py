@@ -1,1 +1,1 @@
-"""What the tap writes to, and how it is read back."""
+"""The outputs that a tap writes to: their contract, numbered files, and tables as Arrow."""

@@ -11,45 +11,50 @@ from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 
-# So much of each end of a file is checksummed. That holds a header or footer, and some events.
+# This much of each end of a file is checksummed. It holds a header or a footer, and some events.
 _END_BYTES = 4096
+# A conversion may keep a spool as the final file. It may then append to it, and rewrite this much
+# of its start, which is enough for the header of a ROOT file.
+SPOOL_HEADER_BYTES = 256
 
 
-def note_closed(path: Path, content: Path | None = None) -> None:
+def note_closed(path: Path, content: Path | None = None, is_spool: bool = False) -> None:
     """Record what `path` holds, or will hold once the file `content` is renamed to it."""
     with (content or path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        checksum = _checksum_of_ends(file, size)
+        checksum = _checksum_of_ends(file, size, is_spool)
     state_directory(path.parent).mkdir(exist_ok=True)
-    write_whole(_note(path), f"{size} {checksum}\n".encode())
+    write_whole(_note_path(path), f"{size} {checksum}\n".encode())
 
 
-def check_closed(path: Path, may_be_longer: bool = False) -> bool:
-    """Returns whether `path` exists, and raises RunError if it is not as noted.
+def check_closed(path: Path, is_spool: bool = False) -> bool:
+    """Return whether `path` exists, and raise RunError if it differs from its note.
 
-    A copy will do, or a link to one. A file that 0.1.0 closed has no note, and only has to exist.
+    A copy passes, and so does a link to one. A file that 0.1.0 closed has no note, so it only
+    has to exist.
     """
     try:
         file = path.open("rb")
     except FileNotFoundError:
         return False
     with file, suppress(FileNotFoundError):
-        noted_size, checksum = map(int, _note(path).read_bytes().split())
+        noted_size, checksum = map(int, _note_path(path).read_bytes().split())
         size = os.fstat(file.fileno()).st_size
-        too_long = size > noted_size and not may_be_longer
-        if too_long or _checksum_of_ends(file, noted_size) != checksum:
+        size_fits = size >= noted_size if is_spool else size == noted_size
+        if not size_fits or _checksum_of_ends(file, noted_size, is_spool) != checksum:
             raise RunError(
                 f"{path}: is no longer the file of {noted_size:,} bytes that this run wrote; "
-                "put that back and use `daqmill run --resume`, or start a new run"
+                "put that file back and use `daqmill run --resume`, or start a new run"
             )
     return True
 
 
-def _note(path: Path) -> Path:
+def _note_path(path: Path) -> Path:
     return state_directory(path.parent) / f"{path.name}.closed-v1"
 
 
-def _checksum_of_ends(file: BinaryIO, size: int) -> int:
-    length = min(size, _END_BYTES)
-    ends = (os.pread(file.fileno(), length, offset) for offset in (0, size - length))
+def _checksum_of_ends(file: BinaryIO, size: int, is_spool: bool) -> int:
+    start = min(size, SPOOL_HEADER_BYTES) if is_spool else 0
+    length = min(size - start, _END_BYTES)
+    ends = (os.pread(file.fileno(), length, offset) for offset in (start, size - length))
     return xxhash.xxh3_64_intdigest(b"".join(ends))

@@ -1,4 +1,4 @@
-"""A table of events as plain Arrow columns, and back to Awkward."""
+"""The conversions of a table of events to plain Arrow columns, and of those to Awkward."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,16 +16,17 @@ from daqmill.errors import RunError
 from daqmill.outputs.schemas import field_of
 from daqmill.rows import Kind
 
-OWN = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
-# A collection of records whose fields take the place of columns, in a verbatim replay.
+# No collection may have the name of one of these columns.
+STANDARD_COLUMNS = ("entry", "index", "key", "kind", "missing", "flags", "triggers", "tag")
+# In a verbatim replay, the fields of this collection take the place of the columns of their names.
 AS_RECORDED = "as-recorded"
-KINDS = [kind.label for kind in Kind]
-FLAGS = [str(flag.name).lower() for flag in Flag]
+KIND_LABELS = [kind.label for kind in Kind]
+FLAG_LABELS = [str(flag.name).lower() for flag in Flag]
 
 
 def kinds_to_arrow(kinds: Any) -> pa.Array:
-    """Awkward reads no narrower indices than these."""
-    return pa.DictionaryArray.from_arrays(np.asarray(kinds, np.int32), KINDS)
+    """Return the column `kind`. Its indices are int32, because Awkward reads no narrower ones."""
+    return pa.DictionaryArray.from_arrays(np.asarray(kinds, np.int32), KIND_LABELS)
 
 
 def _lists(offsets: Any, items: pa.Array) -> pa.Array:
@@ -33,8 +34,8 @@ def _lists(offsets: Any, items: pa.Array) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, items, lists)
 
 
-def names_of(bits: U8, names: Sequence[str]) -> pa.Array:
-    """For events x bytes of bits: the names of those that are set."""
+def bits_to_names(bits: U8, names: Sequence[str]) -> pa.Array:
+    """Return the names of the bits that are set in each row. `bits` has a row for each event."""
     width = 8 * bits.shape[1]
     offsets, places = np.zeros(len(bits) + 1, np.int64), np.empty(0, np.int64)
     if bits.any():
@@ -43,8 +44,8 @@ def names_of(bits: U8, names: Sequence[str]) -> pa.Array:
     return _lists(offsets, pa.array(names, pa.string()).take(places))
 
 
-def bits_of(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8:
-    """The inverse of `names_of`."""
+def names_to_bits(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8:
+    """Return the bits from which `bits_to_names` made `lists`."""
     import pyarrow.compute as pc
 
     chosen = np.zeros((len(lists), len(names)), np.bool_)
@@ -72,7 +73,10 @@ def _records(columns: dict[str, pa.Array]) -> pa.Array:
 
 
 def _is_plain(layout: Any) -> bool:
-    """Numbers, and records and packed lists of such. Awkward's own conversion has a fixed cost."""
+    """Return whether `layout` has only numbers, records and packed lists.
+
+    Those are converted here, because Awkward's own conversion has a high cost for each call.
+    """
     if layout.parameters:
         return False
     if isinstance(layout, ak.contents.ListOffsetArray):
@@ -93,27 +97,28 @@ def _plain_to_arrow(layout: Any, start: int, stop: int) -> pa.Array:
     return _lists(offsets - offsets[0] if offsets[0] else offsets, items)
 
 
-def _own_columns(table: Table, sources: Sequence[str]) -> dict[str, pa.Array]:
+def _standard_columns(table: Table, sources: Sequence[str]) -> dict[str, pa.Array]:
     return {
         "entry": pa.array(table.entry),
         "index": pa.array(table.index),
         "key": pa.array(table.key),
         "kind": kinds_to_arrow(table.kind),
-        "missing": names_of(table.missing, sources),
-        "flags": names_of(table.flags[:, None], FLAGS),
+        "missing": bits_to_names(table.missing, sources),
+        "flags": bits_to_names(table.flags[:, None], FLAG_LABELS),
     }
 
 
 def no_events() -> pa.Table:
-    """The columns that every table has, without a row."""
-    return pa.table(_own_columns(Table.of(np.empty(0, np.int64), 0), []))
+    """Return a table with the columns that every table has, and no rows."""
+    return pa.table(_standard_columns(Table.of(np.empty(0, np.int64), 0), []))
 
 
 def to_arrow(table: Table, metadata: TableMetadata) -> pa.RecordBatch:
-    columns = _own_columns(table, list(metadata.sources))
+    """Return the columns that are stored, with `metadata` in their schema."""
+    columns = _standard_columns(table, list(metadata.sources))
     if metadata.triggers:
         fired = np.ascontiguousarray(table.fired, "<u8").view(np.uint8).reshape(-1, 8)
-        columns["triggers"] = names_of(
+        columns["triggers"] = bits_to_names(
             fired[:, : (len(metadata.triggers) + 7) // 8], metadata.triggers
         )
     if metadata.by == "number":
@@ -124,7 +129,9 @@ def to_arrow(table: Table, metadata: TableMetadata) -> pa.RecordBatch:
         records = collection_to_arrow(recorded)
         columns |= {each.name: records.field(each.name) for each in records.type}
         if metadata.triggers:
-            columns["triggers"] = columns["triggers"].cast(names_of(table.flags[:0, None], []).type)
+            columns["triggers"] = columns["triggers"].cast(
+                bits_to_names(table.flags[:0, None], []).type
+            )
     for name, collection in collections.items():
         if name in columns:
             raise RunError(f"{name!r} names both a collection and another column; rename it")
@@ -137,7 +144,7 @@ def to_arrow(table: Table, metadata: TableMetadata) -> pa.RecordBatch:
 
 
 def to_awkward(column: pa.ChunkedArray) -> ak.Array:
-    """A column with its stored types, and optional only where it has missing values."""
+    """Return a column with its stored types. It is optional only where values are missing."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
 
@@ -149,6 +156,6 @@ def to_awkward(column: pa.ChunkedArray) -> ak.Array:
 
 
 def to_events(table: pa.Table) -> ak.Array:
-    """One record an event, as user code sees them."""
+    """Return one record for each event, with the types that user code sees."""
     columns: Mapping[str, Any] = {name: to_awkward(table[name]) for name in table.column_names}
     return ak.Array(for_users(ak.zip(columns, depth_limit=1).layout, widen=True))

@@ -1,10 +1,10 @@
-"""The sink behind all file outputs: numbered parts that get their names only when whole.
+"""The sink behind all file outputs. It writes numbered files, which are called parts.
 
-A format subclasses `FileOutput` for its keys and `Encoder` for its bytes.
+A format subclasses `FileOutput` for its configuration keys, and `Encoder` for its bytes.
 """
 
-import gzip
 import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from daqmill.data.batch import Batch, Table
-from daqmill.disk.durable import GrowingFile, lost_file_error, rename
+from daqmill.disk.durable import GrowingFile, lost_file_error, rename, size_of
 from daqmill.outputs.closed import check_closed, note_closed
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import Output, RunInfo, Sink
 from daqmill.sources.source import Source
 from daqmill.units import SECOND, Duration, Size
 
-# A commit checks so many closed parts, in turn, so that its cost does not grow with the run.
-_PARTS_CHECKED_A_COMMIT = 32
+# A commit checks this many closed parts, in turn, so that its cost does not grow with the run.
+_PARTS_CHECKED_PER_COMMIT = 32
 
 
 @dataclass(frozen=True)
@@ -29,35 +29,48 @@ class Part:
     """One file of an output, as far as it is written. All parts before it are whole."""
 
     number: int = 0
-    size: int = 0  # 0 until it is begun
-    content: int = 0  # its size before gzip
+    size: int = 0  # the bytes on disk; 0 until the part is begun
+    content: int = 0  # the bytes before compression
     events: int = 0
-    before: int = 0  # the events in earlier parts
-    first_key: int = 0  # known to `header` too; 0 if the output has no events at all
+    before: int = 0  # the number of events in earlier parts
+    first_key: int = 0  # set before `header` is called; 0 if the output has no events at all
     last_key: int = 0
     opened: float = 0  # Unix time
-    last: bool = False  # the run has ended; known to `trailer`
+    last: bool = False  # whether the run has ended; set before `trailer` is called
 
 
 class Encoder(ABC):
-    """The bytes of a format. A part is its header, some encoded tables, and its trailer."""
+    """The maker of a format's bytes. A part is a header, some encoded tables and a trailer."""
 
     suffix: str  # without the dot
-    # If given, `convert(spool, target)` makes the final file from a whole part.
+    # If this is set, `convert(spool, target)` makes the final file from a whole part.
     convert: Callable[[Path, Path], None] | None = None
-    # Whether the last part's trailer marks the run's end, and so must be written.
+    # Whether the last part's trailer marks the end of the run, so that it must be written.
     marks_run = False
+    # Whether `encode` may be called for several slices at once, in any order, and while the other
+    # methods run. Otherwise it is called for one slice at a time, in order.
+    parallel = False
 
     def header(self, part: Part) -> bytes:
         return b""
 
     @abstractmethod
-    def encode(self, table: Table) -> Sequence[Any]:
-        """Contiguous buffers, such as bytes or NumPy arrays, which are written as they are.
+    def encode(self, table: Table) -> Any:
+        """Return a sequence of contiguous buffers, such as bytes or NumPy arrays.
 
         `table` holds the selected events and collections. It may have no events, and may then
-        lack collections. This runs on another thread than the other methods, and ahead of them.
+        lack collections. An encoder that overrides both `content_bytes` and `place` may return
+        any object that those two methods understand.
         """
+
+    def content_bytes(self, encoded: Any) -> int:
+        """Return the size of a result of `encode`, as `max_size` counts it."""
+        return size_of(encoded)
+
+    def place(self, encoded: Any, offset: int) -> Sequence[Any]:
+        """Return the buffers to write for a result of `encode` that goes to `offset` of a part."""
+        pieces: Sequence[Any] = encoded
+        return pieces
 
     def trailer(self, part: Part) -> bytes:
         return b""
@@ -91,25 +104,27 @@ def part_path(directory: Path, name: str, number: int, suffix: str) -> Path:
 
 
 def growing_path(path: Path) -> Path:
-    """What a part is called until it is whole."""
+    """Return the name that a part has until it is whole and committed."""
     return path.with_name(f"{path.name}.part")
 
 
-def _size(pieces: Sequence[Any]) -> int:
-    return sum(memoryview(piece).nbytes for piece in pieces)
-
-
 @dataclass(frozen=True)
-class _Encoded:
-    pieces: Sequence[Any]
-    content: int  # their size before gzip
+class _EncodedSlice:
+    """The selected events of one slice, ready to be appended."""
+
+    encoded: Any = ()
+    content_bytes: int = 0
     events: int = 0
     first_key: int = 0
     last_key: int = 0
 
 
 class FileSink:
-    """A `Sink` whose state is `{"suffix": ..., "part": ...}`, with the `Part` being written."""
+    """The `Sink` of a `FileOutput`. Its state has the `suffix` and the `part` being written.
+
+    A part is first closed: it gets its trailer and takes no more events. Once that is committed,
+    the part is sealed: it is converted if its format needs that, and gets its final name.
+    """
 
     def __init__(
         self, name: str, output: FileOutput, collections: list[str], run: RunInfo, state: Any
@@ -118,10 +133,10 @@ class FileSink:
         self._directory, self._triggers = run.directory, run.triggers
         self._encoder = output.encoder(collections, run)
         self._suffix = self._encoder.suffix + ".gz" * output.gzipped
-        self._part = self._synced = Part(**state["part"]) if state else Part()
+        self._part = self._synced_part = Part(**state["part"]) if state else Part()
         self._begun = bool(self._part.number or self._part.size)
         self._finished = False
-        self._sealed = self._checks = 0
+        self._next_to_seal = self._checks_made = 0
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
 
@@ -133,91 +148,102 @@ class FileSink:
         self._file = self._open() if self._part.size else None
         self.settle()
 
-    def prepare(self, batch: Batch) -> _Encoded:
+    def prepare(self, batch: Batch) -> Table | _EncodedSlice:
         table = batch.tables[self._output.level]
         kept = {n: table.collections[n] for n in self._collections if n in table.collections}
         table = replace(table, collections=kept)
         table = table.where(selected(table, self._output.select, self._triggers))
-        if len(table):
-            first, last = int(table.key[0]), int(table.key[-1])
-            return _Encoded(*self._packed(self._encoder.encode(table)), len(table), first, last)
-        # A run's first slice is written even if empty, so that a file without events has types.
-        return _Encoded(*self._packed(() if self._begun else self._encoder.encode(table)))
+        return self._encode(table) if self._encoder.parallel else table
 
-    def write(self, prepared: _Encoded) -> None:
+    def write(self, prepared: Table | _EncodedSlice) -> None:
+        slice_ = self._encode(prepared) if isinstance(prepared, Table) else prepared
         self._part = replace(self._part, last=False)
-        size = _size(prepared.pieces) if self._output.gzipped else prepared.content
-        if prepared.events and self._part.events and self._part.size + size > self._output.max_size:
-            self._end_part()
-        if prepared.events or (size and not self._begun):
-            file = self._file or self._begin_part(prepared.first_key)
-            file.append(*prepared.pieces)
+        if slice_.events and self._part.events and self._size_with(slice_) > self._output.max_size:
+            self._close_part()
+        if slice_.events or (slice_.content_bytes and not self._begun):
+            file = self._file or self._begin_part(slice_.first_key)
+            file.append(*self._encoder.place(slice_.encoded, file.size))
             self._part = replace(
                 self._part,
                 size=file.size,
-                content=self._part.content + prepared.content,
-                events=self._part.events + prepared.events,
-                first_key=self._part.first_key if self._part.events else prepared.first_key,
-                last_key=prepared.last_key,
+                content=self._part.content + slice_.content_bytes,
+                events=self._part.events + slice_.events,
+                first_key=self._part.first_key if self._part.events else slice_.first_key,
+                last_key=slice_.last_key,
             )
 
     def finish(self) -> None:
-        unmarked = self._encoder.marks_run and not self._part.last and not self._file
+        needs_end_mark = self._encoder.marks_run and not self._part.last and not self._file
         self._part = replace(self._part, last=True)
-        if not self._begun or unmarked:
+        if not self._begun or needs_end_mark:
             self._begin_part(0)
-        self._end_part()
+        self._close_part()
         self._finished = True
 
     def sync(self) -> Any:
         limit = self._output.max_time
         if limit and self._part.events and time.time() - self._part.opened >= limit / SECOND:
-            self._end_part()
+            self._close_part()
         if self._file:
             self._file.sync()
-        closed, first = self._part.number, self._checks
-        self._checks += min(closed, _PARTS_CHECKED_A_COMMIT)
-        self._check_parts(check % closed for check in range(first, self._checks))
-        self._synced = self._part
+        closed, first = self._part.number, self._checks_made
+        self._checks_made += min(closed, _PARTS_CHECKED_PER_COMMIT)
+        self._check_parts(check % closed for check in range(first, self._checks_made))
+        self._synced_part = self._part
         return {"suffix": self._suffix, "part": asdict(self._part)}
 
     def settle(self) -> None:
-        """Seal the parts that are committed as whole.
+        """Seal the parts whose closing is committed.
 
         Conversions run beside the writing, which waits only if it gets a whole part ahead.
         """
-        for number in range(self._sealed, self._synced.number):
+        for number in range(self._next_to_seal, self._synced_part.number):
             self._sealing.append(self._sealer.submit(self._seal, self._path(number)))
-        self._sealed = self._synced.number
+        self._next_to_seal = self._synced_part.number
         may_lag = 0 if self._finished or not self._encoder.convert else 1
         while self._sealing and (len(self._sealing) > may_lag or self._sealing[0].done()):
             self._sealing.pop(0).result()
         if self._finished:
-            self._check_parts(range(self._sealed))
+            self._check_parts(range(self._next_to_seal))
 
     def close(self) -> None:
         self._sealer.shutdown(cancel_futures=True)
         if self._file:
             self._file.close()
 
-    def _packed(self, pieces: Sequence[Any]) -> tuple[Sequence[Any], int]:
-        content = _size(pieces)
-        if self._output.gzipped and content:
-            pieces = [gzip.compress(b"".join(pieces), 1, mtime=0)]
-        return pieces, content
+    def _encode(self, table: Table) -> _EncodedSlice:
+        # A run's first slice is written even if it is empty, so that a file without events has
+        # types. If the run begins just after this test, `write` drops the result.
+        if not len(table) and self._begun:
+            return _EncodedSlice()
+        encoded = self._encoder.encode(table)
+        keys = (int(table.key[0]), int(table.key[-1])) if len(table) else (0, 0)
+        content_bytes = self._encoder.content_bytes(encoded)
+        return _EncodedSlice(self._gzip_if_set(encoded), content_bytes, len(table), *keys)
+
+    def _gzip_if_set(self, pieces: Sequence[Any]) -> Sequence[Any]:
+        if not self._output.gzipped or not size_of(pieces):
+            return pieces
+        member = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)  # 16 asks for gzip's frame
+        return [*map(member.compress, pieces), member.flush()]
+
+    def _size_with(self, slice_: _EncodedSlice) -> int:
+        """Return the size that the open part would have with `slice_`, as `max_size` counts it."""
+        if self._output.gzipped:
+            return self._part.size + size_of(slice_.encoded)
+        return self._part.content + slice_.content_bytes
 
     def _path(self, number: int) -> Path:
         return part_path(self._directory, self._name, number, self._suffix)
 
     def _check_parts(self, numbers: Iterable[int]) -> None:
-        """A part may be sealed at any moment, so its growing name is tried first."""
+        # A part may be sealed at any moment, so its growing name is tried first.
         for path in map(self._path, numbers):
             if not (self._is_unsealed(path) or check_closed(path)):
                 raise lost_file_error(path)
 
     def _is_unsealed(self, path: Path) -> bool:
-        """A conversion may give the spool a footer, and keep it as the final file."""
-        return check_closed(growing_path(path), may_be_longer=bool(self._encoder.convert))
+        return check_closed(growing_path(path), is_spool=bool(self._encoder.convert))
 
     def _open(self) -> GrowingFile:
         return GrowingFile(growing_path(self._path(self._part.number)), self._part.size)
@@ -225,17 +251,17 @@ class FileSink:
     def _begin_part(self, first_key: int) -> GrowingFile:
         self._part = replace(self._part, first_key=first_key, opened=time.time())
         self._file, self._begun = self._open(), True
-        header, content = self._packed([self._encoder.header(self._part)])
-        self._file.append(*header)
-        self._part = replace(self._part, size=self._file.size, content=content)
+        header = self._encoder.header(self._part)
+        self._file.append(*self._gzip_if_set([header]))
+        self._part = replace(self._part, size=self._file.size, content=size_of([header]))
         return self._file
 
-    def _end_part(self) -> None:
+    def _close_part(self) -> None:
         if self._file:
-            self._file.append(*self._packed([self._encoder.trailer(self._part)])[0])
+            self._file.append(*self._gzip_if_set([self._encoder.trailer(self._part)]))
             self._file.sync()
             self._file.close()
-            note_closed(self._file.path)
+            note_closed(self._file.path, is_spool=bool(self._encoder.convert))
             self._file = None
             part, before = self._part, self._part.before + self._part.events
             self._part = Part(
@@ -244,16 +270,19 @@ class FileSink:
 
     def _seal(self, path: Path) -> None:
         if not self._is_unsealed(path):
-            return  # it was sealed before a restart, or `_check_parts` will find it gone
+            return  # It was sealed before a restart, or `_check_parts` will report its loss.
+        growing = growing_path(path)
         if not self._encoder.convert:
-            note_closed(path, growing_path(path))
-            rename(growing_path(path), path)
+            note_closed(path, growing)
+            rename(growing, path)
             return
-        converted = path.with_name(f"{path.name}.tmp")
-        try:
-            self._encoder.convert(growing_path(path), converted)
-            note_closed(path, converted)
-            rename(converted, path)
-        finally:
-            converted.unlink(missing_ok=True)
-        growing_path(path).unlink(missing_ok=True)
+        # A spool that became the final file has both names if a crash came before the last line.
+        if not (path.exists() and path.samefile(growing)):
+            converted = path.with_name(f"{path.name}.tmp")
+            try:
+                self._encoder.convert(growing, converted)
+                note_closed(path, converted)
+                rename(converted, path)
+            finally:
+                converted.unlink(missing_ok=True)
+        growing.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What the outputs share that hold the front ends' data in a front end's format."""
+"""The base classes of outputs that write fragments in a front end's format, such as LMD."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -27,7 +27,7 @@ class RawOutput(Output):
 
 
 class RawFileOutput(RawOutput, FileOutput):
-    """Files of a raw format that has no compression of its own."""
+    """A raw output to files, in a format that has no compression of its own."""
 
     compression: Annotated[Literal["none", "gzip"], AnyCase] = "none"
     """Other programs may need gzipped files unpacked first."""

@@ -1,4 +1,4 @@
-"""One schema for slices whose types differ, as the results of a factory may."""
+"""The rules that give one schema to slices whose types differ, as a factory's results may."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from daqmill.errors import RunError
 
+# This metadata marks a field whose type is unknown, because the slice had no value of it.
 _NEVER_SEEN = {b"daqmill": b"never seen"}
 
 
@@ -15,19 +16,23 @@ def _is_null(typed: pa.Field | pa.Array) -> bool:
 
 
 def field_of(name: str, array: pa.Array) -> pa.Field:
-    """It is optional only if a value is absent."""
-    return _marked(pa.field(name, array.type, array.null_count > 0 or _is_null(array)), array)
+    """Return the field for `array`. It is optional only if a value is absent."""
+    return _mark_unseen_types(
+        pa.field(name, array.type, array.null_count > 0 or _is_null(array)), array
+    )
 
 
-def _marked(field: pa.Field, array: pa.Array) -> pa.Field:
-    """Arrow has one type for the items of empty lists and for None, so mark the former."""
+def _mark_unseen_types(field: pa.Field, array: pa.Array) -> pa.Field:
+    """Mark the items of lists that are all empty. Arrow gives them the same type as None."""
     kind = field.type
     if _is_null(field):
         return field if len(array) else field.with_metadata(_NEVER_SEEN)
     if pa.types.is_large_list(kind):
-        return field.with_type(pa.large_list(_marked(kind.value_field, array.values)))
+        return field.with_type(pa.large_list(_mark_unseen_types(kind.value_field, array.values)))
     if pa.types.is_struct(kind):
-        return field.with_type(pa.struct(_marked(f, array.field(i)) for i, f in enumerate(kind)))
+        return field.with_type(
+            pa.struct(_mark_unseen_types(f, array.field(i)) for i, f in enumerate(kind))
+        )
     return field
 
 
@@ -41,40 +46,40 @@ def is_number(kind: pa.DataType) -> bool:
     )
 
 
-def _merged_fields(
+def _merge_fields(
     ours: Iterable[pa.Field], theirs: Iterable[pa.Field], path: str
 ) -> list[pa.Field]:
     absent = pa.field("", pa.null())
     left, right = ({field.name: field for field in fields} for fields in (ours, theirs))
     return [
-        _merged(left.get(name, absent), right.get(name, absent), path + name).with_name(name)
+        _merge_field(left.get(name, absent), right.get(name, absent), path + name).with_name(name)
         for name in left | right
     ]
 
 
-def _optional(field: pa.Field) -> pa.Field:
-    """Where a record is absent, so are its fields."""
+def _as_optional(field: pa.Field) -> pa.Field:
+    """Make a field optional, and also the fields of a record, which are absent where it is."""
     kind = field.type
     return pa.field(
-        field.name, pa.struct(map(_optional, kind)) if pa.types.is_struct(kind) else kind
+        field.name, pa.struct(map(_as_optional, kind)) if pa.types.is_struct(kind) else kind
     )
 
 
-def _merged(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
-    """A field that holds the values of both."""
+def _merge_field(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
+    """Return a field that can hold the values of both. `path` names it in errors."""
     left, right = ours.type, theirs.type
     for one, other in (ours, theirs), (theirs, ours):
         if one.metadata == _NEVER_SEEN:
             return other
     if _is_null(ours) or _is_null(theirs):
-        return _optional(theirs if _is_null(ours) else ours)
+        return _as_optional(theirs if _is_null(ours) else ours)
     if is_list(left) and is_list(right):
-        item = _merged(left.value_field, right.value_field, path)
+        item = _merge_field(left.value_field, right.value_field, path)
         kind = left if left == right and pa.types.is_fixed_size_list(left) else pa.large_list(item)
     elif pa.types.is_struct(left) and pa.types.is_struct(right):
-        kind = pa.struct(_merged_fields(left, right, f"{path}."))
-    elif left == right or all(map(pa.types.is_dictionary, (left, right))):  # Parquet may widen one
-        kind = left
+        kind = pa.struct(_merge_fields(left, right, f"{path}."))
+    elif left == right or all(map(pa.types.is_dictionary, (left, right))):
+        kind = left  # Parquet may have widened the indices of one dictionary.
     elif is_number(left) and is_number(right):
         kind = pa.from_numpy_dtype(
             np.result_type(*(np.asarray(pa.array([], k)) for k in (left, right)))
@@ -87,15 +92,15 @@ def _merged(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
     return pa.field(ours.name, kind, ours.nullable or theirs.nullable)
 
 
-def unified(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
-    """A schema for the rows of both. Raises RunError if there is none."""
+def unify_schemas(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
+    """Return a schema that can hold the rows of both, or raise RunError if there is none."""
     if ours is None or ours.equals(theirs, check_metadata=True):
         return theirs
-    return pa.schema(_merged_fields(ours, theirs, ""), ours.metadata)
+    return pa.schema(_merge_fields(ours, theirs, ""), ours.metadata)
 
 
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """`table` with a schema that `unified` made from its own."""
+def cast_to_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return `table` with `schema`, which `unify_schemas` made from the table's own."""
     if table.schema == schema:
         return table
     columns = [
@@ -107,10 +112,10 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema)
 
 
-def joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """One table of all. The types of empty ones count only if all are empty."""
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    """Return all rows in one table. The types of empty tables count only if all are empty."""
     tables = [table for table in tables if len(table)] or tables[:1]
     schema = None
     for table in tables:
-        schema = unified(schema, table.schema)
-    return pa.concat_tables(conformed(table, schema) for table in tables)
+        schema = unify_schemas(schema, table.schema)
+    return pa.concat_tables(cast_to_schema(table, schema) for table in tables)

@@ -1,4 +1,4 @@
-"""Which events an output gets."""
+"""The choice of events that an output's key `select` makes."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,15 @@ from daqmill.data.batch import Table
 from daqmill.data.kernel import Bool
 from daqmill.rows import PHYSICS, Kind
 
-# What `select` may name beside triggers.
+# `select` may name these kinds of event as well as triggers.
 OTHER_KINDS = {kind.label: kind for kind in Kind if kind != PHYSICS}
 
 
 def selected(table: Table, select: str | Sequence[str] | None, triggers: Sequence[str]) -> Bool:
-    """The events that `select` names. Those that are not physics pass, unless it names kinds."""
+    """Return which events `select` names.
+
+    Events that are not physics have no triggers. They all pass, unless `select` names some kinds.
+    """
     if select in (None, "all"):
         return np.ones(len(table), np.bool_)
     if select == "accepted":

@@ -1,4 +1,4 @@
-"""What the tap may rely on from anything that it writes to."""
+"""The contract between the tap and everything that it writes to."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -13,36 +13,40 @@ from daqmill.sources.source import Source
 
 
 class Sink(Protocol):
-    """An output, a processor or the histograms of a run.
+    """Something that the tap writes to: an output, a processor or the histograms of a run.
 
     A sink is opened with the state that its last committed `sync` returned, or with None, and
     must then undo all that came after that state: the process may die between any two lines.
     The tap calls `write` for every slice in order, then `sync`; it journals the states, and then
     calls `settle`. After the last slice it calls `finish`, `sync` and `settle`. A run that was
-    stopped in its files may be resumed: a sink that is opened finished then gets further slices.
+    stopped before the end of its files may be resumed, so a finished sink may get further slices.
     """
 
     def prepare(self, batch: Batch) -> Any:
-        """The costly part of writing, such as encoding. It runs beside the other methods."""
+        """Do the costly part of writing, such as encoding, and return the argument for `write`.
 
-    def write(self, prepared: Any) -> None: ...
+        It is called for several slices at once, in any order, and while the other methods run.
+        """
+
+    def write(self, prepared: Any) -> None:
+        """Append the next slice. It need not be durable until `sync`."""
 
     def finish(self) -> None:
-        """No more will be written. It may be called again after a restart."""
+        """End the output, because no more slices come. It may be called again after a restart."""
 
     def sync(self) -> Any:
         """Make all that was written durable, and return the state, as JSON."""
 
     def settle(self) -> None:
-        """The last state is in the journal: what only earlier states needed may go."""
+        """Drop what only earlier states needed, now that the last state is in the journal."""
 
     def close(self) -> None:
-        """Release files, without writing. Also called when the run has failed."""
+        """Release the files without writing. It is also called when the run has failed."""
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """The run that a sink belongs to."""
+    """The facts that a sink needs about its run."""
 
     number: int
     directory: Path
@@ -50,12 +54,13 @@ class RunInfo:
     sources: Mapping[str, Source]
     triggers: list[str]  # in the order of their bits
     by: str  # "time" or "number"
-    timeslice: int  # its length, in picoseconds
+    timeslice: int  # the length of a timeslice, in picoseconds
     origin: datetime | None = None  # the instant that key 0 stands for
-    controlled: bool = False  # run control started it
-    roles: tuple[str, ...] = ("atp",)  # of the stages that a slice passes
-    provenance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by level
-    # The lowest and the highest run number that the data or the user state; mostly one, or none.
+    controlled: bool = False  # whether run control started the run
+    roles: tuple[str, ...] = ("atp",)  # the services that a slice passes, in order
+    # For each level, the fields of `TableMetadata` that say how its collections were made.
+    provenance: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The lowest and the highest run number that the data or the user state, if they do.
     data_runs: tuple[int, ...] = ()
 
 
@@ -72,9 +77,9 @@ class Output(Section):
     there are triggers."""
 
     def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
-        """Which of the collections at its level this output writes.
+        """Return the collections that this output writes, of those `available` at its level.
 
-        Raises ConfigError if the format cannot hold them.
+        It raises ConfigError if the format cannot hold them.
         """
         return available if self.collections is None else list(self.collections)
 

@@ -8,7 +8,7 @@ import mmap
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, ClassVar
@@ -17,11 +17,12 @@ import pyarrow as pa
 
 from daqmill.data.batch import Table
 from daqmill.data.metadata import TableMetadata
+from daqmill.disk.durable import size_of
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs.columns import AS_RECORDED, OWN, to_arrow
-from daqmill.outputs.parts import Encoder, FileOutput, FileSink, Part
-from daqmill.outputs.schemas import conformed, joined, unified
-from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.outputs.columns import AS_RECORDED, STANDARD_COLUMNS, to_arrow
+from daqmill.outputs.parts import Encoder, FileOutput, Part
+from daqmill.outputs.schemas import cast_to_schema, concatenate, unify_schemas
+from daqmill.outputs.sink import RunInfo
 from daqmill.sources.source import Source
 
 GROUP_BYTES = 32 << 20
@@ -37,7 +38,7 @@ class TableOutput(FileOutput):
 
     def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
         wanted = super().wanted(available, sources)
-        if taken := [name for name in wanted if name in OWN]:
+        if taken := [name for name in wanted if name in STANDARD_COLUMNS]:
             raise ConfigError(f"{taken[0]!r} is a column of every table; rename that collection")
         return wanted
 
@@ -61,9 +62,6 @@ class TableOutput(FileOutput):
         )
         return _Spooler(self, metadata)
 
-    def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
-        return _SpooledParts(name, self, collections, run, state)
-
     def adopt(self, spool: Path, batches: list[pa.RecordBatch], target: Path) -> bool:
         """Make a whole spool the file `target` without copying it, if the format allows that."""
         return False
@@ -85,46 +83,54 @@ class Pieces(list[Any]):
     write = list.append
 
 
-class _SpooledParts(FileSink):
-    """Writes the opening of a stream, which each slice brings along, only where it is new."""
+@dataclass(frozen=True)
+class _Entry:
+    """One slice as Arrow messages."""
 
-    _encoder: "_Spooler"
-
-    def write(self, prepared: Any) -> None:
-        last, pieces = self._encoder.opening, prepared.pieces
-        if prepared.events or (pieces and not last):
-            opening, *pieces = pieces
-            if opening != last and self._part.size:
-                pieces = [_END_OF_STREAM, opening, *pieces]
-            self._encoder.opening = opening
-            super().write(replace(prepared, pieces=pieces))
+    events: int
+    schema: pa.Schema
+    opening: bytes  # the messages with the schema and the dictionaries, which open a stream
+    batch: Sequence[Any]  # the pieces of the message with the rows
 
 
 class _Spooler(Encoder):
+    """The encoder of all table formats."""
+
+    parallel = True
+
     def __init__(self, output: TableOutput, metadata: TableMetadata) -> None:
         self.suffix, self._output, self._metadata = output.suffix, output, metadata
-        self.opening = b""  # the schema and dictionaries of the slice being written
-        self._schema: pa.Schema | None = None
+        # The opening of the part's last stream. It is empty in a new part, and unknown at a resume.
+        self._opening: bytes | None = None
+        self._schema: pa.Schema | None = None  # holds all slices so far
 
     def header(self, part: Part) -> bytes:
-        return _MAGIC + self.opening
+        self._opening = b""
+        return _MAGIC
 
     def trailer(self, part: Part) -> bytes:
         return _END_OF_STREAM
 
-    def encode(self, table: Table) -> Sequence[Any]:
-        """The opening of a stream, and then the pieces of its one batch."""
-        batch = to_arrow(table, self._metadata)
-        if len(batch):
-            self._check(unified(self._schema, batch.schema))
-        pieces = Pieces()
+    def encode(self, table: Table) -> _Entry:
+        batch, pieces = to_arrow(table, self._metadata), Pieces()
         writer = pa.ipc.new_stream(pieces, batch.schema)
         writer.write_batch(batch)
         split, left = len(pieces), pa.ipc.get_record_batch_size(batch)
         while left > 0:
             split -= 1
             left -= len(pieces[split])
-        return [b"".join(pieces[:split]), *pieces[split:]]
+        return _Entry(len(batch), batch.schema, b"".join(pieces[:split]), pieces[split:])
+
+    def content_bytes(self, encoded: _Entry) -> int:
+        return size_of(encoded.batch)
+
+    def place(self, encoded: _Entry, offset: int) -> Sequence[Any]:
+        if encoded.events:
+            self._check(unify_schemas(self._schema, encoded.schema))
+        last, self._opening = self._opening, encoded.opening
+        if last == encoded.opening:
+            return encoded.batch
+        return [b"" if last == b"" else _END_OF_STREAM, encoded.opening, *encoded.batch]
 
     def _check(self, schema: pa.Schema) -> None:
         """Fail on the first slice that the format cannot hold, and not hours later."""
@@ -143,7 +149,7 @@ class _Spooler(Encoder):
         with spool.open("rb") as file:
             batches, schema = list(_batches(_mapped(file, None))), None
             for batch in filter(len, batches):
-                schema = unified(schema, batch.schema)
+                schema = unify_schemas(schema, batch.schema)
             if schema is None:
                 nothing = Table.of(pa.array([], pa.int64()).to_numpy(), len(self._metadata.sources))
                 schema = (batches[0] if batches else to_arrow(nothing, self._metadata)).schema
@@ -151,7 +157,7 @@ class _Spooler(Encoder):
                 return
             del batches
             tables = filter(len, read_spool(file, None))
-            self._output.write_file(target, schema, (conformed(t, schema) for t in tables))
+            self._output.write_file(target, schema, (cast_to_schema(t, schema) for t in tables))
 
 
 def _mapped(file: BinaryIO, size: int | None) -> mmap.mmap:
@@ -175,8 +181,8 @@ def read_spool(file: BinaryIO, size: int | None) -> Iterator[pa.Table]:
         group.append(pa.table(batch))
         held += batch.get_total_buffer_size()
         if held >= GROUP_BYTES:
-            yield joined(group)
+            yield concatenate(group)
             group, held = [], 0
             data.madvise(mmap.MADV_DONTNEED)  # so that memory does not grow with the file
     if group:
-        yield joined(group)
+        yield concatenate(group)

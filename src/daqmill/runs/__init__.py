@@ -1,1 +1,1 @@
-"""What a run stores beside its outputs, and how a stored run is read and replayed."""
+"""The records that a run stores beside its outputs, and the reading of a stored run."""

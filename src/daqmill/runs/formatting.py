@@ -1,10 +1,10 @@
-"""Figures as a person reads them."""
+"""The text of a run's figures, which the commands, the page and the report share."""
 
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-# By a source's health: what is shown, and how good that is.
+# For each health of a source, the words that are shown and their tone, which sets the colour.
 HEALTH_LABELS = {
     "ok": ("sending", "good"),
     "ready": ("ready", "plain"),
@@ -20,7 +20,7 @@ HEALTH_LABELS = {
 SOURCE_COLUMNS = ("source", "health", "rows", "data", "buffer")
 # The states of run control in which a run is open.
 ACTIVE_STATES = ("running", "paused", "draining")
-# By the state of run control, or the status of a run.
+# The tone of each state of run control, and of each status of a run.
 STATE_TONES = {
     "running": "good",
     "complete": "good",
@@ -29,6 +29,7 @@ STATE_TONES = {
     "failed": "bad",
 }
 STATE_TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
+# The columns of each table of counts, and the titles of those whose keys would not do.
 _TABLES = {
     "source": ("read", "built", "missing", "set_aside", "unclaimed", "after_end", "lost"),
     "level": ("built", "accepted", "rejected", "incomplete", "failed"),
@@ -39,13 +40,13 @@ _TITLES = {"set_aside": "set aside", "after_end": "after stop", "prescaled": "af
 
 
 def main_level(summary: Mapping[str, Any]) -> str:
-    """Not every configuration makes events."""
+    """Return the level whose counts are shown first. Not every configuration makes events."""
     levels = summary["levels"]
     return "event" if "event" in levels or not levels else str(next(iter(levels)))
 
 
 def main_counts(summary: Mapping[str, Any] | None) -> dict[str, int]:
-    """The counts that are shown first. Without a summary, they are zero."""
+    """Return the counts that are shown first. Without a summary, they are zero."""
     level = summary["levels"].get(main_level(summary), {}) if summary else {}
     counts = {"events": level.get("built", 0), "accepted": level.get("accepted", 0)}
     return counts | {key: summary[key] if summary else 0 for key in ("incomplete", "set_aside")}
@@ -56,7 +57,7 @@ def count_title(summary: Mapping[str, Any], key: str) -> str:
 
 
 def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[list[str]]]]:
-    """The heading and the rows of each table that has any."""
+    """Yield the heading and the rows of each table of counts that has any rows."""
     for title, columns in _TABLES.items():
         rows = [
             [name, *(f"{round(counts.get(column, 0), 3):,}" for column in columns)]
@@ -79,12 +80,12 @@ def _live_time(share: float | None, seconds: float | None) -> str:
 
 
 def open_problems(status: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The problems that are not over."""
+    """Return the problems that are not over."""
     return [problem for problem in status["problems"] if problem["until"] is None]
 
 
 def source_figures(source: Mapping[str, Any]) -> tuple[str, str, str]:
-    """Its rows, data and buffer."""
+    """Return a source's rate of rows, its rate of data, and how full its buffer is."""
     return (
         quantity_text(source["rate"], "Hz"),
         quantity_text(source["byte_rate"], "B/s"),
@@ -93,7 +94,7 @@ def source_figures(source: Mapping[str, Any]) -> tuple[str, str, str]:
 
 
 def run_figures(entry: Mapping[str, Any]) -> tuple[str, str, str]:
-    """The start, length and events of a run that is listed."""
+    """Return the start, the length and the number of events of a run in the list of runs."""
     length = duration_text(entry["seconds"]) if entry["seconds"] else ""
     events = "" if entry["events"] is None else f"{entry['events']:,}"
     return time_text(entry["started"]), length, events
@@ -104,7 +105,7 @@ def run_title(number: int, terms: Mapping[str, Any]) -> str:
 
 
 def quantity_text(value: float, unit: str) -> str:
-    """Three digits and a prefix: 1.23 MB."""
+    """Return a value with three digits and an SI prefix, such as "1.23 MB"."""
     prefixes = ("", "k", "M", "G", "T", "P", "E")
     power = sum(abs(value) >= 999.5 * 1000**n for n in range(len(prefixes) - 1))
     return f"{round(value / 1000**power, 2):.3g} {prefixes[power]}{unit}".rstrip()
@@ -122,7 +123,7 @@ def time_text(unix: float, date: bool = True) -> str:
 
 
 def key_text(key: int, by_time: bool) -> str:
-    """By time, a key is in picoseconds."""
+    """Return a key as a time, which it holds in picoseconds, or as a trigger number."""
     return f"{key / 1e12:.6g} s" if by_time else f"number {key}"
 
 
@@ -134,7 +135,7 @@ def outage_text(outage: Mapping[str, Any], by_time: bool) -> str:
 
 
 def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
-    """Its keys and its wall-clock times, as far as it has those."""
+    """Return an outage's range of keys and its range of wall-clock times. One may be empty."""
     first, last, began, ended = (outage[name] for name in ("first", "last", "began", "ended"))
     keys = f"from {key_text(first, by_time)}"
     if last is not None:
@@ -146,5 +147,5 @@ def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
 
 
 def printable(text: str) -> str:
-    """One line, with nothing that a terminal would obey."""
+    """Return `text` as one line, without the control characters that a terminal would obey."""
     return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,4 +1,4 @@
-"""What the sinks of a run are told about it."""
+"""The making of a `RunInfo`, which tells the sinks about their run, from a configuration."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The runs of an output directory, and the cuts of those that are unfinished."""
+"""The ledger: a database of the runs in an output directory, and of their unfinished slices."""
 
 import json
 import sqlite3
@@ -18,6 +18,8 @@ from daqmill.runs.journal import reopen_stopped
 VERSION = 1
 NAME = "ledger.sqlite"
 RUNNING = "running"
+# Another process holds the ledger for milliseconds, unless its disk has stalled.
+_LOCK_TIMEOUT_SECONDS = 30
 
 _SCHEMA = (
     """CREATE TABLE runs (
@@ -36,7 +38,7 @@ _SCHEMA = (
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A run."""
+    """One run, as the ledger records it."""
 
     number: int
     partition: str
@@ -48,13 +50,13 @@ class RunRecord:
     anchor_source: str | None
     draining: bool
     end: int | None
-    terms: str | None  # as JSON, if run control started it
+    terms: str | None  # the run's options as JSON, if run control started it
     pauses: int
-    events: int | None  # known once it has ended
-    ended: int | None
+    events: int | None  # known once the run has ended
+    ended: int | None  # Unix time in microseconds
 
     def listed(self) -> dict[str, Any]:
-        """As `daqmill runs --json` gives it."""
+        """Return the run as `daqmill runs --json` prints it."""
         terms = json.loads(self.terms or "{}")
         return {
             "run": self.number,
@@ -71,36 +73,44 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Cut:
+    """The range of keys of one slice, from `start` up to but not including `end`."""
+
     start: int
     end: int
-    last: bool
-    size: int  # bytes, about
+    last: bool  # whether it is the run's last slice
+    size: int  # an estimate, in bytes
     attempt: int = 0
 
 
 class Ledger:
-    """Several processes may have it open. Only the owner of a run changes that run."""
+    """An open ledger.
+
+    Several processes may have it open, but only the owner of a run changes that run.
+    """
 
     def __init__(self, output: Path) -> None:
         self._output = output
         output.mkdir(parents=True, exist_ok=True)
         with self._errors():
             self._db = sqlite3.connect(
-                output / NAME, timeout=30, isolation_level=None, check_same_thread=False
+                output / NAME,
+                timeout=_LOCK_TIMEOUT_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
             )
-            # Cuts are written for every slice. This way they need no fsync each.
-            with lock(output / ".ledger.lock", "the ledger is locked", wait_seconds=30):
+            # A cut is written for every slice. With a write-ahead log, it needs no fsync.
+            with lock(output / ".ledger.lock", "the ledger is locked", _LOCK_TIMEOUT_SECONDS):
                 self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
         with self._transaction():
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
-                raise RunError(f"{output / NAME}: written by a newer daqmill; upgrade this one")
+                raise RunError(f"{output / NAME}: was written by a newer daqmill; upgrade this one")
             for statement in () if version else _SCHEMA:
                 self._db.execute(statement)
 
     def begin(self, config: Config, terms: str | None = None) -> RunRecord:
-        """A new run, with a directory that no run has had."""
+        """Record a new run, and make it a directory that no run has had."""
         with self._transaction():
             number, started = self._db.execute(
                 "SELECT coalesce(max(number), 0), coalesce(max(started), 0) FROM runs"
@@ -123,14 +133,14 @@ class Ledger:
         return self.entry(number)
 
     def reopen(self, config: Config) -> RunRecord:
-        """The partition's latest run that crashed, failed or was stopped in its files."""
+        """Reopen the partition's latest run that crashed, failed or was stopped in its files."""
         runs = [run for run in self.runs(config.partition) if self._is_unfinished(run)]
         if not runs:
-            raise ConfigError(f"{self._output}: no unfinished run to resume")
+            raise ConfigError(f"{self._output}: has no unfinished run to resume")
         then, now = json.loads(runs[-1].configuration), config.identity
         if changed := sorted(key for key in then | now if then.get(key) != now.get(key)):
             raise ConfigError(
-                f"{', '.join(changed)}: not as run {runs[-1].number} began; to resume it, "
+                f"{', '.join(changed)}: changed since run {runs[-1].number} began; to resume it, "
                 "restore the configuration and repeat its --set options"
             )
         number = runs[-1].number
@@ -145,7 +155,7 @@ class Ledger:
         return run.status in (RUNNING, "failed") or (stopped and state.exists())
 
     def _take_back_stop(self, run: RunRecord) -> None:
-        """The journal goes first: if this is interrupted, the ledger still has the run stopped."""
+        # The journal is changed first. If this is interrupted, the ledger still says "stopped".
         if not run.draining or not reopen_stopped(run_directory(self._output, run.number)):
             return
         with self._transaction():
@@ -159,12 +169,12 @@ class Ledger:
             )
 
     def latest(self, config: Config) -> RunRecord | None:
-        """The partition's latest run, if it has this configuration."""
+        """Return the partition's latest run, if it has this configuration."""
         runs = self.runs(config.partition, 1)
         return runs[-1] if runs and json.loads(runs[-1].configuration) == config.identity else None
 
     def runs(self, partition: str | None = None, latest: int = -1) -> list[RunRecord]:
-        """Oldest first."""
+        """Return the `latest` runs, or else all, with the oldest first."""
         return self._entries("partition", partition, latest)
 
     def entry(self, number: int) -> RunRecord:
@@ -178,13 +188,13 @@ class Ledger:
             )
 
     def add_cut(self, run: int, cut: Cut, committed: int) -> None:
-        """Also forgets the cuts that are `committed`."""
+        """Record a cut, and forget those that end at or before the key `committed`."""
         with self._transaction():
             self._db.execute("DELETE FROM cuts WHERE run = ? AND end <= ?", (run, committed))
             self._db.execute("INSERT INTO cuts VALUES (?, ?, ?, ?, ?, ?)", (run, *astuple(cut)))
 
     def take_cuts(self, run: int) -> list[Cut]:
-        """For a controller that takes up a run: each cut counts as tried once more."""
+        """Return the cuts for a controller that takes up a run, and count an attempt of each."""
         with self._transaction():
             self._db.execute("UPDATE cuts SET attempt = attempt + 1 WHERE run = ?", (run,))
             rows = self._db.execute("SELECT * FROM cuts WHERE run = ? ORDER BY start", (run,))

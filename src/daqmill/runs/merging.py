@@ -1,4 +1,4 @@
-"""The tables that several taps wrote, as one tap would have written them.
+"""The merging of the tables that several taps wrote into the order that one tap would give.
 
 Each slice went whole to one tap, so every tap's rows are in order, and merging copies nothing.
 """
@@ -12,19 +12,24 @@ import pyarrow as pa
 from daqmill.data.kernel import I64
 from daqmill.rows import Kind
 
-_Ordered = tuple[pa.Table, I64]  # some rows, and a rising number for each
+_Ordered = tuple[pa.Table, I64]  # some rows, and for each a number to sort it by
 
 
 def by_entry(streams: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
+    """Merge the tables of a table format, which has the column `entry`."""
     if len(streams) == 1:
         return iter(streams[0])
     return _merged([((t, t["entry"].to_numpy()) for t in stream) for stream in streams])
 
 
 def by_key(streams: Sequence[Iterable[pa.Table]], bits: int) -> Iterator[pa.Table]:
-    """For raw formats, whose keys wrap. Of the files' own run marks, one of each kind is kept."""
+    """Merge the tables of a raw format, whose keys wrap at `bits`.
+
+    Each file may mark the begin and the end of the run with events of its own. Only the first
+    begin and the last end are kept.
+    """
     marks: dict[Kind, list[pa.Table]] = {Kind.BEGIN_OF_RUN: [], Kind.END_OF_RUN: []}
-    turn, firsts = 2**bits, list[int]()
+    wrap, firsts = 2**bits, list[int]()
 
     def ordered(stream: Iterable[pa.Table]) -> Iterator[_Ordered]:
         last = None
@@ -34,8 +39,8 @@ def by_key(streams: Sequence[Iterable[pa.Table]], bits: int) -> Iterator[pa.Tabl
             if len(key):
                 if last is None:
                     firsts.append(int(key[0]))
-                    last = firsts[0] + (firsts[-1] - firsts[0] + turn // 2) % turn - turn // 2
-                key = last + np.cumsum(np.diff(key, prepend=last) % turn)
+                    last = firsts[0] + (firsts[-1] - firsts[0] + wrap // 2) % wrap - wrap // 2
+                key = last + np.cumsum(np.diff(key, prepend=last) % wrap)
                 last = key[-1]
             yield table, key
 
@@ -53,6 +58,7 @@ def by_key(streams: Sequence[Iterable[pa.Table]], bits: int) -> Iterator[pa.Tabl
 
 
 def _without_marks(table: pa.Table, marks: dict[Kind, list[pa.Table]]) -> pa.Table:
+    """Move the begin and end events that have no fragments from `table` to `marks`."""
     if not len(table):
         return table
     kinds = np.asarray(table["kind"].combine_chunks().indices)
@@ -65,7 +71,7 @@ def _without_marks(table: pa.Table, marks: dict[Kind, list[pa.Table]]) -> pa.Tab
 
 
 def _merged(streams: Sequence[Iterator[_Ordered]]) -> Iterator[pa.Table]:
-    """Empty tables are passed on, since they may be all that tells the types."""
+    """Yield the rows in order. Empty tables are passed on, since only they may tell the types."""
     heads: list[tuple[int, int, pa.Table, I64]] = []
 
     def advance(tap: int) -> Iterator[pa.Table]:

@@ -1,4 +1,4 @@
-"""Reads one file of a front end's format as Arrow tables."""
+"""The reading of one file in a front end's format, as Arrow tables."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,6 +16,7 @@ from daqmill.sources.decoder import Decoded, Window
 from daqmill.sources.ready import ReadySource, ready_table
 from daqmill.sources.source import Chunk, Source, source_of
 
+# A read of this size makes the cost of each call negligible, and needs little memory.
 CHUNK_BYTES = 16 << 20
 
 
@@ -27,7 +28,7 @@ def chunks(source: Source, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
 
 
 def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
-    """A source's rows with their raw keys: one row a hit, or one a readout with its fragments."""
+    """Return a source's rows with their raw keys. A row is a hit, or a readout's fragments."""
     data = rows.data
     if isinstance(source, ReadySource):
         collections = ready_table([rows]).collections.items()
@@ -52,16 +53,18 @@ def rows_to_arrow(source: Source, rows: Rows) -> pa.Table:
 
 
 def key_bits(section: type[Source], format: str) -> int:
-    """Where the trigger numbers of a raw format wrap."""
+    """Return the number of bits in the trigger numbers of a raw format."""
     return source_of(section, format, Path(), "number").bits
 
 
 def read_raw(
     section: type[Source], format: str, path: Path, size: int | None
 ) -> Iterator[pa.Table]:
-    """A file that we wrote, and that must therefore be whole; or `size` bytes of its content."""
+    """Read a file that daqmill wrote, or its first `size` bytes. Any damage raises RunError."""
 
     class Prefix(section):  # type: ignore[misc,valid-type]
+        """The format, with everything after `size` bytes ignored."""
+
         def decode(self, window: Window, state: Any) -> Any:
             room, held = (size or 0) - window.offset, len(window.data)
             if room <= 0:

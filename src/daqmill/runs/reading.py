@@ -1,4 +1,4 @@
-"""A run directory, as `daqmill.open` gives it."""
+"""The reading of a run directory, which `daqmill.open` offers to users."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs.columns import no_events, to_events
 from daqmill.outputs.parts import FileOutput, Part, growing_path, part_path
-from daqmill.outputs.schemas import joined
+from daqmill.outputs.schemas import concatenate
 from daqmill.outputs.spool import TableOutput, read_spool
 from daqmill.runs import journal, merging, raw_files, set_aside, table_files
 from daqmill.runs.set_aside_reading import SetAsideReader
@@ -32,7 +32,7 @@ def is_run(directory: Path) -> bool:
 
 
 def open(path: str | PathLike[str]) -> "Run":
-    """The run in a run directory, or the latest one in an output directory."""
+    """Open the run in a run directory, or the latest run in an output directory."""
     directory = Path(path).expanduser().absolute()
     if is_run(directory):
         return Run(directory)
@@ -48,7 +48,7 @@ def open(path: str | PathLike[str]) -> "Run":
 
 
 def part_of(path: Path) -> tuple[str, int] | None:
-    """The series and the number of a file that is named like a part."""
+    """Return the series and the number of a file that is named like a part."""
     match = _PART.fullmatch(path.name)
     return (match[1], int(match[2])) if match else None
 
@@ -61,10 +61,10 @@ def read_histograms(directory: Path) -> dict[str, Any]:
 
 
 class Run:
-    """What a run had committed when it was opened, whether it has ended, runs on or has crashed.
+    """A stored run, as far as it was committed when it was opened. It may still be going on.
 
-    Reading changes nothing. Where a method takes the `name` of an output, it may be left out if
-    there is only one, one called `events`, or only one at the level `event`.
+    Reading changes nothing. The `name` of an output may be left out if the run has only one
+    output, one called `events`, or only one at the level `event`.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -73,12 +73,14 @@ class Run:
         record = journal.last_record(directory)
         if not (record or ended):
             raise RunError(f"{directory}: this run has committed nothing yet")
-        self._sinks: dict[str, Any] | None = record["sinks"] if record else None
+        self._sink_states: dict[str, Any] | None = record["sinks"] if record else None
         self.summary: dict[str, Any] = (
-            journal.committed_summary(directory, record) if record and not ended else self._ended()
+            journal.committed_summary(directory, record)
+            if record and not ended
+            else self._read_summary()
         )
 
-    def _ended(self) -> Any:
+    def _read_summary(self) -> Any:
         try:
             return json.loads((self.folder / SUMMARY).read_bytes())
         except ValueError as error:
@@ -93,7 +95,7 @@ class Run:
         return dict(self.summary["configuration"]["outputs"])
 
     def output(self, name: str | None = None) -> str:
-        """The output that `name` stands for."""
+        """Return the name of the output that `name` stands for."""
         outputs = self.outputs
         if name is None:
             of_events = [name for name, output in outputs.items() if output["level"] == "event"]
@@ -106,23 +108,23 @@ class Run:
         return name
 
     def series(self, name: str | None = None) -> list[str]:
-        """What an output's files are called: `events` or, with several taps, `events.0` and on."""
+        """Return the stems of an output's files: `events`, or `events.0` and so on for each tap."""
         name, taps = self.output(name), self.summary["configuration"]["replicas"].get("tap", 1)
         return [name] if taps == 1 else [f"{name}.{tap}" for tap in range(taps)]
 
     def parts(self, series: str) -> list[int]:
-        """The numbers of the files of one of `series`."""
+        """Return the numbers of the files in one series."""
         if last := self._last_part(series):
             return list(range(last.number + bool(last.size)))
-        return [] if self._sinks is not None else sorted(self._whole_parts(series))
+        return [] if self._sink_states is not None else sorted(self._whole_parts(series))
 
     def part(
         self, series: str, number: int, columns: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:
-        """One file, with at least the `columns` that it has."""
+        """Read one file. The tables have those `columns` that the file has, and may have more."""
         name, last = series.partition(".")[0], self._last_part(series)
-        if self._sinks and last:
-            suffix = self._sinks[f"outputs/{series}"]["suffix"]
+        if self._sink_states and last:
+            suffix = self._sink_states[f"outputs/{series}"]["suffix"]
             path = part_path(self.folder, series, number, suffix)
         else:
             path = self._whole_parts(series)[number]
@@ -132,7 +134,7 @@ class Run:
         return _read_raw(self._raw_format(name), self.outputs[name]["format"], path, open_part)
 
     def table_format(self, name: str) -> type[TableOutput] | None:
-        """None for an output of raw fragments."""
+        """Return the format of an output of tables, or None for an output of raw fragments."""
         format = self._format(name)
         return format if issubclass(format, TableOutput) else None
 
@@ -151,7 +153,7 @@ class Run:
     def tables(
         self, name: str | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:
-        """An output in order, some tens of MB at a time."""
+        """Yield the rows of an output in order, some tens of MB at a time."""
         name = self.output(name)
         columns = [columns] if isinstance(columns, str) else columns
         known: set[str] = set()
@@ -176,9 +178,9 @@ class Run:
         )
 
     def table(self, name: str | None = None, columns: Sequence[str] | None = None) -> pa.Table:
-        """A whole output, with its stored types."""
+        """Return a whole output, with its stored types."""
         tables = list(self.tables(name, columns))
-        table = joined(tables) if tables else no_events()
+        table = concatenate(tables) if tables else no_events()
         if len(table) or not columns:
             return table
         # Without events nothing says which collections there would have been.
@@ -188,11 +190,11 @@ class Run:
     def batches(
         self, name: str | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[ak.Array]:
-        """What `arrays` gives, some tens of MB at a time."""
+        """Yield what `arrays` returns, some tens of MB at a time."""
         return (to_events(table) for table in self.tables(name, columns) if len(table))
 
     def arrays(self, name: str | None = None, columns: Sequence[str] | None = None) -> ak.Array:
-        """A whole output, one record an event. Unsigned numbers are int64, except `words`."""
+        """Return a whole output as Awkward records. Unsigned numbers but `words` are int64."""
         return to_events(self.table(name, columns))
 
     @cached_property
@@ -205,23 +207,23 @@ class Run:
         return list(self.asides())
 
     def asides(self) -> Iterator[dict[str, Any]]:
-        """What `set_aside` holds, one at a time."""
+        """Yield the records of `set_aside`, one at a time."""
         return self._aside_reader().records()
 
     def aside_batches(self, cause: str, origin: str) -> Iterator[ak.Array]:
-        """What `aside_arrays` gives, a piece at a time."""
+        """Yield what `aside_arrays` returns, a piece at a time."""
         return self._aside_reader().batches(cause, origin)
 
     def aside_arrays(self, cause: str, origin: str) -> ak.Array:
-        """The data that one source or component set aside for one cause, as Awkward records."""
+        """Return the data that one source or component set aside for one cause."""
         batches = list(self.aside_batches(cause, origin))
         return ak.concatenate(batches) if batches else ak.Array([])
 
     def _aside_reader(self) -> SetAsideReader:
         path = self.folder / set_aside.NAME
         size = path.stat().st_size if path.exists() else 0
-        if size and self._sinks is not None:
-            size = (self._sinks.get(set_aside.SINK) or {"size": 0})["size"]
+        if size and self._sink_states is not None:
+            size = (self._sink_states.get(set_aside.SINK) or {"size": 0})["size"]
         return SetAsideReader(path, size)
 
     @cached_property
@@ -237,7 +239,7 @@ class Run:
         return {}
 
     def _last_part(self, series: str) -> Part | None:
-        state = (self._sinks or {}).get(f"outputs/{series}")
+        state = (self._sink_states or {}).get(f"outputs/{series}")
         return Part(**state["part"]) if isinstance(state, dict) and "part" in state else None
 
     def _whole_parts(self, series: str) -> dict[int, Path]:

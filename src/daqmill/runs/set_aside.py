@@ -1,4 +1,4 @@
-"""Writes the data that were set aside: lines of JSON say why, and a binary file has the bulk."""
+"""The writing of data that were set aside. Lines of JSON say why; a binary file has the bulk."""
 
 import json
 from dataclasses import dataclass
@@ -15,24 +15,26 @@ from daqmill.outputs.sink import RunInfo
 
 VERSION = 2
 NAME = "set-aside.jsonl"
-SINK = "set-aside"  # its state's name in the journal
+SINK = "set-aside"  # the name of this sink's state in the journal
 # Data of up to this size stand in the lines, where people can read them. An Arrow stream would
 # save little, since its own headers take some hundred bytes.
 _INLINE_BYTES = 256
 
 
 def bulk_path(lines: Path) -> Path:
-    """The binary file that belongs to a file of lines."""
+    """Return the binary file that belongs to a file of lines."""
     return lines.with_suffix(".bin")
 
 
 def as_text(value: Any) -> str:
-    """For values that JSON has no type for."""
+    """Return the text for a value that JSON has no type for."""
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
 @dataclass(frozen=True)
 class _Line:
+    """One line of JSON, and the bytes of the binary file that it refers to."""
+
     fields: dict[str, Any]
     bulk: bytes | pa.Buffer = b""
 
@@ -52,7 +54,7 @@ def _lines(aside: Aside) -> list[_Line]:
 
 
 def _to_stream(records: ak.Array) -> pa.Buffer:
-    """Compressed, because rows have 64-bit keys, and so are larger than they were in the input."""
+    """Return a compressed Arrow stream. With their 64-bit keys, rows are larger than the input."""
     batch = pa.RecordBatch.from_struct_array(collection_to_arrow(records))
     stream, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
     with pa.ipc.new_stream(stream, batch.schema, options=options) as writer:
@@ -88,7 +90,7 @@ class _FileOnDemand:
 
 
 class SetAsideSink:
-    """A `Sink` whose state has the `size` of the lines and the `bulk_size` of the binary file."""
+    """The `Sink` of both files. Its state has the `size` of the lines, and the `bulk_size`."""
 
     def __init__(self, run: RunInfo, state: Any) -> None:
         state = {"size": 0, "bulk_size": 0} | (state or {})  # version 1 had no binary file

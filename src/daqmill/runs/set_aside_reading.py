@@ -1,4 +1,4 @@
-"""Reads the data that were set aside, as records or as arrays. Version 1 has only inline data."""
+"""The reading of data that were set aside, as records or as arrays."""
 
 import json
 from collections.abc import Iterator
@@ -14,26 +14,26 @@ from daqmill.errors import RunError, refuse_newer
 from daqmill.outputs.columns import to_events
 from daqmill.runs.set_aside import VERSION, as_text, bulk_path
 
-# So many records are held as Python objects at a time.
+# This many records are held as Python objects at a time, which takes a few MB.
 _STEP_RECORDS = 4096
 
 
 @dataclass(frozen=True)
 class SetAsideReader:
-    """Reads the first `size` bytes of the lines in `path`, and the data that they refer to."""
+    """A reader of the first `size` bytes of the lines in `path`, and of their data."""
 
     path: Path
     size: int
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """One dict of JSON values for each row, event or stretch of damaged bytes."""
+        """Yield a dict of JSON values for each row, event or stretch of damaged bytes."""
         for line in self._lines():
             why = {name: line[name] for name in ("cause", "origin", "detail")}
             for data in self._records_of(line):
                 yield why | {"data": data}
 
     def batches(self, cause: str, origin: str) -> Iterator[ak.Array]:
-        """The records of one cause and origin, in order. Damaged bytes are in the field `raw`."""
+        """Yield the records of one cause and origin. Damaged bytes are in the field `raw`."""
         lines = (
             each for each in self._lines() if [each["cause"], each["origin"]] == [cause, origin]
         )

@@ -1,4 +1,4 @@
-"""Any one file, of ours or of a front end, as Arrow tables."""
+"""The reading of one Parquet, Arrow or ROOT file that daqmill wrote, as Arrow tables."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from daqmill.outputs.spool import TableOutput
 
 
 def table_format(path: Path) -> type[TableOutput] | None:
-    """The output whose tables have the suffix of `path`."""
+    """Return the table format that has the suffix of `path`, if one is installed."""
     for point in plugins.installed("outputs"):
         if path.suffix.lower() == f".{point.name}" and issubclass(point.load(), TableOutput):
             return point.load()  # type: ignore[no-any-return]
@@ -28,5 +28,5 @@ def read_table(
             yield table
     except RunError:
         raise
-    except Exception as error:  # the libraries raise many kinds on bad bytes
+    except Exception as error:  # The libraries raise many types of error for bad bytes.
         raise RunError(f"{path}: cannot be read: {first_line(error)}") from None

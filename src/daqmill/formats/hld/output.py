@@ -83,6 +83,7 @@ def _write(
 
 class HldEncoder(Encoder):
     suffix = "hld"
+    parallel = True
 
     def __init__(self, run: RunInfo) -> None:
         self._own = np.array([source.format == "hld" for source in run.sources.values()])

@@ -90,6 +90,7 @@ def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
 
 class LmdEncoder(Encoder):
     suffix = "lmd"
+    parallel = True
 
     def __init__(self, run: RunInfo) -> None:
         self._framed = np.array([s.format == "lmd" for s in run.sources.values()])

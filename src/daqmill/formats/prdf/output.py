@@ -32,6 +32,7 @@ _TYPES = np.array([TYPES[kind] for kind in sorted(TYPES)], np.uint32)
 
 class PrdfEncoder(Encoder):
     suffix = "prdf"
+    parallel = True
 
     def __init__(self, output: "PrdfOutput", run: RunInfo) -> None:
         self._output = output

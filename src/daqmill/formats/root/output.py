@@ -14,7 +14,13 @@ import pyarrow as pa
 from daqmill.data.fragments import offsets_of
 from daqmill.data.metadata import TableMetadata
 from daqmill.formats.root.branches import Branch, branches, column
-from daqmill.outputs.columns import FLAGS, KINDS, bits_of, kinds_to_arrow, names_of
+from daqmill.outputs.columns import (
+    FLAG_LABELS,
+    KIND_LABELS,
+    bits_to_names,
+    kinds_to_arrow,
+    names_to_bits,
+)
 from daqmill.outputs.schemas import is_list, is_number
 from daqmill.outputs.spool import GROUP_BYTES, TableOutput
 from daqmill.section import AnyCase
@@ -64,9 +70,11 @@ def _branches(table: pa.Table, metadata: TableMetadata) -> Iterator[Branch]:
         if name == "kind":
             yield Branch(name, np.asarray(array.indices).astype(np.uint8))
         elif name == "flags":
-            yield Branch(name, bits_of(array, FLAGS)[:, 0])
+            yield Branch(name, names_to_bits(array, FLAG_LABELS)[:, 0])
         elif name == "triggers":
-            fired = np.unpackbits(bits_of(array, metadata.triggers), axis=1, bitorder="little")
+            fired = np.unpackbits(
+                names_to_bits(array, metadata.triggers), axis=1, bitorder="little"
+            )
             for number, trigger in enumerate(metadata.triggers):
                 yield Branch(f"triggers_{trigger}", fired[:, number].astype(np.bool_))
         elif name == "missing":
@@ -120,10 +128,10 @@ def _read_tree(
         if field.name == "kind":
             return kinds_to_arrow(values["kind"])
         if field.name == "flags":
-            return names_of(values["flags"][:, None], FLAGS)
+            return bits_to_names(values["flags"][:, None], FLAG_LABELS)
         if field.name == "triggers":
             fired = np.stack([values[f"triggers_{name}"] for name in metadata.triggers], axis=1)
-            return names_of(np.packbits(fired, axis=1, bitorder="little"), metadata.triggers)
+            return bits_to_names(np.packbits(fired, axis=1, bitorder="little"), metadata.triggers)
         if field.name == "missing":
             names = pa.array(list(metadata.sources)).take(values["missing"])
             return pa.LargeListArray.from_arrays(offsets_of(values["nmissing"]), names, field.type)
@@ -183,4 +191,4 @@ def _read_rntuple(
 def _labels(kinds: pa.Array) -> pa.Array:
     import pyarrow.compute as pc
 
-    return kinds_to_arrow(pc.index_in(kinds, pa.array(KINDS, kinds.type)))
+    return kinds_to_arrow(pc.index_in(kinds, pa.array(KIND_LABELS, kinds.type)))
