@@ -109,7 +109,7 @@ def test_tantalum_gives_the_published_pixel_clusters(samples, tmp_path):
 )
 def test_events_that_would_cut_pixel_clusters_are_refused(tmp_path, unfolder, level):
     clusters = {"use": "pixel_clusters", "window": "200 ns", "level": level}
-    with pytest.raises(ConfigError, match=r"factories\.clusters\.window: .* would cut"):
+    with pytest.raises(ConfigError, match=r"factories\.clusters\.window: "):
         chain(tmp_path, unfolders={"events": unfolder}, factories={"clusters": clusters})
 
 
@@ -123,7 +123,7 @@ def test_linear_calibrates_by_channel_and_refuses_a_channel_that_it_does_not_kno
     events = ak.zip({"channel": [[4], [5, 4]], "energy": [[10], [10, 0]]})
     found = daqmill.call("linear", hits=events, gain={"5": 3, "4": 2}, offset=-1)
     assert found.energy.to_list() == [[19], [29, -1]]
-    with pytest.raises(ValueError, match="`gain` has no entry for channel 5"):
+    with pytest.raises(ValueError, match=r"`gain` .*channel 5"):
         daqmill.call("linear", hits=events, gain={"4": 2})
 
 

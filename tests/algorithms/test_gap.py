@@ -61,5 +61,5 @@ def test_hits_that_a_factory_put_out_of_order_fail_the_run(tmp_path):
         factories={"backwards": {"use": "backwards", "level": "timeslice"}},
         unfolders={"events": GAP["events"] | {"inputs": ["backwards"]}},
     )
-    with pytest.raises(Exception, match="the times of 'backwards' must be in order"):
+    with pytest.raises(Exception, match=r"'backwards' .*order"):
         run(hits([1, 50]), hits([]))

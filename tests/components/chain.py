@@ -126,7 +126,7 @@ class Chain:
     def _share(self, rows, start, end):
         low = max(start - self.plan.reach, START)
         wanted = (rows.key >= low) & (rows.key < min(end + self.plan.reach, END))
-        if self.plan.recall:
+        if self.plan.needs_earlier_events:
             for kind in set(rows.data["kind"].tolist()) - {PHYSICS}:
                 wanted[np.flatnonzero((rows.data["kind"] == kind) & (rows.key < low))[-1:]] = True
         return rows[np.flatnonzero(wanted)]

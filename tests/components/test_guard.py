@@ -20,8 +20,8 @@ def test_each_row_either_gives_its_result_or_its_traceback(rows, bad):
     outcome = Guard().run("it", rows, failing_on(bad), 10)
     assert [row for part in outcome.results for row in part] == sorted(set(range(rows)) - bad)
     assert set(outcome.failures) == bad & set(range(rows))
-    assert all("ValueError: bad row" in text for text in outcome.failures.values())
-    assert not any("daqmill/guard.py" in text for text in outcome.failures.values())
+    assert all("ValueError: bad row" in each.detail for each in outcome.failures.values())
+    assert not any("daqmill/guard.py" in each.detail for each in outcome.failures.values())
 
 
 def test_many_failures_in_a_row_fail_the_run():

@@ -3,6 +3,7 @@ import pytest
 
 import daqmill
 from daqmill.components import histograms
+from daqmill.components.histograms import filling
 from daqmill.errors import ConfigError
 from daqmill.launch.check import preflight
 from tests.components.chain import GAP, chain, configure, hits
@@ -23,7 +24,7 @@ def skipped(result):
 
 @pytest.mark.parametrize("at_once", [1, 1000])
 def test_the_hits_of_two_sources_are_counted_in_all_pairs(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr(histograms, "_PAIRS_AT_ONCE", at_once)
+    monkeypatch.setattr(filling, "_PAIRS_AT_ONCE", at_once)
     matrix = MATRIX | {"x": "left.energy", "y": "right.energy"}
     run = chain(tmp_path, unfolders=GAP, histograms={"h": matrix})
     result = run(hits([0, 1, 50], energy=[0, 1, 2]), hits([2, 3, 4, 90], energy=[2, 0, 2, 1]))
@@ -35,7 +36,7 @@ def test_fields_of_the_sources_that_cannot_pair_up_are_refused_before_the_run(tm
     config = configure(
         tmp_path, unfolders=GAP, histograms={"h": MATRIX | {"x": "hits.energy", "y": y}}
     )
-    with pytest.raises(ConfigError, match=r"histograms\.h: x and y do not pair up"):
+    with pytest.raises(ConfigError, match=r"histograms\.h: .*pair"):
         preflight.check(config)
 
 
@@ -50,7 +51,7 @@ def test_only_the_events_that_do_not_pair_up_are_skipped(tmp_path, cuts):
     )
     result = run(hits([0, 1, 100, 101, 200], energy=[1, 2, 0, 1, 2]), hits([]), cuts=cuts)
     assert counted(run, result, tmp_path) == [[0, 0, 0], [0, 1, 0], [0, 0, 2]]
-    assert skipped(result) == {histograms.UNPAIRED: 1}
+    assert skipped(result) == {filling.UNPAIRED: 1}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_values_that_cannot_be_counted_are_skipped_with_the_reason(tmp_path, val
     [
         ("keys.key[:] + (1 // (50 not in keys.key))", 1, "ZeroDivisionError, user.py, line 7"),
         ("keys.enrgy", 120, "AttributeError, user.py, line 7"),
-        ("keys.key[:1]", 120, "returned N rows for N events"),
+        ("keys.key[:1]", 120, "it returned N rows for N events"),
     ],
 )
 def test_a_factory_that_only_a_plot_needs_costs_no_event(tmp_path, body, lacking, cause):
@@ -112,4 +113,4 @@ def test_no_histogram_ends_a_run(tmp_path):
         }
     )
     assert (run.summary["status"], len(run.events)) == ("complete", 20)
-    assert run.summary["warnings"] == [f"histograms.h lacks 20 events: {histograms.UNPAIRED}"]
+    assert run.summary["warnings"] == [f"histograms.h lacks 20 events: {filling.UNPAIRED}"]

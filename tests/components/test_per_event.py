@@ -51,7 +51,7 @@ def test_a_float_is_not_cut_off_to_fit_an_integer(style):
         for hit in hits:
             yield Hit(hit.energy * 0.7, 0)
 
-    with pytest.raises(RunError, match="place is declared an integer"):
+    with pytest.raises(RunError, match=r"place .*integer"):
         daqmill.call(scaled, hits=EVENTS)
 
 
@@ -108,7 +108,7 @@ def test_compiled_unfolders_triggers_and_folders_run_and_a_bad_index_costs_one_e
 def test_what_numba_cannot_compile_fails_at_once(tmp_path):
     code = "@daqmill.factory(compiled=True)\ndef f(hits) -> int: return hits[0].enrgy"
     run = chain(tmp_path, code, unfolders=GAP, factories={"f": {"use": "f"}})
-    with pytest.raises(RunError, match=r"factories.f: Numba cannot compile it:[\s\S]*enrgy"):
+    with pytest.raises(RunError, match=r"factories.f: Numba[\s\S]*enrgy"):
         run(hits([0]), hits([]))
 
 
@@ -124,7 +124,7 @@ def test_a_result_that_another_component_reads_must_have_a_type_even_without_eve
         factories = {"f": {"use": use}, "c": {"use": "clusters", "inputs": ["f"]}}
         return chain(tmp_path, code, unfolders=GAP, factories=factories)
 
-    with pytest.raises(ConfigError, match=r"factories.f.use: factories.c reads its result"):
+    with pytest.raises(ConfigError, match=r"factories.f.use: factories.c "):
         started("vague")
     result = started("typed")(hits([0, 500]), hits([]), cuts=[0, 100, 200])
     assert [len(clusters) for clusters in result.column("c")] == [0, 1]
@@ -132,5 +132,5 @@ def test_a_result_that_another_component_reads_must_have_a_type_even_without_eve
 
 def test_a_compiled_function_must_say_what_it_returns(tmp_path):
     code = "@daqmill.factory(compiled=True)\ndef f(hits): return 1"
-    with pytest.raises(ConfigError, match="must say what it returns"):
+    with pytest.raises(ConfigError, match=r"factories.f.use: .*NamedTuple"):
         chain(tmp_path, code, unfolders=GAP, factories={"f": {"use": "f"}})

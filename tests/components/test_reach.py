@@ -119,5 +119,5 @@ def test_hits_that_are_left_outside_their_timeslice_are_refused_with_the_remedy(
         factories={"late": {"use": "late", "level": "timeslice"}},
         unfolders={"events": GAP["events"] | {"inputs": ["late"]}},
     )
-    with pytest.raises(RunError, match="give the factory a `reach`"):
+    with pytest.raises(RunError, match=r"`offset`.*`reach`"):
         run(hits([90]), hits([]))

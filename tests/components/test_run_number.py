@@ -11,6 +11,7 @@ from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.check import preflight
 from daqmill.sources.decoder import Window
+from tests.components.chain import GAP, chain, hits
 from tests.formats import lmd_bytes, test_hld
 from tests.formats.prdf_bytes import buffer, event, frame, packet
 
@@ -77,11 +78,28 @@ def test_several_numbers_are_refused_only_if_one_is_asked_for(tmp_path):
     sources = files(tmp_path, "prdf", a=prdf(42), b=prdf(43, [4]))
     with pytest.raises(ConfigError, match=r"42 in crate, a.prdf; 43 in crate, b.prdf.*run_number"):
         preflight.check(validate(tables(tmp_path, sources), tmp_path))
-    with pytest.raises(RunError, match=r"reads `keys.run`, but the data do not state one"):
+    with pytest.raises(RunError, match=r"`keys.run`.*`run_number`"):
         daqmill.run(tables(tmp_path, sources, "run_of"))
     run = daqmill.run(tables(tmp_path, sources, "key_of"))
     assert (run.summary["status"], run.events.value.to_list()) == ("complete", [1, 2, 3, 4])
     assert numbers(tmp_path, {"replay": {"format": "run", "url": str(run.folder)}}) == [42, 43]
+
+
+@pytest.mark.parametrize("style", ["", "per_event=True", "compiled=True"])
+def test_code_that_reads_an_unclear_number_is_told_from_code_that_is_wrong(tmp_path, style):
+    code = f"""
+    @daqmill.factory({style})
+    def reads(keys) -> int: return keys["run"]
+    def wrong(keys): return keys.rnu
+    """
+
+    def run(use):
+        started = chain(tmp_path, code, unfolders=GAP, factories={"f": {"use": use}})
+        return started(hits([0]), hits([]), run=None)
+
+    with pytest.raises(RunError, match=r"^factories.f: .*`run_number`"):
+        run("reads")
+    assert "rnu" in run("wrong").asides[0].detail
 
 
 def test_a_stream_has_the_number_that_its_events_state_for_as_long_as_they_agree(tmp_path):

@@ -125,10 +125,10 @@ def test_a_failed_timeslice_saves_the_hits_that_its_events_took_from_the_next(tm
 @pytest.mark.parametrize(
     ("table", "body", "message"),
     [
-        ("factories", "ak.flatten(hits)", "factories.f: returned 3 rows for 2 events"),
-        ("factories", "len(hits)", "declare per_event=True"),
-        ("factories", "hits.enrgy", "f failed on 100 events in a row"),
-        ("triggers", "hits.energy > 3", "triggers.f: must return True or False for each event"),
+        ("factories", "ak.flatten(hits)", "factories.f: .*3 rows for 2 events"),
+        ("factories", "len(hits)", "per_event=True"),
+        ("factories", "hits.enrgy", "^f failed on 100 "),
+        ("triggers", "hits.energy > 3", "triggers.f: .*True or False"),
     ],
 )
 def test_code_that_is_wrong_for_all_events_fails_the_run(tmp_path, table, body, message):

@@ -125,13 +125,13 @@ def test_a_key_outside_its_timeslice_is_a_failure_and_no_silent_loss(tmp_path):
 def test_a_child_is_not_left_to_a_timeslice_that_may_not_exist(tmp_path):
     code = 'def early(hits): return {"hits": hits[:, :, None], "key": hits.time - 10}'
     run = chain(tmp_path, code, unfolders={"events": {"use": "early", "reach": "20 ps"}})
-    with pytest.raises(RunError, match="key must be the time of a hit"):
+    with pytest.raises(RunError, match=r"unfolders.*`reach`.*key"):
         run(hits([105]), hits([]))
 
 
 def test_an_unfolder_that_returns_nothing_is_told_what_to_return(tmp_path):
     run = chain(tmp_path, "def f(parent, child, index): ...", unfolders={"events": {"use": "f"}})
-    with pytest.raises(RunError, match=r"unfolders.events: must return daqmill.Next"):
+    with pytest.raises(RunError, match=r"unfolders.events: .*daqmill.Next"):
         run(hits([5]), hits([]))
 
 

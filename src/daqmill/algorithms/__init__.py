@@ -1,1 +1,1 @@
-"""Built-in components."""
+"""The built-in components, which a configuration names with `use`."""

@@ -1,4 +1,4 @@
-"""Subevents of a fixed size."""
+"""The unfolder `chunks`, which makes subevents of a fixed size."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Events as chains of hits, each no further than a gap from the one before."""
+"""The unfolder `gap`, whose events are chains of hits that lie close together in time."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill.algorithms.timing import Timed, merged
+from daqmill.algorithms.timing import TimedHits, merged
 from daqmill.components.model.declare import unfolder
 from daqmill.data import arrays
 from daqmill.data.batch import Flag
@@ -15,13 +15,16 @@ from daqmill.rows import END
 from daqmill.units import Time
 
 _CUT = int(Flag.CUT)
-_GAPS_OF_REACH = 100
+# By default a chain is followed this many gaps past an edge. A longer one means that the hits are
+# so dense that the gap no longer separates events.
+_DEFAULT_REACH_GAPS = 100
 
+# A span of time, bounded so that multiples of it cannot overflow a key.
 Length = Annotated[Time, Field(ge=0, le=END // 1000)]
 
 
 def _reach(gap: int, reach: int | None) -> int:
-    return _GAPS_OF_REACH * gap if reach is None else reach
+    return _DEFAULT_REACH_GAPS * gap if reach is None else reach
 
 
 @unfolder(native=True, exhaustive=True, reach=lambda gap, reach: _reach(gap, reach) + gap + 1)
@@ -35,7 +38,7 @@ def gap(
     **collections: ak.Array,
 ) -> dict[str, Any]:
     """An event is a chain of hits, each at most `gap` after the one before."""
-    timed = {name: Timed.of(hits) for name, hits in collections.items()}
+    timed = {name: TimedHits.of(hits) for name, hits in collections.items()}
     hits = merged(timed)
     start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
     rows = np.arange(len(start))
@@ -59,7 +62,7 @@ def gap(
 
 @inline
 def _follow(time: I64, at: int, stop: int, gap: int, limit: int) -> tuple[int, bool]:
-    """Where the chain that goes on at `at` ends, and whether it gets to `limit` first."""
+    """Follow a chain from the hit `at`. Returns where it stops, and whether `limit` cut it."""
     while at < stop and time[at] - time[at - 1] <= gap:
         if time[at] >= limit:
             return at, True
@@ -79,7 +82,11 @@ def _chains(
     gap: int,
     reach: int,
 ) -> tuple[I64, I64, I64, I64, U8]:
-    """The parents' offsets; each child's first hit; where each parent's last child stops."""
+    """Find the chains that begin in each parent.
+
+    Returns the offsets of the parents' children, the first hit of each child, the hit at which each
+    parent's last child stops, and the key and flags of each child.
+    """
     room = 1
     for row in range(len(starts)):
         room += own_stops[row] - own_starts[row]

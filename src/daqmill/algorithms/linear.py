@@ -1,4 +1,4 @@
-"""Linear calibration."""
+"""The factory `linear`, which calibrates one field of the hits."""
 
 from typing import Annotated, Any, TypeAlias
 

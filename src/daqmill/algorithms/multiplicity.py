@@ -1,4 +1,4 @@
-"""A trigger on the number of hits, sources or channels."""
+"""The trigger `multiplicity`, which fires on the number of hits, sources or channels."""
 
 from typing import Annotated, Any
 
@@ -35,9 +35,9 @@ def multiplicity(
 
 @arrays.for_any_type
 def _distinct(starts: I64, stops: I64, values: Any, limit: int) -> I64:
-    """The number of different values, all from 0 and below `limit`, in each stretch."""
+    """The number of different values, all from 0 and below `limit`, in each event."""
     counts = np.zeros(len(starts), np.int64)
-    latest = np.zeros(limit, np.int64)  # 1 + the last row with each value
+    latest = np.zeros(limit, np.int64)  # for each value, 1 + the last event that has it
     for row in range(len(starts)):
         for at in range(starts[row], stops[row]):
             counts[row] += latest[values[at]] <= row

@@ -1,4 +1,4 @@
-"""Clusters of touching pixels."""
+"""The factory `pixel_clusters`, which groups pixels that touch."""
 
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ from daqmill.components.model.declare import factory
 from daqmill.data import arrays
 from daqmill.data.kernel import I64, inline
 
+# The kernel has a table with four bytes for each pixel, and this keeps it within 1 GiB.
 _MAX_PIXELS = 1 << 28
 
 
@@ -64,7 +65,7 @@ def _root(roots: I64, hit: int) -> int:
 def _roots(offsets: I64, time: I64, pixel: Any, pixels: int, height: int, window: int) -> I64:
     """For each hit, the first hit of its cluster."""
     roots = np.empty(len(time), np.int64)
-    latest = np.zeros(pixels, np.int32)  # 1 + the last hit on each pixel
+    latest = np.zeros(pixels, np.int32)  # for each pixel, 1 + the last hit on it
     for row in range(len(offsets) - 1):
         for hit in range(offsets[row], offsets[row + 1]):
             if hit > offsets[row] and time[hit] < time[hit - 1]:

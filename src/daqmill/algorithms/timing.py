@@ -1,4 +1,4 @@
-"""What the unfolders that split by time share."""
+"""Searching and merging hits by their time, for the unfolders `gap` and `window`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from daqmill.data.kernel import I64
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedHits:
     """The hits that each parent sees: `time[starts[i]:stops[i]]`, in order."""
 
     starts: I64
@@ -22,7 +22,7 @@ class Timed:
     items: Layout = None
 
     @classmethod
-    def of(cls, hits: ak.Array) -> "Timed":
+    def of(cls, hits: ak.Array) -> "TimedHits":
         starts, stops, items = arrays.spans(hits.layout)
         return cls(starts, stops, arrays.column(items, "time"), items)
 
@@ -32,20 +32,20 @@ class Timed:
         return found
 
     def between(self, counts: I64, first: I64, last: I64) -> ak.Array:
-        """Parents x children x the hits from `first` to `last`, inclusive."""
+        """An array of parents x children x hits, from the times `first` to `last` inclusive."""
         parents = np.repeat(np.arange(len(counts)), counts)
         hits = arrays.spanned(self.find(parents, first), self.find(parents, last + 1), self.items)
         return ak.Array(arrays.listed(offsets_of(counts), hits))
 
 
-def merged(collections: Mapping[str, Timed]) -> Timed:
-    """The times of several collections as those of one."""
+def merged(collections: Mapping[str, TimedHits]) -> TimedHits:
+    """Merge the times of several collections, for each parent."""
     first, *others = collections.values()
     for other in others:
         offsets, time = _merge(
             first.starts, first.stops, first.time, other.starts, other.stops, other.time
         )
-        first = Timed(offsets[:-1], offsets[1:], time)
+        first = TimedHits(offsets[:-1], offsets[1:], time)
     return first
 
 

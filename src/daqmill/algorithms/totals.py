@@ -1,4 +1,4 @@
-"""The folder `sum`."""
+"""The folder `sum`, which adds up the children of each parent."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def totals(keys: ak.Array, **collections: ak.Array) -> ak.Array:
 def _numbers(values: Layout) -> Any:
     if values.is_option:
         values = ak.fill_none(values, False, axis=0, highlevel=False)
-    values = arrays.direct(values)
+    values = arrays.without_index(values)
     if not values.is_numpy or values.data.ndim > 1:
         return None
     return values.data.view(np.int64) if values.dtype == np.uint64 else values.data
@@ -42,7 +42,7 @@ def _numbers(values: Layout) -> Any:
 
 @arrays.for_any_type
 def _sums(values: Any, starts: I64, stops: I64, zero: Any) -> Any:
-    """In order, so that a sum of floats is the same wherever its items lie in memory."""
+    """Add the items in order, so that a sum of floats is the same wherever they lie in memory."""
     sums = np.full(len(starts), zero)
     for row in range(len(starts)):
         total = zero

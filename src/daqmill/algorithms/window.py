@@ -1,4 +1,4 @@
-"""Events as the hits around each hit of a seed source."""
+"""The unfolder `window`, whose events are the hits around each hit of a seed source."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.algorithms.gap import Length
-from daqmill.algorithms.timing import Timed
+from daqmill.algorithms.timing import TimedHits
 from daqmill.components.model.declare import unfolder
 from daqmill.data import arrays
 from daqmill.data.fragments import offsets_of
@@ -27,14 +27,14 @@ def window(
     Windows include both ends. They may overlap, and then share hits.
     """
     start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
-    seeds, rows = Timed.of(seed), np.arange(len(start))
+    seeds, rows = TimedHits.of(seed), np.arange(len(start))
     first = seeds.find(rows, start)
     counts = seeds.find(rows, end) - first
     offsets = offsets_of(counts)
     key = seeds.time[np.arange(offsets[-1]) + np.repeat(first - offsets[:-1], counts)]
     result = {"key": ak.Array(arrays.listed(offsets, key))}
     for name, collection in collections.items():
-        hits = Timed.of(collection)
+        hits = TimedHits.of(collection)
         if not _in_order(hits.time, hits.find(rows, start), hits.find(rows, end)):
             raise ValueError("the hits are not in time order")
         result[name] = hits.between(counts, key - before, key + after)

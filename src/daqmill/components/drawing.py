@@ -2,29 +2,45 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from daqmill.components.model.code import Code
-from daqmill.components.model.graph import RUN, Input, Node
+from daqmill.components.model.nodes import (
+    RUN,
+    ComponentNode,
+    ConditionNode,
+    DecisionNode,
+    HistogramNode,
+    Input,
+    Node,
+    Relation,
+)
 from daqmill.components.plan import Plan
 from daqmill.config.components import Resource
 from daqmill.units import time_text
 
 
-def _input(plan: Plan, wanted: Input) -> str:
+def _input_name(plan: Plan, wanted: Input) -> str:
     name = wanted.name if wanted.source is None else list(plan.graph.config.sources)[wanted.source]
     return f"{wanted.level}.{name}" if wanted.level else name
 
 
-def _title(node: Node) -> str:
-    levels = {"unfolder": (node.level, node.child), "folder": (node.child, node.level)}
-    levels["join"] = levels["folder"]
-    return f"{node.kind} {node.name} ({' to '.join(levels.get(node.kind, [node.level]))})"
+def _shown(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that have a table in the configuration."""
+    return [
+        node
+        for node in nodes
+        if not isinstance(node, DecisionNode)
+        and not (isinstance(node, ConditionNode) and node.name == RUN)
+    ]
 
 
-def _shown(nodes: list[Node]) -> list[Node]:
-    return [n for n in nodes if n.kind != "decision" and (n.kind, n.name) != ("condition", RUN)]
+def _collections_made(plan: Plan, node: Node) -> list[str]:
+    if isinstance(node, ConditionNode):
+        return plan.graph.levels[node.level].raw
+    made = node.outputs.values() if isinstance(node, ComponentNode) else ()
+    return [name for name in made if "/" not in name]
 
 
 def text(plan: Plan) -> str:
@@ -38,12 +54,9 @@ def text(plan: Plan) -> str:
             built = ", ".join(graph.levels[config.build.level].raw)
             lines.append(f"  build {config.build.level}s by {config.build.by}{beyond} -> {built}")
         for node in _shown(stage.nodes):
-            inputs = ", ".join(_input(plan, wanted) for wanted in node.inputs.values())
-            made = (
-                graph.levels[node.level].raw if node.kind == "condition" else node.outputs.values()
-            )
-            outputs = ", ".join(name for name in made if "/" not in name)
-            lines.append(f"  {_title(node)}: {inputs}".rstrip() + f" -> {outputs}" * bool(outputs))
+            inputs = ", ".join(_input_name(plan, wanted) for wanted in node.inputs.values())
+            outputs = ", ".join(_collections_made(plan, node))
+            lines.append(f"  {node.title}: {inputs}".rstrip() + f" -> {outputs}" * bool(outputs))
     lines.append("tap:")
     for name, output in config.outputs.items():
         select = output.select or "all"
@@ -51,7 +64,7 @@ def text(plan: Plan) -> str:
         written = ", ".join(plan.collections[name])
         lines.append(f"  output {name} ({output.level}, {chosen}) as {output.format}: {written}")
     scheduled = {node for stage in plan.stages for node in stage.nodes}
-    if unused := _shown([node for node in graph.nodes + graph.idle if node not in scheduled]):
+    if unused := _shown(node for node in [*graph.nodes, *graph.idle] if node not in scheduled):
         lines.append(f"not needed: {', '.join(dict.fromkeys(node.where for node in unused))}")
     return "\n".join(lines)
 
@@ -67,19 +80,19 @@ def _boxes(plan: Plan) -> tuple[dict[str, dict[str, str]], list[tuple[str, str, 
     for number, stage in enumerate(plan.stages):
         boxes = {} if number else {"build": f"build {config.build.level}s"}
         groups[f"stage {number}, {stage.pool}"] = boxes | {
-            ids[n]: _title(n) for n in _shown(stage.nodes)
+            ids[n]: n.title for n in _shown(stage.nodes)
         }
     groups["tap"] = {f"o{place}": f"output {name}" for place, name in enumerate(config.outputs)}
     readers = [(ids[node], wanted) for node in ids for wanted in node.inputs.values()]
     for box, (name, output) in zip(groups["tap"], config.outputs.items(), strict=True):
-        readers += [(box, Input("own", output.level, c)) for c in plan.collections[name]]
+        readers += [(box, Input(Relation.OWN, output.level, c)) for c in plan.collections[name]]
         decision = graph.levels[output.level].decision
         if decision and output.select != "all":
             arrows += [(ids[trigger], box, "selects") for trigger in decision.needs]
     for box, wanted in readers:
         maker = graph.maker(wanted)
-        if wanted.relation != "resource" and (maker is None or maker in ids):
-            arrows.append((ids[maker] if maker else "build", box, _input(plan, wanted)))
+        if wanted.relation is not Relation.RESOURCE and (maker is None or maker in ids):
+            arrows.append((ids[maker] if maker else "build", box, _input_name(plan, wanted)))
     return groups, list(dict.fromkeys(arrows))
 
 
@@ -105,7 +118,7 @@ def mermaid(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _spelt(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if value is inspect.Parameter.empty:
         return "(required)"
     return "(none)" if value is None else json.dumps(value, default=str)
@@ -117,12 +130,16 @@ def parameters(plan: Plan, modules: Mapping[str, Code]) -> Iterator[tuple[str, s
     tables: dict[str, tuple[Any, Code | None]] = {key: (None, c) for key, c in modules.items()}
     for name, resource in graph.resources.items():
         tables[f"resources.{name}"] = graph.config.resources[name], resource
-    for node in graph.nodes + graph.idle:  # a log comes before the factory of its readings
-        tables.setdefault(node.where, (node.section, node.code))
+    for node in [*graph.nodes, *graph.idle]:
+        if isinstance(node, ConditionNode | HistogramNode):
+            tables[node.where] = node.section, None
+        elif isinstance(node, ComponentNode):
+            # The factory that gives events their readings has the key of its condition.
+            tables.setdefault(node.where, (node.section, node.code))
     for where, (section, code) in tables.items():
         own = code.parameters if code else {}
         for name, parameter in own.items():
-            yield f"{where}.{name}", _spelt(parameter.shown), _spelt(parameter.default)
+            yield f"{where}.{name}", _as_text(parameter.shown), _as_text(parameter.default)
         if section is None:
             continue
         fields, values = type(section).model_fields, section.model_dump(mode="json")
@@ -135,4 +152,4 @@ def parameters(plan: Plan, modules: Mapping[str, Code]) -> Iterator[tuple[str, s
                 and values[name] not in (None, [])
             ):
                 default = inspect.Parameter.empty if name in required else defaults[name]
-                yield f"{where}.{name}", _spelt(values[name]), _spelt(default)
+                yield f"{where}.{name}", _as_text(values[name]), _as_text(default)

@@ -9,7 +9,11 @@ from typing import Any
 from daqmill.components.execution.guard import Guard
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.model import run_number
-from daqmill.components.model.graph import Graph
+from daqmill.components.model.graph import Graph, of_type
+from daqmill.components.model.nodes import (
+    ConditionNode,
+    ProcessorNode,
+)
 from daqmill.components.model.stage import ROLES, Stage
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
@@ -27,9 +31,12 @@ from daqmill.runs.info import run_info
 
 @dataclass(frozen=True)
 class Plan:
+    """What the services must know to run the components of a configuration."""
+
     stages: list[Stage]
     reach: int  # the ATP also builds the keys this far before and after a slice
-    recall: bool  # whether it also builds the latest earlier event of each kind but physics
+    # Whether the ATP also builds the latest earlier event of each kind other than physics.
+    needs_earlier_events: bool
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
     given: Config  # `graph.config` differs from this in a replay
@@ -72,7 +79,7 @@ class Plan:
         config = self.graph.config
         sinks: dict[str, Sink] = {}
         for node in self.graph.nodes:
-            if node.kind == "processor":
+            if isinstance(node, ProcessorNode):
                 key = f"processors/{node.name}"
                 sinks[key] = ProcessorSink(node, config, run, states.get(key))
         if config.histograms:
@@ -89,10 +96,10 @@ def compile_plan(config: Config) -> Plan:
     stages, reach = schedule(graph)
     check_replay(graph)
     if reach and config.build.level == "timeslice" and config.gives_whole_events:
-        reach += config.build.timeslice  # a replayed timeslice lies at its start, hits and all
+        reach += config.build.timeslice  # All hits of a replayed timeslice have its key.
     _check_pools(config, stages)
-    recall = any(node.kind == "condition" and node.inputs for node in stages[0].nodes)
-    return Plan(stages, reach, recall, graph.written, graph, given)
+    needs_earlier_events = any(node.inputs for node in of_type(ConditionNode, stages[0].nodes))
+    return Plan(stages, reach, needs_earlier_events, graph.written, graph, given)
 
 
 def _check_pools(config: Config, stages: list[Stage]) -> None:

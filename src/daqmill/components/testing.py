@@ -1,4 +1,4 @@
-"""Calling a component on plain arrays, for its author's own tests."""
+"""Calls a component on plain arrays, for its author's own tests."""
 
 import inspect
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components.execution import calls, unfolding
+from daqmill.components.execution import calls, unfolders
 from daqmill.components.model.code import bind, find
-from daqmill.components.model.randomness import Random, mixed
+from daqmill.components.model.randomness import Random, mix_bits
 from daqmill.data import arrays
 from daqmill.rows import END, START
 
@@ -17,9 +17,9 @@ from daqmill.rows import END, START
 def call(component: Any, /, **arguments: Any) -> Any:
     """Run a component of any style, or what a `use` names, on a batch.
 
-    Lists and arrays are inputs with a row an event; other inputs are resources. Parameters are
-    spelt as in a configuration. `keys` and `random` are made up, unless given. The result is an
-    array, or a dict of arrays if there are several outputs.
+    Lists and arrays are inputs with a row for each event; other inputs are resources. Parameters
+    are spelt as in a configuration. `keys` and `random` are made up, unless given. The result is
+    an array, or a dict of arrays if there are several outputs.
     """
     target = find(component, Path.cwd(), component) if isinstance(component, str) else component
     name = getattr(target, "__name__", "component")
@@ -38,17 +38,22 @@ def call(component: Any, /, **arguments: Any) -> Any:
     outputs = code.declared.outputs or (list(inputs) if kind == "unfolder" else [name])
     if kind == "unfolder" and not code.declared.outputs:
         outputs = (
-            [key for key in outputs if key not in code.arguments] if code.variadic else outputs[:1]
+            [key for key in outputs if key not in code.arguments]
+            if code.takes_any_inputs
+            else outputs[:1]
         )
     first = next(iter(inputs.values()), ak.Array([0]))
     count = len(first)
     place = ak.local_index(first, axis=1) if kind == "folder" else np.arange(count)
     keys = ak.zip({"run": 1, "key": place, "index": place, "start": START, "end": END})
-    for special, made_up in ("keys", keys), ("random", Random(mixed(np.arange(count, dtype="u8")))):
+    for special, made_up in (
+        ("keys", keys),
+        ("random", Random(mix_bits(np.arange(count, dtype="u8")))),
+    ):
         if special in code.arguments and special not in arguments:
             inputs[special] = made_up
     result = calls.start(code, outputs)(count, inputs, resources)
-    unpack = unfolding.children if kind == "unfolder" else calls.collections
+    unpack = unfolders.children if kind == "unfolder" else calls.collections
     layouts = unpack(result, outputs, count)
     made = {key: ak.Array(layouts[key]) for key in outputs}
     return made if len(made) > 1 else made[outputs[0]]

@@ -1,4 +1,7 @@
-"""Awkward arrays taken apart and put together by their layouts, which costs microseconds."""
+"""Takes Awkward arrays apart, and puts them together, through their layouts.
+
+Each function here costs microseconds, where the `ak` function for the same job costs hundreds.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,8 +27,8 @@ from daqmill.errors import RunError, suggest
 Layout = Any  # an awkward.contents.Content
 
 
-def direct(layout: Layout) -> Layout:
-    """Without the indirection that selecting records leaves."""
+def without_index(layout: Layout) -> Layout:
+    """The same values, without the index that a selection of records leaves around them."""
     while isinstance(layout, IndexedArray):
         layout = layout.project()
     return layout
@@ -33,25 +36,25 @@ def direct(layout: Layout) -> Layout:
 
 def lists(layout: Layout) -> tuple[I64, Layout]:
     """The offsets and items of lists. Lists that lie end to end are not copied."""
-    layout = direct(layout)
+    layout = without_index(layout)
     if layout.is_option:
-        layout = direct(ak.fill_none(layout, [], axis=0, highlevel=False))
+        layout = without_index(ak.fill_none(layout, [], axis=0, highlevel=False))
     if not (layout.is_list or layout.purelist_depth > 1):
-        raise RunError(f"needs a list for each event, not {layout.form.type}")
+        raise RunError(f"it needs a list for each event, not {layout.form.type}")
     if not (isinstance(layout, ListOffsetArray) and isinstance(layout.offsets, Index64)):
         layout = layout if layout.is_list else layout.to_RegularArray()
         layout = layout.to_ListOffsetArray64(False)
-    return layout.offsets.data, direct(layout.content)
+    return layout.offsets.data, without_index(layout.content)
 
 
 def flat(layout: Layout) -> tuple[I64, Layout]:
-    """As `lists`, but with no items before the first list or after the last."""
+    """The same as `lists`, but with no items before the first list or after the last."""
     offsets, items = lists(layout)
     return offsets - offsets[0], take(items, slice(int(offsets[0]), int(offsets[-1])))
 
 
 def is_timed(layout: Layout) -> bool:
-    """Whether it is lists of records that each have an integer `time`, as hits do."""
+    """Whether a layout holds lists of records that each have an integer `time`, as hits do."""
     if layout.purelist_depth != 2 or "time" not in layout.fields:
         return False
     time = layout.form.type
@@ -68,7 +71,7 @@ def spans(layout: Layout) -> tuple[I64, I64, Layout]:
     """The starts, stops and items of lists, which may overlap."""
     if isinstance(layout, ListArray):
         starts = np.asarray(layout.starts.data, np.int64)
-        return starts, np.asarray(layout.stops.data, np.int64), direct(layout.content)
+        return starts, np.asarray(layout.stops.data, np.int64), without_index(layout.content)
     offsets, items = lists(layout)
     return offsets[:-1], offsets[1:], items
 
@@ -85,14 +88,17 @@ def column(items: Layout, field: str) -> NDArray[Any]:
 
 
 def listed(offsets: I64, items: Layout) -> Layout:
+    """Lists that lie end to end. This is the inverse of `lists`."""
     return ListOffsetArray(Index64(offsets), _layout(items))
 
 
 def spanned(starts: I64, stops: I64, items: Layout) -> Layout:
+    """Lists that may overlap. This is the inverse of `spans`."""
     return ListArray(Index64(starts), Index64(stops), items)
 
 
 def records(**fields: Any) -> Layout:
+    """Records whose fields are these layouts or NumPy arrays."""
     return RecordArray([_layout(values) for values in fields.values()], list(fields))
 
 
@@ -103,7 +109,7 @@ def _layout(values: Any) -> Layout:
 def take(layout: Layout, rows: slice | I64) -> Layout:
     if isinstance(rows, slice) and rows.indices(layout.length) == (0, layout.length, 1):
         return layout
-    return direct(layout[rows])
+    return without_index(layout[rows])
 
 
 def optional(index: I64, layout: Layout) -> Layout:
@@ -111,16 +117,16 @@ def optional(index: I64, layout: Layout) -> Layout:
     return IndexedOptionArray.simplified(Index64(index), layout)
 
 
-def certain(layout: Layout) -> Layout:
-    """Without the option type, if no value is None."""
-    if layout.is_option and (present := direct(layout.project())).length == layout.length:
+def without_option(layout: Layout) -> Layout:
+    """The same values, without the option type if none of them is None."""
+    if layout.is_option and (present := without_index(layout.project())).length == layout.length:
         return present
     return layout
 
 
 def padded(layout: Layout, present: Bool) -> Layout:
-    """With an empty list, or else None, for each row that is not `present`."""
-    layout = direct(layout)
+    """Spread the rows over those that are `present`. The others get an empty list, or else None."""
+    layout = without_index(layout)
     if layout.is_list and not layout.is_regular and layout.parameter("__array__") is None:
         offsets, items = lists(layout)
         return listed(offsets[offsets_of(present)], items)
@@ -128,6 +134,7 @@ def padded(layout: Layout, present: Bool) -> Layout:
 
 
 def joined(pieces: Sequence[Layout]) -> Layout:
+    """The rows of all pieces, one after the other."""
     if len(pieces) == 1:
         return pieces[0]
     if not pieces:
@@ -136,7 +143,7 @@ def joined(pieces: Sequence[Layout]) -> Layout:
 
 
 def of_values(values: Sequence[Any]) -> Layout:
-    """One row for each of what Python code gave: numbers, lists, dicts or arrays."""
+    """A layout with a row for each of the numbers, lists, dicts or arrays that Python code gave."""
     if values and all(isinstance(value, ak.Array | np.ndarray) for value in values):
         items = joined([ak.to_layout(value) for value in values])
         return listed(offsets_of([len(value) for value in values]), items)
@@ -144,8 +151,11 @@ def of_values(values: Sequence[Any]) -> Layout:
 
 
 def for_users(layout: Layout, widen: bool) -> Layout:
-    """Read-only; with `widen`, also contiguous and with unsigned numbers but `words` as int64."""
-    layout = direct(layout)
+    """A layout as components get it, which is read-only.
+
+    With `widen` its fields are also contiguous, and all unsigned ones but `words` are int64.
+    """
+    layout = without_index(layout)
     if layout.is_numpy:
         data = layout.data
         if widen and layout.parameter("__array__") is None:
@@ -162,7 +172,7 @@ def for_users(layout: Layout, widen: bool) -> Layout:
 
 
 def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel that is compiled once for each set of dtypes, whatever their strides."""
+    """Make a kernel that is compiled once for each set of dtypes, whatever their strides."""
     dispatcher = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
 
     def numba_type(value: Any) -> Any:

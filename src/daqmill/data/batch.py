@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import awkward as ak
 import numpy as np
-from numpy.typing import NDArray
 
 from daqmill.data.counts import Counts
 from daqmill.data.fragments import Fragments
@@ -16,12 +15,12 @@ from daqmill.rows import PHYSICS
 
 Collection: TypeAlias = ak.Array | Fragments
 
-# The cause of a live source's rows past the end of a run. They are kept, and are no fault.
+# The rows of a live source past the end of a run are set aside with this cause. They are no fault.
 AFTER_END = "after_end"
 
 
 class Flag(IntFlag):
-    """What is odd about an event."""
+    """A sign that an event may be wrong."""
 
     REPEATED = 1  # a source gave this trigger number more than once
     MISMATCH = 2  # the sources disagree on the trigger type or tag
@@ -30,7 +29,7 @@ class Flag(IntFlag):
 
 @dataclass(frozen=True)
 class Table:
-    """The events of one level, in key order. Every column has one row an event."""
+    """The events of one level, in key order. Every column has a row for each event."""
 
     key: I64
     entry: I64  # from 0 at the slice's first own event; the tap makes it absolute
@@ -46,7 +45,7 @@ class Table:
 
     @classmethod
     def of(cls, key: I64, sources: int, **columns: Any) -> "Table":
-        """Whole, accepted physics events without parents, but for the `columns` given."""
+        """Whole, accepted physics events without parents, unless `columns` say otherwise."""
         count = len(key)
         entry = columns.get("entry", np.arange(count))
         defaults = {
@@ -93,7 +92,7 @@ class Batch:
     """All that is known of the slice of keys from `start` up to `end`.
 
     Until the last stage, tables may also hold neighbours whose keys lie outside that range.
-    The tap adds up `counts` over all slices. `sums` holds the slice's entries of each histogram.
+    The tap adds up `counts` over all slices.
     """
 
     run: int | None  # the number of the data's run; None unless they state just one
@@ -101,22 +100,22 @@ class Batch:
     end: int
     tables: Mapping[str, Table]
     counts: Counts = field(default_factory=Counts)
-    sums: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    # By histogram, the (bin, count) pairs of the slice.
+    histogram_entries: Mapping[str, I64] = field(default_factory=dict)
     asides: tuple[Aside, ...] = ()
-    absent: tuple[
-        tuple[int, int, int], ...
-    ] = ()  # by time: a source, and keys at which it is missing
+    # When building by time: the index of a source, and the start and stop of keys that lack it.
+    absent: tuple[tuple[int, int, int], ...] = ()
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
-        """For events that span these sorted keys, their column `missing`."""
+        """The column `missing` for events that last from `key` up to `until`, both sorted."""
         missing = np.zeros((len(key), (sources + 7) // 8), np.uint8)
         for source, since, stop in self.absent:
-            lacking = slice(until.searchsorted(since, "right"), key.searchsorted(stop))
-            missing[lacking, source // 8] |= 1 << source % 8
+            affected = slice(until.searchsorted(since, "right"), key.searchsorted(stop))
+            missing[affected, source // 8] |= 1 << source % 8
         return missing
 
     def renumbered(self, built: Mapping[str, int]) -> "Batch":
-        """With absolute entries, given how many events of each level came before this slice."""
+        """The batch with absolute entries, given how many events of each level came before it."""
 
         def shifted(level: str, table: Table) -> Table:
             entry = table.entry + built.get(level, 0)

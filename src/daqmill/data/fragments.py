@@ -14,6 +14,8 @@ from daqmill.rows import FRAGMENT, FragmentRows
 
 
 def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
+    """The signature and code of `_memcpy(target, source, bytes)`, which takes addresses."""
+
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         target, source = (builder.inttoptr(a, cgutils.voidptr_t) for a in arguments[:2])
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
@@ -26,7 +28,7 @@ _memcpy = numba.extending.intrinsic(_memcpy_signature)
 
 @inline
 def copy_row(row: Any, framed: bool, address: int, length: int, target: int, room: int) -> int:
-    """For kernels: copy a fragment from its block. Returns its words, or -1 if it does not fit.
+    """Copy a fragment from its block, in a kernel. Returns its size, or -1 if it does not fit.
 
     It takes addresses, because Numba would count references to arrays for every row.
     """
@@ -56,7 +58,7 @@ def _gather(
 
 @kernel
 def spread(offsets: I64, picked: I64) -> tuple[I64, I64]:
-    """For lists bounded by `offsets`: the offsets of the `picked` lists, and their items."""
+    """Pick some of the lists that `offsets` bound. Returns their offsets and item indices."""
     new = np.zeros(len(picked) + 1, np.int64)
     for i, row in enumerate(picked):
         new[i + 1] = new[i] + offsets[row + 1] - offsets[row]
@@ -79,7 +81,7 @@ def trimmed(rows: FragmentRows) -> tuple[FragmentRows, int, int]:
     """The range of the words that `rows` point to, and rows that point into that range."""
     first, stop = _span(rows)
     if first:
-        rows = rows.view(np.uint8).copy().view(FRAGMENT)  # NumPy would copy field by field
+        rows = rows.view(np.uint8).copy().view(FRAGMENT)  # NumPy would copy field by field.
         rows["start"] -= first
     return rows, first, stop
 
@@ -93,10 +95,10 @@ def offsets_of(sizes: Any) -> I64:
 
 @dataclass(frozen=True)
 class Fragments:
-    """Event `i` has `rows[offsets[i]:offsets[i + 1]]`, whose words lie in `blocks`.
+    """The fragments of some events. Event `i` has `rows[offsets[i]:offsets[i + 1]]`.
 
-    `bare` has the framing of readouts without any fragment, if there are such. Only raw outputs
-    look at it.
+    The words of the rows lie in `blocks`. `bare` has the framing of readouts without any fragment,
+    if there are such. Only raw outputs look at it.
     """
 
     offsets: I64

@@ -50,7 +50,7 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
-    keepers = trials.keepers() if roles.may_run_components(names, config) else None
+    fork_server = trials.fork_server() if roles.may_run_components(names, config) else None
     check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=waits)
@@ -63,7 +63,7 @@ def serve(
         run_controlled=waits,
         claim=claim,
         write_report=report.write,
-        sandbox_server=keepers,
+        sandbox_server=fork_server,
     )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]

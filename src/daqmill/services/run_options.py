@@ -67,7 +67,7 @@ def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
 def _is_path(key: str, plan: Plan) -> bool:
     """Whether `key` names a parameter that the user's code declares as a path."""
     *_, name, parameter = key.split(".")
-    codes = [node.code for node in plan.graph.nodes if node.name == name and node.code]
+    codes = [node.code for node in plan.graph.components if node.name == name]
     codes += [code for resource, code in plan.graph.resources.items() if resource == name]
     values = (
         p.value

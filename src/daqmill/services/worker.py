@@ -61,7 +61,7 @@ class Worker(RunHandler):
     ) -> tuple[SliceContents, float]:
         began = time.perf_counter()
         contents = get()
-        if sandboxed and self.context.plan.stages[stage].foreign:
+        if sandboxed and self.context.plan.stages[stage].has_user_code:
             batch = self._sandbox.run(stage, contents.batch)
             return replace(contents, batch=batch), time.perf_counter() - began
         self._sandbox.close_if_unused()

@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING
 import awkward as ak
 import numpy as np
 
+from daqmill.components.execution.guard import ComponentError, Guard
 from daqmill.components.execution.inputs import shifted
 from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model.code import bind
 from daqmill.components.model.declare import factory
-from daqmill.components.model.graph import TIMESLICE, UNTIL, Graph, Node
+from daqmill.components.model.graph import UNTIL, Graph
+from daqmill.components.model.nodes import (
+    TIMESLICE,
+    ComponentNode,
+    ConditionNode,
+    FactoryNode,
+)
 from daqmill.config.clocks import run_origin
-from daqmill.config.components import Factory
+from daqmill.config.components import Condition, Factory
 from daqmill.config.schema import Config
 from daqmill.data import arrays
 from daqmill.data.batch import Table
@@ -24,7 +31,7 @@ from daqmill.units import picoseconds
 if TYPE_CHECKING:
     from daqmill.components.conditions.log import ConditionsLog, LogFile
 
-# By what the summary counts of a log: its warning.
+# The warning for each field of a condition's counts that is not zero.
 WARNINGS = {
     "early": "the run begins before the log's first reading; check `origin` and its time zone",
     "late": "the run goes on long after the log's last reading; check `origin` and its time zone",
@@ -34,47 +41,48 @@ WARNINGS = {
 }
 
 
-def keys(value: int | str, config: Config, key: str) -> int:
-    """A distance between keys: a time, or an integer when building by number."""
+def key_distance(value: int | str, config: Config, key: str) -> int:
+    """Read a distance between keys: a time, or an integer when building by number."""
     try:
         if value != 0 and config.build.by == "time":
             value = picoseconds(value)
         if isinstance(value, str):
             raise ValueError(f"{value!r} must be an integer when building by number")
         if not 0 <= value < END:
-            raise ValueError("must not be negative, nor longer than a run can be")
+            raise ValueError("it must not be negative, nor longer than a run can be")
     except ValueError as error:
         raise ConfigError(f"{key}: {error}") from None
     return value
 
 
-def collections(node: Node, config: Config, built: list[str]) -> list[str]:
+def collection_names(node: ConditionNode, config: Config, built: list[str]) -> list[str]:
     """Check a condition, and name the collections of its level."""
     section = node.section
     if section is None:
         return []
-    for name in ("every", "max_age"):
-        if (value := getattr(section, name)) is not None and not keys(
-            value, config, f"{node.where}.{name}"
-        ):
+    for name, value in ("every", section.every), ("max_age", section.max_age):
+        if value is not None and not key_distance(value, config, f"{node.where}.{name}"):
             raise ConfigError(f"{node.where}.{name}: must be above 0")
     if section.kind and config.build.level == TIMESLICE:
         raise ConfigError(f"{node.where}.kind: hits have no kinds; give a log's `url` instead")
     if section.url:
-        return list(_log_file(node, config).read().columns.column_names)
+        return list(_log_file(section, node.where, config).read().columns.column_names)
     return list(built) if section.kind else []
 
 
-def _log_file(node: Node, config: Config) -> "LogFile":
+def _log_file(section: Condition, where: str, config: Config) -> "LogFile":
     from daqmill.components.conditions.log import LogFile
 
     live = any(source.live for source in config.sources.values())
-    return LogFile(node.section, config.build.by, run_origin(config), node.where, live)
+    return LogFile(section, config.build.by, run_origin(config), where, live)
 
 
 @factory(native=True, fallible=False)
 def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
-    """None for an empty cell. A column has no type until it has a value, since a log may grow."""
+    """An event's row of a log, with None for an empty cell.
+
+    A column has no type until it has a value, since a log may grow.
+    """
     found = {name: ak.nan_to_none(values) for name, values in columns.items()}
     for name, values in found.items():
         if ak.all(ak.is_none(values)):
@@ -82,7 +90,7 @@ def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
     return {name: ak.Array(values) for name, values in found.items()}
 
 
-def readings(graph: Graph, components: list[Node]) -> list[Node]:
+def reading_factories(graph: Graph, components: list[ComponentNode]) -> list[FactoryNode]:
     """Factories that give each event its row of each log, unless a component has that name."""
     config, nodes = graph.config, []
     level = "event" if "event" in graph.levels else config.build.level
@@ -93,82 +101,103 @@ def readings(graph: Graph, components: list[Node]) -> list[Node]:
             inputs = {column: f"{name}.{column}" for column in graph.levels[name].raw}
             section = Factory(use=f"{__name__}:_reading", level=level, inputs=inputs)
             code = bind(_reading, "factory", {}, config.directory, where)
-            nodes.append(Node("factory", name, where, level, section, code))
+            nodes.append(
+                FactoryNode(name=name, where=where, level=level, section=section, code=code)
+            )
     return nodes
 
 
-class Intervals:
-    """Adds to each slice the intervals that its events can lie in."""
+class ConditionStep:
+    """Adds to each slice the intervals that its events can lie in. `reach` is that of the plan."""
 
-    def __init__(self, node: Node, config: Config, reach: int) -> None:
+    def __init__(self, node: ConditionNode, config: Config, reach: int) -> None:
         self._node, self._config, self._reach = node, config, reach
-        self._file = _log_file(node, config) if node.section and node.section.url else None
-        self._log: ConditionsLog | None = None
-        self._overdue = END
-        self._size, self._unreadable = -1, False
+        section = node.section
+        self._every = key_distance((section and section.every) or 0, config, node.where)
+        self._max_age = key_distance((section and section.max_age) or 0, config, node.where)
+        self._log = _GrowingLog(section, node.where, config) if section and section.url else None
+        # The keys that one event of the built level covers.
+        self._span = config.build.timeslice if config.build.level == TIMESLICE else 1
 
-    def _keys(self, name: str) -> int:
-        return keys(getattr(self._node.section, name, None) or 0, self._config, name)
-
-    def add(self, work: SliceState) -> None:
-        section, name, batch = self._node.section, self._node.name, work.batch
-        built, sources = work.tables[self._config.build.level], len(self._config.sources)
-        span = self._config.build.timeslice if self._config.build.level == TIMESLICE else 1
-        if section is None:
-            table = Table.of(np.array([START]), sources)
-        elif every := self._keys("every"):
-            moved = sum(node.reach + span for node in work.graph.nodes if node.moves_hits)
-            earliest = shifted(built.key, -moved) // every
-            latest = shifted(built.key, span - 1 + moved) // every
-            cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
-            table = Table.of(cells * every, sources)
-        elif section.kind:
-            table = built.where(built.kind == Kind[section.kind.upper().replace(" ", "_")])
-        else:
-            log = self._current_log()
-            low, high = max(batch.start - self._reach, START), min(batch.end + self._reach, END)
-            first = max(int(np.searchsorted(log.key, low)) - 1, 0)
-            rows = slice(first, int(np.searchsorted(log.key, high)))
-            table = Table.of(log.key[rows], sources, collections=log.readings(rows))
-        until = np.append(table.key[1:], END)[: len(table)]
-        if section and section.url:
-            # With newer readings unknown, the last known one must not stand in for them.
-            until = np.append(log.key[1:], log.key[-1:] + 1 if self._unreadable else END)[rows]
-            work.counts.condition(name).unreadable += int(self._unreadable)
-            work.counts.condition(name).half_written += int(log.half_written)
-            own = built.key[work.own(self._config.build.level)]
-            first = log.key[0] if len(log.key) else END
-            work.counts.condition(name).early += int(np.count_nonzero(shifted(own, span) <= first))
-            work.counts.condition(name).late += int(np.count_nonzero(own > self._overdue))
+    def __call__(self, state: SliceState, guard: Guard) -> None:
+        name, batch = self._node.name, state.batch
+        table, until = self._rows_of_log(state, self._log) if self._log else self._intervals(state)
         # An event that is exactly `max_age` old is still within the interval.
-        for length in (self._keys("every"), (age := self._keys("max_age")) and age + 1):
+        for length in (self._every, self._max_age and self._max_age + 1):
             until = np.minimum(until, shifted(table.key, length)) if length else until
         before, through = np.searchsorted(table.key, [batch.start, batch.end])
         entry = np.arange(len(table)) - before
-        work.put(name, replace(table, entry=entry, index=entry))
-        work.add(name, {UNTIL: until})
-        if work.graph.levels[name].counted:
-            work.counts.level(name).built += int(through - before)
+        state.set_table(name, replace(table, entry=entry, index=entry))
+        state.add_collections(name, {UNTIL: until})
+        if state.graph.levels[name].is_counted:
+            state.counts.level(name).built += int(through - before)
 
-    def _current_log(self) -> "ConditionsLog":
-        """A log may grow during the run. Nothing waits for it, and its faults stop nothing."""
-        section, known = self._node.section, self._log is not None
-        assert self._file
+    def _intervals(self, state: SliceState) -> tuple[Table, I64]:
+        """The intervals of the run, a grid or a kind of event, and the key at which each ends."""
+        section, built = self._node.section, state.tables[self._config.build.level]
+        sources = len(self._config.sources)
+        if section is None:
+            table = Table.of(np.array([START]), sources)
+        elif section.kind:
+            table = built.where(built.kind == Kind[section.kind.upper().replace(" ", "_")])
+        else:
+            moved = sum(node.reach + self._span for node in state.graph.nodes if node.moves_hits)
+            earliest = shifted(built.key, -moved) // self._every
+            latest = shifted(built.key, self._span - 1 + moved) // self._every
+            cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
+            table = Table.of(cells * self._every, sources)
+        return table, np.append(table.key[1:], END)[: len(table)]
+
+    def _rows_of_log(self, state: SliceState, file: "_GrowingLog") -> tuple[Table, I64]:
+        """The readings that the slice needs, and the key up to which each holds."""
+        log, batch, level = file.current(), state.batch, self._config.build.level
+        low, high = max(batch.start - self._reach, START), min(batch.end + self._reach, END)
+        first = max(int(np.searchsorted(log.key, low)) - 1, 0)
+        rows = slice(first, int(np.searchsorted(log.key, high)))
+        table = Table.of(log.key[rows], len(self._config.sources), collections=log.readings(rows))
+
+        counts = state.counts.condition(self._node.name)
+        own = state.tables[level].key[state.own_rows(level)]
+        first_key = log.key[0] if len(log.key) else END
+        counts.unreadable += file.unreadable
+        counts.half_written += log.half_written
+        counts.early += int(np.count_nonzero(shifted(own, self._span) <= first_key))
+        counts.late += int(np.count_nonzero(own > file.overdue))
+        # If newer readings are unknown, the last known one must not stand in for them.
+        return table, np.append(log.key[1:], log.key[-1:] + 1 if file.unreadable else END)[rows]
+
+
+class _GrowingLog:
+    """A log that may grow during the run. Nothing waits for it, and its faults stop nothing."""
+
+    def __init__(self, section: Condition, where: str, config: Config) -> None:
+        assert section.url
+        self._path, self._file = section.url, _log_file(section, where, config)
+        self._log: ConditionsLog | None = None
+        self._size_bytes = -1
+        self.unreadable = False
+        self.overdue = END  # the key after which events count as late
+
+    def current(self) -> "ConditionsLog":
+        """The last state of the log that could be read. Raises RunError if there is none."""
         try:
-            if (size := section.url.stat().st_size) != self._size:
-                self._size = size
-                self._log = self._file.read(growing=known)
-                self._overdue, self._unreadable = _overdue(self._log.key), False
+            if (size := self._path.stat().st_size) != self._size_bytes:
+                self._size_bytes = size
+                self._log = self._file.read(growing=self._log is not None)
+                self.overdue, self.unreadable = _overdue(self._log.key), False
         except (ConfigError, OSError) as error:
-            if not known:
-                raise RunError(str(error)) from None
-            self._size, self._unreadable = self._size if section.url.exists() else -1, True
+            if self._log is None:
+                # The message of a ConfigError names the condition already.
+                named = isinstance(error, ConfigError)
+                raise (ComponentError if named else RunError)(str(error)) from None
+            self._size_bytes = self._size_bytes if self._path.exists() else -1
+            self.unreadable = True
         assert self._log
         return self._log
 
 
 def _overdue(keys: I64) -> int:
-    """When a log has been silent for twice as long as ever before."""
+    """The key at which a log has been silent for twice as long as ever before."""
     if len(keys) < 2:
         return END
     return min(int(keys[-1]) + 2 * int(np.diff(keys).view(np.uint64).max()), END)

@@ -21,20 +21,24 @@ from daqmill.spreadsheet.last_line import ends_half_written
 from daqmill.spreadsheet.text import read_text
 
 MAX_LOG_MIB = 64  # Every process that builds events holds the whole log.
-_TIME = re.compile(
+# The names of columns that hold times.
+_TIME_NAME = re.compile(
     r"((unix|epoch|utc|local|elapsed)_?)?(date|(date_?)?time(_?stamp)?|elapsed|epoch|utc)"
     r"(_([mμun]?s|sec|seconds|min|h|unix|epoch|local|(utc|gmt)[\d_]*))?"
 )
+# A day and a time of day may stand in two columns, which these patterns and names find.
 _CLOCK_ALONE = re.compile(r"\d\d?:\d\d.*")
-_CLOCKS = ("time", "hour", "clock", "time_of_day")
+_CLOCK_NAMES = ("time", "hour", "clock", "time_of_day")
 _DAY_ALONE = re.compile(r"\d{1,4}([-./ ])\w+\1\d\d(\d\d)?|\d{4}([-./])\d\d?\3\d")
 
 
 @dataclass(frozen=True)
 class ConditionsLog:
-    key: I64  # rising
+    """The readings of a log, in the order of their keys."""
+
+    key: I64
     columns: pa.Table  # float64, NaN where there is no reading; or text
-    half_written: bool  # whether a last line was left out for that reason
+    half_written: bool  # whether the last line was left out, because it was not yet whole
 
     def readings(self, rows: slice) -> dict[str, ak.Array]:
         columns = zip(self.columns.column_names, self.columns[rows].columns, strict=True)
@@ -42,7 +46,7 @@ class ConditionsLog:
 
 
 class LogFile:
-    """Reads a log again and again. Where it has only grown, only the new lines are parsed."""
+    """The file of a log, which is read repeatedly. If it has grown, only new lines are parsed."""
 
     def __init__(
         self, section: Condition, by: str, origin: datetime | None, where: str, live: bool = False
@@ -85,7 +89,7 @@ class LogFile:
             above = self._header.lines
             columns = self._rows("".join(text.split("\n", above)[above:]), above, first=True)
         if gone := set(self._columns.column_names) - set(columns.column_names):
-            raise ValueError(f"no longer has the column {min(gone)!r}")
+            raise ValueError(f"it no longer has the column {min(gone)!r}")
         self._columns = columns = columns.combine_chunks()
         key = self._keys.keys()
         if (key[1:] < key[:-1]).any():
@@ -100,7 +104,7 @@ class LogFile:
         if self._section.column or self._by == "number":
             name = column_name(self._section.column or self._by)
             return name if name in names else None
-        times = filter(_TIME.fullmatch, names)
+        times = filter(_TIME_NAME.fullmatch, names)
         return min(times, key=lambda n: (n != "time", "elapsed" in n, n == "date"), default=None)
 
     def _rows(self, text: str, lines_above: int, first: bool) -> pa.Table:
@@ -122,14 +126,14 @@ class LogFile:
 
 
 def _join_day_and_time(table: pa.Table, key: str) -> pa.Table:
-    """A day and a time of day that stand in two columns become the column `key`."""
+    """Join a day and a time of day that stand in two columns into the column `key`."""
     names = table.column_names
     if not len(table):
         return table.select([name for name in names if name == key or name != "date"])
     first = table[:1].to_pylist()[0]
     days = [name for name in names if name in ("date", "day")][:1]
     days = days or [name for name in names if _DAY_ALONE.fullmatch(first[name])]
-    clocks = [name for name in _CLOCKS if _CLOCK_ALONE.fullmatch(first.get(name, ""))]
+    clocks = [name for name in _CLOCK_NAMES if _CLOCK_ALONE.fullmatch(first.get(name, ""))]
     if _CLOCK_ALONE.fullmatch(first[key]) and len(days) == 1 and days != [key]:
         halves = [days[0], key]
     elif _DAY_ALONE.fullmatch(first[key]) and clocks:
@@ -141,11 +145,11 @@ def _join_day_and_time(table: pa.Table, key: str) -> pa.Table:
 
 
 def _check_distinct_keys(key: I64, columns: pa.Table, by: str) -> None:
-    """Of rows with one key the last holds. That is no way to read a log that is full of them."""
+    """Of rows with the same key, the last holds. Refuse a log in which that hides half of them."""
     repeated = np.flatnonzero(key[1:] == key[:-1])
     hidden = np.zeros(len(repeated), bool)
     for earlier, later in zip(columns.take(repeated), columns.take(repeated + 1), strict=True):
-        is_reading = pc.equal(earlier, earlier)  # NaN is none
+        is_reading = pc.equal(earlier, earlier)  # NaN is no reading.
         hidden |= np.asarray(pc.and_(is_reading, pc.not_equal(earlier, later)))
     count = np.count_nonzero(hidden)
     if count > 1 and 2 * count >= len(key):

@@ -19,30 +19,42 @@ from daqmill.spreadsheet.cells import Cells
 from daqmill.spreadsheet.columns import ColumnTypes
 from daqmill.units import exact_picoseconds, time_zone
 
-_DAYS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"]
-_DAYS += [
+# The spellings of a day that are tried, as formats of `strptime`.
+_DAY_FORMATS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"]
+_DAY_FORMATS += [
     f"{a}{mark}{b}{mark}{year}"
     for a, b in (("%d", "%m"), ("%m", "%d"))
     for mark in "/-"
     for year in ("%Y", "%y")
 ]
-_DAYS += ["%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"]
+_DAY_FORMATS += [
+    "%d-%b-%Y",
+    "%d-%b-%y",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%b %d, %Y",
+    "%B %d, %Y",
+    "%b %d %Y",
+]
 _ZONE = r"(?:UTC|GMT)?(?:[-+]\d\d?(?::?\d\d)?)|Z|UTC|GMT"
 _MOMENT = (
     r"(?i)^(?P<day>.*?)(?:[ T_,]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
     rf"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? *(?P<half>[AP]M)? *(?P<zone>{_ZONE})?)?$"
 )
+# The words for units in headings, with the symbols that daqmill uses for them.
 _UNITS = {"sec": "s", "second": "s", "msec": "ms", "millisecond": "ms", "minute": "min"}
 _UNITS |= {"min": "min", "hr": "h", "hour": "h", "unix": "s", "epoch": "s", "utc": "s"}
-_NO_ROW = "if that row is no reading, delete it or begin it with #"
+_NOT_A_READING = "if that row is no reading, delete it or begin it with #"
 _TOO_FAR = "is over 100 days from key 0; check `origin` and `tick`"
-_DAY_ZERO = date(1899, 12, 30)  # of spreadsheets
-# A float64 cannot hold a Unix time to the picosecond. The product of two of these fits in Arrow's.
-_EXACT = pa.decimal256(37, 15)
+# Spreadsheets count days from this one.
+_SPREADSHEET_DAY_ZERO = date(1899, 12, 30)
+# A float64 cannot hold a Unix time to the picosecond. This decimal can, and the product of two
+# such numbers still fits in Arrow's widest decimal.
+_EXACT_DECIMAL = pa.decimal256(37, 15)
 
 
 class KeyColumn:
-    """Collects the keys of one log. What its first rows prove holds for rows added later."""
+    """The keys of one log. The spelling that its first rows show holds for rows added later."""
 
     def __init__(
         self, section: Condition, by: str, run_origin: datetime | None, title: str, units: str
@@ -56,7 +68,7 @@ class KeyColumn:
         unit = (units.strip("-()[]") or "".join(words)).strip(" ()[]").lower()
         self._title, self._unit = title, "" if unit in ("time", "stamp", "timestamp") else unit
         zone = re.search(r"(?i)(UTC|GMT) ?([-+]\d\d?(:?\d\d)?)?", f"{title} {units}")
-        self._zone, self._days, self._dated = zone[0] if zone else "", _DAYS, False
+        self._zone, self._day_formats, self._dated = zone[0] if zone else "", _DAY_FORMATS, False
         # For each row, its key or microseconds from 1970, and whether those are in local time.
         self._values, self._local = np.empty(0, np.int64), np.empty(0, bool)
         self._lines = np.empty(0, np.int64)
@@ -76,7 +88,11 @@ class KeyColumn:
         self._lines = np.append(self._lines, cells.lines)
 
     def keys(self) -> I64:
-        """Those of all rows, since a later row can show which side of a clock change one is on."""
+        """The keys of all rows so far.
+
+        They are worked out anew, since a later row can show on which side of a clock change an
+        earlier one lies.
+        """
         if not self._dated:
             return self._values
         assert self._origin
@@ -92,7 +108,7 @@ class KeyColumn:
     def _numbers(self, cells: Cells, numbers: pa.ChunkedArray) -> I64:
         rough = np.asarray(numbers.cast(pa.float64()))
         if not (finite := np.isfinite(rough)).all():
-            raise cells.fault(finite.argmin(), f"is not a {self._by}; {_NO_ROW}")
+            raise cells.fault(finite.argmin(), f"is not a {self._by}; {_NOT_A_READING}")
         tick, zero = Fraction(1), 0
         if self._by == "time":
             if self._is_spreadsheet_date(rough[0]):
@@ -105,10 +121,12 @@ class KeyColumn:
                 zero = (self._origin - UNIX_ZERO) // MICROSECOND * 10**6
         if (far := abs(rough * float(tick) - float(zero)) >= END).any():
             raise cells.fault(far.argmax(), _TOO_FAR)
-        factor = pa.scalar(f"{Decimal(tick.numerator) / tick.denominator:.15f}").cast(_EXACT)
+        factor = pa.scalar(f"{Decimal(tick.numerator) / tick.denominator:.15f}").cast(
+            _EXACT_DECIMAL
+        )
         keys = []
         for chunk in numbers.chunks:
-            exact = pc.multiply(chunk.cast(_EXACT, safe=False), factor)
+            exact = pc.multiply(chunk.cast(_EXACT_DECIMAL, safe=False), factor)
             from_zero = pc.subtract(exact, pa.scalar(Decimal(zero)))
             keys.append(pc.round(from_zero).cast(pa.int64()))
         return np.concatenate(keys)
@@ -116,7 +134,7 @@ class KeyColumn:
     def _is_spreadsheet_date(self, number: float) -> bool:
         if "tick" in self._section.model_fields_set or self._unit:
             return False
-        if self._origin and abs(number - (self._origin.date() - _DAY_ZERO).days) < 100:
+        if self._origin and abs(number - (self._origin.date() - _SPREADSHEET_DAY_ZERO).days) < 100:
             return True
         return "date" in self._title.lower() and number < 10**5
 
@@ -132,7 +150,9 @@ class KeyColumn:
 
     def _dates(self, cells: Cells) -> tuple[I64, Bool]:
         """Microseconds from 1970, in UTC unless the row is marked as one in local time."""
-        clock, zones = self._formatted(cells) if self._section.date_format else self._found(cells)
+        clock, zones = (
+            self._formatted(cells) if self._section.date_format else self._recognised(cells)
+        )
         if not self._origin:
             raise ValueError(
                 "its times are dates, so set `origin` of a source to when its clock was zero, "
@@ -156,8 +176,8 @@ class KeyColumn:
             zones.append("UTC" if moment.tzinfo else "")
         return clock, pa.chunked_array([zones])
 
-    def _found(self, cells: Cells) -> tuple[I64, pa.ChunkedArray]:
-        """What the clock showed, in microseconds from 1970, and its zone."""
+    def _recognised(self, cells: Cells) -> tuple[I64, pa.ChunkedArray]:
+        """Read dates of any usual spelling: the clock's microseconds from 1970, and its zone."""
         days, within, zones = zip(*map(_split_date, cells.text.chunks), strict=True)
         clock = self._midnights(cells, pa.chunked_array(days)) + np.concatenate(within)
         return clock, pa.chunked_array(zones)
@@ -165,7 +185,7 @@ class KeyColumn:
     def _midnights(self, cells: Cells, day: pa.ChunkedArray) -> I64:
         texts, places = _distinct(day)
         readings: dict[str, list[int]] = {}
-        for spelling in self._days:
+        for spelling in self._day_formats:
             read = readings[spelling] = []
             with suppress(ValueError):
                 for text in texts:
@@ -176,13 +196,13 @@ class KeyColumn:
             fix = 'add a column "date"' if alone else "say how it is spelt in `date_format`"
             if re.fullmatch(r"\d{5}", texts[most]):
                 fix = "format a spreadsheet's count of days as a date"
-            fix = _NO_ROW if most else fix
+            fix = _NOT_A_READING if most else fix
             raise cells.fault((places == most).argmax(), f"is no date and time; {fix}")
         first, *others = fitting = [s for s, read in readings.items() if len(read) == most]
         if any(readings[other] != readings[first] for other in others):
             fix = 'set `date_format`, such as "%d/%m/%Y %H:%M:%S"'
             raise cells.fault(0, f"is a date whose day and month are ambiguous; {fix}")
-        self._days = fitting
+        self._day_formats = fitting
         return np.array(readings[first])[places]
 
 

@@ -17,7 +17,8 @@ MICROSECOND = timedelta(microseconds=1)
 UNIX_ZERO = datetime(1970, 1, 1, tzinfo=UTC)
 _WEEK_SECONDS = 7 * 86400  # No zone changes its clocks twice in a week.
 _REACH_WEEKS = 16  # Keys reach a little over 100 days from the origin.
-_JITTER = 60 * 10**6  # A step may differ from the usual one by this much, however small that is.
+# The time between two rows may differ from the usual one by a minute, however short that is.
+_JITTER_MICROSECONDS = 60 * 10**6
 
 
 def clock_reading(moment: datetime) -> int:
@@ -29,8 +30,11 @@ def utc_offset(moment: datetime) -> int:
 
 
 @dataclass(frozen=True, order=True)
-class _Change:
-    """Clocks skip the times from `start` to `end`, or show them twice if `shift` is negative."""
+class _ClockChange:
+    """A change of the clocks.
+
+    They skip the times from `start` to `end`, or show them twice if `shift` is negative.
+    """
 
     start: int
     end: int
@@ -46,7 +50,10 @@ class _Change:
 
 
 def to_utc(clock: I64, lines: I64, origin: datetime, zone: tzinfo | None) -> I64:
-    """Without a `zone`, times have the offset of `origin`, or are refused if they may not."""
+    """Convert the times of a log's `lines`. Raises ValueError for one that is ambiguous.
+
+    Without a `zone`, times have the offset of `origin`, and are refused if that may be wrong.
+    """
     if not len(clock):
         return clock
     if not zone:
@@ -76,7 +83,7 @@ def to_utc(clock: I64, lines: I64, origin: datetime, zone: tzinfo | None) -> I64
     return utc
 
 
-def _steps_back(change: _Change, clock: I64) -> Bool:
+def _steps_back(change: _ClockChange, clock: I64) -> Bool:
     """The rows in the repeated hour that go against the order of the log."""
     inside, steps = change.inside(clock), _direction(clock) * np.diff(clock, prepend=clock[0])
     hourly = np.count_nonzero(inside) == 2  # Such a log shows the same time twice in a row.
@@ -85,11 +92,11 @@ def _steps_back(change: _Change, clock: I64) -> Bool:
 
 
 def _direction(clock: I64) -> int:
-    """-1 for a log that has its newest row first."""
+    """1 for a log that has its oldest row first, and -1 for one that has its newest row first."""
     return -1 if np.sign(np.diff(clock)).sum() < 0 else 1
 
 
-def _second_pass(change: _Change, clock: I64) -> Bool | None:
+def _second_pass(change: _ClockChange, clock: I64) -> Bool | None:
     """For each row in the repeated hour, whether it is from after the change, if order tells."""
     rows = np.flatnonzero(change.inside(clock))
     back = _steps_back(change, clock)[rows]
@@ -99,7 +106,7 @@ def _second_pass(change: _Change, clock: I64) -> Bool | None:
     return second
 
 
-def _doubtful(change: _Change, clock: I64) -> Bool:
+def _doubtful(change: _ClockChange, clock: I64) -> Bool:
     """The rows that this change would move, unless the log shows that its clock ran steadily."""
     beyond, count = change.beyond(clock), np.count_nonzero(change.inside(clock))
     if not count:
@@ -115,7 +122,7 @@ def _doubtful(change: _Change, clock: I64) -> Bool:
     return beyond & (count >= 1.5 * usual)
 
 
-def _keeps_pace(change: _Change, clock: I64) -> bool:
+def _keeps_pace(change: _ClockChange, clock: I64) -> bool:
     """Whether rows pass the repeated hour at their usual step. A long step can hide the change."""
     times = np.unique(clock)
     steps, inside = np.diff(times), change.inside(times)
@@ -123,12 +130,12 @@ def _keeps_pace(change: _Change, clock: I64) -> bool:
     if near.all():
         return False
     usual = np.median(steps[~near])
-    return bool((abs(steps[near] - usual) <= max(usual / 10, _JITTER)).all())
+    return bool((abs(steps[near] - usual) <= max(usual / 10, _JITTER_MICROSECONDS)).all())
 
 
 @cache
-def _possible_changes(origin: datetime, offset: timedelta | None) -> list[_Change]:
-    """Those of all zones that keep summer time, and that have this offset at the origin."""
+def _possible_changes(origin: datetime, offset: timedelta | None) -> list[_ClockChange]:
+    """The changes of all zones that keep summer time and have this offset at the origin."""
     changes = set()
     for zone in map(ZoneInfo, available_timezones()):
         january, july = (zone.utcoffset(datetime(origin.year, month, 1)) for month in (1, 7))
@@ -138,7 +145,7 @@ def _possible_changes(origin: datetime, offset: timedelta | None) -> list[_Chang
     return sorted(changes)
 
 
-def _changes(zone: tzinfo, origin: datetime) -> list[_Change]:
+def _changes(zone: tzinfo, origin: datetime) -> list[_ClockChange]:
     def offset(second: int) -> int:
         return utc_offset(datetime.fromtimestamp(second, zone))
 
@@ -148,5 +155,5 @@ def _changes(zone: tzinfo, origin: datetime) -> list[_Change]:
         if (old := offset(seconds[0])) != (new := offset(seconds[-1])):
             at = seconds[bisect(seconds, False, key=lambda second: offset(second) == new)]
             start, end = sorted([at * 10**6 + old, at * 10**6 + new])
-            changes.append(_Change(start, end, new - old, at <= zero))
+            changes.append(_ClockChange(start, end, new - old, at <= zero))
     return changes

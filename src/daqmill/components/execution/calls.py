@@ -1,4 +1,4 @@
-"""Every style of component as one kind of call: a batch in, checked layouts out."""
+"""Turns every style of component into a function of a batch, and checks what that returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -6,29 +6,58 @@ from typing import Any, TypeAlias
 import awkward as ak
 import numpy as np
 
-from daqmill.components.execution import per_event, stepwise
+from daqmill.components.execution import stepwise
+from daqmill.components.execution.per_event.compiled_loop import CompiledLoop
+from daqmill.components.execution.per_event.python_loop import PythonLoop
+from daqmill.components.execution.per_event.results import result_type
 from daqmill.components.model.code import Code
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
 from daqmill.errors import RunError
 
-# Takes the number of events, the inputs that have a row an event, and the resources.
-Function: TypeAlias = Callable[[int, Mapping[str, Any], Mapping[str, Any]], Any]
+# Its arguments are the number of events, the inputs with a row for each event, and the resources.
+BatchFunction: TypeAlias = Callable[[int, Mapping[str, Any], Mapping[str, Any]], Any]
 
 
-def start(code: Code, outputs: Sequence[str]) -> Function:
+def start(code: Code, outputs: Sequence[str]) -> BatchFunction:
+    """Set a component up. `outputs` are the names that its code gives its results."""
     target, parameters = code.start()
-    if code.stepwise:
+    if code.is_stepwise:
         return lambda count, inputs, resources: stepwise.split(
             target, count, inputs, resources, parameters, outputs
         )
-    if code.declared.per_event or code.declared.compiled:
-        return per_event.adapt(code, target, parameters)
+    if code.is_for_one_event:
+        return _event_loop(code, target, parameters)
     return lambda count, inputs, resources: target(**inputs, **resources, **parameters)
 
 
+def _event_loop(
+    code: Code, target: Callable[..., Any], parameters: Mapping[str, Any]
+) -> BatchFunction:
+    loop = (CompiledLoop if code.declared.compiled else PythonLoop)(target, result_type(code, ""))
+
+    def function(count: int, inputs: Mapping[str, Any], resources: Mapping[str, Any]) -> Any:
+        made = loop(count, inputs, {**resources, **parameters})
+        if code.declared.kind == "unfolder":
+            made = _parts(made, next(iter(inputs.values())).layout)
+        return ak.Array(made)
+
+    return function
+
+
+def _parts(ranges: Layout, whole: Layout) -> Layout:
+    """For each (start, stop) that an unfolder yields, that part of the parent's list."""
+    offsets, pairs = arrays.lists(ranges)
+    starts, stops, items = arrays.spans(whole)
+    first, size = (np.repeat(of, np.diff(offsets)) for of in (starts, stops - starts))
+    start, stop = arrays.column(pairs, "start"), np.minimum(arrays.column(pairs, "stop"), size)
+    if ((start < 0) | (start > stop)).any():
+        raise IndexError("a child's (start, stop) lies outside its parent")
+    return arrays.listed(offsets, arrays.spanned(first + start, first + stop, items))
+
+
 def collections(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]:
-    """A result as a layout for each of `names`."""
+    """Unpack what a component returned for `count` events into a layout for each of `names`."""
     if len(names) == 1 and not (isinstance(result, Mapping) and list(result) == [*names]):
         result = {names[0]: result}
     elif isinstance(result, tuple) and len(result) == len(names):
@@ -36,35 +65,43 @@ def collections(result: Any, names: Sequence[str], count: int) -> dict[str, Layo
     elif isinstance(result, ak.Array):
         result = {name: result[name] for name in result.fields}
     if not isinstance(result, Mapping) or not result.keys() >= set(names):
-        raise RunError(f"must return a tuple or dict of {', '.join(names)}")
-    return {name: rows(result[name], count) for name in names}
+        raise RunError(f"it must return a tuple or dict of {', '.join(names)}")
+    return {name: _checked_rows(result[name], count) for name in names}
 
 
-def rows(result: Any, count: int) -> Layout:
-    """A wrong length would hold for some events by chance, so it fails the run, not an event."""
+def _checked_rows(result: Any, count: int) -> Layout:
+    """One result as a layout.
+
+    A wrong length fails the run and not an event, since it could be right by chance for some.
+    """
     if isinstance(result, Mapping):
-        return arrays.records(**{name: rows(field, count) for name, field in result.items()})
+        return arrays.records(
+            **{name: _checked_rows(field, count) for name, field in result.items()}
+        )
     if result is None:
-        raise RunError("returned nothing; is `return` missing?")
+        raise RunError("it returned nothing; is `return` missing?")
     if not isinstance(result, ak.Array | np.ndarray | list) or getattr(result, "ndim", 1) == 0:
         raise RunError(
-            f"must return an array with a row for each event, not {type(result).__name__}; "
+            f"it must return an array with a row for each event, not {type(result).__name__}; "
             "reduce with axis=1 or, if it is written for one event, declare per_event=True"
         )
     layout = result.layout if isinstance(result, ak.Array) else ak.to_layout(result)
     if layout.length != count and count:
-        raise RunError(f"returned {layout.length} rows for {count} events")
+        raise RunError(f"it returned {layout.length} rows for {count} events")
     return layout if count else layout[:0]
 
 
 def verdicts(result: Any, count: int) -> Layout:
-    layout = rows(result, count)
+    """What a trigger returned, as booleans. None counts as False."""
+    layout = _checked_rows(result, count)
     if layout.is_option:
         layout = ak.fill_none(layout, False, axis=0, highlevel=False)
-    layout = arrays.direct(layout)
+    layout = arrays.without_index(layout)
     if count and not (layout.is_numpy and layout.dtype == np.bool_ and layout.data.ndim == 1):
         fix = (
             "reduce lists with ak.any(..., axis=1)" if layout.is_list else "compare it with a limit"
         )
-        raise RunError(f"must return True or False for each event, not {layout.form.type}; {fix}")
+        raise RunError(
+            f"it must return True or False for each event, not {layout.form.type}; {fix}"
+        )
     return layout

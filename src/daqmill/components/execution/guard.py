@@ -1,32 +1,69 @@
-"""Calls into user code, so that an event that breaks it costs only that event."""
+"""Calls user code in pieces, so that an event that breaks it costs only that event."""
 
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from daqmill.errors import RunError, user_traceback
 
 T = TypeVar("T")
 
+# After this many failures in a row, the code is at fault and not the events, so the run fails.
 FAILURES_IN_A_ROW = 100
-_PIECES = 128
-_SECONDS_A_CALL = 0.5
-_FIRST_ROWS = 4
+# Each try after a death costs a new process, so such a call is split into many pieces at once.
+_PIECES_AFTER_A_DEATH = 128
+# A call should take about this long: its overhead is then negligible, and a hang shows soon.
+_CALL_SECONDS = 0.5
+# The first timed call is small, because nothing is known yet of how slow the code is.
+_FIRST_CALL_ROWS = 4
 
 # A component's name, and the start and stop of the rows of a call.
 Call = tuple[str, int, int]
 Watch = Callable[[Call | None, float | None], None]
 
 
+class ComponentError(RunError):
+    """A RunError whose message already names the component or condition that caused it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why user code failed on an event."""
+
+    detail: str  # the traceback, or how the process died
+    cause: str  # one short line that is the same for all events that fail in the same way
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        cause = type(error).__name__
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if not frame.f_globals.get("__name__", "").startswith("daqmill."):
+                cause += f", {Path(frame.f_code.co_filename).name}, line {line}"
+                break
+        return cls(user_traceback(error), cause)
+
+
+class RepeatedFailure(ComponentError):
+    """A component has failed on so many events in a row that the run cannot go on."""
+
+    def __init__(self, name: str, last: Failure) -> None:
+        super().__init__(f"{name} failed on {FAILURES_IN_A_ROW} events in a row:\n{last.detail}")
+        self.last = last
+
+
 def unwatched(_call: Call | None, _seconds: float | None) -> None:
-    pass
+    """The watch of a guard whose calls nobody times."""
 
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
+    """What came of running a component over some rows."""
+
     results: list[T]  # in order; together they cover the rows that did not fail
-    failures: dict[int, str]  # tracebacks, by row
+    failures: dict[int, Failure]  # by row
 
 
 @dataclass
@@ -40,8 +77,8 @@ class Guard:
 
     watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
-    calls: int = 0  # those that have ended
-    _rows_a_call: dict[str, int] = field(default_factory=dict)
+    calls: int = 0  # the number of calls that have ended
+    _rows_per_call: dict[str, int] = field(default_factory=dict)
 
     def run(
         self, name: str, rows: int, call: Callable[[int, int], T], timeout: float
@@ -49,22 +86,24 @@ class Guard:
         """Apply `call(start, stop)` to all of `range(rows)`; with no rows, once to none.
 
         `call` must treat each row on its own, and `name` must be unique within a stage. Raises
-        RunError if many rows in a row fail.
+        RepeatedFailure if many rows in a row fail.
         """
         outcome: Outcome[T] = Outcome([], {})
-        if name not in self._rows_a_call or not rows:
-            self._start(name, call, outcome if not rows else Outcome([], {}))
+        if name not in self._rows_per_call or not rows:
+            self._warm_up(name, call, outcome if not rows else Outcome([], {}))
         start = streak = 0
         while start < rows:
             # After a death the pieces must be the same in every process, for `deaths` to match.
-            step = rows if self.deaths else self._rows_a_call[name]
+            step = rows if self.deaths else self._rows_per_call[name]
             pending = [(start, min(start + step, rows))]
             start = pending[0][1]
             while pending:
                 first, stop = pending.pop()
-                failure = self.deaths.get((name, first, stop))
-                pieces = _PIECES if failure else 2
-                failure = failure or self._attempt((name, first, stop), call, timeout, outcome)
+                failure: Failure | None
+                if reason := self.deaths.get((name, first, stop)):
+                    failure, pieces = Failure(reason, reason.splitlines()[0]), _PIECES_AFTER_A_DEATH
+                else:
+                    failure, pieces = self._attempt((name, first, stop), call, timeout, outcome), 2
                 if failure is None:
                     streak = 0
                 elif stop - first > 1:
@@ -74,17 +113,17 @@ class Guard:
                     outcome.failures[first] = failure
                     streak += 1
                     if streak == FAILURES_IN_A_ROW:
-                        raise RunError(f"{name} failed on {streak} events in a row:\n{failure}")
+                        raise RepeatedFailure(name, failure)
         return outcome
 
-    def _start(self, name: str, call: Callable[[int, int], T], outcome: Outcome[T]) -> None:
+    def _warm_up(self, name: str, call: Callable[[int, int], T], outcome: Outcome[T]) -> None:
         """A call without rows is not timed: that is where code compiles or loads a model."""
         self._attempt((name, 0, 0), call, None, outcome)
-        self._rows_a_call.setdefault(name, _FIRST_ROWS)
+        self._rows_per_call.setdefault(name, _FIRST_CALL_ROWS)
 
     def _attempt(
         self, which: Call, call: Callable[[int, int], T], timeout: float | None, outcome: Outcome[T]
-    ) -> str | None:
+    ) -> Failure | None:
         name, first, stop = which
         self.watch(which, timeout)
         began = time.perf_counter()
@@ -93,13 +132,13 @@ class Guard:
         except RunError:
             raise
         except BaseException as error:
-            return user_traceback(error)
+            return Failure.of(error)
         finally:
             self.calls += 1
             self.watch(None, None)
         if timeout is not None:
-            seconds = min(_SECONDS_A_CALL, timeout / 10)
+            seconds = min(_CALL_SECONDS, timeout / 10)
             fit = int((stop - first) * seconds / (time.perf_counter() - began + 1e-6)) + 1
-            before = self._rows_a_call[name]
-            self._rows_a_call[name] = max(fit, before) if fit > stop - first else fit
+            before = self._rows_per_call[name]
+            self._rows_per_call[name] = max(fit, before) if fit > stop - first else fit
         return None

@@ -8,13 +8,17 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components.model.graph import TIMESLICE, Graph, Node
+from daqmill.components.execution.guard import ComponentError, Failure
+from daqmill.components.model.graph import Graph
+from daqmill.components.model.nodes import (
+    TIMESLICE,
+    Node,
+)
 from daqmill.data.arrays import Layout, records
 from daqmill.data.batch import Aside, Batch, Collection, Flag, Table
 from daqmill.data.counts import increase
 from daqmill.data.fragments import Fragments
 from daqmill.data.kernel import I64, Bool
-from daqmill.errors import RunError
 from daqmill.outputs.selection import selected
 
 
@@ -23,78 +27,90 @@ def layout_of(collection: Collection) -> Layout:
 
 
 class SliceState:
+    """The tables and counts of one slice, which the steps of a stage change.
+
+    A table holds the slice's own events, and around them the neighbours: events of the adjacent
+    slices that a component with a reach needs to see. Only own events are counted.
+    """
+
     def __init__(self, graph: Graph, batch: Batch) -> None:
         self.graph, self.batch = graph, batch
         self.tables = dict(batch.tables)
-        self.counts, self.sums, self.asides = batch.counts.copy(), dict(batch.sums), [*batch.asides]
-        self.gathered: dict[Any, Any] = {}  # inputs, for as long as no event leaves or is rejected
+        self.counts, self.asides = batch.counts.copy(), [*batch.asides]
+        self.histogram_entries = dict(batch.histogram_entries)
+        # Components share their inputs for as long as no event leaves or is rejected.
+        self.gathered_inputs: dict[Any, Layout] = {}
 
-    def own(self, level: str) -> slice:
-        """The rows that are no neighbours."""
+    def own_rows(self, level: str) -> slice:
+        """The rows of the slice's own events."""
         built = self.counts.built(level)
         return slice(*np.searchsorted(self.tables[level].entry, [0, built]).tolist())
 
     def selected(self, level: str, select: Any) -> Bool:
         return selected(self.tables[level], select, list(self.graph.config.triggers))
 
-    def below(self, level: str) -> list[str]:
+    def levels_below(self, level: str) -> list[str]:
         return [name for name in self.tables if level in self.graph.levels[name].ancestors]
 
-    def put(self, level: str, table: Table) -> None:
+    def set_table(self, level: str, table: Table) -> None:
         self.tables[level] = table
-        self.gathered.clear()
+        self.gathered_inputs.clear()
 
-    def add(self, level: str, collections: Mapping[str, Layout]) -> None:
+    def add_collections(self, level: str, collections: Mapping[str, Layout]) -> None:
         table = self.tables[level]
         made = {name: ak.Array(layout) for name, layout in collections.items()}
         self.tables[level] = replace(table, collections={**table.collections, **made})
 
     def count_flags(self, level: str) -> None:
-        flags = self.tables[level].flags[self.own(level)]
+        flags = self.tables[level].flags[self.own_rows(level)]
         for flag in Flag if flags.any() else ():
             if found := np.count_nonzero(flags & flag.value):
                 increase(self.counts.level(level).flags, str(flag.name).lower(), int(found))
 
+    def count_skipped(self, histogram: str, reason: str, events: int) -> None:
+        if events:
+            increase(self.counts.histogram(histogram).skipped, reason, int(events))
+
     def drop_neighbours(self) -> None:
         for name, table in self.tables.items():
-            own = self.own(name)
-            if own != slice(0, len(table)) and not self.graph.levels[name].intervals:
-                self.put(name, table[own])
+            own = self.own_rows(name)
+            if own != slice(0, len(table)) and not self.graph.levels[name].is_condition:
+                self.set_table(name, table[own])
 
     def drop_rejected(self, level: str) -> None:
         table = self.tables[level]
         if not table.accepted.all():
-            rejected = np.count_nonzero(~table.accepted[self.own(level)])
+            rejected = np.count_nonzero(~table.accepted[self.own_rows(level)])
             self.counts.level(level).rejected += int(rejected)
-            self._thin(level, table.accepted)
+            self._keep_rows(level, table.accepted)
 
-    def _thin(self, level: str, keep: Bool) -> None:
-        self.put(level, self.tables[level].where(keep))
+    def _keep_rows(self, level: str, keep: Bool) -> None:
+        self.set_table(level, self.tables[level].where(keep))
 
-    def fail(self, node: Node, failures: Mapping[int, str]) -> None:
+    def fail(self, node: Node, failures: Mapping[int, Failure]) -> None:
         """Set aside some rows of the node's level, each with its traceback, and their children."""
-        level, own = node.level, self.own(node.level)
-        if not self.graph.levels[level].counted:
-            raise RunError(f"{node.where} failed:\n{next(iter(failures.values()))}")
-        alike = defaultdict(list)
-        for row, trace in failures.items():
-            if own.start <= row < own.stop:  # a neighbour is reported by its own slice
-                alike[trace].append(row)
+        level, own = node.level, self.own_rows(node.level)
+        if not self.graph.levels[level].is_counted:
+            raise ComponentError(f"{node.where} failed:\n{next(iter(failures.values())).detail}")
+        rows_by_trace = defaultdict(list)
+        for row, failure in failures.items():
+            if own.start <= row < own.stop:  # A neighbour is reported by its own slice.
+                rows_by_trace[failure.detail].append(row)
         table = self.tables[level]
-        for trace, rows in alike.items():
+        for trace, rows in rows_by_trace.items():
             self.counts.component(node.name).failed += len(rows)
             self._set_aside(node, level, np.array(rows), trace)
             # A child of a timeslice may hold hits of the next one, which are saved nowhere else.
-            for name in self.below(level) if level == TIMESLICE else ():
+            for name in self.levels_below(level) if level == TIMESLICE else ():
                 mine = np.flatnonzero(np.isin(self.tables[name].parents[level], table.entry[rows]))
                 if len(mine) and self.graph.levels[name].ancestors == (level,):
                     self._set_aside(node, name, mine, f"Its {level} failed:\n{trace}")
         entries = table.entry[list(failures)]
-        for name in (*self.below(level), level):
+        for name in (*self.levels_below(level), level):
             rows_of = self.tables[name]
             failed = np.isin(rows_of.parents.get(level, rows_of.entry), entries)
-            self.counts.level(name).failed += int(np.count_nonzero(failed[self.own(name)]))
-            self.put(name, rows_of.where(~failed))
+            self.counts.level(name).failed += int(np.count_nonzero(failed[self.own_rows(name)]))
+            self.set_table(name, rows_of.where(~failed))
 
     def _set_aside(self, node: Node, level: str, rows: I64, detail: str) -> None:
         table = self.tables[level]
@@ -106,13 +122,13 @@ class SliceState:
         data = ak.Array(records(key=table.key[rows], **raw))
         self.asides.append(Aside("failed", node.name, detail, data))
 
-    def close(self) -> None:
-        """Count the events that are left, and keep those that some sink selects."""
+    def finish(self) -> None:
+        """After the last stage, count the events, and keep those that a sink selects."""
         config = self.graph.config
         sinks: list[Any] = [*config.outputs.values(), *config.processors.values()]
         for name, table in list(self.tables.items()):
-            own = self.own(name)
-            if self.graph.levels[name].counted:
+            own = self.own_rows(name)
+            if self.graph.levels[name].is_counted:
                 accepted = np.count_nonzero(table.accepted[own])
                 self.counts.level(name).accepted += int(accepted)
                 self.counts.level(name).rejected += int(own.stop - own.start - accepted)
@@ -121,23 +137,27 @@ class SliceState:
                 del self.tables[name]
                 continue
             if own != slice(0, len(table)):
-                self.put(name, table[own])
-            self._thin(name, np.logical_or.reduce([self.selected(name, s) for s in selects]))
+                self.set_table(name, table[own])
+            self._keep_rows(name, np.logical_or.reduce([self.selected(name, s) for s in selects]))
 
-    def keep(self, keeps: set[tuple[str, str]], last: bool) -> None:
-        """Drop all other collections, but for those in internal use."""
+    def drop_other_collections(self, kept: set[tuple[str, str]], is_last: bool) -> None:
+        """Drop the collections that are neither `kept` nor still in internal use."""
         for level, table in self.tables.items():
             collections = {
                 name: collection
                 for name, collection in table.collections.items()
-                if (level, name) in keeps
+                if (level, name) in kept
                 or name.startswith("processors/")
-                or ("/" in name and not last)
+                or ("/" in name and not is_last)
             }
             self.tables[level] = replace(table, collections=collections)
 
-    def done(self) -> Batch:
+    def to_batch(self) -> Batch:
         asides = tuple(self.asides)
         return replace(
-            self.batch, tables=self.tables, counts=self.counts, sums=self.sums, asides=asides
+            self.batch,
+            tables=self.tables,
+            counts=self.counts,
+            histogram_entries=self.histogram_entries,
+            asides=asides,
         )

@@ -5,7 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from daqmill.components.execution.slice_state import SliceState, layout_of
-from daqmill.components.model.graph import SPECIAL, Graph, Input, Node
+from daqmill.components.model.graph import Graph
+from daqmill.components.model.nodes import (
+    BUILT_IN_INPUTS,
+    Input,
+    Relation,
+    UnfolderNode,
+)
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
 from daqmill.data.kernel import F64, I64, Bool, Out, kernel
@@ -14,43 +20,50 @@ from daqmill.data.kernel import F64, I64, Bool, Out, kernel
 _NEAR_HITS = 32
 
 
-def count(work: SliceState, node: Node) -> None:
-    """The children are in the table, with those of neighbours that can hold the slice's hits."""
-    assert node.code
-    names = list(work.graph.config.sources)
+def count(state: SliceState, node: UnfolderNode) -> None:
+    """Add an unfolder's unclaimed hits to the counts.
+
+    Its children must be in their table, with those of neighbours that can hold the slice's hits.
+    """
+    names = list(state.graph.config.sources)
     left_out = np.zeros(len(names), np.int64)
     if not node.code.declared.exhaustive:
-        for (name, outputs), sources in _judged_by(work.graph, node).items():
-            left_out[sources] += _left_out(work, node, name, outputs)[sources]
-    if node.builds_events and not work.graph.config.gives_whole_events:
-        given = set().union(*(_sources_of(work.graph, wanted) for wanted in node.inputs.values()))
+        for (name, outputs), sources in _where_to_count(state.graph, node).items():
+            left_out[sources] += _left_out(state, node, name, outputs)[sources]
+    if node.builds_events and not state.graph.config.gives_whole_events:
+        given = set().union(*(_sources_of(state.graph, wanted) for wanted in node.inputs.values()))
         for source, name in enumerate(names):
             if source not in given:
-                left_out[source] = work.counts.source(name).built
+                left_out[source] = state.counts.source(name).built
             if left_out[source]:
-                work.counts.source(name).built -= int(left_out[source])
-                work.counts.source(name).unclaimed += int(left_out[source])
-    work.counts.level(node.child).unclaimed = int(left_out.sum())
+                state.counts.source(name).built -= int(left_out[source])
+                state.counts.source(name).unclaimed += int(left_out[source])
+    state.counts.level(node.child).unclaimed = int(left_out.sum())
 
 
 def _sources_of(graph: Graph, wanted: Input) -> set[int]:
-    """Those whose rows can have gone into an input."""
-    if wanted.relation == "resource" or wanted.name in SPECIAL:
+    """The indices of the sources whose rows can have gone into an input."""
+    if wanted.relation is Relation.RESOURCE or wanted.name in BUILT_IN_INPUTS:
         return set()
     maker = graph.maker(wanted)
     if maker is None:
         collections = [source.collection_name for source in graph.config.sources.values()]
         found = {at for at, name in enumerate(collections) if name == wanted.name}
-        found = found or set(range(len(collections)))  # a replay does not say
+        found = found or set(range(len(collections)))  # A replay does not say which.
     else:
-        passed_on = maker.kind == "unfolder" and wanted.name in maker.inputs
+        passed_on = isinstance(maker, UnfolderNode) and wanted.name in maker.inputs
         origins = [maker.inputs[wanted.name]] if passed_on else maker.inputs.values()
         found = set().union(*(_sources_of(graph, origin) for origin in origins))
     return found if wanted.source is None else found & {wanted.source}
 
 
-def _judged_by(graph: Graph, node: Node) -> dict[tuple[str, tuple[str, ...]], list[int]]:
-    """By a collection of the parents, and the outputs that can hold its hits: some sources.
+def _where_to_count(
+    graph: Graph, node: UnfolderNode
+) -> dict[tuple[str, tuple[str, ...]], list[int]]:
+    """Say where to look for the hits of each source.
+
+    A key of the result is a collection of the parents, with the outputs that can hold its hits.
+    Its value lists the sources that are counted there.
 
     A source may be in several inputs, and must count once. It counts in an input that children get
     under the same name, or else in another; and in its own collection before one made from it.
@@ -62,33 +75,36 @@ def _judged_by(graph: Graph, node: Node) -> dict[tuple[str, tuple[str, ...]], li
             which = wanted.name, (argument,) if split else tuple(node.outputs)
             raw = wanted.name in graph.levels[node.level].raw
             ranks.setdefault(source, {})[which] = not split, not raw
-    judged: dict[tuple[str, tuple[str, ...]], list[int]] = {}
+    places: dict[tuple[str, tuple[str, ...]], list[int]] = {}
     for source, candidates in ranks.items():
         best = min(candidates.values())
         for which in {w[0]: w for w, rank in candidates.items() if rank == best}.values():
-            judged.setdefault(which, []).append(source)
-    return judged
+            places.setdefault(which, []).append(source)
+    return places
 
 
-def _left_out(work: SliceState, node: Node, name: str, outputs: Iterable[str]) -> I64:
+def _left_out(state: SliceState, node: UnfolderNode, name: str, outputs: Iterable[str]) -> I64:
     """By source, the slice's own hits of one collection that are in none of `outputs`."""
-    sources = len(work.graph.config.sources)
+    sources = len(state.graph.config.sources)
     counts = np.zeros(sources, np.int64)
-    collection = layout_of(work.tables[node.level].collections[name])
-    children = work.tables[node.child]
+    collection = layout_of(state.tables[node.level].collections[name])
+    children = state.tables[node.child]
     made = [layout_of(children.collections[output]) for output in outputs if len(children)]
     held = [layout for layout in made if {"time", "source"} <= set(layout.fields)]
     if not (arrays.is_timed(collection) and "source" in collection.fields) or (made and not held):
-        return counts  # nothing tells one hit from another
+        return counts  # Nothing tells one hit from another.
     starts, stops, hits = arrays.spans(collection)
-    own, left = work.own(node.level), np.zeros(hits.length, np.bool_)
-    _set(left, np.ascontiguousarray(starts[own]), np.ascontiguousarray(stops[own]), True)
+    own, left = state.own_rows(node.level), np.zeros(hits.length, np.bool_)
+    _mark_ranges(left, np.ascontiguousarray(starts[own]), np.ascontiguousarray(stops[own]), True)
     for layout in held:
         if not _claim_by_place(left, hits, layout):
             offsets, items = _items(layout)
             unknown = _claim_by_value(left, hits, items)
             # An item whose time was changed stands for some hit of its source.
-            mine = offsets[work.own(node.child).start], offsets[work.own(node.child).stop]
+            mine = (
+                offsets[state.own_rows(node.child).start],
+                offsets[state.own_rows(node.child).stop],
+            )
             unknown = unknown[slice(*np.searchsorted(unknown, mine))]
             counts -= _by_source(arrays.column(items, "source")[unknown], sources)
     counts += _by_source(arrays.column(hits, "source")[left], sources)
@@ -102,24 +118,24 @@ def _by_source(source: I64, sources: int) -> I64:
 
 def _items(children: Layout) -> tuple[I64, Layout]:
     """The records of all children, however deep they lie, and where those of each child begin."""
-    offsets, items = np.arange(children.length + 1), arrays.direct(children)
+    offsets, items = np.arange(children.length + 1), arrays.without_index(children)
     while items.purelist_depth > 1:
         inner, items = arrays.flat(items)
         offsets = inner[offsets]
     if items.is_option:
         offsets = np.append(0, np.cumsum(items.mask_as_bool(True)))[offsets]
-        items = arrays.direct(items.project())
+        items = arrays.without_index(items.project())
     return offsets, items
 
 
 @kernel
-def _set(marks: Out[Bool], starts: I64, stops: I64, value: bool) -> None:
+def _mark_ranges(marks: Out[Bool], starts: I64, stops: I64, value: bool) -> None:
     for i in range(len(starts)):
         marks[starts[i] : stops[i]] = value
 
 
 def _claim_by_place(left: Bool, hits: Layout, children: Layout) -> bool:
-    """The quick way, for children that refer to their parents' hits. Says whether they do."""
+    """Claim hits quickly if the children share their parents' memory. Returns whether they do."""
     if children.purelist_depth != 2:
         return False
     starts, stops, items = arrays.spans(children)
@@ -128,7 +144,7 @@ def _claim_by_place(left: Bool, hits: Layout, children: Layout) -> bool:
     theirs, ours = arrays.column(items, "time"), arrays.column(hits, "time")
     if (theirs.ctypes.data, theirs.strides) != (ours.ctypes.data, ours.strides):
         return False
-    _set(left, np.ascontiguousarray(starts), np.ascontiguousarray(stops), False)
+    _mark_ranges(left, np.ascontiguousarray(starts), np.ascontiguousarray(stops), False)
     return True
 
 
@@ -145,13 +161,20 @@ def _claim_by_value(left: Bool, hits: Layout, items: Layout) -> I64:
     order = np.argsort(time, kind="stable") if (time[1:] < time[:-1]).any() else slice(None)
     others = sorted((ours.keys() & theirs.keys()) - {"time", "source"})
     sorted_left, found = left[order], np.zeros(items.length, np.bool_)
-    _match(*_marks(ours, others, order), *_marks(theirs, others, slice(None)), sorted_left, found)
+    _match(
+        *_signatures(ours, others, order),
+        *_signatures(theirs, others, slice(None)),
+        sorted_left,
+        found,
+    )
     left[order] = sorted_left
     return np.flatnonzero(~found)
 
 
 def _numeric(records: Layout) -> dict[str, I64]:
-    fields = {name: arrays.certain(arrays.direct(records[name])) for name in records.fields}
+    fields = {
+        name: arrays.without_option(arrays.without_index(records[name])) for name in records.fields
+    }
     return {
         name: field.data
         for name, field in fields.items()
@@ -159,11 +182,13 @@ def _numeric(records: Layout) -> dict[str, I64]:
     }
 
 
-def _marks(fields: dict[str, I64], others: list[str], rows: slice | I64) -> tuple[I64, I64, F64]:
+def _signatures(
+    fields: dict[str, I64], others: list[str], rows: slice | I64
+) -> tuple[I64, I64, F64]:
     """The time, the source, and a digest of the `others` that does not depend on their types."""
     digest = np.zeros(len(fields["time"]))
     for name in others:
-        digest *= np.pi  # irrational, so that no two small integers cancel
+        digest *= np.pi  # It is irrational, so no two small integers cancel.
         digest += fields[name]
     time, source = (np.ascontiguousarray(fields[n][rows], np.int64) for n in ("time", "source"))
     return time, source, digest[rows]
@@ -180,7 +205,10 @@ def _match(
     left: Out[Bool],
     found: Out[Bool],
 ) -> None:
-    """`time` is in order. Items mostly are, so each search begins after the last match."""
+    """Find each item among the hits, clear `left` of those hits, and set `found` of the item.
+
+    `time` is in order. Items mostly are too, so each search begins after the last match.
+    """
     at = 0
     for item in range(len(item_time)):
         wanted, limit = item_time[item], min(at + _NEAR_HITS, len(time))

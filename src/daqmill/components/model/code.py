@@ -1,4 +1,4 @@
-"""Finds what a `use` key names, and checks its parameters against its annotations."""
+"""Finds the code that a `use` key names, and checks its parameters against its annotations."""
 
 import inspect
 import threading
@@ -18,12 +18,15 @@ from daqmill.config.load import describe
 from daqmill.errors import ConfigError, one_line, suggest
 from daqmill.section import absolute
 
-_IMPORTING = threading.RLock()
-_STEPWISE = ["parent", "child", "index"]
+# Services that share a process start on several threads, and must run a file only once.
+_IMPORT_LOCK = threading.RLock()
+_STEPWISE_ARGUMENTS = ["parent", "child", "index"]
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of a component, after it has been checked."""
+
     value: Any  # as the code gets it
     shown: Any  # as a configuration spells it
     default: Any  # inspect.Parameter.empty if there is none
@@ -36,16 +39,20 @@ class Code:
     target: Any
     declared: Declaration
     arguments: Mapping[str, Any]  # its inputs, each with its default or inspect.Parameter.empty
-    variadic: bool  # whether it takes any further inputs, as `**collections`
+    takes_any_inputs: bool  # whether it takes further inputs, as `**collections`
     parameters: Mapping[str, Parameter]
 
     @property
-    def stepwise(self) -> bool:
-        """Whether it is `unfold(parent, child, index)`."""
-        return self.declared.kind == "unfolder" and list(self.arguments) == _STEPWISE
+    def is_stepwise(self) -> bool:
+        """Whether it is an `unfold(parent, child, index)`, which makes one child in each call."""
+        return self.declared.kind == "unfolder" and list(self.arguments) == _STEPWISE_ARGUMENTS
 
     @property
-    def foreign(self) -> bool:
+    def is_for_one_event(self) -> bool:
+        return self.declared.per_event or self.declared.compiled
+
+    @property
+    def is_user_code(self) -> bool:
         """Whether it is not daqmill's own."""
         return not self.target.__module__.startswith("daqmill.")
 
@@ -60,7 +67,7 @@ class Code:
         return {name: parameter.value for name, parameter in self.parameters.items()}
 
     def start(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """What to call with the inputs, and the keywords to add. A class is constructed here."""
+        """Return what to call with the inputs, and the keywords to add. This constructs a class."""
         if not inspect.isclass(self.target):
             return self.target, self.values
         return getattr(self.target(**self.values), _method(self.declared.kind)), {}
@@ -82,7 +89,7 @@ def find(use: str, directory: Path, where: str) -> Any:
     if home.endswith(".py") and not path.is_file():
         raise ConfigError(f"{where}.use: there is no file {path}")
     try:
-        with _IMPORTING:
+        with _IMPORT_LOCK:
             module = run_file(path) if home.endswith(".py") else import_module(home)
     except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -135,8 +142,8 @@ def bind(
         if key not in names:
             raise ConfigError(f"{where}: unknown key {key!r}; {suggest(key, [*names, *own_keys])}")
     parameters = {p.name: _parameter(p, values, directory, f"{where}.{p.name}") for p in settable}
-    variadic = any(p.kind == p.VAR_KEYWORD for p in called)
-    return Code(target, declared, arguments, variadic, parameters)
+    takes_any_inputs = any(p.kind == p.VAR_KEYWORD for p in called)
+    return Code(target, declared, arguments, takes_any_inputs, parameters)
 
 
 def _signature(target: Any, where: str) -> list[inspect.Parameter]:
@@ -153,14 +160,16 @@ def _parameter(
     if declared.name not in given:
         if default is declared.empty:
             raise ConfigError(f"{key}: is missing")
-        if not isinstance(default, str):  # a default such as "100 ns" is read like any value
-            return Parameter(_located(default, directory), default, default)
+        if not isinstance(default, str):  # A default such as "100 ns" is read like any value.
+            return Parameter(_with_absolute_paths(default, directory), default, default)
     if hint is declared.empty:
         hint = {bool: bool, int: int | float, float: float, str: str}.get(type(default), Any)
     value = given.get(declared.name, default)
     try:
         return Parameter(
-            _located(TypeAdapter(hint).validate_python(value), directory), value, default
+            _with_absolute_paths(TypeAdapter(hint).validate_python(value), directory),
+            value,
+            default,
         )
     except ValidationError as error:
         raise ConfigError(describe(error, key)) from None
@@ -168,10 +177,10 @@ def _parameter(
         raise ConfigError(f"{key}: a configuration cannot hold a {hint}") from None
 
 
-def _located(value: Any, directory: Path) -> Any:
-    """With every path in it starting from `folder`."""
+def _with_absolute_paths(value: Any, directory: Path) -> Any:
+    """The value, with every relative path in it starting from `directory`."""
     if type(value) in (list, tuple):
-        return type(value)(_located(item, directory) for item in value)
+        return type(value)(_with_absolute_paths(item, directory) for item in value)
     if type(value) is dict:
-        return {key: _located(item, directory) for key, item in value.items()}
+        return {key: _with_absolute_paths(item, directory) for key, item in value.items()}
     return absolute(value, directory) if isinstance(value, Path) else value

@@ -18,20 +18,24 @@ class Next(Enum):
 
 @dataclass(frozen=True)
 class Declaration:
-    kind: str
-    per_event: bool = False  # written for one event, rather than for a batch
-    compiled: bool = False  # written for one event, and compiled by Numba
-    inputs: Sequence[str] | None = None  # of `unfold(parent, child, index)`
+    """What a decorator says about a component."""
+
+    kind: str  # "factory", "trigger", "unfolder", "folder" or "processor", for example
+    per_event: bool = False  # it is written for one event, rather than for a batch
+    compiled: bool = False  # it is written for one event, and Numba compiles it
+    inputs: Sequence[str] | None = None  # the inputs of an `unfold(parent, child, index)`
     outputs: Sequence[str] | None = None
-    reach: str | int | Callable[..., int] | None = None  # a function gets the parameters
+    reach: str | int | Callable[..., int] | None = None  # a function is given the parameters
     fields: Sequence[str] = ()  # the parameters that name a field of its first input
     spans: str | None = None  # the parameter that says how far apart hits may belong together
-    native: bool = False  # takes unsigned and strided fields as they are
-    fallible: bool = True  # may fail on an event, whose raw data must then be at hand
-    exhaustive: bool = False  # an unfolder that puts every item of its inputs into a child
+    native: bool = False  # it takes unsigned and strided fields as they are, without a copy
+    fallible: bool = True  # it may fail on an event, whose raw data must then be at hand
+    exhaustive: bool = False  # it is an unfolder that puts every item of its inputs into a child
 
 
 class Options(TypedDict, total=False):
+    """The keywords of a decorator. `Declaration` explains them."""
+
     per_event: bool
     compiled: bool
     inputs: Sequence[str]
@@ -46,6 +50,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Decorator:
+    """A decorator for one kind of component, which can be used with or without options."""
+
     kind: str
 
     @overload

@@ -1,104 +1,72 @@
-"""What a configuration compiles into: levels, and nodes that read and make their collections."""
+"""The graph of a run: its levels, and the nodes that read and make their collections."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 from daqmill.components.model.code import Code
+from daqmill.components.model.nodes import ComponentNode, ConditionNode, DecisionNode, Input, Node
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 
-TIMESLICE = "timeslice"
-RUN = "run"
-# Inputs that every level has.
-SPECIAL = ("keys", "missing", "random")
-# Collections for internal use have a slash in their name, which no user's can.
-IDENTITY = "/identity"
-UNTIL = "/until"
+N = TypeVar("N", bound=Node)
+
+# Collections for internal use have a slash in their name, which no user's collection can have.
+IDENTITY = "/identity"  # a hash that tells each event from the others of its level
+UNTIL = "/until"  # the key at which each interval of a condition ends
 
 
-def link(parent: str) -> str:
-    """The collection in which a joining unfolder leaves the key of each child's parent."""
-    return f"{parent}/joined"
+def join_column(condition: str) -> str:
+    """The internal collection in which a join leaves the key of each event's parent."""
+    return f"{condition}/joined"
 
 
-@dataclass(frozen=True)
-class Input:
-    # "own", "siblings", "parent", "children" or "resource"; or "parents", for what the timeslices
-    # hold within the reach of an event
-    relation: str
-    level: str
-    name: str  # a collection, a resource or one of SPECIAL
-    source: int | None = None  # only the items of this source
-
-
-@dataclass(eq=False)
-class Node:
-    """A step in the work on a slice: a component, a condition, a histogram or a decision."""
-
-    kind: str
-    name: str
-    where: str  # its key in the configuration
-    level: str  # whose events it is called on
-    section: Any = None
-    code: Code | None = None
-    child: str = ""  # the level that it unfolds into, or folds
-    reach: int = 0
-    inputs: dict[str, Input] = field(default_factory=dict)
-    outputs: dict[str, str] = field(default_factory=dict)  # from the code's names to the level's
-    needs: list["Node"] = field(default_factory=list)
-    # Set when it is scheduled:
-    sees_rejected: bool = False
-    margin: int = 0  # how far beyond the slice later nodes need its results
-    frees: tuple[str, ...] = ()  # levels whose rejected events nothing needs after it
-    after_decision: bool = False  # its level's triggers have all run before it
-    builds_events: bool = False  # an unfolder on the way from the sources to the events
-    serves_plots: tuple[str, ...] = ()  # the histograms that need it, if a run's data do not
-
-    @property
-    def moves_hits(self) -> bool:
-        """Whether it can give a timeslice the hits of another."""
-        sees_others = any(wanted.relation == "siblings" for wanted in self.inputs.values())
-        return self.kind == "factory" and self.level == TIMESLICE and sees_others
-
-    @property
-    def shares_hits(self) -> bool:
-        """Whether only its children in other timeslices can tell which hits it leaves out."""
-        exhaustive = self.code and self.code.declared.exhaustive
-        return self.kind == "unfolder" and self.reach > 0 and not exhaustive
+def of_type(node_type: type[N], nodes: Iterable[Node]) -> list[N]:
+    return [node for node in nodes if isinstance(node, node_type)]
 
 
 @dataclass
 class Level:
+    """A kind of event, such as timeslice, event or subevent, and where its collections are made."""
+
     name: str
-    maker: Node | None = None  # None for the level that the ATP builds
-    ancestors: tuple[str, ...] = ()  # by unfolding, the nearest first
+    maker: Node | None = None  # an unfolder or a condition; None for the level that the ATP builds
+    ancestors: tuple[str, ...] = ()  # the levels that it is unfolded from, the nearest first
     raw: list[str] = field(default_factory=list)  # the collections that it starts with
-    makers: dict[str, Node | None] = field(default_factory=dict)  # by collection
-    decision: Node | None = None  # combines its triggers
+    makers: dict[str, Node | None] = field(default_factory=dict)  # by collection; None for sources
+    decision: DecisionNode | None = None  # None if it has no triggers
 
     @property
-    def intervals(self) -> bool:
+    def is_condition(self) -> bool:
         """Whether its rows are intervals of keys, which may span slices."""
-        return self.maker is not None and self.maker.kind == "condition"
+        return isinstance(self.maker, ConditionNode)
 
     @property
-    def counted(self) -> bool:
-        """Whether each row belongs to one slice."""
-        section = self.maker.section if self.maker and self.intervals else None
-        return not self.intervals or bool(section and section.every is None)
+    def is_counted(self) -> bool:
+        """Whether each row belongs to one slice. That of `run` and those of a grid do not."""
+        if not isinstance(self.maker, ConditionNode):
+            return True
+        return self.maker.section is not None and self.maker.section.every is None
 
 
 @dataclass
 class Graph:
+    """All levels and nodes of a configuration, whether or not a run needs them."""
+
     config: Config
-    levels: dict[str, Level]
-    nodes: list[Node]
-    resources: dict[str, Code]
-    written: dict[str, list[str]]  # by output: its collections
-    idle: list[Node]  # those of levels that this input does not have
+    levels: dict[str, Level] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    resources: dict[str, Code] = field(default_factory=dict)
+    written: dict[str, list[str]] = field(default_factory=dict)  # the collections, by output
+    # The components of levels that this input does not have, such as timeslices in a replay.
+    idle: list[ComponentNode] = field(default_factory=list)
+
+    @property
+    def components(self) -> list[ComponentNode]:
+        return of_type(ComponentNode, self.nodes)
 
     def level(self, name: str, key: str) -> Level:
-        """The level that `key`, in the configuration, names."""
+        """The level that the configuration names at `key`. Raises ConfigError."""
         if name not in self.levels:
             fix = suggest(name, self.levels)
             if name == "event":
@@ -106,12 +74,13 @@ class Graph:
             raise ConfigError(f"{key}: there is no level {name!r}; {fix}")
         return self.levels[name]
 
-    def split(self, quantity: str) -> tuple[str, list[str]]:
-        """A histogram's "timeslice.totals.events" as an input, and the fields within it."""
+    def split_quantity(self, quantity: str) -> tuple[str, list[str]]:
+        """Split a histogram's "timeslice.totals.events" into an input and the fields within it."""
         path = quantity.split(".")
         at = 2 if path[0] in self.levels else 1
         return ".".join(path[:at]), path[at:]
 
     def maker(self, wanted: Input) -> Node | None:
+        """The node that makes an input. None means that it is a resource, or that the ATP does."""
         level = self.levels.get(wanted.level)
         return level.makers.get(wanted.name, level.maker) if level else None

@@ -11,12 +11,13 @@ import xxhash
 from daqmill.data import arrays
 from daqmill.data.kernel import U64
 
-# The constants of SplitMix64.
+# These are the constants of the generator SplitMix64.
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
-def mixed(bits: Any) -> U64:
+def mix_bits(bits: Any) -> U64:
+    """One step of SplitMix64, for one number or for an array of them."""
     bits = bits + _STEP
     bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
     bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
@@ -25,24 +26,29 @@ def mixed(bits: Any) -> U64:
 
 
 def seeds(identity: U64, name: str) -> U64:
-    return mixed(identity ^ np.uint64(xxhash.xxh3_64_intdigest(name.encode())))
+    """A seed for each event, from its identity and the name of a component."""
+    return mix_bits(identity ^ np.uint64(xxhash.xxh3_64_intdigest(name.encode())))
 
 
 class Random:
-    """For a batch. A draw gives a number an event or, given `like`, one for each of its items."""
+    """The input `random` of a batch.
+
+    A draw gives one number for each event or, given `like`, one for each of its items.
+    """
 
     def __init__(self, seeds: U64) -> None:
         self.seeds = seeds
 
     def _unit(self, like: ak.Array | None) -> Any:
-        bits = mixed(self.seeds)
+        """Uniform numbers from 0 up to 1, from the 53 bits that a float holds."""
+        bits = mix_bits(self.seeds)
         self.seeds = self.seeds + _STEP
         if like is None:
             return (bits >> np.uint64(11)) * 2.0**-53
         offsets = arrays.lists(like.layout)[0]
         offsets, counts = offsets - offsets[0], np.diff(offsets)
         places = (np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)).astype(np.uint64)
-        bits = mixed(np.repeat(bits, counts) + places * _STEP)
+        bits = mix_bits(np.repeat(bits, counts) + places * _STEP)
         return ak.Array(arrays.listed(offsets, (bits >> np.uint64(11)) * 2.0**-53))
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, *, like: ak.Array | None = None) -> Any:
@@ -56,7 +62,7 @@ class Random:
 @cache
 def event_random() -> Any:
     """The class of `random` for one event, in Python and in Numba. It draws what Random does."""
-    mix = numba.njit(mixed)
+    mix = numba.njit(mix_bits)
 
     class EventRandom:
         def __init__(self) -> None:

@@ -12,7 +12,7 @@ _loaded: dict[Path, dict[str, tuple[Path, bytes | None]]] = {}
 
 
 def run_file(path: Path) -> ModuleType:
-    """Once, and again whenever it or any other module from its directory has changed."""
+    """The module of a file. It is run again if any module from its directory has changed."""
     loaded = _loaded.setdefault(path.parent, {})
     if any(_text(file) != text for file, text in loaded.values()):
         for name in {*loaded, *imported_from(path.parent)}:
@@ -36,7 +36,7 @@ def run_file(path: Path) -> ModuleType:
 
 
 def imported_from(directory: Path) -> dict[str, Path]:
-    """The files of the modules that were found because `folder` is on the search path."""
+    """The files of the modules that were found because `directory` is on the search path."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")

@@ -1,21 +1,28 @@
-"""Before a run: whether the sources have the fields that histograms and parameters name."""
+"""Checks before a run that the sources have the fields that histograms and parameters name."""
 
-from daqmill.components.histograms import UNPAIRED, of_two_sources, sources_in
-from daqmill.components.model.graph import Graph, Input, Node
+from daqmill.components.histograms.filling import UNPAIRED, of_two_sources, sources_in
+from daqmill.components.model.graph import Graph
+from daqmill.components.model.nodes import (
+    ComponentNode,
+    HistogramNode,
+    Input,
+    Relation,
+    UnfolderNode,
+)
 from daqmill.errors import ConfigError, suggest
 from daqmill.rows import Rows
 
 
 def check_fields(graph: Graph) -> None:
-    """Looks at the sources' files. What user code makes is known only once it runs."""
+    """This looks at the sources' files. What user code makes is known only once it runs."""
     for node in graph.nodes:
         named: list[tuple[str, Input, str]] = []
-        if node.kind == "histogram":
+        if isinstance(node, HistogramNode):
             _check_pairs(graph, node)
             for axis, wanted in node.inputs.items():
-                path = graph.split(getattr(node.section, axis))[1]
+                path = graph.split_quantity(getattr(node.section, axis))[1]
                 named += [(axis, wanted, field) for field in path[:1] or [""]]
-        elif node.code:
+        elif isinstance(node, ComponentNode):
             for key in node.code.declared.fields:
                 named.append((key, next(iter(node.inputs.values())), node.code.values[key]))
         for key, wanted, field in named:
@@ -27,7 +34,7 @@ def check_fields(graph: Graph) -> None:
                 )
 
 
-def _check_pairs(graph: Graph, node: Node) -> None:
+def _check_pairs(graph: Graph, node: HistogramNode) -> None:
     """The items of sources pair up only with themselves, or as those of one source and another."""
     if len(node.inputs) < 2 or of_two_sources(graph, node):
         return
@@ -38,12 +45,22 @@ def _check_pairs(graph: Graph, node: Node) -> None:
 
 
 def _fields(graph: Graph, wanted: Input) -> list[str] | None:
-    while (maker := graph.maker(wanted)) and maker.kind == "unfolder" and maker.code:
-        if not (maker.code.variadic and maker.code.declared.native and wanted.name in maker.inputs):
+    """The fields of an input that holds the items of a source; None for any other input."""
+    while isinstance(maker := graph.maker(wanted), UnfolderNode):
+        if not (
+            maker.code.takes_any_inputs
+            and maker.code.declared.native
+            and wanted.name in maker.inputs
+        ):
             return None
         wanted = maker.inputs[wanted.name]
     sources = [s for s in graph.config.sources.values() if s.collection_name == wanted.name]
-    if maker or not sources or wanted.relation == "resource" or graph.config.gives_whole_events:
+    if (
+        maker
+        or not sources
+        or wanted.relation is Relation.RESOURCE
+        or graph.config.gives_whole_events
+    ):
         return None
     rows = sources[0].template()
     timed = graph.config.build.by == "time" and not rows.triggered
@@ -51,7 +68,7 @@ def _fields(graph: Graph, wanted: Input) -> list[str] | None:
 
 
 def own_fields(rows: Rows) -> list[str]:
-    """Those that a source gives its items; building adds `source`, and `time` to hits."""
+    """The fields that a source gives its items. Building adds `source`, and `time` for hits."""
     if rows.triggered:
         return ["id", "status", "words"]
     return [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]

@@ -3,7 +3,11 @@
 from functools import cache
 from typing import Any
 
-from daqmill.components.model.graph import Graph, Node
+from daqmill.components.model.graph import Graph, of_type
+from daqmill.components.model.nodes import (
+    Node,
+    UnfolderNode,
+)
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError
 from daqmill.sources.ready import ReadySource
@@ -23,7 +27,7 @@ def provenance(graph: Graph, level: str) -> dict[str, Any]:
         return own.union(*map(sources_of, own))
 
     made_from = {name: sorted(found) for name in makers if (found := sources_of(name))}
-    numbers = about.unfolded_with if about else _numbers(graph.levels[level].maker)
+    numbers = about.unfolded_with if about else _unfolder_numbers(graph.levels[level].maker)
     return {"made_from": made_from, "unfolded_with": numbers}
 
 
@@ -42,8 +46,8 @@ def check_replay(graph: Graph) -> None:
                 f"{maker.where}: the recorded {name!r} was made from what this replaces; "
                 f"add the table that makes {name!r}, or leave it out of `collections` and inputs"
             )
-    for node in graph.idle:
-        for key, value in _numbers(node).items() if node.child == about.level else ():
+    for node in of_type(UnfolderNode, graph.idle):
+        for key, value in _unfolder_numbers(node).items() if node.child == about.level else ():
             if about.unfolded_with.get(key, value) != value:
                 raise ConfigError(
                     f"{node.where}.{key}: the recorded events were split with another value; "
@@ -56,6 +60,7 @@ def _recording(graph: Graph) -> TableMetadata | None:
     return source.recording if isinstance(source, ReadySource) else None
 
 
-def _numbers(node: Node | None) -> dict[str, float]:
-    values = node.code.values if node and node.code and node.kind == "unfolder" else {}
+def _unfolder_numbers(node: Node | None) -> dict[str, float]:
+    """The numeric parameters of an unfolder."""
+    values = node.code.values if isinstance(node, UnfolderNode) else {}
     return {key: value for key, value in values.items() if isinstance(value, int | float)}

@@ -1,4 +1,4 @@
-"""The ordered part of a processor, and its hooks, as a sink of the tap."""
+"""The sink through which the tap calls a processor's `begin`, `ordered` and `end`."""
 
 import logging
 import sys
@@ -6,19 +6,21 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
 import awkward as ak
+from awkward.errors import FieldNotFoundError
 
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.inputs import picked, run_field
 from daqmill.components.execution.slice_state import layout_of
-from daqmill.components.model.graph import Node
-from daqmill.components.model.run_number import REMEDY, UNCLEAR, explained
+from daqmill.components.model.nodes import (
+    ProcessorNode,
+)
+from daqmill.components.model.run_number import REMEDY, UNCLEAR
 from daqmill.components.processors import states
 from daqmill.config.schema import Config
 from daqmill.data import arrays
@@ -32,12 +34,13 @@ from daqmill.units import SECOND
 
 log = logging.getLogger(__name__)
 
-# No event can be set aside here, so a passing stall must not count as a hang.
+# `ordered` fails the run only after this many timeouts. No event can be set aside here, so a
+# passing stall must not count as a hang.
 _TIMEOUTS_TO_FAIL = 10
 
 
-class _Caller:
-    """Calls one processor's methods, all on one thread, which can be left behind if it hangs."""
+class _ProcessorThread:
+    """The thread that calls all methods of one processor. It is left behind if it hangs."""
 
     def __init__(self, where: str, timeout: float) -> None:
         self._where, self._timeout = where, timeout
@@ -68,6 +71,7 @@ class _Caller:
         return result.result()
 
     def _stack(self) -> str:
+        # Despite its underscore, this is the documented way to see the stack of another thread.
         frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
         theirs = [frame for frame in frames if frame.filename not in (__file__, threading.__file__)]
         return "".join(traceback.format_list(theirs))
@@ -76,8 +80,8 @@ class _Caller:
         self._calls.put(None)
 
 
-class _Run:
-    """What `begin` and `end` get."""
+class _ProcessorRun:
+    """The argument `run` of a processor's `begin` and `end`."""
 
     def __init__(self, config: Config, run: RunInfo) -> None:
         self.folder, self.config, self.started = run.directory, config, run.started
@@ -91,15 +95,14 @@ class _Run:
 
 
 class ProcessorSink:
-    """The processor's `state` attribute is committed with the outputs, and restored with them."""
+    """The sink of one processor. Its `state` is committed and restored with the outputs."""
 
-    def __init__(self, node: Node, config: Config, run: RunInfo, state: Any) -> None:
-        assert node.code
+    def __init__(self, node: ProcessorNode, config: Config, run: RunInfo, state: Any) -> None:
         self._config = config
         self._node, self._run, self._timeout = node, run, node.section.timeout / SECOND
-        self._per_event = node.code.declared.per_event or node.code.declared.compiled
+        self._per_event = node.code.is_for_one_event
         self._ended = bool(state and state["ended"])
-        self._call, self._guard = _Caller(node.where, self._timeout), Guard()
+        self._call, self._guard = _ProcessorThread(node.where, self._timeout), Guard()
         try:
             self._processor = self._call("__init__", partial(node.code.target, **node.code.values))
             if state:
@@ -112,13 +115,14 @@ class ProcessorSink:
 
     @property
     def calls(self) -> int:
-        """Those of `ordered` that have ended."""
+        """The number of calls of `ordered` that have ended."""
         return self._guard.calls
 
     def _hook(self, method: str) -> None:
         if hasattr(self._processor, method):
             self._call(
-                method, partial(getattr(self._processor, method), _Run(self._config, self._run))
+                method,
+                partial(getattr(self._processor, method), _ProcessorRun(self._config, self._run)),
             )
 
     def prepare(self, batch: Batch) -> tuple[Layout, Layout] | None:
@@ -133,7 +137,7 @@ class ProcessorSink:
         key = table.key[rows]
         run = run_field(batch, len(key))
         keys = arrays.records(**run, entry=table.entry[rows], index=table.index[rows], key=key)
-        return arrays.certain(results), keys
+        return arrays.without_option(results), keys
 
     def write(self, prepared: tuple[Layout, Layout] | None) -> None:
         def piece(first: int, stop: int) -> None:
@@ -147,9 +151,13 @@ class ProcessorSink:
 
     def _ordered(self, results: ak.Array, keys: ak.Array) -> None:
         pairs = zip(results, keys, strict=True) if self._per_event else [(results, keys)]
-        with nullcontext() if "run" in keys.fields else explained():
+        try:
             for pair in pairs:
                 self._processor.ordered(*pair)
+        except (AttributeError, FieldNotFoundError) as error:
+            if "run" not in keys.fields:
+                error.add_note(f"There is no `keys.run`, because {UNCLEAR}; {REMEDY}.")
+            raise
 
     def finish(self) -> None:
         if not self._ended:

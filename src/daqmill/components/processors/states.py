@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+# JSON keeps these types as they are. Each of the others is stored under a tag that names it.
 _PLAIN = {type(None), bool, int, float, str}
 _SEQUENCES = {"tuple": tuple, "set": set}
 _MAPPINGS = {"dict": dict, "Counter": Counter}
 
 
 def saved(state: Any) -> str:
-    """Raises ValueError for what would not come back as it is."""
+    """The state as JSON. Raises ValueError for a value that would not come back as it is."""
     return json.dumps(_tagged(state))
 
 

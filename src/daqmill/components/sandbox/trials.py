@@ -1,8 +1,8 @@
 """Runs a stage in a process of its own, to find the events on which user code dies or hangs.
 
-The worker starts a keeper: a process that never runs user code, and so can fork safely.
-For each batch the keeper forks a trial, watches which call it is in, and after a death forks
-another that splits that call, until the events at fault are known and the stage is through.
+The worker connects to a trial parent: a process that never runs user code, and so can fork safely.
+For each batch the parent forks a trial, and watches which call that is in. After a death it forks
+another trial that splits the call, until the events at fault are known and the stage is through.
 A stalled machine or a kill from outside can end any trial, so an event is at fault only if it has
 ended two.
 """
@@ -36,41 +36,50 @@ from daqmill.wire import records
 
 log = logging.getLogger(__name__)
 
+# After this many deaths in a row, the code is at fault and not the events, so the run fails. The
+# number is small, because each death costs several processes.
 DEATHS_IN_A_ROW = 5
+# A trial parent that has had no work for this long is ended, to give its memory back.
 _UNUSED_SECONDS = 60
-# How often the keeper looks at its trial; far more often than the controller needs to hear of it.
+# The shared memory in which a trial posts its current call. A call takes about 100 bytes.
+_BOARD_BYTES = 1024
+# The parent looks at its trial this often, far more often than the controller must hear of it.
 _POLL_SECONDS = 0.1
 
 _Report = Callable[[bool], None]
 
 
 class _Death(NamedTuple):
+    """The end of a trial that crashed or hung."""
+
     call: Call | None  # None outside user code
     reason: str
 
 
-def keepers() -> ForkServer:
-    """What sandboxes get their keepers from. Call it before any thread or user code runs."""
-    return ForkServer("sandbox", _keep)
+def fork_server() -> ForkServer:
+    """Start the server that forks trial parents. Call it before any thread or user code runs."""
+    return ForkServer("sandbox", _serve_worker)
 
 
 class Sandbox:
+    """A worker's connection to its trial parent, which runs stages for it."""
+
     def __init__(self, config: Config, pool: str, server: ForkServer | None) -> None:
         self._setup = {"given": config.identity, "folder": str(config.directory), "pool": pool}
         self._server = server
-        self._keeper: Any = None  # the stream to it
+        self._stream: Any = None  # to the trial parent
         self._used = 0.0
-        self.calls = 0  # rises for as long as calls into user code return
+        self.calls = 0  # it rises for as long as calls into user code return
 
     def run(self, stage: int, batch: Batch) -> Batch:
         result: Batch | str | None = None
         while result is None:
-            self._keeper = self._keeper or self._connect()
+            self._stream = self._stream or self._connect()
             try:
-                records.write(self._keeper, self._setup | {"stage": stage, "batch": batch})
-                while (result := records.read(self._keeper)) is None:
+                records.write(self._stream, self._setup | {"stage": stage, "batch": batch})
+                while (result := records.read(self._stream)) is None:
                     self.calls += 1
-            except (ConnectionError, EOFError):  # the keeper was killed
+            except (ConnectionError, EOFError):  # The trial parent was killed.
                 self.close()
         self._used = time.monotonic()
         if isinstance(result, str):
@@ -91,23 +100,23 @@ class Sandbox:
             self.close()
 
     def close(self) -> None:
-        if self._keeper is not None:
+        if self._stream is not None:
             with suppress(ConnectionError):
-                self._keeper.close()
-            self._keeper = None
+                self._stream.close()
+            self._stream = None
 
 
 def cause_of_death(exit_code: int) -> str:
     return signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
 
 
-def _keep(connection: socket.socket) -> None:
-    """Answers each request with None for every sign of progress, and then with the result."""
+def _serve_worker(connection: socket.socket) -> None:
+    """The trial parent's loop. It sends None for each sign of progress, and then the result."""
     worker: Any = connection.makefile("rwb")
-    parent_watch = ParentWatch()  # the trial ends with the keeper
+    parent_watch = ParentWatch()  # A trial ends when its parent does.
 
     def report(progressed: bool) -> None:
-        if wait([connection], 0):  # a worker that waits sends nothing but the end of its stream
+        if wait([connection], 0):  # A worker that waits sends only the end of its stream.
             raise EOFError
         if progressed:
             records.write(worker, None)
@@ -125,7 +134,7 @@ def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch)
     """The result of the stage, or why the run fails."""
     deaths: dict[Call, str] = {}
     suspects: set[Call | None] = set()
-    while isinstance(found := _try(request, deaths, report, parent_watch), _Death):
+    while isinstance(found := _run_trial(request, deaths, report, parent_watch), _Death):
         name, first, stop = found.call or (request["pool"], 0, 0)
         if stop - first <= 1 and found.call not in suspects:
             suspects.add(found.call)
@@ -138,10 +147,10 @@ def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch)
     return found
 
 
-def _try(
+def _run_trial(
     request: dict[str, Any], deaths: dict[Call, str], report: _Report, parent_watch: ParentWatch
 ) -> Batch | str | _Death:
-    board = mmap.mmap(-1, 1024)
+    board = mmap.mmap(-1, _BOARD_BYTES)
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile("w+") as stack:
         arguments = (request, deaths, board, result, stack, parent_watch)
         trial = get_context("fork").Process(target=_trial, args=arguments)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from daqmill.components.model.graph import Node
+from daqmill.components.model.graph import of_type
+from daqmill.components.model.nodes import ComponentNode, ProcessorNode
 from daqmill.components.plan import Plan
 from daqmill.config.components import TIMEOUT_PICOSECONDS
 from daqmill.engine.service import TAP
@@ -46,8 +47,8 @@ class _SliceInFlight:
             self.passed, self.moved = stage, now
 
 
-def _stall_seconds(nodes: Iterable[Node], least: int) -> float:
-    timeout = max([least, *(node.section.timeout for node in nodes if node.code)])
+def _stall_seconds(nodes: Iterable[ComponentNode], least: int) -> float:
+    timeout = max([least, *(node.section.timeout for node in nodes)])
     return max(_STALL_TIMEOUTS * timeout / SECOND, _LEAST_STALL_SECONDS)
 
 
@@ -133,10 +134,12 @@ class SliceDispatcher:
             return
         if flight.passed < len(self._plan.stages):
             stage = self._plan.stages[flight.passed]
-            limit = _stall_seconds(stage.nodes, 0 if stage.foreign else TIMEOUT_PICOSECONDS)
+            limit = _stall_seconds(
+                stage.components, 0 if stage.has_user_code else TIMEOUT_PICOSECONDS
+            )
             holder = f"{flight.route[flight.passed]} ({stage.description})"
         else:
-            processors = (node for node in self._plan.graph.nodes if node.kind == "processor")
+            processors = of_type(ProcessorNode, self._plan.graph.nodes)
             limit, holder = (
                 _stall_seconds(processors, TIMEOUT_PICOSECONDS),
                 "the tap (outputs and processors)",

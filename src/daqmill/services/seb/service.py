@@ -69,7 +69,9 @@ class Seb(RunHandler):
     def _opened(self, reader: SourceReader) -> None:
         self._reader, slice_size = reader, self._context.config.slice_size
         flushed = max(reader.flushed, self._buffer.flushed)
-        self._buffer = RowBuffer(slice_size, self._context.plan.recall, reader.recalled, flushed)
+        self._buffer = RowBuffer(
+            slice_size, self._context.plan.needs_earlier_events, reader.recalled, flushed
+        )
         self._read()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:

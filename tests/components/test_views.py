@@ -3,7 +3,7 @@ import numba
 import numpy as np
 import pytest
 
-from daqmill.components.execution import lazy
+from daqmill.components.execution.per_event import views
 
 HITS = ak.Array(
     [[{"e": 1, "t": 0.5, "w": [1, 2], "fields": 7}, {"e": 2, "t": 1.5, "w": [], "fields": 8}], []]
@@ -22,7 +22,7 @@ def changed(hits):
 
 @pytest.mark.parametrize("array", [HITS, HITS[1:], HITS[[2, 0]], HITS[:, 1:], HITS.e], ids=repr)
 def test_events_hold_what_awkward_gives(array):
-    assert [event.to_list() for event in lazy.events(array)] == array.to_list()
+    assert [event.to_list() for event in views.events(array)] == array.to_list()
 
 
 @pytest.mark.parametrize(
@@ -40,4 +40,4 @@ def test_events_hold_what_awkward_gives(array):
     ],
 )
 def test_an_event_behaves_as_awkwards_own(use):
-    assert [use(event) for event in lazy.events(HITS)] == [use(event) for event in HITS]
+    assert [use(event) for event in views.events(HITS)] == [use(event) for event in HITS]

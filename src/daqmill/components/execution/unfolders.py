@@ -1,4 +1,4 @@
-"""From what an unfolder returns, parents x children x ..., to the table of the children."""
+"""Runs an unfolder on a slice, and turns its arrays of parents x children into a table."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,17 +7,59 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components.execution import calls
+from daqmill.components.execution import calls, inputs, stepwise, unclaimed
+from daqmill.components.execution.component import ComponentStep, Results, Unpack
+from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.inputs import identity, shifted
 from daqmill.components.execution.slice_state import SliceState, layout_of
-from daqmill.components.model.graph import IDENTITY, TIMESLICE, Node
-from daqmill.components.model.randomness import mixed
+from daqmill.components.model.graph import IDENTITY, Graph, of_type
+from daqmill.components.model.nodes import (
+    TIMESLICE,
+    TriggerNode,
+    UnfolderNode,
+)
+from daqmill.components.model.randomness import mix_bits
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
 from daqmill.data.batch import Table
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, Bool
 from daqmill.errors import RunError
+
+
+class UnfolderStep(ComponentStep[UnfolderNode]):
+    """Adds the table of an unfolder's children, and counts the hits that are in none of them."""
+
+    def gather(self, state: SliceState, rows: inputs.Picked, own_only: bool) -> dict[str, Any]:
+        gathered = super().gather(state, rows, own_only)
+        if self.node.code.is_stepwise:
+            key, end = self._bounds(state, rows)
+            gathered[stepwise.PARENT_KEYS] = arrays.records(key=key, end=end)
+        return gathered
+
+    def unpacker(self, state: SliceState, rows: inputs.Picked) -> Unpack:
+        (key, end), parents = self._bounds(state, rows), state.tables[self.node.level]
+
+        def unpack(result: Any, part: slice) -> Results:
+            made = children(result, list(self.node.outputs), part.stop - part.start)
+            return _with_keys(self.node, made, key[part], end[part], parents)
+
+        return unpack
+
+    def _bounds(self, state: SliceState, rows: inputs.Picked) -> tuple[I64, I64]:
+        level = self.node.level
+        return state.tables[level].key[rows], inputs.bounds(state, level, rows)[1]
+
+    def __call__(self, state: SliceState, guard: Guard) -> None:
+        _add_children(state, self.node, *self.run(state, guard))
+        unclaimed.count(state, self.node)
+
+
+def _needs_identities(graph: Graph) -> bool:
+    """Whether a prescale or random numbers need a hash of each event."""
+    prescaled = any(node.section.prescale > 1 for node in of_type(TriggerNode, graph.nodes))
+    inputs = (each for node in graph.nodes for each in node.inputs.values())
+    return prescaled or any(each.name == "random" for each in inputs)
 
 
 def children(result: Any, names: Sequence[str], count: int) -> dict[str, Layout]:
@@ -39,10 +81,10 @@ def _numbers(items: Layout, dtype: Any) -> Any:
     return (items.data if items.is_numpy else ak.to_numpy(items)).astype(dtype, copy=False)
 
 
-def placed(
-    node: Node, made: dict[str, Layout], key: I64, end: I64, parents: Table
+def _with_keys(
+    node: UnfolderNode, made: dict[str, Layout], key: I64, end: I64, parents: Table
 ) -> dict[str, Layout]:
-    """Children with keys. Those of a timeslice are in order, and have their keys within it.
+    """Give the children keys. A timeslice keeps the children whose keys lie in it, in order.
 
     `key` and `end` bound the parents of `made`; `parents` also holds their neighbours.
     """
@@ -68,7 +110,7 @@ def placed(
     if ((keys < shifted(start, -node.reach)) | (keys >= shifted(stop, node.reach))).any():
         raise ValueError("a child's key must be a time within its timeslice, or within reach of it")
     inside = (keys >= start) & (keys < stop)
-    if node.code and node.code.foreign and not _hit_times(keys[~inside], parents).all():
+    if node.code.is_user_code and not _hit_times(keys[~inside], parents).all():
         raise RunError(
             "with `reach`, a child's key must be the time of a hit, since any other time may lie "
             "in a timeslice without hits, which does not exist; keep finer times in a collection"
@@ -93,11 +135,11 @@ def _hit_times(times: I64, timeslices: Table) -> Bool:
     return found
 
 
-def adopt(
-    work: SliceState, node: Node, made: Mapping[str, Layout], called: Bool, identify: bool
+def _add_children(
+    state: SliceState, node: UnfolderNode, made: Mapping[str, Layout], called: Bool
 ) -> None:
     """Add the table of the children. `made` has a row for each parent that was `called`."""
-    parents, own = work.tables[node.level], work.own(node.level)
+    parents, own = state.tables[node.level], state.own_rows(node.level)
     sizes = np.zeros(len(parents), np.int64)
     flat = dict.fromkeys(["key", *node.outputs], ak.contents.EmptyArray())
     for name, layout in made.items():
@@ -109,7 +151,7 @@ def adopt(
     lineage = {node.level: parents.entry, **parents.parents}
     table = Table.of(
         np.ascontiguousarray(key),
-        len(work.graph.config.sources),
+        len(state.graph.config.sources),
         entry=place - offsets[own.start] if offsets[own.start] else place,
         index=place - np.repeat(offsets[:-1], sizes),
         parents={name: np.repeat(entry, sizes) for name, entry in lineage.items()},
@@ -119,19 +161,19 @@ def adopt(
         table = replace(table, flags=_numbers(flat["flags"], np.uint8))
     if not parents.accepted.all():
         table = replace(table, accepted=np.repeat(parents.accepted, sizes))
-    if node.level == TIMESLICE and work.batch.absent:
-        missing = work.batch.missing_at(table.key, table.key + 1, len(work.graph.config.sources))
+    if node.level == TIMESLICE and state.batch.absent:
+        missing = state.batch.missing_at(table.key, table.key + 1, len(state.graph.config.sources))
         table = replace(table, missing=missing)
     elif parents.missing.any():
         table = replace(table, missing=np.repeat(parents.missing, sizes, axis=0))
-    work.put(node.child, table)
-    if identify:
-        if node.level == TIMESLICE:  # an event's index depends on the length of timeslices
-            family, rank = mixed(key.astype(np.uint64)), place - np.searchsorted(key, key)
+    state.set_table(node.child, table)
+    if _needs_identities(state.graph):
+        if node.level == TIMESLICE:  # An event's index would depend on the length of timeslices.
+            family, rank = mix_bits(key.astype(np.uint64)), place - np.searchsorted(key, key)
         else:
-            family, rank = mixed(np.repeat(identity(parents), sizes)), table.index
-        work.add(node.child, {IDENTITY: family + rank.astype(np.uint64)})
-    work.counts.level(node.child).built += int(sizes[own].sum())
+            family, rank = mix_bits(np.repeat(identity(parents), sizes)), table.index
+        state.add_collections(node.child, {IDENTITY: family + rank.astype(np.uint64)})
+    state.counts.level(node.child).built += int(sizes[own].sum())
     missing = table.missing[offsets[own.start] : offsets[own.stop]]
-    work.counts.level(node.child).incomplete = int(missing.any() and missing.any(axis=1).sum())
-    work.count_flags(node.child)
+    state.counts.level(node.child).incomplete = int(missing.any() and missing.any(axis=1).sum())
+    state.count_flags(node.child)

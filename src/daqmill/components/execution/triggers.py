@@ -1,0 +1,52 @@
+"""Runs a trigger on a slice, and decides from all triggers of a level which events are accepted."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daqmill.components.execution import calls, inputs
+from daqmill.components.execution.component import ComponentStep, Unpack
+from daqmill.components.execution.guard import Guard
+from daqmill.components.execution.slice_state import SliceState
+from daqmill.components.model.nodes import DecisionNode, TriggerNode
+from daqmill.components.model.randomness import seeds
+from daqmill.rows import PHYSICS
+
+
+class TriggerStep(ComponentStep[TriggerNode]):
+    """Sets a trigger's bit in the events on which it fires, after its prescale."""
+
+    def unpacker(self, state: SliceState, rows: inputs.Picked) -> Unpack:
+        return lambda result, part: {"fired": calls.verdicts(result, part.stop - part.start)}
+
+    def __call__(self, state: SliceState, guard: Guard) -> None:
+        made, called = self.run(state, guard)
+        node, counts = self.node, state.counts.trigger(self.node.name)
+        table, own = state.tables[node.level], state.own_rows(node.level)
+        fired = np.zeros(len(table), np.bool_)
+        if made and made["fired"].length:
+            fired[inputs.picked(called)] = made["fired"].data
+        counts.fired += int(np.count_nonzero(fired[own]))
+        if (prescale := node.section.prescale) > 1:
+            fired &= seeds(inputs.identity(table), node.where) % np.uint64(prescale) == 0
+        counts.prescaled += int(np.count_nonzero(fired[own]))
+        bit = np.uint64(list(self.graph.config.triggers).index(node.name))
+        bits = table.fired | (fired & table.accepted).astype(np.uint64) << bit
+        state.tables[node.level] = replace(table, fired=bits)
+
+
+@dataclass(frozen=True)
+class DecisionStep:
+    """Accepts an event if a trigger of its level has fired and its parents are accepted."""
+
+    node: DecisionNode
+
+    def __call__(self, state: SliceState, guard: Guard) -> None:
+        level = self.node.level
+        table = state.tables[level]
+        accepted = table.accepted & ((table.fired != 0) | (table.kind != PHYSICS))
+        state.set_table(level, replace(table, accepted=accepted))
+        for name in state.levels_below(level):
+            below = state.tables[name]
+            keep = below.accepted & np.isin(below.parents[level], table.entry[accepted])
+            state.set_table(name, replace(below, accepted=keep, fired=below.fired * keep))
