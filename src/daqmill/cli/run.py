@@ -65,9 +65,10 @@ def up(
     """Start services that wait for run control, and serve the shift's page."""
     _hide_password(f"up {config}", broker)
     from daqmill.config.load import load
-    from daqmill.launch import background, stack
+    from daqmill.launch import background
     from daqmill.launch.logs import log_to_stderr
     from daqmill.launch.prometheus import LocalPrometheus
+    from daqmill.launch.up import keep_up
     from daqmill.monitor.server import listen
 
     log_to_stderr("daqmill", log is LogStyle.JSON)
@@ -77,7 +78,7 @@ def up(
     scraper = LocalPrometheus(loaded, prometheus, rules) if prometheus else None
     server = listen(http, controls=True)
     with background.announcer(loaded.output / f"{loaded.partition}.log", detach) as announce:
-        stack.keep_up(loaded, broker, server, scraper, announce)
+        keep_up(loaded, broker, server, scraper, announce)
 
 
 def down(url: Url = None) -> None:
