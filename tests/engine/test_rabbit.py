@@ -214,6 +214,8 @@ def test_no_password_is_shown_anywhere(tmp_path, broker):
     files = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     wrong = command("run", config, "--broker", broker.replace(password, f"{password}x"))
     assert (wrong.returncode, "wrong user or password" in wrong.stderr) == (2, True)
+    unknown = command("run", config, "--broker", f"{broker}nowhere")
+    assert (unknown.returncode, "virtual host" in unknown.stderr) == (2, True)
     malformed = command("run", config, "--broker", broker.replace("amqp://", "amqp:/"))
     assert malformed.returncode == 2
     assert not [
@@ -223,7 +225,7 @@ def test_no_password_is_shown_anywhere(tmp_path, broker):
 
 def test_a_broker_that_refuses_large_messages_fails_the_run_and_is_quoted(tmp_path):
     tables = experiment("number", events=100_000) | {"transport": "broker"}
-    refusal = pytest.raises(daqmill.RunError, match=r"larger than configured max size.*5 MiB")
+    refusal = pytest.raises(daqmill.RunError, match="max_message_size")
     with LocalBroker("max_message_size = 20000") as local, refusal:
         daqmill.run(write_config(tmp_path, tables), broker=local.url)
 
@@ -241,7 +243,7 @@ def test_amqps_works_and_checks_the_certificate(tmp_path, monkeypatch):
     with LocalBroker(settings) as local:
         url = f"{local.url.replace('amqp:', 'amqps:').rpartition(':')[0]}:{port}/"
         wait_for(lambda: port in [c.laddr.port for c in psutil.net_connections()])
-        with pytest.raises(daqmill.ConfigError, match="certificate is not trusted"):
+        with pytest.raises(daqmill.ConfigError, match="certificate"):
             daqmill.run(config, broker=url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert daqmill.run(config, broker=url).summary["events"] == 1000

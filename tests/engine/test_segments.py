@@ -59,7 +59,7 @@ def test_a_stopped_reader_keeps_its_segment_and_a_killed_one_does_not():
 def test_a_small_frame_keeps_no_segment_and_unused_segments_go(monkeypatch):
     before, segments = len(os.listdir("/proc/self/fd")), Segments()  # noqa: PTH208
     small = passed(segments, b"small", block(1))[0]
-    monkeypatch.setattr("daqmill.engine.segments._UNUSED_SECONDS", 0)
+    monkeypatch.setattr("daqmill.engine.segments._KEEP_UNUSED_SECONDS", 0)
     segments.trim()
     assert small == b"small"
     assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208

@@ -141,7 +141,7 @@ def test_timers_and_output_ready_drive_a_module_until_its_queue_is_full(timed, m
 
 
 def test_timers_do_not_depend_on_the_tick_of_the_engine(monkeypatch):
-    monkeypatch.setattr("daqmill.engine.loop._TICK", 3600)
+    monkeypatch.setattr("daqmill.engine.loop._TICK_SECONDS", 3600)
     assert rows_of(read(tables(a=use("Clock")))) == DOUBLES
 
 

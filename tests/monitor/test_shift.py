@@ -83,8 +83,8 @@ def test_a_shift_with_a_dying_source_and_a_second_partition(tmp_path, broker):
 
 
 def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, monkeypatch):
-    monkeypatch.setattr(claim, "_PATIENCE", 0.2)
-    monkeypatch.setattr(claim, "_NEW_PATIENCE", 2)
+    monkeypatch.setattr(claim, "_OWNER_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(claim, "_NEW_RUN_TIMEOUT_SECONDS", 2)
     name = f"held_{os.urandom(3).hex()}"
     with closing(connect(broker)) as owner:
         owner.channel().queue_declare(f"daqmill:source:{name}", exclusive=True)

@@ -1,5 +1,5 @@
-from daqmill.engine.loop import perform
 from daqmill.engine.service import Exit, Message, Signal, Task
+from daqmill.engine.tasks import perform
 from daqmill.errors import RunError
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler, ServiceHost
@@ -9,18 +9,18 @@ FIRST, SECOND = Run(number=1, started=10), Run(number=2, started=20)
 
 
 class Listener(RunHandler):
-    def __init__(self, post, heard, call):
-        self.run, self.heard = post.run.number, heard
-        post.work("lane", call, heard.append)
+    def __init__(self, outbox, heard, call):
+        self.run, self.heard = outbox.run.number, heard
+        outbox.work("queue", call, heard.append)
 
     def receive(self, envelope, payload):
         if envelope.HasField("flush"):
             self.heard.append((self.run, envelope.flush.key))
 
 
-def follower(heard, call=lambda: "done"):
+def hosted(heard, call=lambda: "done"):
     service = ServiceHost(
-        "it", ServiceContext(None, None), lambda _, post: Listener(post, heard, call)
+        "it", ServiceContext(None, None), lambda _, outbox: Listener(outbox, heard, call)
     )
 
     def tell(run, **body):
@@ -35,7 +35,7 @@ def work_in(instructions):
 
 
 def test_messages_and_work_of_the_last_run_are_ignored_in_the_next():
-    service, tell = follower(heard := [])
+    service, tell = hosted(heard := [])
     old = work_in(tell(FIRST, state=State()))
     tell(FIRST, flush=Flush(key=1))
     new = work_in(tell(SECOND, state=State()))
@@ -50,7 +50,7 @@ def test_messages_and_work_of_the_last_run_are_ignored_in_the_next():
 
 
 def test_a_payload_that_cannot_be_decoded_fails_its_own_run_only():
-    service, tell = follower(heard := [])
+    service, tell = hosted(heard := [])
     tell(SECOND, state=State())
     for run in FIRST, SECOND:
         envelope = Envelope(run=run, flush=Flush(key=1))
@@ -62,7 +62,7 @@ def test_an_error_in_its_work_goes_with_every_heartbeat():
     def fail():
         raise RunError("no luck")
 
-    service, tell = follower([], fail)
+    service, tell = hosted([], fail)
     first = service.handle(perform(work_in(tell(FIRST, state=State()))), 0)
     again = service.handle(Signal.TICK, 1)
     assert [message.envelope.heartbeat.failure for message in first + again] == ["no luck"] * 2

@@ -10,9 +10,9 @@ from unittest import mock
 
 import daqmill
 from daqmill.disk.directories import run_directory
-from daqmill.engine.loop import perform
 from daqmill.engine.segments import Segments, borrowed
 from daqmill.engine.service import ALL, CONTROLLER, Command, Exit, Message, Signal, Task, ignore
+from daqmill.engine.tasks import perform
 from daqmill.launch import roles
 from daqmill.launch.check import preflight
 from daqmill.runs.journal import Journal
@@ -94,7 +94,7 @@ class World:
 
             stack.enter_context(mock.patch("secrets.token_hex", lambda _: next(replicas)))
             stack.enter_context(mock.patch("daqmill.services.worker.SANDBOX_FROM_ATTEMPT", 10**6))
-            stack.enter_context(mock.patch("daqmill.engine.segments._LEAST_BYTES", 64))
+            stack.enter_context(mock.patch("daqmill.engine.segments._MIN_SHARED_BYTES", 64))
             stack.enter_context(mock.patch("os.fsync"))
             stack.enter_context(mock.patch.object(Journal, "append", torn))
             stack.callback(lambda: [self.bury(p) for p in list(self.processes.values())])

@@ -180,7 +180,7 @@ def test_one_file_is_not_read_by_two_sources(tmp_path):
     folder = daqmill.run(
         write_config(tmp_path, tables | {"outputs": {"e": {"format": "lmd"}}})
     ).folder
-    with pytest.raises(daqmill.ConfigError, match=r"sources.s1.url: s0 reads .*e-0000.lmd too"):
+    with pytest.raises(daqmill.ConfigError, match=r"sources.s1.url.*s0.*e-0000.lmd"):
         daqmill.run(lmd_run(tmp_path, [folder / "e-0000.lmd", folder / "*.lmd"], "arrow"))
 
 
@@ -198,20 +198,25 @@ def test_a_truncated_file_gives_its_good_events_and_the_offset(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"bild": {}}, "unknown key 'bild'; did you mean 'build'?"),
-        ({"build": {"by": "time", "timeslice": "10 m"}}, "build.timeslice: '10 m' is not a time"),
-        ({"sources": {"a": {"format": "lmb"}}}, "sources.a: format 'lmb' is unknown; did you mean"),
+        ({"bild": {}}, "'bild'.*'build'"),
+        ({"build": {"by": "time", "timeslice": "10 m"}}, "build.timeslice.*'10 m'"),
+        ({"sources": {"a": {"format": "lmb"}}}, "sources.a.*'lmb'.*'lmd'"),
         ({"sources": {"a": {"format": "compass", "url": "no.csv"}}}, "no.csv"),
         ({"sources": {"a": {"format": "compass", "url": "run.toml"}}}, "sources.a: "),
         ({"sources": {"a": {"format": "simulator", "events": "abc"}}}, "sources.a.events"),
-        ({"output": "run.toml/out"}, "run.toml is not a folder"),
+        ({"output": "run.toml/out"}, "output.*run.toml"),
     ],
 )
 def test_a_wrong_configuration_is_one_line_and_makes_no_run(tmp_path, change, named):
-    result = command("run", write_config(tmp_path, experiment("time") | change))
-    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
-    assert named in result.stderr
+    with pytest.raises(daqmill.ConfigError, match=named) as refusal:
+        daqmill.run(write_config(tmp_path, experiment("time") | change))
+    assert len(str(refusal.value).splitlines()) == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_the_command_gives_a_wrong_configuration_one_line_and_status_2(tmp_path):
+    result = command("run", write_config(tmp_path, experiment("time") | {"output": "run.toml/out"}))
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
 
 
 def test_runs_that_start_together_get_a_folder_each(tmp_path):

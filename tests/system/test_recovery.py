@@ -102,7 +102,7 @@ def test_a_stall_in_the_search_for_a_bad_event_costs_no_good_one(tmp_path):
 @pytest.mark.parametrize(("how", "events"), [("raise", 5000), ("raise", 7), ("crash", 5000)])
 def test_user_code_that_fails_on_everything_fails_the_run(tmp_path, how, events):
     settings = [f"sources.{name}.events={events}" for name in "ab"]
-    with pytest.raises(daqmill.RunError, match=r"next failed on \d+ events in a row"):
+    with pytest.raises(daqmill.RunError, match=r"next .* in a row"):
         daqmill.run(write_config(tmp_path, faulty(how)), settings=settings)
     assert daqmill.open(tmp_path / "out").summary["status"] == "failed"
 

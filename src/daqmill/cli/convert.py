@@ -29,7 +29,7 @@ def convert(
     from daqmill.cli.display import progress_bar
     from daqmill.config.load import load
     from daqmill.disk.durable import rename
-    from daqmill.launch.supervisor import take_run
+    from daqmill.launch.run import take_run
     from daqmill.runs import set_aside
     from daqmill.runs.reading import Run
 

@@ -26,7 +26,7 @@ def run(
     from daqmill.cli.display import progress_bar, show_summary
     from daqmill.config.load import load
     from daqmill.launch.logs import log_to_stderr
-    from daqmill.launch.supervisor import take_run
+    from daqmill.launch.run import take_run
     from daqmill.runs.reading import Run
 
     log_to_stderr("daqmill", log is LogStyle.JSON)
@@ -148,7 +148,7 @@ def serve(
         server = listen(address, controls)
         if server.issued:
             print(f"page: {server.page}", flush=True)
-    ending = launch.serve(roles, loaded, network, waits=wait, http=server)
+    ending = launch.serve(roles, loaded, network, run_controlled=wait, http=server)
     if wait:
         return
     if ending.failure:

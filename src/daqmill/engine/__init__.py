@@ -1,1 +1,1 @@
-"""The host of the services, and its two buses."""
+"""The engine that hosts services in a process, and the buses and transports between processes."""

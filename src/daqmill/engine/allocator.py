@@ -11,6 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_memory() -> None:
+    """Make this process keep the memory that it frees, and collect garbage less often."""
     # Imports have made objects that would be searched for garbage again and again.
     gc.freeze()
     gc.set_threshold(2000)

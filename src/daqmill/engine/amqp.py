@@ -1,4 +1,4 @@
-"""One self-repairing link to RabbitMQ: bytes out by routing key, and bytes in from own queues.
+"""The connection to RabbitMQ: it sends bytes by routing key, and receives from its own queues.
 
 Queues are exclusive and the exchange is the broker's own, so nothing outlasts a process. Messages
 are acknowledged on receipt, and dropped while the broker is away: only the controller retries.
@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -17,7 +18,21 @@ from urllib.parse import urlsplit
 
 import pika
 from pika.adapters.asyncio_connection import AsyncioConnection
-from pika.exceptions import ChannelClosedByBroker, ChannelWrongStateError, ConnectionWrongStateError
+from pika.adapters.utils.connection_workflow import (
+    AMQPConnectionWorkflowFailed,
+    AMQPConnectorPhaseErrorBase,
+    AMQPConnectorStackTimeout,
+)
+from pika.exceptions import (
+    AMQPConnectionError,
+    AMQPHeartbeatTimeout,
+    ChannelClosedByBroker,
+    ChannelWrongStateError,
+    ConnectionClosed,
+    ConnectionWrongStateError,
+    ProbableAccessDeniedError,
+    ProbableAuthenticationError,
+)
 
 from daqmill.errors import ConfigError, RunError
 
@@ -26,15 +41,39 @@ log = logging.getLogger(__name__)
 logging.getLogger("pika").propagate = False
 
 _EXCHANGE = "amq.direct"
-_HEARTBEAT, _CONNECT_SECONDS = 10, 5
+# AMQP's own heartbeat. With its default of a minute, a vanished process would keep its queues long.
+_HEARTBEAT_SECONDS = 10
+# A broker that is up answers far sooner, even over a wide-area network.
+_CONNECT_TIMEOUT_SECONDS = 5
+# The pause before connecting again, which is short beside the time that a broker takes to start.
+_RECONNECT_SECONDS = 0.25
+# AMQP's reply codes.
+_CONNECTION_FORCED, _NOT_ALLOWED = 320, 530
 _ACCESS_REFUSED, _RESOURCE_LOCKED, _PRECONDITION_FAILED = 403, 405, 406
 # The queues of a vanished process go when the broker has missed its heartbeats.
 _LOCKED_HEARTBEATS = 4
-_BACKLOG = 10_000
+# Beyond this many, the oldest are dropped, so that a stalled broker costs bounded memory.
+_MAX_WAITING_MESSAGES = 10_000
+_WRONG_LOGIN = "wrong user or password"
+_WRONG_VIRTUAL_HOST = "no such virtual host for this user, or too many connections"
+_REPLIES = {
+    _ACCESS_REFUSED: _WRONG_LOGIN,
+    _NOT_ALLOWED: _WRONG_VIRTUAL_HOST,
+    _CONNECTION_FORCED: "it has closed the connection",
+}
+_CAUSES: list[tuple[Any, str]] = [
+    (ProbableAuthenticationError, _WRONG_LOGIN),
+    (ProbableAccessDeniedError, _WRONG_VIRTUAL_HOST),
+    (ConnectionRefusedError, "nothing listens there"),
+    (ssl.SSLCertVerificationError, "its certificate is not trusted"),
+    (socket.gaierror, "unknown host"),
+    (TimeoutError | AMQPHeartbeatTimeout | AMQPConnectorStackTimeout, "it does not answer"),
+    (AMQPConnectionError | ChannelWrongStateError | ConnectionError, "the connection was lost"),
+]
 
 
 def without_password(url: str) -> str:
-    """The scheme, host and virtual host only."""
+    """The URL with only its scheme, host and virtual host."""
     scheme, slashes, rest = url.rpartition("://")
     return f"{scheme[:5]}{slashes}{rest.rpartition('@')[2].partition('?')[0]}"
 
@@ -48,46 +87,45 @@ def parameters(url: str) -> pika.URLParameters:
         raise ConfigError(
             f"the broker {without_password(url)} is not 'local' or a valid amqp:// or amqps:// URL"
         ) from None
-    found.heartbeat = found.heartbeat or _HEARTBEAT
-    found.socket_timeout = _CONNECT_SECONDS
+    found.heartbeat = found.heartbeat or _HEARTBEAT_SECONDS
+    found.socket_timeout = _CONNECT_TIMEOUT_SECONDS
     return found
 
 
 def connect(url: str) -> pika.Connection:
-    """Raises ConfigError, also where trying again may help."""
-    checked = parameters(url)
+    """Connect once, to see whether the broker can be used. Raises ConfigError if it cannot."""
+    settings = parameters(url)
     try:
         # pika would take a thread and several sockets to find that nothing listens.
-        socket.create_connection((checked.host, checked.port), timeout=_CONNECT_SECONDS).close()
-        return pika.Connection(checked, timeout=_CONNECT_SECONDS)
+        socket.create_connection(
+            (settings.host, settings.port), timeout=_CONNECT_TIMEOUT_SECONDS
+        ).close()
+        return pika.Connection(settings, timeout=_CONNECT_TIMEOUT_SECONDS)
     except Exception as error:  # pika passes on whatever its connection workflow raised
-        raise ConfigError(f"no connection to {without_password(url)}: {_why(error)}") from None
+        raise ConfigError(f"no connection to {without_password(url)}: {_explain(error)}") from None
 
 
-def _why(error: BaseException) -> str:
-    text = repr(error)
-    known = {
-        "ACCESS_REFUSED": "wrong user or password",
-        "NOT_ALLOWED": "no such virtual host for this user, or too many connections",
-        "CONNECTION_FORCED": "it has closed the connection",
-        "ConnectionRefused": "nothing listens there",
-        "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted",
-        "gaierror": "unknown host",
-        "Timeout": "it does not answer",
-        "No route": "there is no route to it",
-        "StreamLost": "the connection was lost",
-        "ConnectionReset": "the connection was lost",
-        "WrongState": "the connection was lost",
-    }
-    return next((words for mark, words in known.items() if mark in text), text[:200])
+def _explain(error: BaseException) -> str:
+    """Why a connection failed or ended, in plain words."""
+    match error:
+        case AMQPConnectionWorkflowFailed():
+            return _explain(error.exceptions[-1])
+        case AMQPConnectorPhaseErrorBase():
+            return _explain(error.exception)
+        case AMQPConnectionError(args=[BaseException() as cause, *_]):
+            return _explain(cause)
+        case ConnectionClosed():
+            return _REPLIES.get(error.reply_code, str(error.reply_text))
+    known = (words for kind, words in _CAUSES if isinstance(error, kind))
+    return next(known, error.strerror if isinstance(error, OSError) else "") or repr(error)[:200]
 
 
-class _Lost(Exception):
+class _ConnectionLost(Exception):
     """A connection or channel has ended, for the reason that is its cause."""
 
 
 class _Session:
-    """Connections on the running loop, until one of them or of their channels ends."""
+    """Connections on the running loop. The session ends when any of them or their channels does."""
 
     def __init__(self) -> None:
         self.blocked = False
@@ -102,12 +140,12 @@ class _Session:
         """What pika next gives to `done`."""
         outcome = await self._outcomes.get()
         if isinstance(outcome, BaseException):
-            raise _Lost from outcome
+            raise _ConnectionLost from outcome
         return outcome
 
-    async def channel(self, checked: pika.URLParameters) -> Any:
-        """On a connection of its own."""
-        connection = AsyncioConnection(checked, self.done, self.end, self.end)
+    async def channel(self, settings: pika.URLParameters) -> Any:
+        """Open a channel on a connection of its own."""
+        connection = AsyncioConnection(settings, self.done, self.end, self.end)
         self._connections.append(connection)
         await self.outcome()
         connection.add_on_connection_blocked_callback(self._on_alarm)
@@ -131,7 +169,10 @@ class _Session:
 
 
 class BrokerConnection:
-    """One thread does all its work: a message that changes threads costs more than pika does."""
+    """A connection to the broker that is made again whenever it is lost.
+
+    One thread does all its work, because a message that changes threads costs more than pika does.
+    """
 
     def __init__(
         self,
@@ -142,11 +183,11 @@ class BrokerConnection:
     ) -> None:
         """`queues` has each queue's routing keys."""
         self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
-        self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_BACKLOG)
-        self._woken, self._locked_since, self._complained = False, 0.0, False
+        self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_MAX_WAITING_MESSAGES)
+        self._woken, self._locked_since, self._warned = False, 0.0, False
         self._session, self.connected = _Session(), threading.Event()
         self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_up())
+        self._task = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="broker", daemon=True)
         self._thread.start()
 
@@ -156,18 +197,18 @@ class BrokerConnection:
         return bool(self._locked_since)
 
     def publish(self, key: str, bodies: Iterable[bytes]) -> None:
-        """Never waits. `bodies` is read on the link's own thread."""
+        """Send without waiting. `bodies` is read on the connection's own thread."""
         self._outbox.append((key, bodies))
         if not self._woken:
             self._woken = True
-            self._soon(self._pump)
+            self._call_on_loop(self._publish_waiting)
 
     def close(self) -> None:
-        self._soon(self._task.cancel)
+        self._call_on_loop(self._task.cancel)
         self._thread.join(2)
 
-    def _soon(self, call: Callable[[], Any]) -> None:
-        with contextlib.suppress(RuntimeError):  # the link is closed
+    def _call_on_loop(self, call: Callable[[], Any]) -> None:
+        with contextlib.suppress(RuntimeError):  # the connection is closed
             self._loop.call_soon_threadsafe(call)
 
     def _run(self) -> None:
@@ -177,24 +218,24 @@ class BrokerConnection:
             except Exception as error:
                 self._fail(error)
 
-    async def _keep_up(self) -> None:
-        checked = parameters(self._url)
+    async def _stay_connected(self) -> None:
+        settings = parameters(self._url)
         while True:
             self._session = _Session()
             try:
-                await self._serve(self._session, checked)
+                await self._serve(self._session, settings)
             # pika may have read on, past the answer that was awaited, to the connection's end.
-            except (_Lost, ChannelWrongStateError, ConnectionWrongStateError) as lost:
-                self._judge(lost.__cause__ or lost, checked)
+            except (_ConnectionLost, ChannelWrongStateError, ConnectionWrongStateError) as lost:
+                self._report_loss(lost.__cause__ or lost, settings)
             finally:
                 self.connected.clear()
                 await self._session.close()
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(_RECONNECT_SECONDS)
             self._outbox.clear()
 
-    async def _serve(self, session: _Session, checked: pika.URLParameters) -> None:
+    async def _serve(self, session: _Session, settings: pika.URLParameters) -> None:
         # An alarm blocks connections that publish, and the broker does not notice their end.
-        self._publisher, consumer = await session.channel(checked), await session.channel(checked)
+        self._publisher, consumer = await session.channel(settings), await session.channel(settings)
         consumer.add_on_cancel_callback(lambda _: session.done(ConnectionResetError()))
         for queue, keys in self._queues.items():
             consumer.queue_declare(queue, exclusive=True, callback=session.done)
@@ -204,16 +245,16 @@ class BrokerConnection:
                 await session.outcome()
             consumer.basic_consume(queue, self._on_message, auto_ack=True, callback=session.done)
             await session.outcome()
-        if self._complained:
+        if self._warned:
             log.info("the broker is back")
-        self._complained, self._locked_since = False, 0.0
+        self._warned, self._locked_since = False, 0.0
         self.connected.set()
-        self._pump()
+        self._publish_waiting()
         await session.outcome()
 
-    def _judge(self, error: BaseException, checked: Any) -> None:
-        """Raises RunError where trying again cannot help."""
-        reason = f"no connection to {without_password(self._url)}: {_why(error)}"
+    def _report_loss(self, error: BaseException, settings: Any) -> None:
+        """Log why the connection was lost, or raise RunError if trying again cannot help."""
+        reason = f"no connection to {without_password(self._url)}: {_explain(error)}"
         if isinstance(error, ChannelClosedByBroker):
             if error.reply_code in (_ACCESS_REFUSED, _PRECONDITION_FAILED):
                 raise RunError(
@@ -223,11 +264,11 @@ class BrokerConnection:
             if error.reply_code == _RESOURCE_LOCKED:
                 reason = f"another process serves {', '.join(self._queues)}"
                 self._locked_since = self._locked_since or time.monotonic()
-                if time.monotonic() > self._locked_since + _LOCKED_HEARTBEATS * checked.heartbeat:
+                if time.monotonic() > self._locked_since + _LOCKED_HEARTBEATS * settings.heartbeat:
                     raise RunError(f"{reason}; give each builder its own `partition`")
-        if not self._complained:
+        if not self._warned:
             log.warning("waiting for the broker: %s", reason)
-        self._complained = True
+        self._warned = True
 
     def _on_message(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
         try:
@@ -235,7 +276,7 @@ class BrokerConnection:
         except Exception as error:  # pika would take it for a lost connection
             self._fail(error)
 
-    def _pump(self) -> None:
+    def _publish_waiting(self) -> None:
         self._woken = False
         while self._outbox and self.connected.is_set() and self._publisher.is_open:
             key, bodies = self._outbox.popleft()

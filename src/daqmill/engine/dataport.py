@@ -9,7 +9,14 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
-from daqmill.engine.transports import PATIENCE, LocalPeer, LocalPort, Peer, TcpPeer, TcpPort
+from daqmill.engine.transports import (
+    FETCH_TIMEOUT_SECONDS,
+    LocalPeer,
+    LocalPort,
+    Peer,
+    TcpPeer,
+    TcpPort,
+)
 from daqmill.wire.codec import Frame
 from daqmill.wire.messages_pb2 import Payload
 
@@ -38,7 +45,7 @@ class DataPort:
         """Hold `frames` for one fetch, and say in `payload` where."""
         payload.endpoint, payload.port = self._tcp.endpoint, self._name
         with self._lock:
-            self._held[payload.id] = (time.monotonic() + PATIENCE, frames)
+            self._held[payload.id] = (time.monotonic() + FETCH_TIMEOUT_SECONDS, frames)
 
     def fetch(self, payload: Payload, then: Callable[[list[Frame]], None]) -> None:
         """Call `then` with the frames if they arrive whole.
@@ -90,7 +97,7 @@ class DataPort:
         gone = suppress(Empty, ConnectionError, TimeoutError)
         with gone, closing(self._connect(name, endpoint)) as peer:
             while True:
-                request, then = wanted.get(timeout=4 * PATIENCE)
+                request, then = wanted.get(timeout=4 * FETCH_TIMEOUT_SECONDS)
                 if frames := peer.fetch(request):
                     then(frames)
                 del frames, then  # or they are kept while this thread waits

@@ -17,7 +17,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class ForkServer:
-    """Each of its processes runs `serve` on a connection. It ends with the process that made it."""
+    """A process that forks others on request, each of which runs `serve` on a connection.
+
+    It ends with the process that made it.
+    """
 
     def __init__(self, title: str, serve: Callable[[socket.socket], None]) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -25,7 +28,7 @@ class ForkServer:
             _fork(partial(self._listen, theirs, title, serve))
 
     def connect(self) -> socket.socket:
-        """To a new process. Raises OSError if the server was killed."""
+        """Fork a process, and connect to it. Raises OSError if the server was killed."""
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._requests, [b"fork"], [theirs.fileno()])

@@ -5,7 +5,7 @@ import threading
 
 
 class ParentWatch:
-    """A pipe whose only writer is the parent."""
+    """A pipe whose only writer is the parent, so that its children read its end when it dies."""
 
     def __init__(self) -> None:
         self._read, self._write = os.pipe()
@@ -13,7 +13,7 @@ class ParentWatch:
     def exit_with_parent(self) -> None:
         """Call this first in the child."""
         os.close(self._write)
-        threading.Thread(target=self._wait, name="parent_watch", daemon=True).start()
+        threading.Thread(target=self._wait, name="parent watch", daemon=True).start()
 
     def close(self) -> None:
         os.close(self._read)

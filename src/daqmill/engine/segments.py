@@ -25,11 +25,14 @@ from daqmill.wire.messages_pb2 import Payload
 # Linux passes at most this many descriptors with one message.
 MAX_DESCRIPTORS = 253
 # A smaller frame is copied, so that whoever keeps it does not keep a whole segment.
-_LEAST_BYTES = 64 << 10
-_UNUSED_SECONDS = 5
+_MIN_SHARED_BYTES = 64 << 10
+# An unused segment is kept over the gap between two spills, and then given back to the system.
+_KEEP_UNUSED_SECONDS = 5
 
 
 class _Segment:
+    """A file in memory, without a name, that this process writes and others read."""
+
     def __init__(self, size: int) -> None:
         self.descriptor, self.used = nameless_file(), 0.0
         weakref.finalize(self, os.close, self.descriptor).atexit = False
@@ -52,7 +55,7 @@ class _Segment:
 
 
 class Segments:
-    """Those of one process. Fresh memory costs three times a copy, so they are used again."""
+    """The segments of one process. They are used again: fresh memory costs three times a copy."""
 
     def __init__(self) -> None:
         self._all: list[_Segment] = []
@@ -60,10 +63,10 @@ class Segments:
 
     @contextmanager
     def lend(self, frames: Sequence[Frame]) -> Iterator[tuple[Payload, list[int]]]:
-        """What `borrowed` needs. The descriptors must be passed on within this block."""
+        """Gives the arguments of `borrowed`. Pass the descriptors on within this block."""
         payload, descriptors, rest = Payload(sizes=map(len, frames)), list[int](), list[Frame]()
         for index, frame in enumerate(frames):
-            may_stay = len(frame) >= _LEAST_BYTES and len(descriptors) + 1 < MAX_DESCRIPTORS
+            may_stay = len(frame) >= _MIN_SHARED_BYTES and len(descriptors) + 1 < MAX_DESCRIPTORS
             if may_stay and (place := place_of(frame)):
                 descriptors.append(place[0])
                 payload.places.add(frame=index, offset=place[1])
@@ -81,15 +84,15 @@ class Segments:
             os.close(lease)
 
     def trim(self) -> None:
-        """Let go of those that have not been needed lately."""
+        """Let go of the segments that have not been needed lately."""
         with self._lock:
-            self._all = [s for s in self._all if time.monotonic() < s.used + _UNUSED_SECONDS]
+            self._all = [s for s in self._all if time.monotonic() < s.used + _KEEP_UNUSED_SECONDS]
 
     def _free(self, size: int) -> _Segment:
         for segment in self._all:
             if size <= len(segment.memory) and segment.is_free():
                 return segment
-        self._all.append(_Segment(max(2 * size, _LEAST_BYTES)))
+        self._all.append(_Segment(max(2 * size, _MIN_SHARED_BYTES)))
         return self._all[-1]
 
 
@@ -102,5 +105,5 @@ def borrowed(payload: Payload, descriptors: Sequence[int], populate: bool) -> li
     rest = {index: size for index, size in enumerate(payload.sizes) if index not in frames}
     segment = mapped(descriptors[0], 0, sum(size + -size % 8 for size in rest.values()), populate)
     for index, frame in zip(rest, codec.split(segment.data, list(rest.values())), strict=True):
-        frames[index] = frame if len(frame) >= _LEAST_BYTES else bytes(frame)
+        frames[index] = frame if len(frame) >= _MIN_SHARED_BYTES else bytes(frame)
     return [frames[index] for index in range(len(frames))]

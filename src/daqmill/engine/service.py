@@ -13,31 +13,35 @@ from daqmill.wire.messages_pb2 import Envelope, Run, Terms
 T = TypeVar("T")
 
 CONTROLLER = "controller"
+TAP = "tap"
 ALL = "all"
 
 
 @dataclass(frozen=True)
 class Message:
-    """As an instruction it is to be sent; as an event it has arrived."""
+    """A message between services. As an instruction it is to be sent; as an event it has come."""
 
     to: str
     envelope: Envelope
     payload: Any = None
-    failure: str = ""  # why it has arrived without its payload, as every repeat of it would
+    failure: str = ""  # why its payload cannot be decoded, which a repeat would not mend
 
 
 @dataclass(frozen=True)
 class Task:
-    """Anything that blocks or takes long. The work of one lane of a service is done in order."""
+    """A call that blocks or takes long. The tasks in one queue of a service are run in order."""
 
     queue: str
     call: Callable[[], Any]
-    then: Callable[[Any], None]
+    then: Callable[[Any], None]  # the service calls this with the result
     owner: object = None
+    shares_thread: bool = False  # other services' tasks may wait behind it
 
 
 @dataclass(frozen=True)
 class Done:
+    """The event that a task has ended, with its result or its error."""
+
     task: Task
     result: Any = None
     error: BaseException | None = None
@@ -45,7 +49,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Command:
-    """Run control, for the controller."""
+    """A command of run control, for the controller."""
 
     verb: Literal["start", "stop", "pause", "resume"]
     answer: Callable[[int | None, Exception | None], None]  # gets the run's number, or a refusal
@@ -53,14 +57,16 @@ class Command:
 
 
 class Signal(Enum):
-    TICK = "tick"
+    """An event that has no contents."""
+
+    TICK = "tick"  # time has passed
     STOP = "stop"  # end the run
     LEAVE = "leave"  # finish what is in hand, then exit; the run goes on
 
 
 @dataclass(frozen=True)
 class Exit:
-    """The service has nothing more to do. The controller gives the run's status."""
+    """The instruction to end the service. The controller gives the run's status with it."""
 
     status: str = ""
     failure: str = ""
@@ -71,26 +77,36 @@ Instruction: TypeAlias = Message | Task | Exit
 
 
 class Service(Protocol):
+    """A state machine that the engine can host."""
+
     address: str
 
+    @property
+    def next_tick(self) -> float:
+        """The time from which it wants a tick. Before that, only its other events wake it."""
+
     def handle(self, event: Event, now: float) -> list[Instruction]:
-        """`now` counts seconds, but not those in which the process was stalled."""
+        """Act on one event. `now` counts seconds, but not those in which the process stalled."""
 
     def status(self) -> dict[str, Any]:
-        """What it knows now, as JSON. Only the thread that calls `handle` may ask."""
+        """What the service knows now, as JSON. Only the thread that calls `handle` may ask."""
 
 
 class Closable(Protocol):
+    """Anything that is held until it is closed."""
+
     def close(self) -> None: ...
 
 
 @dataclass(eq=False)
 class Outbox:
-    """Collects the instructions of one service for one run."""
+    """The instructions that one service has given in one run, until the engine collects them."""
 
     sender: str
     run: Run = field(default_factory=Run)
     now: float = 0.0
+    # The queues whose tasks never wait for long, and so need no thread to themselves.
+    shared_queues: set[str] = field(default_factory=set)
     _instructions: list[Instruction] = field(default_factory=list)
 
     def send(self, to: str, payload: Any = None, **body: Any) -> None:
@@ -98,7 +114,8 @@ class Outbox:
         self._instructions.append(Message(to, envelope, payload))
 
     def work(self, queue: str, call: Callable[[], T], then: Callable[[T], None]) -> None:
-        self._instructions.append(Task(queue, call, then, self))
+        """Have `call` made on another thread, after the earlier tasks of `queue`."""
+        self._instructions.append(Task(queue, call, then, self, queue in self.shared_queues))
 
     def exit(self, status: str = "", failure: str = "") -> None:
         self._instructions.append(Exit(status, failure))
@@ -115,7 +132,4 @@ class Outbox:
 
 
 def ignore(_result: object) -> None:
-    """The `then` of work that has no result."""
-
-
-TAP = "tap"
+    """The `then` of a task that has no result."""

@@ -16,32 +16,41 @@ from daqmill.wire.messages_pb2 import Payload
 
 log = logging.getLogger(__name__)
 
-# Seconds after which a payload that nobody fetched, or a peer that does not answer, is given up.
-PATIENCE = 15
-_REQUEST_BYTES, _ANSWER_BYTES = 256, 256 << 10
-_SOCKETS = 8192
+# A payload that nobody fetches, or a peer that does not answer, is given up after this time. By
+# then the controller has long assigned the slice again.
+FETCH_TIMEOUT_SECONDS = 15
+# A request is an id and a digest, 48 bytes in all.
+_MAX_REQUEST_BYTES = 256
+# An answer lists the sizes of the frames. By default, a local socket sends no more at once.
+_MAX_ANSWER_BYTES = 256 << 10
+# An ATP has a socket for each of up to 1,024 SEBs, and for a while those of their predecessors.
+_MAX_PEERS = 8192
 # zmq gives frames below this size as parts of its own buffer, at any alignment.
-_PACKED_BYTES = 8192
+_ZMQ_BUFFER_BYTES = 8192
 
-# From a request to its frames; None if the request lacks the secret, and none if they are gone.
-Take: TypeAlias = Callable[[bytes], Sequence[Frame] | None]
+# Gives the frames that a request names: None if it lacks the secret, and [] if they are gone.
+TakeFrames: TypeAlias = Callable[[bytes], Sequence[Frame] | None]
 
 
 class Peer(Protocol):
+    """A connection to the data port of another process."""
+
     def fetch(self, request: bytes) -> list[Frame]:
-        """The frames, or none if they are gone. Raises OSError if the peer is."""
+        """The frames, or [] if the peer no longer has them. Raises OSError if the peer is gone."""
 
     def close(self) -> None: ...
 
 
 class TcpPort:
-    def __init__(self, host: str, port: int, take: Take) -> None:
+    """The server that sends payloads over TCP."""
+
+    def __init__(self, host: str, port: int, take: TakeFrames) -> None:
         self._take, self.context = take, zmq.Context()
-        self.context.set(zmq.MAX_SOCKETS, _SOCKETS)
+        self.context.set(zmq.MAX_SOCKETS, _MAX_PEERS)
         self.context.setsockopt(zmq.LINGER, 0)
         self.context.setsockopt(zmq.IPV6, ":" in host)
         self._server = self.context.socket(zmq.ROUTER)
-        self._server.setsockopt(zmq.MAXMSGSIZE, _REQUEST_BYTES)
+        self._server.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
         try:
             self._server.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
         except zmq.ZMQError as error:
@@ -52,24 +61,28 @@ class TcpPort:
         while True:
             client, request, *_ = self._server.recv_multipart()
             if (frames := self._take(request)) is not None:
-                seal = checksum(frames).to_bytes(8)
-                self._server.send_multipart([client, seal, *frames], copy=False)
+                digest = checksum(frames).to_bytes(8)
+                self._server.send_multipart([client, digest, *frames], copy=False)
             del frames  # or they are kept while this thread waits
 
 
 class TcpPeer:
+    """A connection to another process's TcpPort."""
+
     def __init__(self, port: TcpPort, endpoint: str) -> None:
         self._socket, self._endpoint = port.context.socket(zmq.DEALER), endpoint
         self._socket.connect(endpoint)
 
     def fetch(self, request: bytes) -> list[Frame]:
         self._socket.send(request)
-        if not self._socket.poll(1000 * PATIENCE):
+        if not self._socket.poll(1000 * FETCH_TIMEOUT_SECONDS):
             log.warning("the data port %s does not answer", self._endpoint)
             raise TimeoutError
         parts = self._socket.recv_multipart(copy=False)
-        seal, *frames = (part.bytes if len(part) < _PACKED_BYTES else part.buffer for part in parts)
-        if checksum(frames) != int.from_bytes(seal):
+        digest, *frames = (
+            part.bytes if len(part) < _ZMQ_BUFFER_BYTES else part.buffer for part in parts
+        )
+        if checksum(frames) != int.from_bytes(digest):
             log.warning("a payload from %s does not match its checksum", self._endpoint)
             return []
         return list(frames)
@@ -79,12 +92,14 @@ class TcpPeer:
 
 
 def _local_address(name: bytes) -> str:
-    """In Linux's abstract namespace: no file, and only for this host's network namespace."""
+    """An address in Linux's abstract namespace, which needs no file and ends at this host."""
     return f"\0daqmill-{name.hex()}"
 
 
 class LocalPort:
-    def __init__(self, name: bytes, take: Take, start: Callable[..., None]) -> None:
+    """The server that lends payloads in shared memory to processes on this host."""
+
+    def __init__(self, name: bytes, take: TakeFrames, start: Callable[..., None]) -> None:
         """`start` runs a function with its arguments on a thread."""
         self._take, self._start, self.segments = take, start, Segments()
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -101,7 +116,7 @@ class LocalPort:
                 pass
 
     def _answer(self, client: socket.socket) -> bool:
-        frames = self._take(client.recv(_REQUEST_BYTES))
+        frames = self._take(client.recv(_MAX_REQUEST_BYTES))
         if frames:
             with self.segments.lend(frames) as (payload, descriptors):
                 socket.send_fds(client, [payload.SerializeToString()], descriptors)
@@ -111,6 +126,8 @@ class LocalPort:
 
 
 class LocalPeer:
+    """A connection to another process's LocalPort."""
+
     def __init__(self, name: bytes, populate: bool) -> None:
         """Raises ConnectionError if that port is not on this host."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -118,11 +135,13 @@ class LocalPeer:
         if self._socket.connect_ex(_local_address(name)):
             self.close()
             raise ConnectionRefusedError
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(FETCH_TIMEOUT_SECONDS)
 
     def fetch(self, request: bytes) -> list[Frame]:
         self._socket.send(request)
-        answer, descriptors, _, _ = socket.recv_fds(self._socket, _ANSWER_BYTES, MAX_DESCRIPTORS)
+        answer, descriptors, _, _ = socket.recv_fds(
+            self._socket, _MAX_ANSWER_BYTES, MAX_DESCRIPTORS
+        )
         if not answer:
             raise ConnectionResetError
         try:

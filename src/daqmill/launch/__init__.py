@@ -1,1 +1,1 @@
-"""Starting services: in this process, or as supervised processes with a broker."""
+"""Starting services: the check before a run, the supervisor, the private broker and scaling."""

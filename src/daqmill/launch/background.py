@@ -14,14 +14,15 @@ from daqmill.disk.directories import lock
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.monitor.access import create_private, private_file
 
-_DRAIN_SECONDS = 300
+# How long `daqmill down` waits. A run that drains for longer probably hangs, and the user is told.
+_DRAIN_TIMEOUT_SECONDS = 300
 
 
 @contextmanager
 def announcer(log: Path, detach: bool) -> Iterator[Callable[[str], None]]:
-    """Gives what tells the user that all is up.
+    """Gives the function that tells the user that the services are up.
 
-    With `detach` the body runs in the background, and this process exits once that is told.
+    With `detach`, the block runs in the background, and this process exits when it is called.
     """
     if not detach:
         yield partial(print, flush=True)
@@ -60,8 +61,8 @@ def announcer(log: Path, detach: bool) -> Iterator[Callable[[str], None]]:
 
 
 @contextmanager
-def findable(port: int) -> Iterator[None]:
-    """The file of a process id is locked while that process lives, so that it is never stale."""
+def pid_file(port: int) -> Iterator[None]:
+    """Keep this process's id in a file. The file is locked meanwhile, so it is never stale."""
     path = private_file(port, "pid")
     create_private(path, str(os.getpid()))
     with lock(path, "another `daqmill up` has this port"):
@@ -83,7 +84,7 @@ def end(port: int) -> bool:
     except RunError:
         os.kill(pid, signal.SIGTERM)
         try:
-            lock(path, "", _DRAIN_SECONDS).close()
+            lock(path, "", _DRAIN_TIMEOUT_SECONDS).close()
         except RunError:
             raise RunError("the run is still draining; `daqmill down` again abandons it") from None
         return True

@@ -14,13 +14,14 @@ from pathlib import Path
 from daqmill.engine.amqp import connect
 from daqmill.errors import ConfigError, RunError
 
-_START_SECONDS = 120
+# RabbitMQ starts in a few seconds, but can take a minute on a busy host.
+_START_TIMEOUT_SECONDS = 120
 # Erlang's name server is started here, so that it is not left behind as a daemon. The process
 # group ends with the server, or when the shell's input closes, as it does on its parent's kill -9.
 _SCRIPT = 'epmd & ("$0"; kill -s KILL 0) & read -r _; rm -rf "$1"; kill -s KILL 0'
 
 
-def _server() -> str:
+def _find_program() -> str:
     server = shutil.which("rabbitmq-server")
     # A system's package has a wrapper there, which runs it as another user and is on few PATHs.
     if server is None or Path(server).parent.resolve() == Path("/usr/sbin").resolve():
@@ -34,9 +35,14 @@ def _server() -> str:
 
 
 class LocalBroker:
+    """A RabbitMQ server with a directory, ports and a password of its own."""
+
     def __init__(self, settings: str = "") -> None:
         """`settings` are further lines for rabbitmq.conf."""
-        self._server, self._directory = _server(), Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
+        self._program, self._directory = (
+            _find_program(),
+            Path(tempfile.mkdtemp(prefix="daqmill-broker-")),
+        )
         (port, names, cluster), password = free_ports(3), secrets.token_hex(16)
         self.url = f"amqp://daqmill:{password}@127.0.0.1:{port}/"
         (self._directory / "rabbitmq.conf").write_text(
@@ -49,7 +55,7 @@ class LocalBroker:
         # The settings of this host's own broker, in variables or in /etc, would override ours.
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("RABBITMQ_")}
         self.environment |= {
-            "PATH": f"{Path(self._server).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{Path(self._program).parent}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(self._directory),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(names),
@@ -85,12 +91,12 @@ class LocalBroker:
         return self._shell is not None and self._shell.poll() is None
 
     def start(self) -> None:
-        """Returns when it takes connections. Nothing of an earlier start is kept."""
+        """Start the server afresh, and wait until it takes connections."""
         self.kill()
         shutil.rmtree(self._directory / "data", ignore_errors=True)
         with (self._directory / "log").open("w") as log:
             self._shell = subprocess.Popen(
-                ["sh", "-c", _SCRIPT, self._server, self._directory],
+                ["sh", "-c", _SCRIPT, self._program, self._directory],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -98,7 +104,7 @@ class LocalBroker:
                 cwd=self._directory,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_TIMEOUT_SECONDS
         while self.alive and time.monotonic() < deadline:
             with suppress(ConfigError):
                 connect(self.url).close()

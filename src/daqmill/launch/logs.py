@@ -5,7 +5,9 @@ import logging
 from datetime import UTC, datetime
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """Writes each record as one line of JSON."""
+
     def __init__(self, label: str) -> None:
         super().__init__()
         self._label = label
@@ -17,10 +19,10 @@ class _Json(logging.Formatter):
 
 
 def log_to_stderr(label: str, as_json: bool = False) -> None:
-    """A process that logs JSON goes on doing so, and so do its children."""
+    """Label this process's log. Once a process logs JSON, it and its children keep to that."""
     logger, handler = logging.getLogger("daqmill"), logging.StreamHandler()
-    if as_json or any(isinstance(earlier.formatter, _Json) for earlier in logger.handlers):
-        handler.setFormatter(_Json(label))
+    if as_json or any(isinstance(earlier.formatter, _JsonFormatter) for earlier in logger.handlers):
+        handler.setFormatter(_JsonFormatter(label))
     else:
         handler.setFormatter(logging.Formatter(f"%(asctime)s {label}: %(message)s", "%H:%M:%S"))
     logger.setLevel(logging.INFO)

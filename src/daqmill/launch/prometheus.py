@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +15,8 @@ from daqmill.monitor.access import LOOPBACK
 
 # Prometheus is ended when the shell's input closes, as it does on its parent's kill -9.
 _SCRIPT = 'exec 3<&0; (read -r _ <&3; kill -s TERM $$) & exec "$0" "$@"'
-_START_SECONDS = 60
+# Prometheus reads its stored data when it starts, which can take many seconds.
+_START_TIMEOUT_SECONDS = 60
 
 
 def targets_file(config: Config) -> Path:
@@ -22,6 +25,8 @@ def targets_file(config: Config) -> Path:
 
 
 class LocalPrometheus:
+    """A Prometheus server that scrapes the processes of one `daqmill up`."""
+
     def __init__(self, config: Config, port: int, rules: Path | None) -> None:
         program = shutil.which("prometheus")
         if program is None:
@@ -49,14 +54,24 @@ class LocalPrometheus:
                 cwd=self._directory,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_TIMEOUT_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            if "ready to receive" in (self._directory / "log").read_text(errors="replace"):
+            if self._is_ready():
                 return self
             time.sleep(0.1)
         self.__exit__()
         lines = (self._directory / "log").read_text(errors="replace").strip().splitlines()
         raise RunError("\n".join(["Prometheus does not start:", *lines[-3:]]))
+
+    def _is_ready(self) -> bool:
+        """Whether it answers. Another program that has the port does not have our directory."""
+        try:
+            with closing(HTTPConnection(self.address, timeout=1)) as connection:
+                connection.request("GET", "/api/v1/status/runtimeinfo")
+                directory = json.load(connection.getresponse())["data"]["CWD"]
+            return self._directory.samefile(directory)
+        except (HTTPException, KeyError, OSError, TypeError, ValueError):
+            return False
 
     def __exit__(self, *_: object) -> None:
         self._process.terminate()

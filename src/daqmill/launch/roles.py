@@ -13,6 +13,7 @@ from daqmill.errors import ConfigError, suggest
 from daqmill.services import atp, controller, seb, tap, worker
 from daqmill.services.context import ServiceContext
 
+# Each mapper loads the user's components again, which takes memory.
 _MOST_MAPPERS_BY_DEFAULT = 4
 # The unfolder, the mapper and the folder are all plain workers.
 _SERVICES: dict[str, Callable[[ServiceContext], Service]] = {
@@ -23,13 +24,18 @@ _SERVICES: dict[str, Callable[[ServiceContext], Service]] = {
 }
 
 
+def of_pool(pool: str) -> str:
+    """The role of a pool's workers. Those of a pool that the user has named are mappers."""
+    return pool if pool in ROLES else f"mapper:{pool}"
+
+
 def needed(config: Config, plan: Plan) -> list[str]:
-    """One name for each process, such as `seb:left`, `atp`, `atp` and `mapper:gpu`."""
+    """One role for each service, such as `seb:left`, `atp`, `atp` and `mapper:gpu`."""
     roles = ["controller", *(f"seb:{name}" for name in config.sources)]
     mappers = min(os.cpu_count() or 1, _MOST_MAPPERS_BY_DEFAULT)
-    for role, pool in dict.fromkeys((stage.role, stage.pool) for stage in plan.stages):
+    for pool in dict.fromkeys(stage.pool for stage in plan.stages):
         count = config.replicas.get(pool, mappers if pool == "mapper" else 1)
-        roles += [role if pool == role else f"{role}:{pool}"] * count
+        roles += [of_pool(pool)] * count
     return [*roles, "tap", *(f"tap:{name}" for name in config.writers)]
 
 
@@ -53,12 +59,13 @@ def expand(names: list[str], config: Config, plan: Plan, spares: bool = False) -
 
 
 def may_run_components(names: list[str], config: Config) -> bool:
-    """It is decided before any component is imported."""
+    """Whether these roles may need a sandbox. This is decided without importing a component."""
     tables = config.factories, config.triggers, config.unfolders, config.folders, config.processors
     return any(tables) and any(name.partition(":")[0] in ("all", *ROLES) for name in names)
 
 
 def create(role: str, shared: ServiceContext) -> Service:
+    """The service of a role. `shared` is what all the services of this process have in common."""
     kind, _, name = role.partition(":")
     context = replace(shared, name=name or kind, replica=secrets.token_hex(4))
     return _SERVICES.get(kind, worker.create)(context)

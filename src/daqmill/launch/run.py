@@ -1,14 +1,21 @@
-"""`daqmill.run`."""
+"""Takes one run, for `daqmill run` and `daqmill.run`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from daqmill.config.load import load
+from daqmill.config.schema import Config
 from daqmill.config.settings import Settings
-from daqmill.errors import RunError
-from daqmill.launch.supervisor import take_run
+from daqmill.disk.directories import remove_state, run_directory
+from daqmill.errors import ConfigError, RunError
+from daqmill.launch.stop_signal import stop_on_signal
+from daqmill.launch.supervisor import supervise
+from daqmill.runs.journal import last_record
+from daqmill.runs.ledger import Ledger
 from daqmill.runs.reading import Run
 
 log = logging.getLogger(__name__)
@@ -36,3 +43,30 @@ def run(
     for warning in taken.summary["warnings"]:
         log.warning("%s: %s", directory.name, warning)
     return taken
+
+
+def take_run(
+    config: Config, broker: str | None, resume: bool, progress: Callable[[dict[str, Any]], None]
+) -> tuple[Path, str]:
+    """Returns the run's directory, and why the run failed if it did. `progress` gets summaries."""
+    with supervise(config, broker) as supervisor, stop_on_signal() as stop:
+        with closing(Ledger(config.output)) as ledger:
+            number = (ledger.reopen if resume else ledger.begin)(config).number
+        directory = run_directory(config.output, number)
+        supervisor.take_one_run(number)
+        try:
+            while True:
+                ending = supervisor.poll()
+                if record := last_record(directory):
+                    progress(record["summary"])
+                # A controller that has left on SIGTERM gives no status, and is started again.
+                if ending and ending.status:
+                    failure = ending.failure
+                    break
+                if stop.is_set():
+                    supervisor.stop_run()
+        except (ConfigError, RunError) as error:
+            failure = str(error)
+    if not failure:
+        remove_state(directory)
+    return directory, failure

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from daqmill.monitor.api import Scaler
     from daqmill.monitor.server import Http
 
+# With Python's default, a kernel that returns may wait 5 ms for the GIL.
+_GIL_SWITCH_SECONDS = 0.0005
+
 
 def serve(
     names: list[str],
@@ -37,33 +40,35 @@ def serve(
     network: Network | None,
     run: int | None = None,
     supervised: bool = False,
-    waits: bool = False,
+    run_controlled: bool = False,
     http: "Http | None" = None,
     scaler: "Scaler | None" = None,
 ) -> Exit:
-    """Until the run ends, unless it `waits`. SIGTERM makes the services leave; SIGINT stops a run.
+    """Run the services with these roles until the run ends or, under run control, until SIGTERM.
 
-    The supervisor's Ctrl-C reaches all of its processes, so there only the controller heeds it.
+    SIGTERM makes the services finish what they hold and leave. SIGINT makes the controller stop the
+    run. In a process without a controller SIGINT acts like SIGTERM, unless the process is
+    `supervised`: Ctrl-C reaches all of a supervisor's processes, and they are needed to drain.
     """
     faulthandler.enable(2)
     keep_memory()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    sys.setswitchinterval(0.0005)  # or a kernel that returns may wait 5 ms for the GIL
-    fork_server = trials.fork_server() if roles.may_run_components(names, config) else None
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    sandbox_server = trials.fork_server() if roles.may_run_components(names, config) else None
     check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
-    names = roles.expand(names, config, plan, spares=waits)
+    names = roles.expand(names, config, plan, spares=run_controlled)
     claim = partial(Claim, network.broker, config.partition) if network else None
     shared = ServiceContext(
         config,
         plan,
         run=run,
         watch=watchdog.watch,
-        run_controlled=waits,
+        run_controlled=run_controlled,
         claim=claim,
         write_report=report.write,
-        sandbox_server=fork_server,
+        sandbox_server=sandbox_server,
     )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]
@@ -88,7 +93,7 @@ def serve(
 
 
 def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:
-    """Payloads go over TCP if the processes can be known to reach each other."""
+    """How this process reaches others. It has a data port if they are known to reach that."""
     if host is not None and not is_loopback(host) and not secret:
         raise ConfigError(f"a data port on {host} needs DAQMILL_SECRET, the same for all services")
     if host in ("0.0.0.0", "::"):

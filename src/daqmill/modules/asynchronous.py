@@ -19,6 +19,8 @@ from daqmill.modules.ports import InPort, OutPort, Queue
 class Callbacks:
     """Calls one module whenever it can go on. Each event only means: look at the queues."""
 
+    next_tick = 0.0
+
     address: str
     create: Callable[[], Any]
     host: Host

@@ -14,28 +14,33 @@ from daqmill.services.protocol import seb_of
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents, SourceRows
 
-# With no part for this many seconds, one may be lost: the controller is left to try again.
-_PATIENCE = 0.8
+# If no part of a slice has come for this long, one may have been lost. The ATP then no longer
+# claims the slice in its heartbeats, so that the controller assigns it again.
+_PART_TIMEOUT_SECONDS = 0.8
 
 
 @dataclass
 class _PartialSlice:
-    slice_: pb.Slice
-    heard: float
-    parts: dict[str, dict[int, SourceRows]]
-    counts: dict[str, int] = field(default_factory=dict)
+    """The parts of a slice that have come from the SEBs so far."""
 
-    def whole(self) -> bool:
+    slice_: pb.Slice
+    heard: float  # when the latest part came
+    parts: dict[str, dict[int, SourceRows]]  # by SEB, and by the number of the part
+    counts: dict[str, int] = field(default_factory=dict)  # by SEB, once its last part has come
+
+    def is_whole(self) -> bool:
         if len(self.counts) < len(self.parts):
             return False
         return all(len(self.parts[seb]) == count for seb, count in self.counts.items())
 
 
 class Atp(worker.Worker):
+    """The worker of the first stage, which gets its slices in parts from the SEBs."""
+
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
         super().__init__(context, outbox)
         self._sebs = [seb_of(name) for name in context.config.sources]
-        self._gatherings: dict[int, _PartialSlice] = {}
+        self._partial: dict[int, _PartialSlice] = {}
         self._run_numbers = RunNumbers(context.config, outbox.run.number)
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
@@ -43,37 +48,37 @@ class Atp(worker.Worker):
             case "assign":
                 self._request(envelope.assign.slice)
             case "data":
-                self._gather(envelope.sender, envelope.data, payload)
+                self._add_part(envelope.sender, envelope.data, payload)
             case "last_data":
-                self._gather(envelope.sender, envelope.last_data, payload)
+                self._add_part(envelope.sender, envelope.last_data, payload)
             case _:
                 super().receive(envelope, payload)
-                for start in [start for start in self._gatherings if start < self.committed]:
-                    del self._gatherings[start]
+                for start in [start for start in self._partial if start < self.committed]:
+                    del self._partial[start]
 
     def _request(self, slice_: pb.Slice) -> None:
-        earlier = self._gatherings.get(slice_.start)
+        earlier = self._partial.get(slice_.start)
         if slice_.start >= self.committed and not (earlier and earlier.slice_ == slice_):
             parts: dict[str, dict[int, SourceRows]] = {seb: {} for seb in self._sebs}
-            self._gatherings[slice_.start] = _PartialSlice(slice_, self.outbox.now, parts)
+            self._partial[slice_.start] = _PartialSlice(slice_, self.outbox.now, parts)
         if slice_.start >= self.committed:
             for seb in self._sebs:
                 self.outbox.send(seb, data_request=pb.DataRequest(slice=slice_))
 
-    def _gather(self, seb: str, data: pb.Data | pb.LastData, part: SourceRows) -> None:
+    def _add_part(self, seb: str, data: pb.Data | pb.LastData, part: SourceRows) -> None:
         slice_ = data.slice
-        gathering = self._gatherings.get(slice_.start)
-        if gathering is None or gathering.slice_ != slice_:
+        partial_slice = self._partial.get(slice_.start)
+        if partial_slice is None or partial_slice.slice_ != slice_:
             return
         if isinstance(data, pb.LastData):
             if data.freed:
-                del self._gatherings[slice_.start]
+                del self._partial[slice_.start]
                 return
-            gathering.counts[seb] = data.part + 1
-        gathering.parts[seb][data.part], gathering.heard = part, self.outbox.now
-        if gathering.whole():
-            del self._gatherings[slice_.start]
-            shares = [[parts[i] for i in sorted(parts)] for parts in gathering.parts.values()]
+            partial_slice.counts[seb] = data.part + 1
+        partial_slice.parts[seb][data.part], partial_slice.heard = part, self.outbox.now
+        if partial_slice.is_whole():
+            del self._partial[slice_.start]
+            shares = [[parts[i] for i in sorted(parts)] for parts in partial_slice.parts.values()]
             self.process(slice_, 0, partial(self._build, slice_, shares))
 
     def _build(self, slice_: pb.Slice, shares: list[list[SourceRows]]) -> SliceContents:
@@ -87,8 +92,8 @@ class Atp(worker.Worker):
         self.outbox.send(CONTROLLER, reply=pb.Reply(slice=slice_))
 
     def holds(self) -> Iterable[int]:
-        since = self.outbox.now - _PATIENCE
-        return [*super().holds(), *(at for at, g in self._gatherings.items() if g.heard > since)]
+        since = self.outbox.now - _PART_TIMEOUT_SECONDS
+        return [*super().holds(), *(at for at, g in self._partial.items() if g.heard > since)]
 
 
 def create(context: ServiceContext) -> Service:

@@ -15,18 +15,19 @@ from daqmill.wire.messages_pb2 import Terms
 
 @dataclass(frozen=True)
 class ServiceContext:
-    """What the `create` function of a service gets."""
+    """The configuration, the plan and the facilities of its process that a service may use."""
 
     config: Config
     plan: Plan
     name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
     replica: str = ""  # tells a worker from all others, past and present
     run: int | None = None  # the run that the controller is to take up
-    watch: Watch = unwatched
-    run_controlled: bool = False
-    # Takes sources for this partition, and is told whether the run is new.
+    watch: Watch = unwatched  # is told of each call into user code, to enforce its timeout
+    run_controlled: bool = False  # it waits for run control, before and after each run
+    # This claims sources for the partition. Its second argument says whether the run is new.
     claim: Callable[[Sequence[str], bool], Closable] | None = None
-    terms: Terms | None = None  # those of the current run; `config` and `plan` follow them
+    terms: Terms | None = None  # the current run's options, which `config` and `plan` include
     # Gets the directory, the summary, the history and the histograms of a run that has ended.
     write_report: Callable[[Path, Any, Any, Any], None] = lambda *_: None
+    # This forks sandboxes. It is there if a worker of this process can have user code.
     sandbox_server: ForkServer | None = None

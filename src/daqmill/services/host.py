@@ -27,24 +27,24 @@ from daqmill.wire.messages_pb2 import Envelope, Heartbeat, Run, State
 class RunHandler:
     """What a service does in one run. It puts its instructions into the outbox it was given."""
 
-    pool = ""  # set while it takes new slices
+    pool = ""  # the pool for which it takes new slices, if it does
 
     def receive(self, envelope: Envelope, payload: Any) -> None:
-        """A message of this run. After a failure, only State still arrives."""
+        """Act on a message of this run. After a failure, only State messages still arrive."""
 
     def beat(self) -> None:
-        """Time to repeat whatever is cumulative."""
+        """Repeat the cumulative messages. This is called with each heartbeat."""
 
     def holds(self) -> Iterable[int]:
         """The starts of the slices that need no new attempt, because they are here."""
         return ()
 
     def measure(self) -> dict[str, float]:
-        """Names that end in `_total` count from the start of the run, or of the process."""
+        """The gauges. Those named `*_total` count from the start of the run or the process."""
         return {}
 
     def leave(self) -> bool:
-        """Take on no more. Called until it answers that nothing is left in hand."""
+        """Take on no more work. This is called until it answers that nothing is left in hand."""
         return True
 
     def close(self, then: Callable[[Any], None]) -> None:
@@ -53,6 +53,8 @@ class RunHandler:
 
 
 class ServiceHost:
+    """A service that makes a RunHandler for each run, and sends the heartbeats for it."""
+
     def __init__(
         self,
         address: str,
@@ -64,6 +66,10 @@ class ServiceHost:
         self._failure = self._beat_pool = ""
         self._next_beat = 0.0
         self._leaving = self._closed = False
+
+    @property
+    def next_tick(self) -> float:
+        return 0.0 if self._leaving else self._next_beat
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
         self._outbox.now = now
@@ -97,6 +103,7 @@ class ServiceHost:
             self._change_run(envelope.run, idle=False)
             if state.HasField("terms"):
                 call = partial(apply_run_options, self._context.config, state.terms)
+                self._outbox.shared_queues.add("terms")
                 self._outbox.work("terms", call, partial(self._options_applied, envelope))
                 return
             self._handler = self._begin(self._context, self._outbox)
@@ -110,7 +117,7 @@ class ServiceHost:
             self._handler.receive(envelope, payload)
 
     def _change_run(self, run: Run, idle: bool) -> None:
-        """Close the duty. With a new Outbox, the results of its work are ignored."""
+        """Close the handler. The new Outbox does not own its tasks, and ignores their results."""
         self._handler.close(ignore)
         closing, self._outbox = self._outbox.collect(), Outbox(self.address, run, self._outbox.now)
         self._outbox.extend(closing)

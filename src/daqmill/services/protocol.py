@@ -3,15 +3,17 @@
 from daqmill.config.schema import Config
 from daqmill.engine.service import TAP
 
-# Seconds between repeats of whatever is cumulative.
+# How often a service sends a heartbeat, and repeats its cumulative messages. A lost message costs
+# this much time, and each source costs a few messages this often.
 HEARTBEAT_SECONDS = 0.2
-# Seconds without a heartbeat after which a service counts as gone.
+# A service counts as gone after four heartbeats have failed to come.
 ABSENT_AFTER_SECONDS = 0.8
-# The gauge that rises while a service is getting on with the slices that it holds.
+# The gauge that rises while a service makes progress with the slices that it holds.
 PROGRESS_GAUGE = "calls_total"
 
 
 def seb_of(source: str) -> str:
+    """The address of a source's SEB."""
     return f"seb.{source}"
 
 

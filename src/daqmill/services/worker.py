@@ -1,4 +1,4 @@
-"""The one loop of ATP, unfolder, mapper and folder: run a stage on a slice, and pass it on."""
+"""The worker: what the ATP, the unfolder, the mapper and the folder all do with a slice."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -16,27 +16,31 @@ from daqmill.services.protocol import HEARTBEAT_SECONDS, PROGRESS_GAUGE
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
-# A slice that was lost this often may be what kills its workers.
+# A slice that was lost twice may be what kills its workers, so it is next run in a sandbox.
 SANDBOX_FROM_ATTEMPT = 2
+# A worker that leaves waits this long for slices that were routed to it before the controller knew.
+_LEAVE_AFTER_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
 class Worker(RunHandler):
+    """A service that runs a stage on each slice that it gets, and sends it to the next stop."""
+
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
         self.context, self.outbox = context, outbox
         self.committed = START
-        self._working: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
+        self._in_hand: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
         self._guard = Guard(context.watch)
         self._sandbox = Sandbox(context.config, context.name, context.sandbox_server)
-        self._left: float | None = None
+        self._leaving_since: float | None = None
         counted = ("slices", "events", "bytes", "busy_seconds")
-        self._done = {f"{name}_total": 0.0 for name in counted}
+        self._totals = {f"{name}_total": 0.0 for name in counted}
         outbox.work("stage", self._start, self._started)
 
     def _start(self) -> None:
         self._run = self.context.plan.start(self.context.name)
 
     def _started(self, _: None) -> None:
-        if self._left is None:
+        if self._leaving_since is None:
             self.pool = self.context.name
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
@@ -46,17 +50,18 @@ class Worker(RunHandler):
             self.process(envelope.batch.slice, envelope.batch.stage, lambda: payload)
 
     def process(self, slice_: pb.Slice, stage: int, contents: Callable[[], SliceContents]) -> None:
+        """Run a stage on a slice. `contents` is called on the stage's thread."""
         if slice_.start < self.committed:
             return
-        earlier = self._working.get((slice_.start, stage))
+        earlier = self._in_hand.get((slice_.start, stage))
         if earlier is None:
-            call = partial(self._step, stage, contents, slice_.attempt >= SANDBOX_FROM_ATTEMPT)
+            call = partial(self._run_stage, stage, contents, slice_.attempt >= SANDBOX_FROM_ATTEMPT)
             self.outbox.work("stage", call, partial(self._processed, slice_.start, stage))
         # Every attempt has the same result, but the latest has the route that is alive.
         if earlier is None or earlier.attempt < slice_.attempt:
-            self._working[slice_.start, stage] = slice_
+            self._in_hand[slice_.start, stage] = slice_
 
-    def _step(
+    def _run_stage(
         self, stage: int, get: Callable[[], SliceContents], sandboxed: bool
     ) -> tuple[SliceContents, float]:
         began = time.perf_counter()
@@ -71,31 +76,30 @@ class Worker(RunHandler):
 
     def _processed(self, start: int, stage: int, result: tuple[SliceContents, float]) -> None:
         contents, seconds = result
-        self._done["slices_total"] += 1
-        self._done["events_total"] += contents.batch.counts.built("event")
-        self._done["busy_seconds_total"] += seconds
-        slice_ = self._working.pop((start, stage))
-        self._done["bytes_total"] += slice_.size
+        self._totals["slices_total"] += 1
+        self._totals["events_total"] += contents.batch.counts.built("event")
+        self._totals["busy_seconds_total"] += seconds
+        slice_ = self._in_hand.pop((start, stage))
+        self._totals["bytes_total"] += slice_.size
         to = slice_.route[stage + 1] if stage + 1 < len(slice_.route) else TAP
         self.outbox.send(to, contents, batch=pb.Batch(slice=slice_, stage=stage + 1))
         self.passed_on(slice_)
 
     def passed_on(self, slice_: pb.Slice) -> None:
-        pass
+        """This is called when a slice has been sent on."""
 
     def holds(self) -> Iterable[int]:
-        return [start for start, _ in self._working]
+        return [start for start, _ in self._in_hand]
 
     def measure(self) -> dict[str, float]:
         calls = self._guard.calls + self._sandbox.calls
-        return self._done | {"slices_waiting": len(self._working), PROGRESS_GAUGE: calls}
+        return self._totals | {"slices_waiting": len(self._in_hand), PROGRESS_GAUGE: calls}
 
     def leave(self) -> bool:
         self.pool = ""
-        if self._left is None or list(self.holds()):
-            self._left = self.outbox.now
-        # Slices that were routed here before the controller heard may still be on their way.
-        return self.outbox.now - self._left > 5 * HEARTBEAT_SECONDS
+        if self._leaving_since is None or list(self.holds()):
+            self._leaving_since = self.outbox.now
+        return self.outbox.now - self._leaving_since > _LEAVE_AFTER_SECONDS
 
     def close(self, then: Callable[[Any], None]) -> None:
         self.outbox.work("close", self._sandbox.close, then)

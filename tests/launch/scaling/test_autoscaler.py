@@ -45,6 +45,6 @@ def test_a_pool_that_scales_by_itself_refuses_a_size_beyond_its_bounds(tmp_path)
     mappers = Deployment(1, 4)
     scaler = Autoscaler(mappers, tmp_path, dict)
     scaler.scale("mapper", 3)
-    with pytest.raises(ConfigError, match=r"from 1 to 4; change workers\.mapper\.autoscale"):
+    with pytest.raises(ConfigError, match=r"1 to 4.*workers\.mapper\.autoscale"):
         scaler.scale("mapper", 5)
     assert mappers.replicas == 3

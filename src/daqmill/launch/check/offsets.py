@@ -11,11 +11,19 @@ from daqmill.modules.readers import open_source
 from daqmill.sources.confirm import BREAK, Confirm
 from daqmill.sources.counter import Counter
 
-_ROWS, _SECONDS, _CHUNK_BYTES = 500_000, 5, 1 << 20
-# Hits are compared with so many of the other source's, before and after; the further, the fewer.
-_NEIGHBOURS, _PAIRS = (50, 1000, 20_000), 4_000_000
-# The logarithm of a likelihood ratio that chance does not reach in so many trials.
-_SIGNIFICANT = 25
+# So many rows of each source show even a weak peak, and are searched within seconds.
+_SAMPLE_ROWS = 500_000
+# A live source is read for no longer than a person will wait for the answer.
+_LIVE_SAMPLE_SECONDS = 5
+# Reads are small, so that live sources take turns often.
+_CHUNK_BYTES = 1 << 20
+# Each hit is compared with so many hits of the other source before and after it. The next number is
+# tried if no peak is found.
+_NEIGHBOURS = (50, 1000, 20_000)
+# A search takes so many pairs at most, which keeps it to a fraction of a second.
+_MAX_PAIRS = 4_000_000
+# A peak needs this logarithm of its likelihood ratio, which chance does not reach in so many pairs.
+_MIN_LOG_LIKELIHOOD = 25
 
 
 def offset_advice(config: Config) -> list[str]:
@@ -60,7 +68,10 @@ def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
 
 
 def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, int] | None:
-    first, most = first[(first >= second[0]) & (first <= second[-1])], _PAIRS // (2 * neighbours)
+    first, most = (
+        first[(first >= second[0]) & (first <= second[-1])],
+        _MAX_PAIRS // (2 * neighbours),
+    )
     first = first[max(len(first) - most, 0) // 2 :][:most]
     near = second.searchsorted(first)[:, None] + np.arange(-neighbours, neighbours)
     apart = np.sort(
@@ -70,7 +81,7 @@ def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, in
         return None
     # Chance alone gives so many differences for each picosecond.
     density = len(first) * len(second) / max(int(second[-1] - second[0]), 1)
-    best, found, width = float(_SIGNIFICANT), None, 1000
+    best, found, width = float(_MIN_LOG_LIKELIHOOD), None, 1000
     while density * width < len(first) / 4:
         counts = apart.searchsorted(apart + width, "right") - np.arange(len(apart))
         count, chance = int(counts.max()), density * width
@@ -96,18 +107,18 @@ def _samples(config: Config) -> dict[str, I64]:
     raw: dict[str, list[I64]] = {name: [] for name in config.sources}
     with ExitStack() as stack:
         readers = {n: stack.enter_context(closing(open_source(config, n))) for n in config.sources}
-        deadline = time.monotonic() + _SECONDS
+        deadline = time.monotonic() + _LIVE_SAMPLE_SECONDS
         while readers:
             for name, reader in list(readers.items()):
                 chunk = reader.read(_CHUNK_BYTES)
                 raw[name].append(counters[name].readings(chunk.rows))
                 late = config.sources[name].live and time.monotonic() > deadline
-                if chunk.last or late or sum(map(len, raw[name])) > _ROWS:
+                if chunk.last or late or sum(map(len, raw[name])) > _SAMPLE_ROWS:
                     del readers[name]
-    return {name: _believed(counters[name], np.concatenate(raw[name])) for name in raw}
+    return {name: _confirmed_keys(counters[name], np.concatenate(raw[name])) for name in raw}
 
 
-def _believed(counter: Counter, raw: I64) -> I64:
+def _confirmed_keys(counter: Counter, raw: I64) -> I64:
     if len(raw):
         counter.first_value(raw)
     values, verdicts = Confirm(counter.limits).feed(raw, final=True)

@@ -17,9 +17,10 @@ from daqmill.sources.confirm import FIRST_ROWS, first_value
 from daqmill.sources.counter import Counter
 from daqmill.sources.encoded import EncodedSource
 
-# A counter that wraps may come to any value again. It does so at a file's start once in so many
-# files, if the file before began this close to zero.
-_CHANCE_OF_WRAP = 4096
+# A narrow counter may begin a file below the file before only because it has wrapped. That is taken
+# for a new acquisition only if the file before began within one part in this many of zero, so that
+# a sound list of files is refused only once in as many cases.
+_NEAR_ZERO_PARTS = 4096
 
 
 def check(config: Config) -> Plan:
@@ -56,13 +57,13 @@ def _check_sources(config: Config) -> None:
 
 
 def _check_files_differ(config: Config) -> None:
-    """Rows that are read twice coincide with themselves."""
+    """Refuse a file that two sources read, since its rows would coincide with themselves."""
     readers: dict[tuple[Path, str], str] = {}
     for name, source in config.sources.items():
         if isinstance(source, EncodedSource) and not source.live:
-            manner = repr(source.model_dump(exclude={"url", "offset", "role", "collection"}))
+            settings = repr(source.model_dump(exclude={"url", "offset", "role", "collection"}))
             for path in files.find(config.directory, source.url):
-                if (other := readers.setdefault((path, manner), name)) != name:
+                if (other := readers.setdefault((path, settings), name)) != name:
                     raise ConfigError(
                         f"sources.{name}.url: {other} reads {path} too; correct one of the two "
                         "or, to read it twice, name a link to it"
@@ -70,7 +71,10 @@ def _check_files_differ(config: Config) -> None:
 
 
 def _check_one_acquisition(config: Config) -> None:
-    """A lone source's acquisitions are built one after another. Those of several would not meet."""
+    """Refuse the files of several acquisitions, whose rows would not meet across sources.
+
+    With only one source, the acquisitions are built one after another.
+    """
     for name, source in config.sources.items() if len(config.sources) > 1 else ():
         if not isinstance(source, EncodedSource) or source.disorder is not None:
             continue
@@ -86,5 +90,5 @@ def _check_one_acquisition(config: Config) -> None:
                     f"their own; or set sources.{name}.disorder if rows are that far out of order"
                 )
             middle = int(np.sort(readings)[len(readings) // 2])
-            telling = not counter.narrow or 0 <= middle <= counter.wrap // _CHANCE_OF_WRAP
-            earlier = (path, middle) if telling and len(readings) >= FIRST_ROWS else None
+            began_at_reset = not counter.narrow or 0 <= middle <= counter.wrap // _NEAR_ZERO_PARTS
+            earlier = (path, middle) if began_at_reset and len(readings) >= FIRST_ROWS else None

@@ -1,4 +1,4 @@
-"""Keeps each pool at the size that its governor, the chart or `daqmill scale` asks for."""
+"""Keeps each pool at the size that its load, the chart or `daqmill scale` asks for."""
 
 import json
 import logging
@@ -17,18 +17,23 @@ from daqmill.launch.scaling.governor import Gauges, Governor
 
 log = logging.getLogger(__name__)
 
-_PERIOD, _PATIENCE = 1, 5
-_VERSION = 1
+# The governors average over ten seconds or more, for which one look a second is enough.
+_PERIOD_SECONDS = 1
+# If the controller is too busy to answer within this time, the look is left out.
+_STATUS_TIMEOUT_SECONDS = 5
+_FILE_VERSION = 1
 
 
 class Autoscaler:
+    """A thread beside the controller that resizes the workers' Deployments."""
+
     def __init__(
         self,
         deployments: Deployments,
         directory: Path,
         services: Callable[[], Mapping[str, Gauges]],
     ) -> None:
-        """`services` gives the gauges of those that are alive, by address."""
+        """`services` gives the gauges of the services that are alive, by address."""
         self._deployments, self._services = deployments, services
         self._governors: dict[str, Governor] = {}
         # The bounds that were last imposed, and on which Deployment: a restart must not undo
@@ -37,7 +42,7 @@ class Autoscaler:
         self._imposed: dict[str, list[object]] = {}
         if self._file.exists():
             self._imposed = json.loads(self._file.read_text())["bounds"]
-        self._complaints: dict[str, str] = {}
+        self._warnings: dict[str, str] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
 
     def __enter__(self) -> Self:
@@ -79,28 +84,28 @@ class Autoscaler:
 
     def _save(self) -> None:
         fresh = self._file.with_suffix(".new")
-        fresh.write_text(json.dumps({"version": _VERSION, "bounds": self._imposed}))
+        fresh.write_text(json.dumps({"version": _FILE_VERSION, "bounds": self._imposed}))
         rename(fresh, self._file)
 
     def _keep_adjusting(self) -> None:
         """Nothing that goes wrong here may harm the run."""
-        while not self._closing.wait(_PERIOD):
+        while not self._closing.wait(_PERIOD_SECONDS):
             for pool in self._deployments.names:
                 try:
                     self.adjust(pool, time.monotonic())
-                    self._complaints.pop(pool, None)
+                    self._warnings.pop(pool, None)
                 except TimeoutError:
                     pass  # the controller is busy
                 except Exception as error:
-                    if self._complaints.get(pool) != (complaint := explain(error)):
-                        log.warning("%s", complaint)
-                    self._complaints[pool] = complaint
+                    if self._warnings.get(pool) != (warning := explain(error)):
+                        log.warning("%s", warning)
+                    self._warnings[pool] = warning
 
 
 def for_controller(description: str, directory: Path, engine: Engine) -> Autoscaler:
-    """For the Deployments that `description` names, and the controller that `engine` hosts."""
+    """The autoscaler of the Deployments in `description`, for the controller in `engine`."""
     return Autoscaler(
         Deployments(description),
         directory,
-        lambda: engine.status(_PATIENCE)[CONTROLLER]["services"],
+        lambda: engine.status(_STATUS_TIMEOUT_SECONDS)[CONTROLLER]["services"],
     )

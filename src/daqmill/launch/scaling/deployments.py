@@ -8,10 +8,13 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.launch.scaling.governor import Policy
 
 _ANNOTATION = "daqmill/scaling"
-_TIMEOUT = 5
+# A request that hangs holds up the scaling of every pool, so it is given up soon.
+_REQUEST_TIMEOUT_SECONDS = 5
 
 
 class Deployments:
+    """The Deployment of each pool, which can be read and resized."""
+
     def __init__(self, description: str) -> None:
         """`description` is the JSON that the chart puts in DAQMILL_KUBERNETES."""
         try:
@@ -38,7 +41,7 @@ class Deployments:
         self.names: dict[str, str] = given["deployments"]  # by pool
 
     def read(self, pool: str) -> tuple[int, Policy, str]:
-        """The replicas that are asked for now, what the chart's values say, and its UID."""
+        """The pool's current number of replicas, the chart's policy, and the Deployment's UID."""
         found = self._call(self._api.read_namespaced_deployment, pool)
         try:
             policy = Policy(**json.loads(found.metadata.annotations[_ANNOTATION]))
@@ -53,13 +56,13 @@ class Deployments:
     def _call(self, method: Callable[..., Any], pool: str, *body: Any) -> Any:
         name = self.names[pool]
         try:
-            return method(name, self._namespace, *body, _request_timeout=_TIMEOUT)
+            return method(name, self._namespace, *body, _request_timeout=_REQUEST_TIMEOUT_SECONDS)
         except Exception as error:  # the client passes on those of urllib3
             raise RunError(f"{name} cannot be scaled: {_reason(error)}") from None
 
 
 def _reason(error: Exception) -> str:
-    """The same fault must give the same text, since each is logged once."""
+    """Why a request failed. One fault always gives the same text, so that it is logged once."""
     status = getattr(error, "status", None)
     if not status:
         cause = type(getattr(error, "reason", None) or error).__name__

@@ -7,25 +7,29 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeAlias
 
-# A pool grows above the first occupancy, and shrinks only as far as leaves it below the second.
-FULL, EASY = 0.85, 0.6
+# A pool grows when its workers are busy for this share of the time, before slices pile up.
+_GROW_ABOVE_OCCUPANCY = 0.85
+# It shrinks only as far as leaves them less busy than this, so that it does not grow again at once.
+_SHRINK_TO_OCCUPANCY = 0.6
 
 Gauges: TypeAlias = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The bounds and delays that the chart sets for one pool."""
+
     least: int
     most: int
     up_after: float  # the seconds for which a pool must be full before it grows
-    down_after: float  # and those for which fewer workers must have been enough
+    down_after: float  # the seconds for which fewer workers must have been enough
 
     def bounded(self, replicas: int) -> int:
         return min(max(replicas, self.least), self.most)
 
 
 class Governor:
-    """For one pool. It is to be asked every second or so."""
+    """The rule that sizes one pool by its load. Ask it about once a second."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -49,11 +53,16 @@ class Governor:
         # Workers that are still starting, or find no node, are not helped by asking for more.
         if len(workers) < replicas:
             self._short_at = now
-        if now - self._short_at >= policy.up_after and self._means[-1][1] > FULL * replicas:
+        if (
+            now - self._short_at >= policy.up_after
+            and self._means[-1][1] > _GROW_ABOVE_OCCUPANCY * replicas
+        ):
             # A full pool does not show how much more there is to do.
             replicas *= 2
         elif now - self._changed_at >= policy.down_after:
-            replicas = min(replicas, math.ceil(max(mean for _, mean in self._means) / EASY))
+            replicas = min(
+                replicas, math.ceil(max(mean for _, mean in self._means) / _SHRINK_TO_OCCUPANCY)
+            )
         return policy.bounded(replicas)
 
     def _measure(self, workers: Mapping[str, Gauges], now: float) -> None:
@@ -61,8 +70,8 @@ class Governor:
             _occupancy(self._workers.get(address, {}), gauges, now - self._asked_at)
             for address, gauges in workers.items()
         )
-        _keep(self._loads, load, now, self.policy.up_after)
-        _keep(self._means, fmean(load for _, load in self._loads), now, self.policy.down_after)
+        _remember(self._loads, load, now, self.policy.up_after)
+        _remember(self._means, fmean(load for _, load in self._loads), now, self.policy.down_after)
 
 
 def _occupancy(before: Gauges, after: Gauges, seconds: float) -> float:
@@ -70,11 +79,13 @@ def _occupancy(before: Gauges, after: Gauges, seconds: float) -> float:
     # A slice is counted when it is done, so one that takes long shows only by being held.
     if busy == 0 and before.get("slices_waiting") and after.get("slices_waiting"):
         return 1
-    # Shorter ones are counted less than one look late.
+    # A shorter slice is counted less than one look late, so a look sees at most twice its time.
     return min(max(busy / seconds, 0), 2)
 
 
-def _keep(history: deque[tuple[float, float]], value: float, now: float, seconds: float) -> None:
+def _remember(
+    history: deque[tuple[float, float]], value: float, now: float, seconds: float
+) -> None:
     history.append((now, value))
     while history[0][0] <= now - seconds:
         history.popleft()

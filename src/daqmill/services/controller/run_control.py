@@ -40,6 +40,7 @@ class RunControl:
     """
 
     address = CONTROLLER
+    next_tick = 0.0  # it wants every tick
 
     def __init__(self, context: ServiceContext) -> None:
         self._context, self._outbox = context, Outbox(CONTROLLER)

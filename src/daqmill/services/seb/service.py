@@ -58,6 +58,7 @@ class Seb(RunHandler):
         self._heard_at, self._full_seconds = outbox.now, 0.0
         self._announced: tuple[float, object] = (-1.0, None)
         self._saved: tuple[float, object] = (outbox.now, None)
+        outbox.shared_queues |= {"save"} if self._live else {"save", "read"}  # a live read waits
         outbox.work("read", self._open, self._opened)
 
     def _open(self) -> SourceReader:
