@@ -2,6 +2,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -63,11 +64,32 @@ def test_a_classic_server_can_dismiss_its_client(connect):
 
 def test_a_stream_server_is_asked_once_for_each_stream(connect):
     reader, server = connect("mbss")
-    server.sendall(b"".join(map(packed, [[1, 512, 2, 8], *buffers(simple(36))])))
-    until(reader, count(36))
+    server.setblocking(False)
+    read, requests = [], b""
+    for words in [1, 512, 2, 8], *buffers(simple(36)):
+        server.sendall(packed(words))
+        read += until(reader, lambda read: len(read) == 2)
+        with suppress(BlockingIOError):
+            requests += server.recv(1000)
+        requests += b"|"
     reader.close()
-    requests = server.recv(1000, socket.MSG_WAITALL)
-    assert requests == b"GETEVT".ljust(12, b"\0") * 3 + b"CLOSE".ljust(12, b"\0")
+    ask = b"GETEVT".ljust(12, b"\0")
+    assert requests.split(b"|") == [ask, b"", ask, b"", ask, b""]
+    assert (server.recv(1000), len(rows_of(read))) == (b"CLOSE".ljust(12, b"\0"), 36)
+
+
+def test_a_server_that_has_no_data_yet_is_tried_again():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"mbs://127.0.0.1:{server.getsockname()[1]}"
+        reader = source("number", format="lmd", url=url, reconnect=False).open()
+        with accept(server, reader) as refused:
+            refused.sendall(packed([1, 0xFFFFFFFF, 0, 0]))
+            until(reader, lambda read: "takes no client" in read[-1].down)
+        with accept(server, reader) as accepted:
+            accepted.sendall(packed([1, 2**20, 1, 0, *variable_buffer(simple(5))]))
+        read = until(reader, ended)
+    reader.close()
+    assert (events_of(rows_of(read)), damage(read)) == (simple(5), [])
 
 
 def test_another_kind_of_server_fails_the_run(connect):

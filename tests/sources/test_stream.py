@@ -93,14 +93,14 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     os.write(writer, b"\0\1\0\2\7")
     keys = {"format": "records", "url": "pipe", "tick": "1 ps", "fields": {"time": ">u2"}}
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
-    intake, order, steps = (
+    reader, request, steps = (
         SourceReader(config, "a", 1, 0),
         ReadRequest(Anchor(source="a", key=1), START, finish=True),
         [],
     )
     while not (steps and steps[-1].watermark == END):
-        steps += intake.read(order).steps
-    intake.close(True)
+        steps += reader.read(request).steps
+    reader.close(True)
     os.close(writer)
     assert steps[-1].report["read"] == 2
     assert [aside.data.raw.to_list() for step in steps for aside in step.asides] == [[b"\x07"]]
@@ -113,9 +113,11 @@ def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     for half_a_record in b"\0", b"\1\0\2":
         os.write(writer, half_a_record)
-        intake = SourceReader(config, "a", 1, 0)
-        reading = intake.read(ReadRequest(Anchor(source="a", key=1), START))
-        intake.close(False)
+        reader = SourceReader(config, "a", 1, 0)
+        request = ReadRequest(Anchor(source="a", key=1), START)
+        while (reading := reader.read(request)).replayed:
+            pass
+        reader.close(False)
     os.close(writer)
     report = reading.steps[-1].report
     [outage] = report["outages"]
@@ -138,7 +140,7 @@ def test_a_client_waits_for_its_server_and_comes_back_at_a_record():
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         reader = records(f"tcp://127.0.0.1:{server.getsockname()[1]}").open()
-        assert "Connection refused" in reader.read(100).down
+        until(reader, lambda read: "refused" in read[-1].down)
         server.listen()
         with accept(server, reader) as connection:
             connection.sendall(b"\0\1\0")

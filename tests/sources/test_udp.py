@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from daqmill import RunError
-from daqmill.sources import udp
+from daqmill.sources import datagram_queue, udp
 from daqmill.sources.address import Address
 from tests.sources.reading import damage, free_port, keys, source, until
 
@@ -70,7 +70,7 @@ def test_a_port_that_is_taken_is_refused_with_the_fix():
 
 @pytest.mark.parametrize("header", [{}, {"sequence": "u4"}])
 def test_beyond_its_limit_every_datagram_is_either_read_or_counted(connect, monkeypatch, header):
-    monkeypatch.setattr(udp, "_RING_BYTES", 200_000)
+    monkeypatch.setattr(datagram_queue, "QUEUE_BYTES", 200_000)
     monkeypatch.setattr(udp, "_SOCKET_BYTES", 100_000)
     reader, send = connect(header=header)
     read, sent = [], 0

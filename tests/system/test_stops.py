@@ -134,7 +134,7 @@ def test_a_run_that_is_stopped_in_its_input_is_degraded_and_can_be_finished(
 def test_a_source_that_cannot_be_reached_has_an_outage_with_its_address(tmp_path):
     urls = {name: f"tcp://127.0.0.1:{free_port(socket.SOCK_STREAM)}" for name in "ab"}
     with Stack(write_config(tmp_path, boards(urls))) as stack:
-        wait_for(lambda: stack.log.count("trying on") == 2)
+        wait_for(lambda: stack.log.count("refused") == 2)
         assert stack.stop() == 3
     run = daqmill.open(tmp_path / "out")
     for name, source in run.summary["sources"].items():

@@ -16,7 +16,9 @@ from daqmill.modules.running import Running
 from daqmill.modules.source import ModuleSource
 from daqmill.modules.wiring import Graph, graph_of
 from daqmill.rows import Rows
+from daqmill.sources.connections import Connection
 from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.ring import RingFile
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, finish
 from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
 
@@ -67,22 +69,20 @@ def _as_bytes(item: Any) -> list[U8]:
     return [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts if part.size]
 
 
-class _Link:
+class _Link(Connection):
     """The one place where gather lists are joined, so no row refers to a pooled buffer."""
 
     def __init__(self, running: Running) -> None:
         self._running, self._pieces = running, deque[U8]()
 
-    def receive(self, into: memoryview, seconds: float) -> int | None:
+    def receive(self, into: RingFile, seconds: float) -> int | None:
         if not self._pieces:
             self._pieces += self._running.take(seconds) or ()
         if not self._pieces:
             return 0 if self._running.ended else None
         piece = self._pieces.popleft()
-        if len(piece) > len(into):
-            self._pieces.appendleft(piece[len(into) :])
-        count = min(len(piece), len(into))
-        into[:count] = piece[:count].data
+        if (count := into.copy_from(piece)) < len(piece):
+            self._pieces.appendleft(piece[count:])
         return count
 
     def drop(self) -> None:

@@ -1,7 +1,7 @@
 """What a service is given when it is created."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
 from daqmill.engine.fork_server import ForkServer
 from daqmill.engine.service import Closable
+from daqmill.sources.holder import SocketHolder
 from daqmill.wire.messages_pb2 import Terms
 
 
@@ -31,3 +32,5 @@ class ServiceContext:
     write_report: Callable[[Path, Any, Any, Any], None] = lambda *_: None
     # This forks sandboxes. It is there if a worker of this process can have user code.
     sandbox_server: ForkServer | None = None
+    # By source: where a supervisor keeps the live sockets open while their SEB is replaced.
+    socket_holders: Mapping[str, SocketHolder] = field(default_factory=dict)

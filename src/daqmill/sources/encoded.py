@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,10 +14,13 @@ from pydantic import model_validator
 
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
-from daqmill.sources import connections, files
+from daqmill.sources import files
 from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
+from daqmill.sources.connections import Connection, Device, NamedPipe, TcpClient, TcpServer
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window
+from daqmill.sources.holder import Session, SocketHolder
+from daqmill.sources.ring import Ring, RingWindow
 from daqmill.sources.source import Chunk, Reader, Source, finish
 from daqmill.sources.stream import StreamReader
 from daqmill.units import SECOND
@@ -80,8 +83,9 @@ class EncodedSource(Source):
         """The sockets that this format comes through, with their default ports."""
         return dict.fromkeys(["tcp", "udp"] if self.takes_datagrams else ["tcp"])
 
-    def link(self, address: Address) -> connections.Connection:
-        return connections.TcpServer(address) if self.listen else connections.TcpClient(address)
+    def connection_to(self, address: Address, session: Session) -> Connection:
+        """The connection for one of the `schemes`, other than UDP."""
+        return TcpServer(address, session) if self.listen else TcpClient(address, session)
 
     @model_validator(mode="after")
     def _keys_suit_the_url(self) -> Self:
@@ -152,40 +156,67 @@ class EncodedSource(Source):
         return {"state": None}
 
     def open(self, position: Any = None) -> Reader:
-        return self._rebased(self._transport(position))
-
-    def open_on(self, link: connections.Connection, where: str, position: Any) -> Reader:
-        """A reader of one stream of bytes that the caller supplies, such as that of a module."""
-        return self._rebased(StreamReader(link, where, self, False, position))
-
-    def _rebased(self, reader: Reader) -> Reader:
-        return _Rebased(reader, self.ticks_removed) if self.ticks_removed else reader
-
-    def _transport(self, position: Any) -> Reader:
-        if module_of(self.url) is not None:
-            raise TypeError(f"{self.url} needs its modules; use modules.readers.open_source")
-        if (address := self.address) and address.scheme == "udp":
-            from daqmill.sources.udp import UdpReader  # its kernels are loaded only if used
-
-            return UdpReader(address, self, position)
-        if address:
-            link, reconnect = self.link(address), self.reconnect is not False
-            return StreamReader(link, str(address), self, reconnect, position)
-        if self._pipe and position and not (self.marked or self.aligned):
-            gap = (
-                f"{self._pipe}: not read any further after its SEB restarted, since it may go on "
-                "in the middle of a record; if it begins afresh when opened, set aligned = true"
-            )
-            _log.error("%s", gap)
-            return _Ended(Chunk(self.empty(position["state"]), position, last=True, gaps=(gap,)))
-        if self._pipe:
-            link, reconnect = connections.Pipe(self._pipe), bool(self.reconnect)
-            return StreamReader(link, str(self._pipe), self, reconnect, position)
+        if self.live:
+            return self.open_live(position, None, None)
         try:
             paths = files.find(self._directory, self.url)
-            return files.FileReader(paths, self, self._survey(paths), position)
+            return self._rebased(files.FileReader(paths, self, self._survey(paths), position))
         except ConfigError as error:
             raise RunError(str(error)) from None
+
+    @property
+    def is_fed_by_module(self) -> bool:
+        return module_of(self.url) is not None
+
+    def open_live(self, position: Any, ring: Ring | None, holder: SocketHolder | None) -> Reader:
+        """A reader of a socket, pipe or device, which continues with what `holder` has kept open.
+
+        The bytes of a stream go to `ring`, from which `rows_again` can decode them once more.
+        """
+        if self.is_fed_by_module:
+            raise TypeError(f"{self.url} needs its modules; use modules.readers.open_source")
+        address, session = self.address, Session(holder, position)
+        stream = partial(StreamReader, decoder=self, position=position, session=session, ring=ring)
+        if address and address.scheme == "udp":
+            from daqmill.sources.udp import UdpReader  # Its kernels are loaded only if it is used.
+
+            return self._rebased(UdpReader(address, self, position, session))
+        if address:
+            connection, reconnect = (
+                self.connection_to(address, session),
+                self.reconnect is not False,
+            )
+            return self._rebased(stream(connection, str(address), reconnect=reconnect))
+        assert self._pipe is not None
+        if position and not (session.continued or self.marked or self.aligned):
+            gap = (
+                f"{self._pipe}: it is not read any further after its SEB restarted, since it may "
+                "go on in the middle of a record; if it begins afresh when opened, set "
+                "aligned = true"
+            )
+            _log.error("%s", gap)
+            last = Chunk(self.empty(position["state"]), position, last=True, gaps=(gap,))
+            return _EndedReader(last)
+        connection = NamedPipe(self._pipe, session) if self._pipe.is_fifo() else Device(self._pipe)
+        return self._rebased(stream(connection, str(self._pipe), reconnect=bool(self.reconnect)))
+
+    def open_on(self, connection: Connection, where: str, position: Any) -> Reader:
+        """A reader of one stream of bytes that the caller supplies, such as that of a module."""
+        session = Session(None, position)
+        return self._rebased(
+            StreamReader(connection, where, self, position, reconnect=False, session=session)
+        )
+
+    def rows_again(self, ring: Ring, kept: RingWindow) -> Rows | None:
+        """The rows that an earlier reader decoded from the ring, or None if its bytes are gone."""
+        window = ring.replay(kept)
+        decoded = self.decode(window, kept.state) if window else None
+        if decoded is None or decoded.used != kept.used:
+            return None
+        return _without_ticks(decoded.rows, self.ticks_removed)
+
+    def _rebased(self, reader: Reader) -> Reader:
+        return _RebasedReader(reader, self.ticks_removed) if self.ticks_removed else reader
 
     def _survey(self, paths: list[Path]) -> Any:
         state = None
@@ -238,7 +269,9 @@ class EncodedSource(Source):
 
 
 @dataclass(frozen=True)
-class _Ended:
+class _EndedReader:
+    """The reader of a source that cannot be read any further."""
+
     last: Chunk
 
     def read(self, size: int) -> Chunk:
@@ -249,18 +282,22 @@ class _Ended:
 
 
 @dataclass(frozen=True)
-class _Rebased:
-    """Dates in picoseconds would not fit in keys, so they are counted from the run's origin."""
+class _RebasedReader:
+    """A reader whose time stamps count from the run's origin, since dates do not fit in keys."""
 
     reader: Reader
     ticks: int
 
     def read(self, size: int) -> Chunk:
         chunk = self.reader.read(size)
-        return replace(chunk, rows=replace(chunk.rows, key=chunk.rows.key - self.ticks))
+        return replace(chunk, rows=_without_ticks(chunk.rows, self.ticks))
 
     def finish(self) -> bool:
         return finish(self.reader)
 
     def close(self) -> None:
         self.reader.close()
+
+
+def _without_ticks(rows: Rows, ticks: int) -> Rows:
+    return replace(rows, key=rows.key - ticks) if ticks else rows

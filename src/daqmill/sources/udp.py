@@ -1,132 +1,78 @@
-"""UDP. A sender cannot be made to wait, so a thread that never needs the GIL empties the socket."""
+"""The reader of a UDP socket."""
 
 import ipaddress
 import logging
-import select
 import socket
-import sys
-import threading
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numba
 import numpy as np
 
-from daqmill.data.kernel import I64, U8, Out, kernel
+from daqmill.data.kernel import I64
 from daqmill.sources.address import Address
-from daqmill.sources.decoder import Datagrams, Decoder, damage_of, joined
+from daqmill.sources.datagram_queue import QUEUE_BYTES, QUEUE_DATAGRAMS, DatagramQueue
+from daqmill.sources.decoder import Decoder, damage_of
+from daqmill.sources.holder import Session
 from daqmill.sources.source import Chunk
 from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
 
 _log = logging.getLogger(__name__)
 
-_RING_BYTES = 32 << 20
-_RING_DATAGRAMS = 1 << 18
-_DATAGRAM_BYTES = 1 << 16
-_SOCKET_BYTES = 64 << 20  # the kernel gives at most net.core.rmem_max
-_DONT_WAIT = int(socket.MSG_DONTWAIT)
-# Linux's option, and where its answer has the bytes that wait and the datagrams that were dropped.
-_SO_MEMINFO, _QUEUED, _DROPS = 55, 0, 8
-
-# What the two threads share: how many datagrams each is done with, and the order to stop.
-_RECEIVED, _TAKEN, _STOP = range(3)
-
-_int, _long = numba.int32, numba.int64
-_recv = numba.types.ExternalFunction("recv", _long(_int, _long, _long, _int))
-_poll = numba.types.ExternalFunction("poll", _int(_long, _long, _int))
-_usleep = numba.types.ExternalFunction("usleep", _int(_int))
+# This holds half a second at 1 Gbit/s. The kernel gives at most net.core.rmem_max.
+_SOCKET_BYTES = 64 << 20
+# A socket option of Linux, and the places in its answer of the waiting bytes and dropped datagrams.
+_SO_MEMINFO, _MEMINFO_WAITING, _MEMINFO_DROPPED = 55, 0, 8
 
 
-def _fence_signature(_context: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        builder.fence("acq_rel")
+@dataclass
+class _Position:
+    """All that a successor needs to continue with the next datagram."""
 
-    return numba.void(), generate
-
-
-_fence = numba.extending.intrinsic(_fence_signature)
-
-
-@kernel
-def _receive(
-    descriptor: int,
-    pollfd: Out[U8],
-    ring: Out[U8],
-    starts: Out[I64],
-    sizes: Out[I64],
-    shared: Out[I64],
-) -> None:
-    """`starts` rise for ever; modulo the ring's length they are places in it."""
-    at = count = 0
-    busy = False
-    while not shared[_STOP]:
-        _fence()
-        taken = shared[_TAKEN]
-        if at % len(ring) + _DATAGRAM_BYTES > len(ring):
-            at += len(ring) - at % len(ring)
-        oldest = starts[taken % len(starts)] if taken < count else at
-        size = -1
-        if count - taken < len(starts) and at + _DATAGRAM_BYTES - oldest <= len(ring):
-            target = np.int64(ring.ctypes.data) + at % len(ring)
-            size = _recv(descriptor, target, _DATAGRAM_BYTES, _DONT_WAIT)
-        else:
-            busy = True
-        if size >= 0:
-            starts[count % len(starts)], sizes[count % len(starts)] = at, size
-            at, count, busy = at + size, count + 1, True
-            _fence()
-            shared[_RECEIVED] = count
-        elif busy:
-            # Being woken for each datagram would cost more than reading it.
-            _usleep(200)
-            busy = False
-        else:
-            _poll(np.int64(pollfd.ctypes.data), 1, 20)
-
-
-@kernel
-def _exchange(shared: Out[I64], taken: int) -> int:
-    """Free the datagrams below `taken`, and return how many have been received."""
-    _fence()
-    shared[_TAKEN] = taken
-    received = shared[_RECEIVED]
-    _fence()
-    return int(received)
+    session: str
+    state: Any  # that of the decoder
+    taken: int = 0  # how many datagrams have been decoded
+    offset: int = 0  # how many bytes those had
+    skipped: int = 0  # how many sequence numbers are missing
+    lost: int = 0  # how many datagrams have been reported as lost
 
 
 class UdpReader:
-    def __init__(self, address: Address, decoder: Decoder, position: Any) -> None:
-        self._where, self._decoder, self._none = str(address), decoder, decoder.empty(None)
-        self._state = position["state"] if position else None
-        self._gaps = restart_gaps(self._where, position)
-        self._socket = address.bind(socket.SOCK_DGRAM)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BYTES)
-        self._ring = np.empty(_RING_BYTES, np.uint8)
-        self._starts, self._sizes = np.empty((2, _RING_DATAGRAMS), np.int64)
-        self._shared = np.zeros(3, np.int64)
-        self._taken = self._offset = self._skipped = self._lost = 0
-        descriptor = self._socket.fileno()
-        pollfd = np.array([(descriptor, select.POLLIN, 0)], "i4,i2,i2").view(np.uint8)
-        arguments = (descriptor, pollfd, self._ring, self._starts, self._sizes, self._shared)
-        self._thread = threading.Thread(None, _receive, self._where, arguments, daemon=True)
-        self._thread.start()
+    """A reader that decodes datagrams, and counts those that were lost.
+
+    A chunk's datagrams stay in the queue until the next read. By then the SEB has spooled the
+    chunk, so a successor finds each datagram either in the spool or in the queue.
+    """
+
+    def __init__(self, address: Address, decoder: Decoder, position: Any, session: Session) -> None:
+        self._where, self._decoder, self._no_rows = str(address), decoder, decoder.empty(None)
         self._logged: set[str] = set()
+        self._gaps = () if session.continued else restart_gaps(self._where, position)
+        if session.continued:
+            self._at = _Position(**position)
+        else:
+            self._at = _Position(session.name, position["state"] if position else None)
+        self._socket = session.inherit_socket("socket") or address.bind(socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BYTES)
+        self._queue = DatagramQueue(self._socket, session.inherit("queue"))
+        session.hold(socket=self._socket, queue=self._queue.descriptor)
         local = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
         reach = ", which only this host reaches; for a board, give the address that it sends to"
         _log.info("listening on %s%s", self._where, reach if local else "")
 
     def read(self, size: int) -> Chunk:
-        behind = self._sizes[waiting := self._waiting()].sum() >= size
-        behind |= len(waiting) > _RING_DATAGRAMS // 2
+        at = self._at
+        sizes = self._queue.sizes_from(at.taken)
+        behind = sizes.sum() >= min(size, QUEUE_BYTES // 2) or len(sizes) > QUEUE_DATAGRAMS // 2
         if not behind:
             time.sleep(WAIT_SECONDS)
-            waiting = self._waiting()
-        chunk = self._decode(waiting, size) if len(waiting) else Chunk(self._none, None)
-        # What the kernel drops also leaves a hole in the sequence numbers, if there are any.
-        dropped, before = self._socket_counts()[_DROPS], self._lost
-        self._lost = max(self._skipped, dropped)
-        advice = self._small_buffer() if dropped and self._lost > before else ()
+            sizes = self._queue.sizes_from(at.taken)
+        chunk = self._decode(sizes, size) if len(sizes) else Chunk(self._no_rows, None)
+        # A datagram that the kernel drops also leaves a hole in the sequence numbers, if there are
+        # any. Taking the larger count avoids counting it twice.
+        dropped, lost_before = self._socket_count(_MEMINFO_DROPPED), at.lost
+        at.lost = max(at.skipped, dropped)
+        advice = self._buffer_advice() if dropped and at.lost > lost_before else ()
         gaps, self._gaps = self._gaps, ()
         if chunk.damage:
             self._warn_once("damage", chunk.damage[0].detail)
@@ -134,51 +80,44 @@ class UdpReader:
             self._warn_once(note, f"{self._where}: {note}")
         return replace(
             chunk,
-            position={"state": self._state},
-            lost=self._lost - before,
+            position=dict(vars(at)),
+            lost=at.lost - lost_before,
             gaps=gaps,
             notes=chunk.notes + advice,
-            backlog=_RING_BYTES + self._socket_counts()[_QUEUED] if behind else 0,
+            backlog=QUEUE_BYTES + self._socket_count(_MEMINFO_WAITING) if behind else 0,
         )
 
-    def _decode(self, waiting: I64, size: int) -> Chunk:
-        bounds = np.append(0, np.cumsum(self._sizes[waiting]))
-        waiting = waiting[: max(int(np.searchsorted(bounds, size)), 1)]
-        starts = self._starts[waiting] % _RING_BYTES
-        data = joined(self._ring, starts, starts + self._sizes[waiting])
-        self._taken += len(waiting)
-        _exchange(self._shared, self._taken)
-        datagrams = Datagrams(data, bounds[: len(waiting) + 1])
-        decoded = self._decoder.decode_datagrams(datagrams, self._state)
-        damage = damage_of(decoded, data, self._where, self._offset)
-        self._state, self._offset = decoded.state, self._offset + len(data)
-        self._skipped += decoded.lost
+    def _decode(self, sizes: I64, size: int) -> Chunk:
+        """Decode as many of the waiting datagrams as make about `size` bytes."""
+        at = self._at
+        sizes = sizes[: int(np.cumsum(sizes).searchsorted(size)) + 1]
+        datagrams = self._queue.copy(at.taken, sizes)
+        decoded = self._decoder.decode_datagrams(datagrams, at.state)
+        damage = damage_of(decoded, datagrams.data, self._where, at.offset)
+        at.state = decoded.state
+        at.taken += len(sizes)
+        at.offset += len(datagrams.data)
+        at.skipped += decoded.lost
         return Chunk(decoded.rows, None, damage=damage, notes=decoded.notes, resets=decoded.resets)
 
     def _warn_once(self, cause: str, text: str) -> None:
-        """The summary comes too late for someone who watches a board give no events."""
+        """Log a problem now, since the summary comes too late for someone who sees no events."""
         if cause not in self._logged:
             _log.warning("%s", text)
             self._logged.add(cause)
 
-    def _small_buffer(self) -> tuple[str, ...]:
+    def _buffer_advice(self) -> tuple[str, ...]:
         if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) >= _SOCKET_BYTES:
             return ()
         return (
-            "the kernel dropped datagrams, and limits their buffer; raise that with "
+            "the kernel dropped datagrams, and it limits the socket's buffer; raise the limit with "
             f"`sysctl -w net.core.rmem_max={_SOCKET_BYTES}`",
         )
 
-    def _waiting(self) -> I64:
-        return np.arange(self._taken, _exchange(self._shared, self._taken)) % _RING_DATAGRAMS
-
-    def _socket_counts(self) -> list[int]:
-        if sys.platform != "linux":
-            return [0] * (_DROPS + 1)
-        counts = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 4 * (_DROPS + 1))
-        return list(np.frombuffer(counts, np.uint32).tolist())
+    def _socket_count(self, index: int) -> int:
+        counts = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 4 * (index + 1))
+        return int(np.frombuffer(counts, np.uint32)[index])
 
     def close(self) -> None:
-        self._shared[_STOP] = 1
-        self._thread.join()
+        self._queue.close()
         self._socket.close()

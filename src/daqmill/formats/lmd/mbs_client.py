@@ -1,96 +1,123 @@
-"""The client of an MBS transport or stream server. It passes on the buffers as they come."""
+"""The client of an MBS transport server or stream server."""
 
 import struct
 from contextlib import suppress
+from dataclasses import astuple, dataclass
+from typing import Any
 
+from daqmill.data.kernel import U8
 from daqmill.errors import RunError
 from daqmill.rows import MAX_FRAGMENT_BYTES
 from daqmill.sources.address import Address
 from daqmill.sources.connections import TcpClient
+from daqmill.sources.holder import Session
+from daqmill.sources.ring import RingFile
 
+# The ports, the requests and the sizes below are fixed by MBS.
 TRANSPORT_PORT, STREAM_PORT = 6000, 6002
 GET_EVENTS, CLOSE = (word.ljust(12, b"\0") for word in (b"GETEVT", b"CLOSE"))
-
 _GREETING_BYTES, _HEADER_BYTES = 16, 48
-_REDIRECT = 0x5054
+# In a greeting, this mark says that the data are served on another port.
+_REDIRECT_MARK = 0x5054
 
 
-def samples(address: Address) -> bool:
-    """Whether this is a stream server, which sends only what it is asked for."""
+def is_stream_server(address: Address) -> bool:
+    """A stream server sends only what it is asked for, and so leaves events out."""
     return address.scheme == "mbss" or (address.scheme == "mbs" and address.port == STREAM_PORT)
 
 
-class MbsClient:
-    def __init__(self, address: Address) -> None:
-        self._address, self._tcp = address, TcpClient(address)
-        self._reset()
+@dataclass
+class _Progress:
+    """Where in the server's greeting and buffers the bytes so far have ended."""
+
+    header: str = ""  # in hex, as much of the greeting or of a buffer's header as has come
+    order: str = "<"  # the server's byte order, as `struct` writes it
+    buffer_bytes: int = 0  # the size of every buffer, or 0 if their sizes vary
+    buffers_per_request: int = 0  # 0 until the server has accepted this client
+    buffers: int = 0  # how many buffers have begun
+    left_bytes: int = 0  # what is still to come of the current buffer
+    dismissed: bool = False  # the server has said that nothing follows the current buffer
+
+
+class MbsClient(TcpClient):
+    """A connection to an MBS server, which sends a greeting and then buffers.
+
+    The buffers go to the decoder as they are. The client only follows their headers, to know when
+    to ask a stream server for more, and when a server has dismissed it.
+    """
+
+    greeting_bytes = _GREETING_BYTES
+
+    def __init__(self, address: Address, session: Session) -> None:
+        super().__init__(address, session)
+        self._progress = _Progress()
 
     @property
-    def trouble(self) -> str:
-        return self._tcp.trouble or ("" if self._per_stream else "the server takes no client")
+    def problem(self) -> str:
+        accepted = self._progress.buffers_per_request > 0
+        return super().problem or ("" if accepted else "the server takes no client")
 
-    def _reset(self) -> None:
-        self._greeting, self._header = b"", b""
-        self._order = "<"
-        self._size = 0  # of every buffer, or 0 if they vary
-        self._per_stream = self._buffers = self._left = 0
-        self._dismissed = False
-
-    def receive(self, into: memoryview, seconds: float) -> int | None:
-        if len(self._greeting) < _GREETING_BYTES:
-            piece = memoryview(bytearray(_GREETING_BYTES - len(self._greeting)))
-            count = self._tcp.receive(piece, seconds)
-            self._greeting += piece[: count or 0]
-            if len(self._greeting) == _GREETING_BYTES:
-                self._greet()
-            return 0 if count == 0 else None
-        if self._dismissed and not self._left:
+    def receive(self, into: RingFile, seconds: float) -> int | None:
+        if self._progress.dismissed and not self._progress.left_bytes:
             return 0
-        count = self._tcp.receive(into[: self._left or _HEADER_BYTES - len(self._header)], seconds)
-        if not count:
-            return count
-        if self._left:
-            self._left -= count
-        else:
-            self._header += into[:count]
-            if len(self._header) < _HEADER_BYTES:
-                return count
-            elements, used = struct.unpack(f"{self._order}16xi20xI4x", self._header)
-            self._left = self._size - _HEADER_BYTES if self._size else 2 * used
-            self._header, self._dismissed = b"", bool(self._size) and elements < 0
-        if not self._left:
-            self._buffers += 1
-            self._ask()
-        return count
+        return super().receive(into, seconds)
 
-    def _greet(self) -> None:
-        self._order = "<" if self._greeting[0] else ">"
-        mark, size, per_stream, streams = struct.unpack(f"{self._order}IiiI", self._greeting)
-        if mark == 1 and streams >> 16 == _REDIRECT:
+    def follow(self, data: U8, state: Any) -> Any:
+        now = self._progress = _Progress(*state or ())
+        at = 0
+        while at < len(data) and (now.left_bytes or not now.dismissed):
+            if now.left_bytes:
+                count = min(now.left_bytes, len(data) - at)
+                now.left_bytes -= count
+            else:
+                size = _HEADER_BYTES if now.buffers_per_request else _GREETING_BYTES
+                count = size - len(now.header) // 2
+                now.header += data[at : at + count].tobytes().hex()
+                if len(now.header) == 2 * size:
+                    header, now.header = bytes.fromhex(now.header), ""
+                    (self._begin_buffer if now.buffers_per_request else self._greet)(header)
+            at += count
+        # A successor cannot know whether this request was sent. Asking twice does no harm.
+        between_buffers = now.buffers_per_request and not (now.left_bytes or now.header)
+        if between_buffers and not now.dismissed and now.buffers % now.buffers_per_request == 0:
+            self._request(GET_EVENTS)
+        return list(astuple(now))
+
+    def _greet(self, greeting: bytes) -> None:
+        now = self._progress
+        now.order = "<" if greeting[0] else ">"
+        mark, size, per_request, streams = struct.unpack(f"{now.order}IiiI", greeting)
+        if mark == 1 and streams >> 16 == _REDIRECT_MARK:
             raise RunError(f"{self._address}: its data are on port {streams & 0xFFFF}; use that")
-        if mark == 1 and size < 0:  # it has no data yet, or too many clients
-            self.drop()
-            return
-        if mark != 1 or (streams and not _HEADER_BYTES <= size <= MAX_FRAGMENT_BYTES):
-            raise RunError(f"{self._address}: not an MBS server; for bare LMD data, use tcp://")
-        self._size, self._per_stream = (size, max(per_stream, 1)) if streams else (0, 1)
-        self._ask()
+        if mark == 1 and size < 0:  # The server has no data yet, or too many clients.
+            now.dismissed = True
+        elif mark != 1 or (streams and not _HEADER_BYTES <= size <= MAX_FRAGMENT_BYTES):
+            raise RunError(
+                f"{self._address}: this is not an MBS server; for bare LMD data, use tcp://"
+            )
+        else:
+            now.buffer_bytes, now.buffers_per_request = (
+                (size, max(per_request, 1)) if streams else (0, 1)
+            )
 
-    def _ask(self) -> None:
-        if samples(self._address) and self._buffers % self._per_stream == 0:
-            self._send(GET_EVENTS)
+    def _begin_buffer(self, header: bytes) -> None:
+        now = self._progress
+        elements, used_words = struct.unpack(f"{now.order}16xi20xI4x", header)
+        now.left_bytes = now.buffer_bytes - _HEADER_BYTES if now.buffer_bytes else 2 * used_words
+        now.buffers, now.dismissed = now.buffers + 1, bool(now.buffer_bytes) and elements < 0
 
-    def _send(self, request: bytes) -> None:
-        if self._tcp.connection is not None:
-            with suppress(OSError):  # the next read finds out
-                self._tcp.connection.send(request)
+    def _request(self, request: bytes) -> None:
+        """Only a stream server takes requests."""
+        if self._socket is not None and is_stream_server(self._address):
+            with suppress(OSError):  # The next read finds out that the connection is broken.
+                self._socket.send(request)
 
     def drop(self) -> None:
-        if samples(self._address):
-            self._send(CLOSE)
-        self._tcp.drop()
-        self._reset()
+        self._request(CLOSE)
+        super().drop()
+        self._progress = _Progress()
 
     def close(self) -> None:
-        self.drop()
-        self._tcp.close()
+        if not self._session.is_held:
+            self._request(CLOSE)
+        super().close()

@@ -14,13 +14,14 @@ from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, U8
 from daqmill.formats.kinds import Label, kinds_by_type
 from daqmill.formats.lmd import events as mbs
-from daqmill.formats.lmd.mbs_client import STREAM_PORT, TRANSPORT_PORT, MbsClient, samples
+from daqmill.formats.lmd.mbs_client import STREAM_PORT, TRANSPORT_PORT, MbsClient, is_stream_server
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address
 from daqmill.sources.connections import Connection
 from daqmill.sources.decoder import Decoded, Flaw, Window, flaws_of, joined
 from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.holder import Session
 
 KINDS = {12: Kind.SPILL_ON, 13: Kind.SPILL_OFF, 14: Kind.BEGIN_OF_RUN, 15: Kind.END_OF_RUN}
 STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")])
@@ -84,7 +85,7 @@ class LmdSource(EncodedSource):
 
     @model_validator(mode="after")
     def _gets_all_events(self) -> Self:
-        if self.address and samples(self.address) and not self.sampled:
+        if self.address and is_stream_server(self.address) and not self.sampled:
             raise ValueError(
                 f"{self.address} is an MBS stream server, which leaves events out; use the "
                 f"transport server (port {TRANSPORT_PORT}), or accept that with sampled = true"
@@ -94,8 +95,10 @@ class LmdSource(EncodedSource):
     def schemes(self) -> dict[str, int | None]:
         return {"tcp": None, "mbs": TRANSPORT_PORT, "mbst": TRANSPORT_PORT, "mbss": STREAM_PORT}
 
-    def link(self, address: Address) -> Connection:
-        return super().link(address) if address.scheme == "tcp" else MbsClient(address)
+    def connection_to(self, address: Address, session: Session) -> Connection:
+        if address.scheme == "tcp":
+            return super().connection_to(address, session)
+        return MbsClient(address, session)
 
     @property
     def triggered(self) -> bool:

@@ -7,12 +7,16 @@ from typing import Any
 
 from daqmill.config.schema import Config
 from daqmill.disk.durable import write_whole
+from daqmill.errors import RunError
 from daqmill.modules.readers import open_source
 from daqmill.rows import START
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.reads import ReadRequest
 from daqmill.services.seb.sorter import ReceivedChunk, Sorter
 from daqmill.services.seb.spool import Spool
+from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.holder import SocketHolder
+from daqmill.sources.ring import Ring, RingWindow
 from daqmill.sources.source import Reader, finish
 
 # A read of this size takes a few milliseconds, against which its fixed cost is small.
@@ -27,11 +31,25 @@ class LiveInput:
 
     Each new chunk goes to the spool before it is sorted, together with all that the SEB decided
     for it. A restarted SEB therefore feeds its sorter exactly the same input again.
+
+    The spool has three kinds of record:
+
+    - A tuple is a received chunk with its rows.
+    - A dict with a `window` is a received chunk without its rows. Their bytes lie in the ring, and
+      are decoded again in a replay.
+    - A dict with only a `position` stands for a read that took bytes, but had no news.
     """
 
-    def __init__(self, config: Config, name: str, directory: Path, sorter: Sorter) -> None:
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        directory: Path,
+        sorter: Sorter,
+        holder: SocketHolder | None,
+    ) -> None:
         self._config, self._name, self._source = config, name, config.sources[name]
-        self._directory, self._sorter = directory, sorter
+        self._directory, self._sorter, self._holder = directory, sorter, holder
         share_bytes = max(config.buffer(name) // _READS_PER_BUFFER, 1)
         self.read_bytes = min(_READ_BYTES, share_bytes)
         # This file exists once the source has been opened, and holds the host's boot id of then.
@@ -40,6 +58,9 @@ class LiveInput:
         spool_position = sorter.position and sorter.position[0]
         self._position: Any = sorter.position and sorter.position[1]  # that of the source's reader
         self._spool = Spool(directory, share_bytes, spool_position, holes=self.rebooted)
+        self._ring = Ring(directory)
+        self._ring_file = 0  # the file of the ring in which the latest rows lay
+        self._no_rows = self._source.template()
         self._reader: Reader | None = None
         self.replaying = True
         self._read_at = -math.inf
@@ -56,20 +77,46 @@ class LiveInput:
             return None
         chunk = received.chunk
         self._position, self._status = chunk.position, (chunk.down, chunk.backlog > 0)
-        position = [self._spool.position, self._position]
+        position = [self._spool.position, self._position, self._ring_file]
         return received._replace(chunk=replace(chunk, position=position))
 
     def _record(self, received: ReceivedChunk) -> ReceivedChunk | None:
         """Put a read into the spool. Returns it, unless the sorter does not need it."""
-        if not self._is_news(received):
+        chunk = received.chunk
+        if window := self._ring.take_latest():
+            bare = received._replace(chunk=replace(chunk, rows=self._no_rows))
+            self._spool.append({"received": tuple(bare), "window": tuple(window)})
+            self._ring_file = window.file
+        elif self._is_news(received):
+            self._spool.append(tuple(received))
+        else:
+            if chunk.position != self._position:
+                self._spool.append({"position": chunk.position})
+                self._position = chunk.position
             return None
-        self._spool.append(tuple(received))
         return received
 
     def _replay(self) -> ReceivedChunk | None:
         """The next chunk that an earlier SEB gave to its sorter."""
-        record = self._spool.replay()
-        return None if record is None else checkpoint.spooled_input(record)
+        while isinstance(record := self._spool.replay(), dict) and "position" in record:
+            self._position = record["position"]
+        if not isinstance(record, dict):
+            return None if record is None else checkpoint.spooled_input(record)
+        assert isinstance(self._source, EncodedSource)
+        received, window = (
+            checkpoint.spooled_input(record["received"]),
+            RingWindow(*record["window"]),
+        )
+        self._ring_file = window.file
+        if (rows := self._source.rows_again(self._ring, window)) is not None:
+            return received._replace(chunk=replace(received.chunk, rows=rows))
+        if not self.rebooted:
+            raise RunError(
+                f"{self._directory}: file {window.file} of the ring is missing or has changed, "
+                f"at byte {window.start}"
+            )
+        # A power cut has lost these bytes. The run is degraded because its host was restarted.
+        return received._replace(chunk=replace(received.chunk, resets=()))
 
     def _from_source(self, request: ReadRequest) -> ReceivedChunk:
         restarted = self._reader is None and self._opened.exists()
@@ -88,7 +135,10 @@ class LiveInput:
         opened_before = self._opened.exists()
         if opened_before and self._position is None:
             self._position = self._source.blank_position
-        reader = open_source(self._config, self._name, self._position)
+        if isinstance(self._source, EncodedSource) and not self._source.is_fed_by_module:
+            reader = self._source.open_live(self._position, self._ring, self._holder)
+        else:
+            reader = open_source(self._config, self._name, self._position)
         if not opened_before:
             write_whole(self._opened, _BOOT_ID.read_bytes())
         return reader
@@ -108,8 +158,11 @@ class LiveInput:
     def trim(self, position: list[Any]) -> None:
         """Free what was spooled before `position`, which is that of a saved checkpoint."""
         self._spool.trim(position[0])
+        if len(position) > 2:  # Version 1 had no ring.
+            self._ring.trim(position[2])
 
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
         self._spool.close()
+        self._ring.close()

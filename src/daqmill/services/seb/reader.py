@@ -19,6 +19,7 @@ from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.sorter import ReceivedChunk, SortedChunk, Sorter
 from daqmill.sources.confirm import FIRST_ROWS
 from daqmill.sources.counter import Counter
+from daqmill.sources.holder import SocketHolder
 from daqmill.sources.source import Chunk
 from daqmill.wire.messages_pb2 import Anchor
 
@@ -34,7 +35,10 @@ class SourceReader:
     with the anchor. From then on each chunk goes through the sorter as it is read.
     """
 
-    def __init__(self, config: Config, name: str, run: int, reach: int) -> None:
+    def __init__(
+        self, config: Config, name: str, run: int, reach: int, holder: SocketHolder | None = None
+    ) -> None:
+        self._holder = holder
         self._config, self._source = config, config.sources[name]
         self._directory = state_directory(run_directory(config.output, run)) / f"seb-{name}"
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -53,7 +57,7 @@ class SourceReader:
         self._ended, self._keyless = self._sorter.watermark == END, False
         self._input: FileInput | LiveInput
         if self._source.live:
-            self._input = LiveInput(config, name, self._directory, self._sorter)
+            self._input = LiveInput(config, name, self._directory, self._sorter, holder)
             if self._input.rebooted:
                 self._sorter.report = self._sorter.report | {"rebooted": True}
         else:
@@ -151,9 +155,14 @@ class SourceReader:
         if isinstance(self._input, LiveInput) and sorter["position"] is not None:
             self._input.trim(sorter["position"])
 
-    def close(self, forget: bool) -> None:
-        """With `forget`, the directory is removed too, because all rows are committed."""
+    def close(self, forget: bool, hand_over: bool = False) -> None:
+        """Close the source. With `hand_over`, its sockets stay open for a successor in this run.
+
+        With `forget`, the directory is removed too, because all rows are committed.
+        """
         with self._saving:
+            if self._holder and not hand_over:
+                self._holder.release()
             self._input.close()
             self._lock.close()
         if forget:

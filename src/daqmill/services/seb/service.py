@@ -53,7 +53,7 @@ class Seb(RunHandler):
         self._stop: StopProgress | None = None
         self._stop_at: int | None = None
         self._last_request: tuple[str, pb.Slice] | None = None  # it waits for the read in hand
-        self._saving = self._in_outage = False
+        self._saving = self._in_outage = self._leaving = False
         self._busy, self._closed = False, False
         self._heard_at, self._full_seconds = outbox.now, 0.0
         self._announced: tuple[float, object] = (-1.0, None)
@@ -62,8 +62,9 @@ class Seb(RunHandler):
         outbox.work("read", self._open, self._opened)
 
     def _open(self) -> SourceReader:
+        config, holder = self._context.config, self._context.socket_holders.get(self._name)
         self._opening = SourceReader(
-            self._context.config, self._name, self._outbox.run.number, self._reach
+            config, self._name, self._outbox.run.number, self._reach, holder
         )
         return self._opening
 
@@ -116,7 +117,7 @@ class Seb(RunHandler):
 
     def leave(self) -> bool:
         """What is read is in the spool or the file, so a successor can take over at once."""
-        self._closed = True
+        self._closed = self._leaving = True
         return not self._busy
 
     def close(self, then: Callable[[Any], None]) -> None:
@@ -125,7 +126,7 @@ class Seb(RunHandler):
 
     def _close(self) -> None:
         if self._opening is not None:
-            self._opening.close(forget=self._buffer.flushed == END)
+            self._opening.close(forget=self._buffer.flushed == END, hand_over=self._leaving)
 
     def _on_state(self, state: pb.State) -> None:
         """A State may be out of date, so nothing that an earlier one said is taken back."""
