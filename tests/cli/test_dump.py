@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from daqmill.cli.dump import dump as command
 from daqmill.data.batch import Aside
 from daqmill.errors import ConfigError
+from tests.formats.test_recognise import csv
 from tests.outputs.tapping import Tap, events
-from tests.sources.test_recognise import csv
 
 
 def dump(*arguments, status=0):

@@ -6,7 +6,7 @@ import pytest
 import daqmill
 from daqmill.cli.init import init
 from daqmill.errors import ConfigError
-from tests.sources.test_recognise import csv
+from tests.formats.test_recognise import csv
 
 
 def test_without_files_it_writes_a_simulation_that_runs(tmp_path):

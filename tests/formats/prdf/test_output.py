@@ -15,6 +15,7 @@ from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.runs.info import run_info
 from daqmill.sources.decoder import Window
+from tests.formats.prdf.test_source import PRDF, files, unpadded
 from tests.formats.prdf_bytes import (
     ONCS,
     TIME,
@@ -27,7 +28,6 @@ from tests.formats.prdf_bytes import (
     subevent,
 )
 from tests.formats.raw_runs import build, fragments_of, payloads
-from tests.formats.test_prdf import PRDF, files, unpadded
 from tests.sources.reading import decode_all, listed, mangled
 
 PAIR = ("rcdaq_phenix.prdf", "rcdaq_phenix_src2.prdf")

@@ -1,0 +1,1 @@
+"""Timepix3 raw data, which hold pixel hits and the edges of a time-to-digital converter (TDC)."""
