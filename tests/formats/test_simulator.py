@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.errors import ConfigError
-from daqmill.formats.simulator import PEAK, truth
+from daqmill.formats.simulator import PEAK_KEV, truth
 from daqmill.rows import Kind
 from tests.sources.reading import chunks, listed, source
 
@@ -44,7 +44,7 @@ def test_sources_share_events_but_not_hits():
     firsts = [t.rows.key[np.unique(t.event, return_index=True)[1][1:]] for t in (left, right)]
     assert 0 < np.abs(firsts[0] - firsts[1]).max() <= 20_000
     spectrum = np.bincount(left.rows.data["energy"][left.event >= 0] // 20)
-    assert abs(spectrum.argmax() * 20 + 10 - PEAK) <= 20
+    assert abs(spectrum.argmax() * 20 + 10 - PEAK_KEV) <= 20
 
 
 def test_a_live_simulator_goes_on_without_a_gap_and_can_fall_silent():

@@ -1,4 +1,5 @@
-"""What the raw outputs share that take the framing of their fragments apart."""
+"""The fragments of built events, gathered with their framing, for the raw outputs that rewrite
+it."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,11 @@ from daqmill.rows import FragmentRows
 
 @dataclass(frozen=True)
 class Framed:
-    """Event `i` has `rows[offsets[i]:offsets[i + 1]]`, by source. Row `j` is at `words[at[j]:]`."""
+    """The fragments of a table's events, with all their words in one array.
+
+    Event `i` has `rows[offsets[i]:offsets[i + 1]]`, in the order of their sources. The words of row
+    `j` begin at `words[at[j]]`.
+    """
 
     offsets: I64
     rows: FragmentRows
@@ -21,9 +26,9 @@ class Framed:
 
 
 def framed(table: Table, spare: int = 0, bare: Bool | None = None) -> Framed:
-    """The fragments of all collections in one array, which ends with `spare` unused words.
+    """Gather the fragments of all collections. The words are followed by `spare` unused ones.
 
-    `bare` says of which sources the readouts without any fragment are to have a row too.
+    For the sources that `bare` marks, a readout without any fragment also gets a row.
     """
     found = [each for each in table.collections.values() if isinstance(each, Fragments)]
     if bare is not None:
@@ -41,7 +46,7 @@ def framed(table: Table, spare: int = 0, bare: Bool | None = None) -> Framed:
 
 @kernel
 def copy_words(source: U32, start: int, stop: int, target: Out[U32], at: int) -> int:
-    """For kernels: `target[at:]` gets `source[start:stop]`. Returns where the copy ends."""
+    """Copy `source[start:stop]` to `target[at:]` within a kernel. Returns where the copy ends."""
     for i in range(stop - start):
         target[np.uint64(at + i)] = source[np.uint64(start + i)]
     return at + stop - start

@@ -1,4 +1,4 @@
-"""podio files, such as those of EDM4hep, as a TTree or an RNTuple. uproot reads them."""
+"""The source `podio`, which reads files such as those of EDM4hep through uproot."""
 
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
@@ -18,22 +18,24 @@ from daqmill.sources import files
 from daqmill.sources.ready import ReadySource, ready_rows
 from daqmill.sources.source import Chunk, Damage, Reader
 
-_BLOCK_BYTES = 32 << 20  # in the file
+# At most this much of a file is unpacked at once, which bounds the memory that a reader needs.
+_BLOCK_BYTES = 32 << 20
+# ROOT puts a byte count, a version and a length before the items of a vector.
 _VECTOR_HEADER_BYTES = 10
-_PARAMETERS = [
+_PARAMETER_BRANCHES = [
     f"GP{t}{s}" for t in ("Int", "Float", "Double", "String") for s in ("Keys", "Values")
 ]
 
 
 class PodioSource(ReadySource):
-    """Whole events from podio files, such as those of EDM4hep."""
+    """This source reads whole events from podio files, such as those of EDM4hep."""
 
     url: str
     """A file or a glob. Every file must have the collections of the first."""
     category: str = "events"
-    """Which kind of frame gives the events."""
+    """The category of frames that gives the events."""
     collections: Annotated[tuple[str, ...], Listed] | None = None
-    """The collections to read; all by default. Reading few is much quicker."""
+    """The collections to read. The default is all of them, but reading few is much quicker."""
 
     only_by: ClassVar[str] = "number"
 
@@ -41,39 +43,39 @@ class PodioSource(ReadySource):
         return files.find(self._directory, self.url)
 
     @cached_property
-    def _none(self) -> Rows:
+    def _empty_rows(self) -> Rows:
         first, *rest = self.input_files()
-        with closing(_File(first, self.category, self.collections)) as file:
+        with closing(_PodioFile(first, self.category, self.collections)) as file:
             rows = ready_rows([], file.read(0, 0))
         for path in rest:
-            _File(path, self.category, tuple(file.names)).close()
+            _PodioFile(path, self.category, tuple(file.names)).close()
         return rows
 
     def template(self) -> Rows:
-        return self._none
+        return self._empty_rows
 
     def run_numbers(self) -> dict[int, str]:
         paths = reversed(files.find(self._directory, self.url))
         return {number: path.name for path in paths for number in self._run_numbers_of(path)}
 
     def _run_numbers_of(self, path: Path) -> list[int]:
-        """Only EDM4hep says where they are. A simulation may give -1 for none."""
-        with closing(_File(path, self.category, ())) as file:
+        """The run numbers in EDM4hep's `EventHeader`. A simulation may write -1 for none."""
+        with closing(_PodioFile(path, self.category, ())) as file:
             return [number for number in file.values("EventHeader", "runNumber") if number >= 0]
 
     def open(self, position: Any = None) -> Reader:
-        return _Reader(self, self.input_files(), *(position or (0, 0, 0)))
+        return _PodioReader(self, self.input_files(), *(position or (0, 0, 0)))
 
 
-class _Reader:
-    """Its position is a file, an entry in it, and the key of that entry."""
+class _PodioReader:
+    """The reader of podio files. Its position is a file, an entry in it, and that entry's key."""
 
     def __init__(
         self, source: PodioSource, paths: list[Path], index: int, entry: int, key: int
     ) -> None:
         self._source, self._paths, self._position = source, paths, [index, entry, key]
-        self._file: _File | None = None
-        self._block, self._held = range(0), dict[str, ak.Array]()
+        self._file: _PodioFile | None = None
+        self._block, self._block_events = range(0), dict[str, ak.Array]()
 
     def read(self, size: int) -> Chunk:
         (index, start, key), rows, damage = self._position, self._source.template(), []
@@ -81,7 +83,7 @@ class _Reader:
             return Chunk(rows, self._position, last=True, progress=1.0)
         path, names = self._paths[index], tuple(getattr(rows.nested, "fields", ()))
         try:
-            file = self._file = self._file or _File(path, self._source.category, names)
+            file = self._file = self._file or _PodioFile(path, self._source.category, names)
         except ConfigError as error:
             raise RunError(str(error)) from None
         stop = min(start + file.entries_in(size), file.block(start).stop)
@@ -97,31 +99,33 @@ class _Reader:
         last = self._position[0] == len(self._paths)
         return Chunk(rows, self._position, last, progress, tuple(damage))
 
-    def _events(self, file: "_File", start: int, stop: int) -> dict[str, ak.Array]:
-        """A block is unpacked once. If it is damaged, each read saves what it can."""
+    def _events(self, file: "_PodioFile", start: int, stop: int) -> dict[str, ak.Array]:
+        """These entries, from a block that is unpacked once. If the block is damaged, they are read
+        alone."""
         if start not in self._block:
-            self._block, self._held = file.block(start), {}
+            self._block, self._block_events = file.block(start), {}
             with suppress(ConfigError):
-                self._held = file.read(self._block.start, self._block.stop)
-        if not self._held:
+                self._block_events = file.read(self._block.start, self._block.stop)
+        if not self._block_events:
             return file.read(start, stop)
         part = slice(start - self._block.start, stop - self._block.start)
-        return {name: ak.to_packed(events[part]) for name, events in self._held.items()}
+        return {name: ak.to_packed(events[part]) for name, events in self._block_events.items()}
 
     def close(self) -> None:
         if self._file:
             self._file.close()
-        self._file, self._block, self._held = None, range(0), {}
+        self._file, self._block, self._block_events = None, range(0), {}
 
 
 def collection_ids(path: str | PathLike[str], category: str = "events") -> dict[str, int]:
     """The `collectionID` by which relations refer to each collection of a file."""
-    with closing(_File(Path(path), category, None)) as file:
+    with closing(_PodioFile(Path(path), category, None)) as file:
         return file.ids
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Report any failure to read the file as a ConfigError."""
     try:
         yield
     except ConfigError:
@@ -130,7 +134,9 @@ def _reading(path: Path) -> Iterator[None]:
         raise ConfigError(f"{path}: cannot be read as podio: {first_line(error)}") from None
 
 
-class _File:
+class _PodioFile:
+    """One category of an open podio file, which is a TTree or an RNTuple."""
+
     def __init__(self, path: Path, category: str, wanted: tuple[str, ...] | None) -> None:
         self._path = path
         with _reading(path), ExitStack() as stack:
@@ -147,18 +153,25 @@ class _File:
                 raise ConfigError(
                     f"{path}: no category {category!r}; {suggest(category, categories)}"
                 )
-            self._events, self.ids = file[category], _ids(file["podio_metadata"], category)
+            self._events, self.ids = (
+                file[category],
+                _read_collection_ids(file["podio_metadata"], category),
+            )
             self.entries: int = self._events.num_entries
             self._stored = self._events.keys(recursive=False)
             if any("#" in name for name in self._stored):
                 raise ConfigError(f"{path}: its relations are those of a podio before 0.17")
-            known = [*sorted(self.ids), *(name for name in _PARAMETERS if name in self._stored)]
+            known = [
+                *sorted(self.ids),
+                *(name for name in _PARAMETER_BRANCHES if name in self._stored),
+            ]
             self.names = known if wanted is None else list(wanted)
             for name in sorted(set(self.names) - set(known)):
                 raise ConfigError(f"{path}: no collection {name!r}; {suggest(name, known)}")
             self.close = stack.pop_all().close
 
     def entries_in(self, size: int) -> int:
+        """About how many entries take `size` bytes of the file."""
         return max(size * self.entries // self._path.stat().st_size, 1)
 
     def block(self, entry: int) -> range:
@@ -176,17 +189,17 @@ class _File:
 
     def read(self, start: int, stop: int) -> dict[str, ak.Array]:
         def read(name: str) -> ak.Array:
-            array = _array(self._events[name], start, stop)
+            array = _read_branch(self._events[name], start, stop)
             if array.ndim == 1:  # a TTree has a branch for each member
                 paths = (field.partition("[")[0].split(".")[1:] for field in array.fields)
-                return _zipped(zip(paths, ak.unzip(array), strict=True))
+                return _nested_records(zip(paths, ak.unzip(array), strict=True))
             return array
 
         with _reading(self._path):
             return {name: ak.to_packed(self._collection(name, read)) for name in self.names}
 
     def values(self, collection: str, member: str) -> list[int]:
-        """Each value of one member once; none if the file lacks it, or cannot be read there."""
+        """The distinct values of one member. There are none if it is absent or cannot be read."""
         with suppress(ConfigError), _reading(self._path):
             branch = self._events[collection]
             split = f"{collection}.{member}"  # a TTree may have a branch for each member
@@ -204,15 +217,19 @@ class _File:
             if branch.startswith(prefix) and not branch.startswith(longer):
                 member, values = branch.removeprefix(prefix), read(branch)
                 if f"{member}_begin" in members:
-                    values = _lists(
+                    values = _member_lists(
                         values, members.pop(f"{member}_begin"), members.pop(f"{member}_end")
                     )
                 members[member] = values
         return ak.zip(members, depth_limit=2) if members else objects
 
 
-def _array(branch: Any, start: int, stop: int) -> ak.Array:
-    """uproot reads nested vectors in Python until it meets one that is not empty."""
+def _read_branch(branch: Any, start: int, stop: int) -> ak.Array:
+    """These entries of a branch.
+
+    uproot reads nested vectors slowly, in Python, until it meets one that is not empty. So entries
+    that are all empty are recognised first, from their sizes.
+    """
     import uproot
 
     if isinstance(getattr(branch, "interpretation", None), uproot.AsObjects) and start < stop:
@@ -223,7 +240,7 @@ def _array(branch: Any, start: int, stop: int) -> ak.Array:
     return branch.array(entry_start=start, entry_stop=stop)
 
 
-def _ids(metadata: Any, category: str) -> dict[str, int]:
+def _read_collection_ids(metadata: Any, category: str) -> dict[str, int]:
     if f"{category}___idTable" in metadata.keys(recursive=False):
         branches = [f"{category}___idTable/m_names", f"{category}___idTable/m_collectionIDs"]
     else:
@@ -231,17 +248,17 @@ def _ids(metadata: Any, category: str) -> dict[str, int]:
     return dict(zip(*(metadata[name].array()[0].to_list() for name in branches), strict=True))
 
 
-def _zipped(members: Iterable[tuple[list[str], ak.Array]]) -> ak.Array:
+def _nested_records(members: Iterable[tuple[list[str], ak.Array]]) -> ak.Array:
     """Lists of nested records, from the lists of their members, each with its path."""
     groups: dict[str, list[tuple[list[str], ak.Array]]] = {}
     for path, values in members:
         if not path:
             return values
         groups.setdefault(path[0], []).append((path[1:], values))
-    return ak.zip({name: _zipped(group) for name, group in groups.items()}, depth_limit=2)
+    return ak.zip({name: _nested_records(group) for name, group in groups.items()}, depth_limit=2)
 
 
-def _lists(values: ak.Array, begin: ak.Array, end: ak.Array) -> ak.Array:
+def _member_lists(values: ak.Array, begin: ak.Array, end: ak.Array) -> ak.Array:
     """For each object, the stretch of its event's `values` that it names."""
     values = ak.to_packed(values).layout
     counts, offsets = ak.num(begin).to_numpy(), values.offsets.data

@@ -1,7 +1,8 @@
-"""Telling what data files are, for `dump`, `convert` and `init`.
+"""The recognition of data files, for `dump`, `convert` and `init`.
 
-A format needs nothing special for this. Each installed source that needs no key but `url` is
-asked through `template`, its check before a run, and must then give rows from the file's start.
+A format needs no special code for this. Each installed source that needs no key but `url` is tried.
+It must pass `template`, which is its check before a run, and then give rows from the start of the
+file.
 """
 
 import glob
@@ -20,20 +21,37 @@ from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Damage, Source, source_of
 from daqmill.units import time_text
 
+# This much of a file is enough for many rows of any format, and is quick to read.
 _HEAD_BYTES = 1 << 20
-# A suffix says only which format to ask first, and whose complaint to show. Most are its name.
-_SUFFIXES = {"csv": "compass", "evt": "prdf", "parquet": "run", "arrow": "run", "root": "run"}
+# A read may give only a header, so several are tried.
+_HEAD_READS = 4
+# This leaves room for a suffix within the 48 characters of a name.
+_MAX_NAME_CHARACTERS = 32
+# A suffix only says which format to try first, and whose error to show. Most suffixes are the name
+# of their format; these are the others.
+_FORMAT_BY_SUFFIX = {
+    "csv": "compass",
+    "evt": "prdf",
+    "parquet": "run",
+    "arrow": "run",
+    "root": "run",
+}
 
 
 @dataclass(frozen=True)
 class Found:
+    """A file that has been recognised, as a source that reads it."""
+
     source: Source
-    by: str  # how its rows are built
-    head: Rows  # its first rows
+    by: str  # "time" or "number"
+    head: Rows  # the first rows of the file
 
 
-def _as_format(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
-    """Also returns the damage at the start. Raises ConfigError or RunError."""
+def _read_head_as(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
+    """The start of a file as one format reads it, and the damage there.
+
+    Returns None if the format needs more keys than `url`. Raises ConfigError or RunError.
+    """
     for by in "number", "time":
         try:
             source = source_of(plugins.load("sources", format), format, path, by)
@@ -42,7 +60,7 @@ def _as_format(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
         if by == "time" or isinstance(source, ReadySource) or source.triggered:
             head, damage = source.template(), list[Damage]()
             with closing(source.open()) as reader:
-                for _ in range(4):  # headers may be chunks of their own
+                for _ in range(_HEAD_READS):
                     chunk = reader.read(_HEAD_BYTES)
                     head, damage = chunk.rows, [*damage, *chunk.damage]
                     if len(head) or chunk.last:
@@ -52,18 +70,19 @@ def _as_format(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
 
 
 def recognise(path: Path) -> Found:
-    """The first format that reads the file's start, or else the one that finds least damage."""
+    """The first format that reads the file's start without damage, or else the one that finds
+    least."""
     if not (path.is_file() or path.is_dir()):
         raise ConfigError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
     if path.is_file() and not path.stat().st_size:
         raise ConfigError(f"{path}: is empty")
     suffixes = ["run"] if path.is_dir() else [suffix[1:].lower() for suffix in path.suffixes]
-    hints = {_SUFFIXES.get(suffix, suffix) for suffix in suffixes}
+    hints = {_FORMAT_BY_SUFFIX.get(suffix, suffix) for suffix in suffixes}
     found, complaints = [], list[str]()
     for format in sorted(plugins.installed("sources").names, key=lambda n: (n not in hints, n)):
         named = format in hints
         try:
-            tried = _as_format(format, path)
+            tried = _read_head_as(format, path)
         except (ConfigError, RunError) as error:
             complaints[:0] = [str(error)] * named
             continue
@@ -71,7 +90,7 @@ def recognise(path: Path) -> Found:
             continue
         candidate, damage = tried
         if len(candidate.head) and not damage:
-            return candidate  # and so the other formats need not be loaded
+            return candidate  # The other formats then need not be loaded.
         if damage and not len(candidate.head):
             complaints.append(f"{damage[0].detail} (read as {format})")
         else:
@@ -88,7 +107,7 @@ def recognise(path: Path) -> Found:
 
 @dataclass(frozen=True)
 class Survey:
-    """What some files are, as tables of a configuration whose urls are absolute."""
+    """A description of some files, as the tables of a configuration whose urls are absolute."""
 
     build: dict[str, Any]
     sources: dict[str, dict[str, Any]]
@@ -104,7 +123,7 @@ class Survey:
 
 
 def survey(names: list[str]) -> Survey:
-    """Each name is a file, a glob or a run directory.
+    """Recognise files, globs and run directories, and group them into sources.
 
     Files are parts of one source if a glob names them, or if they differ only in a number at the
     end of their names and do not start with the same keys.
@@ -112,14 +131,14 @@ def survey(names: list[str]) -> Survey:
     series: list[tuple[list[Path], Found, str | None]] = []
     given = [Path(name).expanduser().absolute() for name in names]
     for path in sorted(filter(Path.exists, set(given)), key=lambda p: (len(p.name), p)):
-        before = next((s for s in series if _follows(path, s[0][0])), None)
+        before = next((s for s in series if _is_named_like(path, s[0][0])), None)
         try:
             found = recognise(path)
         except ConfigError:
             if before is None:
                 raise
-            found = None  # a continuation may have no header
-        if before and (found is None or _continues(found, before[1])):
+            found = None  # A continuation file may have no header.
+        if before and (found is None or _has_other_keys(found, before[1])):
             before[0].append(path)
         elif found:
             series.append(([path], found, None))
@@ -134,10 +153,10 @@ def survey(names: list[str]) -> Survey:
             f"{kinds['time']} has time stamps and {kinds['number']} has trigger numbers, "
             "so they cannot be built together; name files of one kind"
         )
-    labels = _names([(paths[0], found) for paths, found, _ in series])
+    labels = _source_names([(paths[0], found) for paths, found, _ in series])
     sources, collections = {}, dict[frozenset[str], str]()
     for label, (paths, found, url) in zip(labels, series, strict=True):
-        sources[label] = {"format": found.source.format, "url": url or _pattern(paths)}
+        sources[label] = {"format": found.source.format, "url": url or _glob_for(paths)}
         rows = found.head
         fields = frozenset([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])
         usual = found.source.collection_name
@@ -146,10 +165,10 @@ def survey(names: list[str]) -> Survey:
             sources[label]["collection"] = collections[fields]
     first = series[0][1]
     build = {"by": first.by}
-    if isinstance(first.source, ReadySource) and (about := first.source.recording):
-        build = {"by": about.by}
-        if about.level == "timeslice":
-            build["timeslice"] = time_text(about.timeslice)
+    if isinstance(first.source, ReadySource) and (recorded := first.source.recording):
+        build = {"by": recorded.by}
+        if recorded.level == "timeslice":
+            build["timeslice"] = time_text(recorded.timeslice)
     return Survey(build, sources, dict(zip(labels, (s[1] for s in series), strict=True)))
 
 
@@ -157,13 +176,16 @@ def _stem(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
 
 
-def _follows(path: Path, first: Path) -> bool:
+def _is_named_like(path: Path, first: Path) -> bool:
+    """Whether the two names differ only in a number at their end."""
     base, first_base = (re.sub(r"[-_.]?\d+$", "", _stem(each)) for each in (path, first))
     alike = (path.parent, path.suffix) == (first.parent, first.suffix)
     return alike and base in (first_base, _stem(first))
 
 
-def _continues(later: Found, first: Found) -> bool:
+def _has_other_keys(later: Found, first: Found) -> bool:
+    """Whether a later file can continue the first, since their first keys do not overlap."""
+
     def keys(rows: Rows) -> list[int]:
         key = rows.key[rows.data["kind"] == PHYSICS] if rows.triggered else rows.key
         return sorted([*key[:1], *key[-1:]])
@@ -176,14 +198,14 @@ def _continues(later: Found, first: Found) -> bool:
     return ours[0] > theirs[1] or ours[1] < theirs[0]
 
 
-def _pattern(paths: list[Path]) -> str:
-    """A glob for just these files."""
+def _glob_for(paths: list[Path]) -> str:
+    """A glob that matches these files and no others. Raises ConfigError if there is none."""
     if len(paths) == 1:
         return str(paths[0])
     names = [path.name for path in paths]
     start = os.path.commonprefix(names)  # noqa: RUF071
     if all(name[len(start) :][:1].isdigit() for name in names):
-        start = start.rstrip("0123456789")  # so that it goes on to match part 10
+        start = start.rstrip("0123456789")  # The glob should also match a later part 10.
     patterns = [f"{glob.escape(start.rstrip('.'))}*{glob.escape(paths[0].suffix)}"]
     if len(set(map(len, names))) == 1:
         places = ("".join(sorted(set(letters))) for letters in zip(*names, strict=True))
@@ -197,14 +219,15 @@ def _pattern(paths: list[Path]) -> str:
     )
 
 
-def _names(series: list[tuple[Path, Found]]) -> list[str]:
+def _source_names(series: list[tuple[Path, Found]]) -> list[str]:
     """A name for each source: the words that tell its file from the others, or its format."""
     words = [re.findall("[a-z0-9]+", _stem(path).lower()) for path, _ in series]
     shared = set(words[0]).intersection(*words)
     names = []
     for own, (_, found) in zip(words, series, strict=True):
         name = "_".join(word for word in own if word not in shared)
-        if not re.fullmatch(r"[a-z]\w*\d", name):  # as "crate1" is; a word may be taken already
+        # A name like "crate1" is safe, but a plain word may already mean something to daqmill.
+        if not re.fullmatch(r"[a-z]\w*\d", name):
             name = f"{found.source.format}_{name}".rstrip("_")
-        names.append(name[:32])
+        names.append(name[:_MAX_NAME_CHARACTERS])
     return [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]

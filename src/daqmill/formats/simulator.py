@@ -16,9 +16,13 @@ from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, Source
 from daqmill.units import SECOND, Duration, Size, Time
 
 HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
-PEAK = 662  # caesium-137, in keV
-_COMPTON_EDGE = 477
+# The energies are those of caesium-137. A photon is absorbed whole, or else scatters out.
+PEAK_KEV, _COMPTON_EDGE_KEV, _ABSORBED_SHARE, _SCATTERED_SHARE = 662, 477, 0.4, 0.6
+_MEAN_NOISE_KEV = 15
 _SCALER_TRIGGER = 3
+# Without `period` or `rate`, events are 10 us apart.
+_DEFAULT_EVENTS_PER_SECOND = 10**5
+# A live reader must return within 20 ms, so it waits for half of that.
 _LIVE_WAIT_SECONDS = 0.01
 
 # Each use of random numbers has a stream of its own.
@@ -26,40 +30,43 @@ _ORDER, _START, _DEPOSIT, _PLACE, _MISSING, _SIZE, _WORDS, _NOISE, _HIT = range(
 
 
 class SimulatorSource(Source):
-    """A front end with known truth, for trying a configuration and for tests."""
+    """This source simulates a front end whose true events are known, for trying a configuration and
+    for tests."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Sources with the same seed see the same events."""
     id: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Tells this front end from the others; give each its own."""
+    """The number that tells this front end from the others. Give each source its own."""
     events: Annotated[int, Field(ge=0)] | Annotated[Literal["endless"], AnyCase] = 100_000
     """How many events happen."""
     rate: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
-    """Events a second by the wall clock, which makes this a live source."""
+    """The number of events a second by the wall clock. Setting it makes this a live source."""
     silent_after: Annotated[int, Field(ge=0)] | None = None
-    """With a rate: send nothing more after this many events."""
+    """The source sends nothing more after this many events. It needs a `rate`."""
     missing: Annotated[float, Field(ge=0, le=1)] = 0
     """The share of events that this source does not see."""
     shuffle: Annotated[int, Field(ge=1, le=10**9)] = 1
     """Events come out of order, within groups of this many."""
     first: Annotated[int, Field(ge=0, lt=2**62)] = 1
-    """By number: the first trigger number."""
+    """The first trigger number, when building by number."""
     size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] = 64
-    """By number: the payload of a fragment."""
+    """The size of a fragment's payload, when building by number."""
     max_size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] | None = None
-    """By number: payloads vary between `size` and this."""
+    """When building by number, the payloads vary between `size` and this."""
     scaler_every: Annotated[int, Field(ge=1)] | None = None
-    """By number: one event in this many is a scaler readout."""
+    """When building by number, one event in this many is a scaler readout."""
     period: Duration | None = None
-    """By time: the mean time between events; 1 / `rate`, or else 10 us."""
+    """The mean time between events, when building by time. The default is 1 / `rate`, or 10 us
+    without a rate."""
     spread: Annotated[Time, Field(ge=0)] = 20_000
-    """By time: the hits of an event lie within this time."""
+    """When building by time, the hits of an event lie within this time."""
     hits: Annotated[int, Field(ge=1, le=100_000)] = 2
-    """By time: the mean number of hits in an event."""
+    """The mean number of hits in an event, when building by time."""
     noise: Annotated[float, Field(ge=0, le=100_000)] = 0
-    """By time: the mean number of hits, for each event, that belong to none."""
+    """The mean number of noise hits for each event, when building by time. They belong to no
+    event."""
     channels: Annotated[int, Field(ge=1, le=2**16)] = 64
-    """By time: how many channels there are."""
+    """The number of channels, when building by time."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -91,7 +98,9 @@ class SimulatorSource(Source):
 
     @property
     def period_ticks(self) -> int:
-        return int((self.period or round(SECOND / (self.rate or 10**5))) / self.tick)
+        return int(
+            (self.period or round(SECOND / (self.rate or _DEFAULT_EVENTS_PER_SECOND))) / self.tick
+        )
 
     @property
     def count(self) -> int:
@@ -103,11 +112,15 @@ class SimulatorSource(Source):
         return truth(self, 0, 0).rows
 
     def open(self, position: Any = None) -> Reader:
-        return _Reader(self, position or {"sent": 0, "began": time.time() if self.live else 0})
+        return _SimulatorReader(
+            self, position or {"sent": 0, "began": time.time() if self.live else 0}
+        )
 
 
 @dataclass(frozen=True)
 class Truth:
+    """The rows that a simulator sends, and the event that each belongs to."""
+
     rows: Rows  # as the source sends them, but with keys that do not wrap
     event: I64  # the event of each row, from 0; -1 for noise
 
@@ -118,17 +131,19 @@ def truth(source: SimulatorSource, start: int = 0, stop: int | None = None) -> T
     if source.shuffle > 1:
         first = events - events % source.shuffle
         length = np.minimum(source.shuffle, source.count - first)
-        events = first + (_below(_own(source, _ORDER, first), length) - events) % length
-    seen = _uniform(_own(source, _MISSING, events)) >= source.missing
+        events = (
+            first + (_integers_below(_own_bits(source, _ORDER, first), length) - events) % length
+        )
+    seen = _uniform(_own_bits(source, _MISSING, events)) >= source.missing
     return _fragments(source, events[seen]) if source.triggered else _hits(source, events, seen)
 
 
 def _fragments(source: SimulatorSource, events: I64) -> Truth:
     choices = ((source.max_size or source.size) - source.size) // 4 + 1
-    sizes = source.size // 4 + _below(_own(source, _SIZE, events), choices)
+    sizes = source.size // 4 + _integers_below(_own_bits(source, _SIZE, events), choices)
     starts = offsets_of(sizes)
     # The words of a fragment count up from a random one.
-    words = np.repeat(_own(source, _WORDS, events).astype(np.uint32), sizes)
+    words = np.repeat(_own_bits(source, _WORDS, events).astype(np.uint32), sizes)
     words += np.arange(len(words), dtype=np.uint32)
     words -= np.repeat(starts[:-1].astype(np.uint32), sizes)
     data = np.zeros(len(events), FRAGMENT)
@@ -141,31 +156,34 @@ def _fragments(source: SimulatorSource, events: I64) -> Truth:
 
 
 def _hits(source: SimulatorSource, events: I64, seen: Any) -> Truth:
-    real = seen * (1 + _below(_own(source, _SIZE, events), 2 * source.hits - 1))
-    noisy = (source.noise + _uniform(_own(source, _NOISE, events))).astype(np.int64)
+    real = seen * (1 + _integers_below(_own_bits(source, _SIZE, events), 2 * source.hits - 1))
+    noisy = (source.noise + _uniform(_own_bits(source, _NOISE, events))).astype(np.int64)
     owner = np.repeat(np.arange(len(events)), real + noisy)
     place = np.arange(len(owner)) - offsets_of(real + noisy)[owner]
     noise = place >= real[owner]
-    for_time = _mix(_own(source, _HIT, events)[owner] + place.view(np.uint64))
+    for_time = _mix(_own_bits(source, _HIT, events)[owner] + place.view(np.uint64))
     for_energy = _mix(for_time)
     for_channel = _mix(for_energy)
 
     # An event starts in the first half of its period, so that events stay apart.
     period = source.period_ticks
-    start = _below(_shared(source, _START, events), period // 2 + 1)[owner]
-    delay = _below(for_time, np.where(noise, period, int(source.spread / source.tick) + 1))
+    start = _integers_below(_shared_bits(source, _START, events), period // 2 + 1)[owner]
+    delay = _integers_below(for_time, np.where(noise, period, int(source.spread / source.tick) + 1))
     key = events[owner] * period + np.where(noise, 0, start) + delay
 
-    # Four times in ten the photon is absorbed; otherwise it scatters out.
-    chance = _uniform(_shared(source, _DEPOSIT, events))
-    deposit = np.where(chance < 0.4, PEAK, (chance - 0.4) / 0.6 * _COMPTON_EDGE)[owner]
+    chance = _uniform(_shared_bits(source, _DEPOSIT, events))
+    scattered = (chance - _ABSORBED_SHARE) / _SCATTERED_SHARE * _COMPTON_EDGE_KEV
+    deposit = np.where(chance < _ABSORBED_SHARE, PEAK_KEV, scattered)[owner]
+    # The sum of four uniform numbers is close to a Gaussian. This one has a width of 1.
     quarters = for_energy.view(np.uint16)
-    bell = (sum(quarters[i::4] / 2**16 for i in range(4)) - 2) * 3**0.5
-    pedestal = -15 * np.log1p(-_uniform(for_energy))
+    gaussian = (sum(quarters[i::4] / 2**16 for i in range(4)) - 2) * 3**0.5
+    pedestal = -_MEAN_NOISE_KEV * np.log1p(-_uniform(for_energy))
     data = np.empty(len(key), HIT)
-    data["energy"] = np.maximum(np.where(noise, pedestal, deposit + bell * deposit**0.5), 0) + 0.5
-    middle = _below(_shared(source, _PLACE, events), source.channels)[owner]
-    stray = _below(for_channel, source.channels)
+    data["energy"] = (
+        np.maximum(np.where(noise, pedestal, deposit + gaussian * deposit**0.5), 0) + 0.5
+    )
+    middle = _integers_below(_shared_bits(source, _PLACE, events), source.channels)[owner]
+    stray = _integers_below(for_channel, source.channels)
     data["channel"] = np.where(noise, stray, (middle + place) % source.channels)
     return Truth(Rows(key, data), np.where(noise, -1, events[owner]))
 
@@ -178,26 +196,29 @@ def _mix(x: U64) -> U64:
     return x ^ x >> np.uint64(31)
 
 
-def _shared(source: SimulatorSource, stream: int, events: I64) -> U64:
+def _shared_bits(source: SimulatorSource, stream: int, events: I64) -> U64:
     """Random bits for each event, on which all sources of one seed agree."""
     salt = _mix(_mix(np.array([source.seed], np.uint64)) + np.uint64(stream))
     return _mix(events.view(np.uint64) + salt)
 
 
-def _own(source: SimulatorSource, stream: int, events: I64) -> U64:
-    return _shared(source, (source.id + 1) << 8 | stream, events)
+def _own_bits(source: SimulatorSource, stream: int, events: I64) -> U64:
+    """Random bits for each event, which differ from source to source."""
+    return _shared_bits(source, (source.id + 1) << 8 | stream, events)
 
 
 def _uniform(bits: U64) -> F64:
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
-def _below(bits: U64, limit: Any) -> I64:
+def _integers_below(bits: U64, limit: Any) -> I64:
     values: I64 = (_uniform(bits) * limit).astype(np.int64)
     return values
 
 
-class _Reader:
+class _SimulatorReader:
+    """The reader of a simulator. Its position is the number of events sent, and when it began."""
+
     def __init__(self, source: SimulatorSource, position: Any) -> None:
         self._source, self._sent, self._began = source, position["sent"], position["began"]
 
@@ -210,10 +231,12 @@ class _Reader:
         stop = min(self._sent + max(int(size / event_bytes), 1), source.count)
         backlog = 0
         if source.rate:
-            if self._due(source.rate) < stop:
+            if self._events_due(source.rate) < stop:
                 time.sleep(_LIVE_WAIT_SECONDS)
-            backlog = STREAM_BACKLOG_BYTES * (min(self._due(source.rate), source.count) > stop)
-            stop = max(min(stop, self._due(source.rate)), self._sent)
+            backlog = STREAM_BACKLOG_BYTES * (
+                min(self._events_due(source.rate), source.count) > stop
+            )
+            stop = max(min(stop, self._events_due(source.rate)), self._sent)
         silent = source.count if source.silent_after is None else source.silent_after
         rows = truth(source, min(self._sent, silent), min(stop, silent)).rows
         if source.bits < 64:
@@ -223,7 +246,7 @@ class _Reader:
         position = {"sent": stop, "began": self._began}
         return Chunk(rows, position, last=stop == source.count, progress=progress, backlog=backlog)
 
-    def _due(self, rate: float) -> int:
+    def _events_due(self, rate: float) -> int:
         return int((time.time() - self._began) * rate)
 
     def close(self) -> None:

@@ -112,12 +112,12 @@ def test_a_header_is_skipped_and_a_cut_record_set_aside(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"t": "u8"}, "needs a field called 'time'"),
+        ({"t": "u8"}, "'time'"),
         ({"time": "f8"}, "must be an integer"),
-        ({"time": "O"}, "is no type"),
+        ({"time": "O"}, "not a type"),
         ({"time": "u8", "TIME": "u8"}, "letter case"),
-        ({"time": "u8", "source": "u1"}, "choose another"),
-        ({"time": "w[0:8]"}, "no stored integer"),
+        ({"time": "u8", "source": "u1"}, "'source'"),
+        ({"time": "w[0:8]"}, "cut from 'w'"),
         ({"w": "u1", "time": "w[4:9]"}, "within w"),
         ({"time": ">u4", "channel": "u1", "adc": "u2"}, 'adc has no byte order.*">u2"'),
     ],

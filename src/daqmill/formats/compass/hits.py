@@ -12,7 +12,8 @@ from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, U16
 from daqmill.rows import Rows
 
-# In the order of a binary record. `samples` stands for a count, and then that many u16.
+# The columns are in the order of a binary record. There, `samples` is a count, which is followed by
+# that many 16-bit samples.
 COLUMNS = {
     "board": "<u2",
     "channel": "<u2",
@@ -24,23 +25,25 @@ COLUMNS = {
     "probe_code": "<u1",
     "samples": "<u4",
 }
-_BY_LETTERS = {name.replace("_", ""): name for name in COLUMNS}
+_COLUMN_BY_LETTERS = {name.replace("_", ""): name for name in COLUMNS}
 
-# Flags of records that are no hits: the board's own marks, and its reports of faults.
-MARK = 0x8
-RESET = 0x4  # an external signal has reset the time
-LOSSES = 0x10 | 0x20 | 0x40  # before this hit, the memory was full or triggers were lost
-FAULTS = 0x80000 | 0x100000 | 0x200000
-FAULT = "the board reports a lost clock lock, overheating or an ADC shutdown"
+# These are bits of a record's flags.
+MARK_FLAG = 0x8  # The board made this record itself, so it is not a hit.
+RESET_FLAG = 0x4  # An external signal has reset the time.
+LOSS_FLAGS = 0x10 | 0x20 | 0x40  # The memory was full or triggers were lost before this hit.
+FAULT_FLAGS = 0x80000 | 0x100000 | 0x200000
+FAULT_REASON = "the board reports a lost clock lock, overheating or an ADC shutdown"
+# Among the active channels, this stands for a reset that no hit has followed yet.
+_PENDING_RESET = -1
 
 
 def column_name(text: str) -> str:
     """The column that a heading stands for, or "" if there is none."""
-    return _BY_LETTERS.get(re.sub(r"[\W_]", "", text.lower()), "")
+    return _COLUMN_BY_LETTERS.get(re.sub(r"[\W_]", "", text.lower()), "")
 
 
 def hit_type(names: Container[str]) -> np.dtype[np.void]:
-    """A binary record without its time and its waveform."""
+    """The fields of a hit, which are those of a binary record without its time and its waveform."""
     plain = (name for name in COLUMNS if name in names and name not in ("timetag", "samples"))
     return np.dtype([(name, COLUMNS[name]) for name in plain])
 
@@ -52,9 +55,10 @@ def waveforms(counts: I64, samples: U16) -> ak.Array:
 
 
 def hits(columns: Mapping[str, NDArray[Any]], samples: U16) -> Rows:
-    """`columns["samples"]`, if there is one, says how many of `samples` each hit has.
+    """The rows for these columns. `columns["samples"]` says how many of `samples` each hit has.
 
-    Of the board's marks, only those of a reset are kept, for `without_resets`.
+    Reports of faults and the board's marks are left out, but marks of a reset stay for
+    `without_resets`.
     """
     key: I64 = columns["timetag"].astype(np.int64)
     data = np.empty(len(key), hit_type(columns))
@@ -62,37 +66,42 @@ def hits(columns: Mapping[str, NDArray[Any]], samples: U16) -> Rows:
         data[name] = columns[name]
     nested = waveforms(columns["samples"], samples) if "samples" in columns else None
     rows = Rows(key, data, nested=nested)
-    if "flags" in columns and (columns["flags"] & (MARK | FAULTS)).any():
+    if "flags" in columns and (columns["flags"] & (MARK_FLAG | FAULT_FLAGS)).any():
         flags = columns["flags"]
-        return rows[np.flatnonzero((flags & FAULTS == 0) & (flags & (MARK | RESET) != MARK))]
+        return rows[
+            np.flatnonzero(
+                (flags & FAULT_FLAGS == 0) & (flags & (MARK_FLAG | RESET_FLAG) != MARK_FLAG)
+            )
+        ]
     return rows
 
 
-def without_resets(rows: Rows, heard: list[int]) -> tuple[Rows, tuple[int, ...], list[int]]:
-    """The hits, those of them that follow a reset, and the channels heard since the last one.
+def without_resets(rows: Rows, active: list[int]) -> tuple[Rows, tuple[int, ...], list[int]]:
+    """Take the marks of resets out of `rows`.
 
-    Every channel marks the same reset, and the start of a run. So a mark counts only if its channel
-    has had a hit since the last that did. A reset that no hit follows yet is heard as channel -1.
+    Returns the hits, the places of those that follow a reset, and the `active` channels, which have
+    had a hit since the last reset. Every channel marks the same reset, and also the start of a run,
+    so a mark counts only if its channel is active.
     """
     if not len(rows) or "flags" not in (names := rows.data.dtype.names or ()):
-        return rows, (), heard
+        return rows, (), active
     flags, channel = rows.data["flags"], np.zeros(len(rows), np.uint16)
     for name in (name for name in ("board", "channel") if name in names):
         channel = channel << 8 | rows.data[name] & 0xFF
-    marked = np.flatnonzero(flags & RESET).tolist()
-    resets, known, start = [0] * (-1 in heard), set(heard) - {-1}, 0
+    marked = np.flatnonzero(flags & RESET_FLAG).tolist()
+    resets, known, start = [0] * (_PENDING_RESET in active), set(active) - {_PENDING_RESET}, 0
     for at in [*marked, len(rows)]:
-        start += start < at and bool(flags[start] & MARK)
+        start += start < at and bool(flags[start] & MARK_FLAG)
         known |= set(np.flatnonzero(np.bincount(channel[start:at])).tolist())
         if at < len(rows) and channel[at] in known:
             resets, known = [*resets, at], set()
         start = at
     if marked:
-        kept = np.flatnonzero(flags & MARK == 0)
+        kept = np.flatnonzero(flags & MARK_FLAG == 0)
         rows, resets = rows[kept], sorted(set(kept.searchsorted(resets).tolist()))
-    pending = [-1] * (len(rows) in resets)
+    pending = [_PENDING_RESET] * (len(rows) in resets)
     return rows, tuple(at for at in resets if at < len(rows)), [*pending, *sorted(known)]
 
 
-def no_hits(names: Sequence[str]) -> Rows:
+def empty_hits(names: Sequence[str]) -> Rows:
     return hits({name: np.empty(0, np.int64) for name in names}, np.empty(0, np.uint16))

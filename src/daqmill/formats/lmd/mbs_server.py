@@ -23,27 +23,33 @@ from daqmill.rows import MAX_FRAGMENT_BYTES
 from daqmill.sources.address import parse
 from daqmill.units import Size
 
+# Each client costs a thread and a queue, so their number is limited.
 MAX_CLIENTS = 16
 _PORTS = {"mbs": STREAM_PORT, "mbss": STREAM_PORT}
+# A short queue keeps what a slow client sees recent.
 _QUEUED_BUFFERS = 4
 # A client that has asked gets an empty buffer after this long, which also shows if it has gone.
 _KEEPALIVE_SECONDS = 1
+# After `accept` fails, this pause keeps the thread from spinning.
+_ACCEPT_RETRY_SECONDS = 0.05
 
 
 class MbsOutput(RawOutput):
-    """An MBS stream server, which shows a sample of the events to Go4 or `mbsprint`."""
+    """This output is an MBS stream server, which shows a sample of the events to Go4 or
+    `mbsprint`."""
 
     url: Annotated[str, AfterValidator(lambda url: str(parse(url, _PORTS)))] = "mbs://127.0.0.1"
-    """Where to listen. The protocol has no password: all who can reach it see the events."""
+    """The address to listen at. The protocol has no password, so everyone who can reach the address
+    sees the events."""
     buffer: Annotated[Size, Field(ge=1024, le=MAX_FRAGMENT_BYTES)] = 1 << 20
-    """The most that a client gets for one request. Larger events are not shown."""
+    """The most data that a client gets for one request. Larger events are not shown."""
 
     def open(self, name: str, collections: list[str], run: RunInfo, state: Any) -> Sink:
-        return _Server(self, collections, run)
+        return _StreamServer(self, collections, run)
 
 
-class _Server:
-    """Each client has a thread and a short queue. The run only ever offers, and never waits."""
+class _StreamServer:
+    """The sink that serves the clients. Each has a thread and a queue, so the run never waits."""
 
     def __init__(self, output: MbsOutput, collections: list[str], run: RunInfo) -> None:
         self._output, self._collections = output, collections
@@ -83,7 +89,7 @@ class _Server:
             try:
                 client = self._listener.accept()[0]
             except OSError:
-                time.sleep(0.05)
+                time.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             if len(self._clients) >= MAX_CLIENTS or self._closed:
                 client.close()
@@ -94,7 +100,7 @@ class _Server:
     def _serve(self, client: socket.socket) -> None:
         with client, suppress(OSError):
             client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            # No streams: buffers vary in length, and each request gets one.
+            # This greeting announces buffers of varying length, one for each request.
             client.sendall(struct.pack("=4I", 1, self._output.buffer, 1, 0))
             while client.recv(len(GET_EVENTS), socket.MSG_WAITALL)[:7] == GET_EVENTS[:7]:
                 try:

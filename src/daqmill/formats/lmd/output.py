@@ -1,4 +1,4 @@
-"""Built events as MBS events, in the kind of LMD file that DABC reads and writes."""
+"""The output `lmd`, which writes built events as the MBS events that DABC reads and writes."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -21,21 +21,24 @@ from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
-# DABC insists on these values: no largest size, no index and no count.
-_HEADER = np.array([0x7FFFFFF4, FILE_HEADER, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], np.uint32)
-# Fragments of this many words, on average, are written from where they lie.
-_LARGE = 4096
+# DABC insists on these values, which say that the file has no largest size, index or count.
+_FILE_HEADER_WORDS = np.array(
+    [0x7FFFFFF4, FILE_HEADER, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], np.uint32
+)
+# If the fragments have this many words on average, writing them from where they lie is quicker than
+# copying them together first.
+_LARGE_FRAGMENT_WORDS = 4096
 
 
 @kernel
-def _sizes(offsets: I64, rows: FragmentRows, framed: Bool) -> I64:
+def _event_sizes(offsets: I64, rows: FragmentRows, is_lmd: Bool) -> I64:
     sizes = np.empty(len(offsets) - 1, np.int64)
     for event in range(len(sizes)):
         size = np.int64(EVENT_HEADER_WORDS)
         for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
             row = rows[i]
             size += np.int64(row["size"])
-            if not framed[row["source"]]:
+            if not is_lmd[row["source"]]:
                 size += SUBEVENT_HEADER_WORDS - np.int64(row["head"]) - np.int64(row["tail"])
         sizes[event] = size
     return sizes
@@ -48,12 +51,13 @@ def _encode(
     sizes: I64,
     offsets: I64,
     rows: FragmentRows,
-    framed: Bool,
+    is_lmd: Bool,
     addresses: I64,
     lengths: I64,
     out: Out[U32],
 ) -> None:
-    """Each event's header and then its rows. Rows of other formats get a subevent header."""
+    """Write each event's header and then its fragments. Those of other formats get a subevent
+    header."""
     at, base, last = 0, int(np.int64(out.ctypes.data)), np.uint64(len(lengths) - 1)
     for event in range(len(key)):
         out[at], out[at + 1] = 2 * sizes[event] - 4, TYPE_10_1
@@ -61,7 +65,7 @@ def _encode(
         at += EVENT_HEADER_WORDS
         for i in range(np.uint64(offsets[event]), np.uint64(offsets[event + 1])):
             row, start = rows[i], at
-            own, block = framed[row["source"]], min(row["block"], last)
+            own, block = is_lmd[row["source"]], min(row["block"], last)
             at += 0 if own else SUBEVENT_HEADER_WORDS
             size = copy_row(
                 row, own, addresses[block], lengths[block], base + 4 * at, len(out) - at
@@ -80,6 +84,7 @@ def _fragments(table: Table) -> Fragments:
 
 
 def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
+    """The pieces to write: each event's header, followed by its fragments where they lie."""
     places = fragments.rows[["block", "start", "size"]].tolist()
     words = [fragments.blocks[block][start : start + size] for block, start, size in places]
     pieces = []
@@ -89,36 +94,41 @@ def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
 
 
 class LmdEncoder(Encoder):
+    """The encoder of built events as MBS events, with a subevent for each fragment."""
+
     suffix = "lmd"
     parallel = True
 
     def __init__(self, run: RunInfo) -> None:
-        self._framed = np.array([s.format == "lmd" for s in run.sources.values()])
+        self._is_lmd = np.array([s.format == "lmd" for s in run.sources.values()])
 
     def header(self, part: Part) -> bytes:
-        return _HEADER.tobytes()
+        return _FILE_HEADER_WORDS.tobytes()
 
     def sizes(self, table: Table) -> I64:
-        """The words in each event."""
+        """The number of words in each event."""
         fragments = _fragments(table)
-        return _sizes(fragments.offsets, fragments.rows, self._framed)
+        return _event_sizes(fragments.offsets, fragments.rows, self._is_lmd)
 
     def encode(self, table: Table) -> Sequence[Any]:
         fragments = _fragments(table)
-        sizes = _sizes(fragments.offsets, fragments.rows, self._framed)
+        sizes = _event_sizes(fragments.offsets, fragments.rows, self._is_lmd)
         key, triggers = np.ascontiguousarray(table.key), self._triggers(table)
-        large = self._framed.all() and sizes.sum() > _LARGE * (len(fragments.rows) + len(table))
+        large = self._is_lmd.all() and sizes.sum() > _LARGE_FRAGMENT_WORDS * (
+            len(fragments.rows) + len(table)
+        )
         # Without any rows, the kernel writes just the events' headers.
         offsets = np.zeros_like(fragments.offsets) if large else fragments.offsets
         out = np.empty(EVENT_HEADER_WORDS * len(table) if large else sizes.sum(), np.uint32)
         rows, memory = fragments.rows, fragments.memory()
-        _encode(key, triggers, sizes, offsets, rows, self._framed, *memory, out)
+        _encode(key, triggers, sizes, offsets, rows, self._is_lmd, *memory, out)
         return _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
 
     def _triggers(self, table: Table) -> U32:
-        """Other formats number their trigger types otherwise; the kind of event is kept."""
+        """The MBS trigger type of each event. For other formats, it follows from the event's
+        kind."""
         triggers: U32 = table.tag & np.uint32(0xFFFF)
-        if not self._framed.all():
+        if not self._is_lmd.all():
             triggers[(triggers == 0) | (triggers >= min(KINDS))] = 1
             for trigger, kind in KINDS.items():
                 triggers[table.kind == kind] = trigger
@@ -126,7 +136,7 @@ class LmdEncoder(Encoder):
 
 
 class LmdOutput(RawFileOutput):
-    """Raw fragments in LMD files, as DABC and Go4 read them."""
+    """This output writes raw fragments to LMD files, which DABC and Go4 read."""
 
     read_by = LmdSource
 

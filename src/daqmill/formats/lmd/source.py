@@ -1,4 +1,4 @@
-"""GSI's list-mode data: MBS events, back to back or in buffers, from files and servers."""
+"""The source `lmd`, which reads MBS events that lie back to back or in buffers."""
 
 import re
 from datetime import UTC, datetime
@@ -15,6 +15,7 @@ from daqmill.data.kernel import I64, U8
 from daqmill.formats.kinds import Label, kinds_by_type
 from daqmill.formats.lmd import events as mbs
 from daqmill.formats.lmd.mbs_client import STREAM_PORT, TRANSPORT_PORT, MbsClient, is_stream_server
+from daqmill.formats.scanning import MIN_FILLED_SHARE
 from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address
@@ -23,55 +24,66 @@ from daqmill.sources.decoder import Decoded, Flaw, Window, flaws_of, joined
 from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.holder import Session
 
+# MBS reserves these trigger types.
 KINDS = {12: Kind.SPILL_ON, 13: Kind.SPILL_OFF, 14: Kind.BEGIN_OF_RUN, 15: Kind.END_OF_RUN}
-STAMPED = np.dtype([("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")])
+WHITE_RABBIT_HIT = np.dtype(
+    [("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")]
+)
 
+# A file header fills one buffer at most, so a larger length is damage.
 _MAX_FILE_HEADER_BYTES = 1 << 20
-# In a classic file header, after the tape label, the file name, the user and the time.
+# A classic file header has these bytes for its run, after the tape label, the file name, the user
+# and the time.
 _RUN_TEXT = slice(226, 292)
 _RUN_NUMBER = re.compile(rb"(?:run)?[ _#-]*([0-9]{1,9})", re.IGNORECASE)
+# A White Rabbit stamp is an id word and four words that each have 16 bits of the time below one of
+# these marks.
 _STAMP_MARKS = (0x03E1, 0x04E1, 0x05E1, 0x06E1)
 # White Rabbit counts TAI from 1970, which has been 37 s ahead of UTC since 2017.
 _WHITE_RABBIT_EPOCH = datetime(1969, 12, 31, 23, 59, 23, tzinfo=UTC)
+_WHITE_RABBIT_TICK_PICOSECONDS = Fraction(1000)
 _NO_STAMP = "an event has no White Rabbit time stamp"
 
 
-class _State(NamedTuple):
-    buffered: bool = False
-    big: bool = False
-    astray: bool = False  # looking for the next event after damage
-    skip: int = 0  # what is left of a file's index
-    tail: int = 0  # see `unbuffer`
-    number: int = -1
+class _DecoderState(NamedTuple):
+    """What the decoder carries from one window to the next. It is stored as a list."""
+
+    buffered: bool = False  # whether the events lie in classic buffers
+    big: bool = False  # whether the data are big-endian
+    sync_lost: bool = False  # whether the next event must be searched for, after damage
+    skip: int = 0  # the bytes of a file's index that are still to come
+    tail: int = 0  # see `read_classic_buffers`
+    number: int = mbs.NO_BUFFER  # the number of the previous classic buffer
 
 
-def _opening(data: U8) -> tuple[_State, int] | None:
-    """How what starts here is laid out, and the length of its file header. None if it is no LMD."""
+def _read_layout(data: U8) -> tuple[_DecoderState, int] | None:
+    """The layout of the data that start here, and the length of their file header. None if not
+    LMD."""
     for big in (False, True) if len(data) >= mbs.HEADER_BYTES else ():
         words = data[: mbs.HEADER_BYTES].view(">u4" if big else "<u4").tolist()
         length, kind, marked = words[0], words[1], words[8] == 1
         if kind == mbs.FILE_HEADER and marked:
-            return _State(False, big), mbs.HEADER_BYTES + 2 * words[10]
+            return _DecoderState(False, big), mbs.HEADER_BYTES + 2 * words[10]
         if kind == mbs.CLASSIC_FILE_HEADER and marked:
             if length > mbs.SMALL_BUFFER_LENGTH:
-                return _State(True, big), mbs.HEADER_BYTES + 2 * (words[2] & 0xFFFF)
+                return _DecoderState(True, big), mbs.HEADER_BYTES + 2 * (words[2] & 0xFFFF)
             # GSI's own writer counts the header in the length; MBS does not.
-            return _State(True, big), 2 * length + (mbs.HEADER_BYTES if length % 256 else 0)
+            return _DecoderState(True, big), 2 * length + (mbs.HEADER_BYTES if length % 256 else 0)
         if kind == mbs.VARIABLE_BUFFER and marked:
-            return _State(False, big), 0
-        if mbs.used_bytes(data, 0, big, False) >= 0:
-            return _State(True, big), 0
+            return _DecoderState(False, big), 0
+        if mbs.classic_used_bytes(data, 0, big, False) >= 0:
+            return _DecoderState(True, big), 0
     return None
 
 
 class LmdSource(EncodedSource):
-    """GSI's list-mode data, from files or MBS servers."""
+    """This source reads GSI's list-mode data from files or from MBS servers."""
 
     kinds: dict[Annotated[int, Field(ge=0, lt=2**16)], Label] = {}
-    """The kind of event that a trigger type stands for, such as `{ 3 = "scaler" }`. The same for
-    all LMD sources, when building by number."""
+    """The kind of event that each trigger type stands for, such as `{ 3 = "scaler" }`. When
+    building by number, it must be the same for all LMD sources."""
     sampled: bool = False
-    """Accept an MBS stream server, although it sends only some of the events."""
+    """Set this to accept an MBS stream server, although it sends only some of the events."""
 
     agreed: ClassVar[tuple[str, ...]] = ("kinds",)
     keys_stand_alone: ClassVar[bool] = True
@@ -81,10 +93,10 @@ class LmdSource(EncodedSource):
         if self.triggered:
             self.default(bits=32)
         else:
-            self.default(tick=Fraction(1000), epoch=_WHITE_RABBIT_EPOCH)
+            self.default(tick=_WHITE_RABBIT_TICK_PICOSECONDS, epoch=_WHITE_RABBIT_EPOCH)
 
     @model_validator(mode="after")
-    def _gets_all_events(self) -> Self:
+    def _refuse_sampling_unless_accepted(self) -> Self:
         if self.address and is_stream_server(self.address) and not self.sampled:
             raise ValueError(
                 f"{self.address} is an MBS stream server, which leaves events out; use the "
@@ -105,15 +117,15 @@ class LmdSource(EncodedSource):
         return self._by == "number"
 
     def recognise(self, head: Window, state: Any) -> Any:
-        if _opening(head.data) is None:
+        if _read_layout(head.data) is None:
             raise ValueError("not an LMD file: it starts with no file header and no buffer")
         return state
 
     def run_numbers_of(self, path: Path) -> list[int]:
         """The header of a classic file has a text for its run, which is often left empty."""
         head = files.head(path, _RUN_TEXT.stop).data
-        opening = _opening(head)
-        classic = opening and opening[0].buffered and opening[1] >= _RUN_TEXT.stop
+        layout = _read_layout(head)
+        classic = layout and layout[0].buffered and layout[1] >= _RUN_TEXT.stop
         text = head[_RUN_TEXT].tobytes().partition(b"\0")[0] if classic else b""
         return [int(match[1])] if (match := _RUN_NUMBER.fullmatch(text.strip())) else []
 
@@ -124,54 +136,57 @@ class LmdSource(EncodedSource):
         data = window.data
         if window.offset == 0 and len(data) < mbs.HEADER_BYTES and not window.final:
             return Decoded(self.empty(state), 0)
-        now = _State(*state) if window.offset and state else _State()
-        if now.skip:
-            used = min(now.skip, len(data))
-            return Decoded(self.empty(state), used, list(now._replace(skip=now.skip - used)))
-        opening = None if now.tail else _opening(data)
-        if opening and opening[1]:
-            return self._file_header(window, *opening)
-        if opening and window.offset == 0:
-            now = opening[0]
-        if now.buffered:
-            return self._copied(window, now)
-        if len(data) >= 8 and not now.astray:
-            length, kind = data[:8].view(">u4" if now.big else "<u4").tolist()
+        current = _DecoderState(*state) if window.offset and state else _DecoderState()
+        if current.skip:
+            used = min(current.skip, len(data))
+            return Decoded(
+                self.empty(state), used, list(current._replace(skip=current.skip - used))
+            )
+        layout = None if current.tail else _read_layout(data)
+        if layout and layout[1]:
+            return self._file_header(window, *layout)
+        if layout and window.offset == 0:
+            current = layout[0]
+        if current.buffered:
+            return self._decode_by_copying(window, current)
+        if len(data) >= 8 and not current.sync_lost:
+            length, kind = data[:8].view(">u4" if current.big else "<u4").tolist()
             if kind == mbs.FILE_INDEX:
-                return Decoded(self.empty(state), 8, list(now._replace(skip=2 * length)))
-        if not (now.big or now.astray or data.ctypes.data % 4):
+                return Decoded(self.empty(state), 8, list(current._replace(skip=2 * length)))
+        if not (current.big or current.sync_lost or data.ctypes.data % 4):
             rows, used, flaws = self._events(data)
             if used:
-                return Decoded(rows, used, list(now), flaws)
-        return self._copied(window, now)
+                return Decoded(rows, used, list(current), flaws)
+        return self._decode_by_copying(window, current)
 
-    def _file_header(self, window: Window, state: _State, size: int) -> Decoded:
+    def _file_header(self, window: Window, state: _DecoderState, size: int) -> Decoded:
         if not mbs.HEADER_BYTES <= size <= _MAX_FILE_HEADER_BYTES:
             flaw = Flaw(0, mbs.HEADER_BYTES, f"the file header claims a length of {size} bytes")
             return Decoded(self.empty(None), flaw.stop, list(state), (flaw,))
         return Decoded(self.empty(None), size if size <= len(window.data) else 0, list(state))
 
-    def _copied(self, window: Window, now: _State) -> Decoded:
-        """Events that cannot be used where they lie: in buffers, swapped, or beside damage."""
+    def _decode_by_copying(self, window: Window, current: _DecoderState) -> Decoded:
+        """Decode events that cannot be used in place: in buffers, byte-swapped, or beside
+        damage."""
         data, lost = window.data, 0
         out, bad = np.empty(len(data), np.uint8), np.zeros(len(data), np.uint8)
-        if now.buffered:
-            used, filled, tail, number, lost = mbs.unbuffer(
-                data, now.big, window.final, now.tail, now.number, out, bad
+        if current.buffered:
+            used, filled, tail, number, lost = mbs.read_classic_buffers(
+                data, current.big, window.final, current.tail, current.number, out, bad
             )
-            now = now._replace(tail=tail, number=number)
+            current = current._replace(tail=tail, number=number)
         else:
-            used, filled, astray = mbs.salvage(
-                data, 0, len(data), now.big, window.final, now.astray, False, out, 0, bad
+            used, filled, sync_lost = mbs.copy_sound_events(
+                data, 0, len(data), current.big, window.final, current.sync_lost, False, out, 0, bad
             )
-            now = now._replace(astray=astray)
-        events = out[:filled].copy() if filled < len(out) * 0.9 else out[:filled]
-        if now.big:
+            current = current._replace(sync_lost=sync_lost)
+        events = out[:filled].copy() if filled < len(out) * MIN_FILLED_SHARE else out[:filled]
+        if current.big:
             events.view(np.uint32).byteswap(inplace=True)
         rows, _, unstamped = self._events(events)
         flaws = flaws_of(bad[:used], "not a whole MBS event")
         flaws += tuple(Flaw(0, used, _NO_STAMP, events[a:b].tobytes()) for a, b, *_ in unstamped)
-        return Decoded(rows, used, list(now), flaws, lost)
+        return Decoded(rows, used, list(current), flaws, lost)
 
     def _events(self, data: U8) -> tuple[Rows, int, tuple[Flaw, ...]]:
         """The rows of the sound little-endian events that `data` starts with, and their bytes."""
@@ -180,11 +195,11 @@ class LmdSource(EncodedSource):
         used = rows.words.nbytes
         if self.triggered:
             return rows, used, ()
-        hits, flaws = _stamped(rows)
+        hits, flaws = _white_rabbit_hits(rows)
         return hits, used, flaws
 
 
-def _stamped(rows: Rows) -> tuple[Rows, tuple[Flaw, ...]]:
+def _white_rabbit_hits(rows: Rows) -> tuple[Rows, tuple[Flaw, ...]]:
     """A hit for each subevent, at its own White Rabbit stamp or else at its event's first."""
     data, words = rows.data, rows.words
     starts = data["start"].astype(np.int64) + data["head"]
@@ -206,7 +221,7 @@ def _stamped(rows: Rows) -> tuple[Rows, tuple[Flaw, ...]]:
     stamp[own] = np.arange(len(own))
     kept = np.flatnonzero(stamp < len(own))
 
-    hits = np.empty(len(kept), STAMPED)
+    hits = np.empty(len(kept), WHITE_RABBIT_HIT)
     hits["id"], hits["trigger"] = data["id"][kept], data["tag"][kept]
     hits["number"] = rows.key[kept]
     hits["stamp_error"] = words[starts[own[stamp[kept]]]] >> 16 & 1

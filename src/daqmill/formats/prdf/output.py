@@ -1,4 +1,4 @@
-"""Built events in PRDF files."""
+"""The output `prdf`, which writes built events to PRDF files."""
 
 import time
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from daqmill.data.batch import Table
 from daqmill.data.kernel import I64, U32, Bool
 from daqmill.errors import RunError
 from daqmill.formats.framing import Framed, framed
-from daqmill.formats.prdf import buffers as buffers
+from daqmill.formats.prdf import buffers
 from daqmill.formats.prdf.events import (
     EVENT_HEADER_WORDS,
     FRAME_HEADER_WORDS,
     PACKET_HEADER_WORDS,
     TYPES,
+    UNIX_TIME,
 )
-from daqmill.formats.prdf.frames import STAGES, UNIX_TIME, survey, write_events
+from daqmill.formats.prdf.frames import STAGES, find_source_events, write_events
 from daqmill.formats.prdf.source import PrdfSource
 from daqmill.outputs.parts import Encoder, FileOutput, Part
 from daqmill.outputs.raw import RawOutput
@@ -26,19 +27,23 @@ from daqmill.outputs.sink import RunInfo
 from daqmill.rows import Kind
 from daqmill.section import AnyCase
 
-_BUFFER_WORDS = 1 << 18  # a buffer ends with the first event that reaches this size
+# A buffer ends with the first event that reaches this size, 1 MiB, which compresses well and is
+# little to lose to damage.
+_BUFFER_WORDS = 1 << 18
 _TYPES = np.array([TYPES[kind] for kind in sorted(TYPES)], np.uint32)
 
 
 class PrdfEncoder(Encoder):
+    """The encoder of built events as buffers of PHENIX or ONCS events."""
+
     suffix = "prdf"
     parallel = True
 
     def __init__(self, output: "PrdfOutput", run: RunInfo) -> None:
         self._output = output
-        self._own = np.array([source.format == "prdf" for source in run.sources.values()])
+        self._is_prdf = np.array([source.format == "prdf" for source in run.sources.values()])
         self._stages = np.array([STAGES[role] << 28 for role in (*run.roles, "tap")], np.uint32)
-        # For events in which no PRDF source has a part.
+        # An event in which no PRDF source has a part gets this header.
         number = run.data_runs[0] if len(run.data_runs) == 1 else run.number
         self._header = [EVENT_HEADER_WORDS, 0, 0, number, int(run.started), UNIX_TIME, 0, 0]
         # PRDF and MBS front ends send begin and end events of their own.
@@ -48,15 +53,15 @@ class PrdfEncoder(Encoder):
     def header(self, part: Part) -> bytes:
         if not self.marks_run or part.number:
             return b""
-        return self._mark(Kind.BEGIN_OF_RUN, max(part.first_key - 1, 0), self._header[4])
+        return self._run_marker(Kind.BEGIN_OF_RUN, max(part.first_key - 1, 0), self._header[4])
 
     def trailer(self, part: Part) -> bytes:
         if not self.marks_run or not part.last:
             return b""
-        return self._mark(Kind.END_OF_RUN, part.last_key + 1, int(time.time()))
+        return self._run_marker(Kind.END_OF_RUN, part.last_key + 1, int(time.time()))
 
-    def _mark(self, kind: Kind, number: int, unix: int) -> bytes:
-        """A buffer with one event, which is only a header."""
+    def _run_marker(self, kind: Kind, number: int, unix: int) -> bytes:
+        """A buffer with one begin-run or end-run event, which is only a header."""
         event, oncs = np.array(self._header, np.uint32), self._output.variant == "oncs"
         event[1:3] = TYPES[kind], number & 0xFFFFFFFF
         event[4:6] = (0, unix) if oncs else (unix, UNIX_TIME)
@@ -65,28 +70,29 @@ class PrdfEncoder(Encoder):
     def encode(self, table: Table) -> Sequence[Any]:
         if not len(table):
             return []
-        found = framed(table, EVENT_HEADER_WORDS, bare=self._own)
-        spans, stamps = np.zeros(len(found.rows), np.int64), np.full(len(table), -1)
+        found = framed(table, EVENT_HEADER_WORDS, bare=self._is_prdf)
+        spans, header_places = np.zeros(len(found.rows), np.int64), np.full(len(table), -1)
         phenix = np.zeros(len(table), np.bool_)
         gathered = (found.offsets, found.rows, found.at, found.words)
-        survey(*gathered, self._own, spans, stamps, phenix)
-        oncs = self._variants(found, ~phenix & (stamps >= 0))
+        find_source_events(*gathered, self._is_prdf, spans, header_places, phenix)
+        oncs = self._variants(found, ~phenix & (header_places >= 0))
         found.words[-EVENT_HEADER_WORDS:] = self._header
-        stamps[stamps < 0] = len(found.words) - EVENT_HEADER_WORDS
-        added = EVENT_HEADER_WORDS + FRAME_HEADER_WORDS + len(self._own) + len(self._stages) + 1
+        header_places[header_places < 0] = len(found.words) - EVENT_HEADER_WORDS
+        added = EVENT_HEADER_WORDS + FRAME_HEADER_WORDS + len(self._is_prdf) + len(self._stages) + 1
         added = added * len(table) + (PACKET_HEADER_WORDS + 1) * len(found.rows)
+        # The extra thousandth is for the further frames that overlong blocks go on in.
         out = np.empty((len(found.words) + added) * 1001 // 1000, np.uint32)
         ends = np.empty(len(table), np.int64)
         write_events(
             *gathered,
             spans,
-            stamps,
+            header_places,
             oncs,
             np.ascontiguousarray(table.key),
-            table.tag & np.uint32(0xFFFF) if self._own.all() else _TYPES[table.kind],
+            table.tag & np.uint32(0xFFFF) if self._is_prdf.all() else _TYPES[table.kind],
             np.ascontiguousarray(table.flags),
             table.missing.ravel(),
-            len(self._own),
+            len(self._is_prdf),
             self._stages,
             ends,
             out,
@@ -94,7 +100,7 @@ class PrdfEncoder(Encoder):
         return self._buffers(out, ends, oncs)
 
     def _variants(self, found: Framed, as_read: Bool) -> Bool:
-        """Which events are written as ONCS."""
+        """For each event, whether it is written as ONCS."""
         variant = self._output.variant
         if variant is None and self._output.compression != "zlib":
             return as_read
@@ -114,17 +120,18 @@ class PrdfEncoder(Encoder):
 
 
 class PrdfOutput(RawOutput, FileOutput):
-    """Raw fragments in PRDF files, as sPHENIX's tools read them."""
+    """This output writes raw fragments to PRDF files, which sPHENIX's tools read."""
 
     read_by = PrdfSource
 
     variant: Annotated[Literal["phenix", "oncs"], AnyCase] | None = None
-    """By default, events of ONCS subevents alone stay ONCS, and all others get a PHENIX frame."""
+    """The variant to write. By default, an event that has only ONCS subevents stays ONCS, and every
+    other event gets a PHENIX frame."""
     compression: Annotated[Literal["zlib", "lzo", "bzip2"], AnyCase] | None = None
-    """How each buffer is compressed; by default it is not."""
+    """How each buffer is compressed. By default, buffers are not compressed."""
 
     @model_validator(mode="after")
-    def _is_readable(self) -> Self:
+    def _is_readable_by_sphenix(self) -> Self:
         if (self.variant, self.compression) == ("oncs", "zlib"):
             raise ValueError('sPHENIX\'s tools cannot read ONCS in zlib; set compression = "lzo"')
         return self

@@ -1,4 +1,4 @@
-"""The PHENIX raw data format, and the ONCS variant that rcdaq and sPHENIX write."""
+"""The source `prdf`, which reads the PHENIX raw data format and its ONCS variant."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -6,29 +6,35 @@ from typing import Any, ClassVar
 import numpy as np
 
 from daqmill.data.kernel import U8
-from daqmill.formats.prdf import buffers as buffers
-from daqmill.formats.prdf.buffers import BLOCK_BYTES, END_BYTES, HEADER_BYTES, header_at, opened
-from daqmill.formats.prdf.events import count_rows, fragments, salvage
+from daqmill.formats.prdf import buffers
+from daqmill.formats.prdf.buffers import (
+    BLOCK_BYTES,
+    END_BYTES,
+    HEADER_BYTES,
+    header_at,
+    open_buffer,
+)
+from daqmill.formats.prdf.events import RUN_NUMBER_WORD, count_rows, fragments, salvage
 from daqmill.rows import FOLLOWS, Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, distinct, runs
 from daqmill.sources.encoded import EncodedSource
 
 _BAD_EVENT = "not a whole PRDF event"
-_RUN_NUMBER_WORD = 3  # of an event's header
 
 
 @dataclass
-class _Events:
-    """The sound events of a window, which stay where they lie if all of them can."""
+class _WindowEvents:
+    """The sound events of one window. They are copied only if some cannot be used in place."""
 
     data: U8
     pieces: list[U8] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)  # of the pieces that are aligned in `data`
+    starts: list[int] = field(default_factory=list)  # where the pieces begin that are aligned
     size: int = 0
     count: int = 0
     flaws: list[Flaw] = field(default_factory=list)
 
-    def add_buffer(self, at: int, header: buffers.Header, plain: U8, big: bool) -> None:
+    def add_buffer(self, at: int, header: buffers.BufferHeader, plain: U8, big: bool) -> None:
+        """Add the events of the sound buffer at `at`, whose uncompressed bytes are `plain`."""
         body = plain[HEADER_BYTES:-END_BYTES]
         if big or (count := count_rows(body, 0, len(body))) < 0:
             for start, stop in self._salvage(body, big):
@@ -44,7 +50,8 @@ class _Events:
         self._add(body, count)
 
     def add_damaged(self, at: int, stop: int, cut_off: bool) -> None:
-        """`data[at:stop]` is no sound buffer, and `cut_off` says that the file ends there."""
+        """Save what can be saved of the damaged `data[at:stop]`. If `cut_off`, the file ends
+        there."""
         stretch = self.data[at:stop]
         header = header_at(stretch, 0)
         reason = "not a PRDF buffer"
@@ -60,7 +67,7 @@ class _Events:
             self.flaws.append(Flaw(at, stop, reason))
             return
         bad = self._salvage(stretch, None)
-        # The header is what is reported only if no other bytes can be blamed.
+        # The header itself is reported as damaged only if no other bytes are.
         bad = [run for run in bad if not (header and run == [0, HEADER_BYTES])] or bad
         self.flaws += [Flaw(at + a, at + b, reason) for a, b in bad or [[0, len(stretch)]]]
 
@@ -84,20 +91,20 @@ class _Events:
 
 
 def _next_buffer(window: Window, start: int) -> int | None:
-    """Where the first sound buffer from `start` on begins, or the file ends. None if unknown."""
+    """Where the next sound buffer begins or the file ends. None if more bytes must come first."""
     data = window.data
     for match in buffers.MARKER.finditer(data.data, start + 4):
         at = match.start() - 4
         if (header := header_at(data, at)) and not header.oversized:
             if at + header.size > len(data) and not window.final:
                 return None
-            if opened(data, at, header):
+            if open_buffer(data, at, header):
                 return at
     return len(data) if window.final else None
 
 
 class PrdfSource(EncodedSource):
-    """The PHENIX raw data format, and the ONCS variant of rcdaq and sPHENIX."""
+    """This source reads the PHENIX raw data format, and the ONCS variant of rcdaq and sPHENIX."""
 
     only_by: ClassVar[str] = "number"
     keys_stand_alone: ClassVar[bool] = True
@@ -115,7 +122,7 @@ class PrdfSource(EncodedSource):
 
     def run_numbers_in(self, rows: Rows) -> list[int]:
         headers = rows.data["start"][rows.data["mark"] & FOLLOWS == 0]
-        return distinct(rows.words[headers + _RUN_NUMBER_WORD])
+        return distinct(rows.words[headers + RUN_NUMBER_WORD])
 
     def recognise(self, head: Window, state: Any) -> Any:
         marked = any(header_at(head.data, at) for at in range(0, len(head.data), BLOCK_BYTES))
@@ -127,14 +134,15 @@ class PrdfSource(EncodedSource):
         return fragments(np.empty(0, np.uint8), [], [], 0)
 
     def decode(self, window: Window, state: Any) -> Decoded:
-        """The state is the padding that the buffer before still has to come."""
-        data, events = window.data, _Events(window.data)
+        """The state is the number of padding bytes of the previous buffer that are still to
+        come."""
+        data, events = window.data, _WindowEvents(window.data)
         at, padding = 0, (state or 0) if window.offset else 0
         # What a window unpacks to is bounded by its size and one buffer.
         while events.size < len(data) or at == len(data):
             start = at + padding
             header = header_at(data, start)
-            if header and (found := opened(data, start, header)):
+            if header and (found := open_buffer(data, start, header)):
                 events.add_buffer(start, header, *found)
                 at, padding = start + header.size, -header.size % BLOCK_BYTES
                 continue

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
 from daqmill.data.kernel import U8
-from daqmill.section import Name
+from daqmill.section import Name, fold_case
 
 _NUMBER = re.compile(r"([<>]?)([ui][1-8]|f[48])")
 _PADDING = re.compile(r"pad ?([1-9][0-9]{0,4})")
@@ -16,9 +16,11 @@ _BITS = re.compile(r"(signed +)?([\w-]+) *\[ *([0-9]{1,2}) *: *([0-9]{1,2}) *\]"
 _NUMPY_SIZES = (1, 2, 4, 8)
 
 
-class Stored(NamedTuple):
+class StoredField(NamedTuple):
+    """A number that takes whole bytes of a record."""
+
     offset: int
-    order: str  # "<", ">", or "" if it is not said
+    order: str  # "<", ">", or "" if the user gave none
     kind: str  # NumPy's letter: u, i or f
     size: int
 
@@ -27,7 +29,9 @@ class Stored(NamedTuple):
         return f"{self.order or '<'}{self.kind}{self.size}"
 
 
-class _Bits(NamedTuple):
+class _BitField(NamedTuple):
+    """A number that is cut from some bits of the stored field `word`."""
+
     word: str
     low: int
     width: int
@@ -35,29 +39,31 @@ class _Bits(NamedTuple):
 
 
 class Layout:
-    """Stored fields lie end to end. Bit fields take no room: they are cut from a stored one."""
+    """The fields of a record. Stored fields lie end to end, and bit fields are cut from them."""
 
     def __init__(self, fields: dict[str, str]) -> None:
-        self.stored: dict[str, Stored] = {}
-        self._bits: dict[str, _Bits] = {}
+        self.stored: dict[str, StoredField] = {}
+        self._bits: dict[str, _BitField] = {}
         self.size = 0
         for name, text in fields.items():
             if match := _NUMBER.fullmatch(text):
-                self.stored[name] = Stored(self.size, match[1], match[2][0], int(match[2][1]))
+                self.stored[name] = StoredField(self.size, match[1], match[2][0], int(match[2][1]))
                 self.size += self.stored[name].size
             elif match := _PADDING.fullmatch(text):
                 self.size += int(match[1])
             elif match := _BITS.fullmatch(text):
                 low, stop = int(match[3]), int(match[4])
-                self._bits[name] = _Bits(match[2], low, stop - low, bool(match[1]))
+                self._bits[name] = _BitField(match[2], low, stop - low, bool(match[1]))
             else:
                 raise ValueError(
-                    f'{name} = "{text}" is no type; write it like "<u4" (4 bytes, little-endian), '
-                    '">i2" (big-endian), "<f8", "pad 2" or "word[0:12]"'
+                    f'{name} = "{text}" is not a type; write it like "<u4" (4 bytes, '
+                    'little-endian), ">i2" (big-endian), "<f8", "pad 2" or "word[0:12]"'
                 )
         for name, (word, low, width, _) in self._bits.items():
             if word not in self.stored or self.stored[word].kind == "f":
-                raise ValueError(f"{name} is cut from {word!r}, which is no stored integer field")
+                raise ValueError(
+                    f"{name} is cut from {word!r}, which is not a stored integer field"
+                )
             if width < 1 or low + width > self.width(word):
                 raise ValueError(
                     f"{name} must be [lowest bit:past the highest] within {word}, which is "
@@ -67,9 +73,11 @@ class Layout:
         self.names = [n for n in fields if n in self._bits or (n in self.stored and n not in words)]
 
     def width(self, name: str) -> int:
+        """The number of bits in a field."""
         return self._bits[name].width if name in self._bits else 8 * self.stored[name].size
 
     def kind(self, name: str) -> str:
+        """NumPy's letter for the type of a field."""
         return self.column(np.empty(0, np.uint8), name).dtype.kind
 
     def in_place(self, data: U8, names: list[str]) -> NDArray[np.void] | None:
@@ -82,14 +90,14 @@ class Layout:
         """One field of the records in `data`."""
         if name in self._bits:
             word, low, width, signed = self._bits[name]
-            return _cut(self.column(data, word), low, width, signed)
+            return _extract_bits(self.column(data, word), low, width, signed)
         offset, order, kind, size = self.stored[name]
         if size in _NUMPY_SIZES:
             return self._view(data, [name])[name]
         wide = np.zeros((len(data) // self.size, 8), np.uint8)
         lowest_first = wide[:, size - 1 :: -1] if order == ">" else wide[:, :size]
         lowest_first[:] = data.reshape(-1, self.size)[:, offset : offset + size]
-        return _cut(wide.view("<u8")[:, 0], 0, 8 * size, kind == "i")
+        return _extract_bits(wide.view("<u8")[:, 0], 0, 8 * size, kind == "i")
 
     def _view(self, data: U8, names: list[str]) -> NDArray[np.void]:
         fields = [self.stored[name] for name in names]
@@ -99,8 +107,8 @@ class Layout:
         return data.view(dtype)
 
 
-def _cut(words: NDArray[Any], low: int, width: int, signed: bool) -> NDArray[Any]:
-    """In the smallest type that holds them."""
+def _extract_bits(words: NDArray[Any], low: int, width: int, signed: bool) -> NDArray[Any]:
+    """The `width` bits from bit `low` of each word, in the smallest type that holds them."""
     top = words.astype(np.uint64) << np.uint64(64 - low - width)
     values = (top.view(np.int64) if signed else top) >> (64 - width)
     size = next(size for size in _NUMPY_SIZES if 8 * size >= width)
@@ -108,7 +116,7 @@ def _cut(words: NDArray[Any], low: int, width: int, signed: bool) -> NDArray[Any
 
 
 def _checked(fields: dict[str, str]) -> dict[str, str]:
-    lowered = {name.lower(): text.strip().lower() for name, text in fields.items()}
+    lowered = {fold_case(name): fold_case(text.strip()) for name, text in fields.items()}
     if len(lowered) < len(fields):
         raise ValueError("two fields differ only in letter case")
     Layout(lowered)

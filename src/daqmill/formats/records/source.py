@@ -18,25 +18,31 @@ from daqmill.sources.sequence import check_sequence, checksums
 from daqmill.units import Size
 
 _SEQUENCE = "sequence"
-_NEAR_SEQUENCE = re.compile(r"(.*[_-]|n|pkt|packet|frame)?(seq|sqn)")
-_UNNUMBERED = (
+_LIKE_SEQUENCE = re.compile(r"(.*[_-]|n|pkt|packet|frame)?(seq|sqn)")
+# A name that is this similar to `sequence` differs from it by a letter or two.
+_TYPO_LIKENESS = 0.75
+_NO_SEQUENCE_NOTE = (
     "its datagrams have no `sequence` in their `header`, so losses on the way to this host cannot "
     "be seen"
 )
-_TWICE = "a datagram came twice"
-# Of this many steps between sequence numbers or more, most must be 1 in the right byte order.
-_TELLING_STEPS, _COMPARED_NUMBERS = 4, 64
+_DUPLICATE_REASON = "a datagram came twice"
+# The byte order is wrong if most steps between the swapped sequence numbers are 1. Fewer steps than
+# this could be chance, and more numbers than this would add nothing.
+_MIN_COMPARED_STEPS, _COMPARED_NUMBERS = 4, 64
 
 
 class RecordsSource(EncodedSource):
-    """Binary rows of one size, whose fields you list. By time, `tick` is required."""
+    """This source reads binary rows of one size, whose fields you list. When building by time,
+    `tick` is required."""
 
     fields: Fields
-    """The fields of a record, in order. The key is `time`, or `number` when building by number."""
+    """The fields of a record, in order. The key is the field `time`, or `number` when building by
+    number."""
     skip: Size | None = None
-    """The length of a header at the start of each file or connection."""
+    """The size of a header to pass over at the start of each file or connection."""
     header: Fields = {}
-    """The fields that start each datagram. `sequence` counts datagrams; each row gets the rest."""
+    """The fields at the start of each datagram. A field called `sequence` counts the datagrams, and
+    the others are added to each row."""
     trailer: Size | None = None
     """How many bytes to pass over at the end of each datagram."""
 
@@ -81,12 +87,14 @@ class RecordsSource(EncodedSource):
         if _SEQUENCE in self._header.names and self._header.kind(_SEQUENCE) == "f":
             raise ValueError(f"header: {_SEQUENCE!r} must be an integer")
         for name in self._header.names if _SEQUENCE not in self._header.names else ():
-            if _NEAR_SEQUENCE.match(name) or get_close_matches(name, [_SEQUENCE], cutoff=0.75):
+            if _LIKE_SEQUENCE.match(name) or get_close_matches(
+                name, [_SEQUENCE], cutoff=_TYPO_LIKENESS
+            ):
                 raise ValueError(
                     f"header: did you mean {_SEQUENCE!r} for {name!r}? Only a field of that name "
                     "shows lost datagrams; if this one does not count datagrams, rename it"
                 )
-        for name in set(self._shared) & set(self._record.names):
+        for name in set(self._header_fields) & set(self._record.names):
             raise ValueError(f"header: {name!r} is in `fields` too; rename one of them")
         return self
 
@@ -115,7 +123,7 @@ class RecordsSource(EncodedSource):
         return Layout(self.header)
 
     @property
-    def _shared(self) -> list[str]:
+    def _header_fields(self) -> list[str]:
         """The fields that each row gets from the header of its datagram."""
         return [name for name in self._header.names if name != _SEQUENCE]
 
@@ -135,7 +143,7 @@ class RecordsSource(EncodedSource):
         counts, spare = np.divmod(ends - firsts, self._record.size)
         headed, good = firsts <= stops, (counts >= 0) & (spare == 0)
         flaws = tuple(
-            Flaw(start, stop, self._misfit(stop - start))
+            Flaw(start, stop, self._wrong_size_reason(stop - start))
             for start, stop in zip(starts[~good].tolist(), stops[~good].tolist(), strict=True)
         )
         lost = 0
@@ -148,14 +156,14 @@ class RecordsSource(EncodedSource):
             lost, copies, state = check_sequence(numbers.astype(np.int64), sums, bits, state)
             self._check_byte_order(numbers[:_COMPARED_NUMBERS])
             twice = np.flatnonzero(headed)[copies & good[headed]]
-            flaws += tuple(Flaw(int(starts[at]), int(stops[at]), _TWICE) for at in twice)
+            flaws += tuple(Flaw(int(starts[at]), int(stops[at]), _DUPLICATE_REASON) for at in twice)
             good[twice] = False
-        headers = joined(data, starts[good], firsts[good]) if self._shared else data[:0]
+        headers = joined(data, starts[good], firsts[good]) if self._header_fields else data[:0]
         rows = self._rows(joined(data, firsts[good], ends[good]), headers, counts[good])
-        notes = () if _SEQUENCE in self._header.names else (_UNNUMBERED,)
+        notes = () if _SEQUENCE in self._header.names else (_NO_SEQUENCE_NOTE,)
         return Decoded(rows, len(data), state, flaws, lost, notes)
 
-    def _misfit(self, size: int) -> str:
+    def _wrong_size_reason(self, size: int) -> str:
         return (
             f"a datagram of {size} bytes is not a `header` of {self._header.size}, records of "
             f"{self._record.size} and a `trailer` of {self.trailer or 0}"
@@ -163,16 +171,18 @@ class RecordsSource(EncodedSource):
 
     def _check_byte_order(self, numbers: Any) -> None:
         steps = np.diff(numbers.byteswap())
-        if len(steps) >= _TELLING_STEPS and np.mean(steps == 1) > 0.5 and numbers.itemsize > 1:
+        if len(steps) >= _MIN_COMPARED_STEPS and np.mean(steps == 1) > 0.5 and numbers.itemsize > 1:
             raise RunError(
                 f"{self.url}: `{_SEQUENCE}` counts in the other byte order; write types like "
                 '">u2" for big-endian, and "<u2" for little-endian'
             )
 
     def _rows(self, records: U8, headers: U8, counts: I64) -> Rows:
-        """`counts` says how many records each of the `headers` has."""
+        """The rows of whole `records`. `counts` says how many of them each of the `headers` has."""
         record, header = self._record, self._header
-        columns = {name: np.repeat(header.column(headers, name), counts) for name in self._shared}
+        columns = {
+            name: np.repeat(header.column(headers, name), counts) for name in self._header_fields
+        }
         own = [name for name in record.names if name != self._by]
         key = columns.pop(self._by) if self._by in columns else record.column(records, self._by)
         fields = None if columns else record.in_place(records, own)
