@@ -1,4 +1,4 @@
-"""Writes the pages of the manual that follow from the source: `make docs`."""
+"""The generator of the manual's pages that follow from the source. `make docs` runs it."""
 
 import inspect
 import json
@@ -28,15 +28,18 @@ REQUIRED = inspect.Parameter.empty
 CONFIGURATION = """\
 # Configuration
 
-Every key of a [configuration file](../operating/running.md). Keys may be in any letter case, and an
-unknown one is refused. A name that you choose has up to 48 letters, digits, `_` and `-`.
+This page lists every key of a [configuration file](../operating/running.md). The
+[glossary](../architecture.md#glossary) explains words such as SEB, ATP, tap and slice.
 
-| type | is written |
+Keys may be in any letter case, and an unknown key is refused. A name that you choose starts with a
+letter, and has up to 48 letters, digits, `_` and `-`.
+
+| type | how to write it |
 |---|---|
-| time | `"100 ns"` or `"1/512 ns"`, with `ps`, `ns`, `us`, `ms`, `s`, `min` or `h`. A `tick` may also be a clock's frequency: `"125 MHz"` |
-| size | `"4 MB"`, with `B`, `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB` or `GiB` |
-| path | from the folder of the configuration file |
-| date | `2025-03-18T14:30:00+01:00`, without quotes |
+| time | Write `"100 ns"` or `"1/512 ns"`, with `ps`, `ns`, `us`, `ms`, `s`, `min` or `h`. A `tick` may also be a clock's frequency, such as `"125 MHz"`. |
+| size | Write `"4 MB"`, with `B`, `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB` or `GiB`. |
+| path | A relative path starts from the directory of the configuration file. |
+| date | Write `2025-03-18T14:30:00+01:00`, without quotes. |
 """  # noqa: E501
 
 PROTOCOL = """\
@@ -57,8 +60,8 @@ when the service ends. Messages are not persistent, and are acknowledged on rece
 """
 
 _COLUMNS = ["key", "type", "default", "meaning"]
-_WORDS = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
-_SPELLERS = {"time": units.time_text, "size": units.size_text}
+_TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
+_UNIT_TEXTS = {"time": units.time_text, "size": units.size_text}
 
 
 def table(*rows: Iterable[str]) -> str:
@@ -77,7 +80,7 @@ def type_of(hint: Any) -> str:
         return "time or integer"
     if origin is Annotated:
         spellers = [getattr(mark, "func", None) for mark in arguments[1:]]
-        unit = next((word for word, speller in _SPELLERS.items() if speller in spellers), None)
+        unit = next((word for word, speller in _UNIT_TEXTS.items() if speller in spellers), None)
         return unit or type_of(arguments[0])
     if origin in (Union, UnionType):
         members = [member for member in arguments if member is not NoneType]
@@ -90,7 +93,7 @@ def type_of(hint: Any) -> str:
         return "table" if origin is dict else "list"
     if inspect.isclass(hint) and issubclass(hint, date):
         return "date"
-    return (_WORDS | {Fraction: "number"}).get(hint, "table")
+    return (_TYPE_NAMES | {Fraction: "number"}).get(hint, "table")
 
 
 def row(key: str, hint: Any, default: Any, meaning: str) -> list[str]:
@@ -100,7 +103,7 @@ def row(key: str, hint: Any, default: Any, meaning: str) -> list[str]:
     elif default in (None, (), {}):
         shown = ""
     else:
-        spelt = _SPELLERS[kind](default) if kind in _SPELLERS else default
+        spelt = _UNIT_TEXTS[kind](default) if kind in _UNIT_TEXTS else default
         shown = f"`{json.dumps(spelt, default=str)}`"
     return [f"`{key}`", kind, shown, meaning]
 
@@ -135,21 +138,23 @@ def parameters(function: Any) -> Iterator[list[str]]:
             yield row(name, declared.annotation, declared.default, meaning)
 
 
-def ours(group: str) -> list[tuple[str, Any]]:
+def own_plugins(group: str) -> list[tuple[str, Any]]:
     points = [p for p in plugins.installed(group) if p.module.startswith("daqmill.")]
     return [(point.name, point.load()) for point in sorted(points, key=lambda point: point.name)]
 
 
 def formats(kind: str, base: type[Section], shared: type[Section], title: str) -> Iterator[str]:
-    yield f"## {kind.title()}s\n\n`[{kind}s.NAME]` has a `format`, that format's keys, and these.\n"
+    yield f"## {kind.title()}s\n"
+    yield f"Each `[{kind}s.NAME]` has a `format`, the keys of that format, and these keys.\n"
     yield keys(rows_of(base))
     anchor = title.lower().replace(" ", "-")
     yield f"### {title}\n\n{keys(rows_of(shared, base))}"
-    for name, section in ours(f"{kind}s"):
+    for name, section in own_plugins(f"{kind}s"):
         sharing = issubclass(section, shared)
         page = f"formats/{name}.md"
         words = [summary(section).strip()]
-        words += [f"By {section.only_by} only."] if getattr(section, "only_by", None) else []
+        if only_by := getattr(section, "only_by", None):
+            words.append(f"It can be built only by {only_by}.")
         words += [f"See [its page]({page})."] * (ROOT / "docs/reference" / page).exists()
         words += [f"It also takes [these keys](#{anchor})."] * sharing
         yield f"### {kind.title()} `{name}`\n\n{' '.join(words).strip()}\n"
@@ -158,7 +163,7 @@ def formats(kind: str, base: type[Section], shared: type[Section], title: str) -
 
 def configuration() -> Iterator[str]:
     yield CONFIGURATION
-    include = row("include", list[str], None, "Other files, which this one is laid over.")
+    include = row("include", list[str], None, "Other files to read, which this file overrides.")
     yield f"## Top level\n\n{keys([include, *(row for row in rows_of(Config) if row[3])])}"
     yield f"## Build\n\n`[build]`: {summary(Build)}\n{keys(rows_of(Build))}"
     yield from formats("source", Source, EncodedSource, "Sources that read bytes")
@@ -176,8 +181,8 @@ def configuration() -> Iterator[str]:
             yield keys(rows_of(section))
     stage = components.ListedStage
     yield f"## Stages\n\n`[[stages]]`: {summary(stage)}\n{keys(rows_of(stage))}"
-    yield "## Built-ins\n\nWhat `use` can name. [Algorithms](algorithms.md) has the details.\n"
-    functions = {f"`{name}`": function for name, function in ours("components")}
+    yield "## Built-ins\n\n`use` can name these. [Algorithms](algorithms.md) has the details.\n"
+    functions = {f"`{name}`": function for name, function in own_plugins("components")}
     rows = [[name, _kind(f), summary(f).strip()] for name, f in functions.items()]
     yield table(["`use`", "kind", "what it does"], *rows)
     yield grouped("`use`", {name: list(parameters(f)) for name, f in functions.items()})

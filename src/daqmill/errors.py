@@ -18,10 +18,6 @@ class ConfigError(_Foreseen):
     """The configuration, or something that it names, is wrong. The exit status is 2."""
 
 
-class MissingFileError(ConfigError):
-    """A file that the configuration names is not there."""
-
-
 class RunError(_Foreseen):
     """The run cannot go on, and trying again would not help. The exit status is 1."""
 

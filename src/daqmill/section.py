@@ -82,7 +82,7 @@ def meanings(section: type[Section]) -> dict[str, str]:
 def _name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,47}", name, re.ASCII):
         raise ValueError(
-            f"{name!r} is no valid name; start with a letter, "
+            f"{name!r} is not a valid name; start with a letter, "
             "and use up to 48 letters, digits, _ and -"
         )
     return name

@@ -52,9 +52,9 @@ def test_different_origins_need_the_users_word(sources):
     ("origin", "by", "message"),
     [
         ("2025-03-18 12:00", "time", "with a zone"),
-        ("03/04/2025", "time", "write it like"),
+        ("03/04/2025", "time", "origin: 03/04/2025"),
         ("2026-01-01", "time", "100 days"),
-        ("2025-03-18", "number", "only when building by time"),
+        ("2025-03-18", "number", "origin.*by time"),
     ],
 )
 def test_an_unclear_origin_is_refused(origin, by, message):

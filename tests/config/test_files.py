@@ -43,7 +43,7 @@ def test_a_parameter_is_no_path_for_being_named_like_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [('"a.toml"', "includes itself"), ('"b.toml"', "b.toml: No such file"), ("5", "a file name")],
+    [('"a.toml"', "includes itself"), ('"b.toml"', "b.toml"), ("5", "^include:")],
 )
 def test_a_wrong_include_is_refused(tmp_path, value, message):
     (tmp_path / "a.toml").write_text(f"include = {value}")

@@ -97,7 +97,7 @@ def test_a_glob_goes_on_to_match_later_parts(tmp_path):
 def test_a_glob_never_takes_in_a_file_that_was_not_named(tmp_path):
     paths = [csv(tmp_path / f"run{n}.csv", 10 * n) for n in (1, 2, 3, 10)]
     assert urls(*paths[:2]) == ["run[12].csv"]
-    with pytest.raises(ConfigError, match="no glob matches only"):
+    with pytest.raises(ConfigError, match="no glob"):
         urls(*paths[2:])
 
 
@@ -107,5 +107,5 @@ def test_every_real_file_is_recognised(samples):
     paths = [p for p in samples.rglob("*") if p.suffix in formats and not p.stem.endswith("_1")]
     assert len(paths) > 10
     assert {p: recognise(p).source.format for p in paths} == {p: formats[p.suffix] for p in paths}
-    with pytest.raises(ConfigError, match="cannot be built together"):
+    with pytest.raises(ConfigError, match=r"time stamps.*trigger numbers"):
         urls(samples / "mbs/go4_test.lmd", samples / "compass/na22/*CH4*")

@@ -6,11 +6,14 @@ from typing import NotRequired, TypedDict
 
 from daqmill.rows import END
 
-# A source's summary lists so many outages, and counts the earlier ones.
+# A source's summary lists this many outages and only counts the earlier ones, so that it stays
+# small.
 LISTED_OUTAGES = 100
 
 
 class Cause(StrEnum):
+    """The reason for an outage."""
+
     NOT_CONNECTED = "not connected"
     SILENT = "silent"
     ENDED_EARLY = "ended early"
@@ -21,15 +24,21 @@ class Cause(StrEnum):
 
 
 class Outage(TypedDict):
-    """As the summary has it. It is never changed, since checkpoints and messages share it."""
+    """One outage, as the summary has it. It is never changed, since checkpoints and messages share
+    it.
+
+    `first` and `last` are the first and the last key of the time without rows. `last` is below
+    `first` if no key lies between the rows on either side, and it is None if the source has not
+    come back.
+    """
 
     cause: str
-    detail: str  # for people: what was seen, and what to set
-    first: int  # the first and last key of the time without rows; `last` is below `first` if no
-    last: int | None  # key lies between the rows, and None if the source has not come back
-    began: float | None  # the same in Unix time, where that is known
+    detail: str  # a sentence that says what was seen, and what to set
+    first: int
+    last: int | None
+    began: float | None  # `first` and `last` in Unix time, where that is known
     ended: float | None
-    count: NotRequired[int]  # for rows that were lost one by one between those two keys
+    count: NotRequired[int]  # how many single rows were lost between those two keys
 
 
 def outage(
@@ -46,7 +55,7 @@ def outage(
 
 
 def absent_ranges(outages: Iterable[Outage]) -> list[tuple[int, int]]:
-    """The keys, from the first up to the second, at which events lack the source."""
+    """The ranges of keys in which events lack the source. Each excludes its second key."""
     return [
         (each["first"], END if each["last"] is None else each["last"] + 1)
         for each in outages

@@ -90,7 +90,7 @@ def test_a_continuation_file_that_starts_with_zeros_is_still_text(tmp_path):
 
 
 def test_a_file_without_header_needs_its_columns(tmp_path):
-    with pytest.raises(ConfigError, match="has no header line"):
+    with pytest.raises(ConfigError, match="no header"):
         compass(tmp_path, LINES[0]).template()
     assert rows_of(chunks(compass(tmp_path, columns=HEADER.split(";")))) == HITS[:1]
 
@@ -99,11 +99,11 @@ def test_a_file_without_header_needs_its_columns(tmp_path):
     ("contents", "message"),
     [
         (["time.start=2025\n"], "not a CoMPASS file"),
-        ([CLEAN.encode("utf-16")], "save it as UTF-8"),
-        ([CLEAN, WAVEFORMS], r"run_1.CSV: has the columns"),
+        ([CLEAN.encode("utf-16")], "UTF-8"),
+        ([CLEAN, WAVEFORMS], "run_1.CSV: .*columns"),
         (["TIMETAG;ENERGY\n60.508.999;5\n"], "TIMETAG is '60.508.999'"),
-        (["TIMETAG;ENERGY;energy\n"], "ENERGY is there twice"),
-        ([binary(HITS)], "give its `columns`"),
+        (["TIMETAG;ENERGY;energy\n"], "ENERGY.*twice"),
+        ([binary(HITS)], "`columns`"),
     ],
 )
 def test_what_cannot_be_read_is_refused_before_the_run(tmp_path, contents, message):

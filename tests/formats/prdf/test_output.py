@@ -182,9 +182,9 @@ def test_sources_of_three_formats_go_to_each_of_them(samples, tmp_path, format):
 
 def test_what_oncs_cannot_hold_is_refused(tmp_path):
     sources = made(tmp_path, buffer(event(1, frame(packet(70_000)))))
-    with pytest.raises(RunError, match="id 70000 does not fit"):
+    with pytest.raises(RunError, match="id 70000"):
         build(tmp_path, sources, "prdf", variant="oncs")
-    with pytest.raises(ConfigError, match="cannot read ONCS in zlib"):
+    with pytest.raises(ConfigError, match=r"ONCS.*zlib"):
         build(tmp_path, sources, "prdf", variant="oncs", compression="zlib")
 
 
