@@ -12,7 +12,7 @@ from daqmill.config.schema import Config
 from daqmill.data.kernel import U8
 from daqmill.errors import RunError
 from daqmill.modules.buffers import pieces, sealed
-from daqmill.modules.running import Running
+from daqmill.modules.group import Running
 from daqmill.modules.source import ModuleSource
 from daqmill.modules.wiring import Graph, graph_of
 from daqmill.rows import Rows
