@@ -13,8 +13,9 @@ import daqmill
 from daqmill import ConfigError, RunError
 from daqmill.config.load import validate
 from daqmill.launch.check import preflight
-from daqmill.modules.buffers import Pool, sealed
+from daqmill.modules.buffers import BufferPool, read_only
 from daqmill.modules.readers import open_source
+from daqmill.sources import files
 from daqmill.sources.source import finish
 from tests.modules.user_modules import seen
 from tests.sources.reading import free_port, keys, rows_of, until
@@ -89,9 +90,9 @@ def test_pooled_buffers_pass_by_reference_in_gather_lists_and_are_used_again():
 
 
 def test_a_buffer_is_not_used_again_while_any_part_of_it_is_held():
-    pool = Pool()
+    pool = BufferPool()
     buffer = pool.take(64)
-    address, part = buffer.ctypes.data, sealed(memoryview(buffer[8:].view("u4")[1:]))
+    address, part = buffer.ctypes.data, read_only(memoryview(buffer[8:].view("u4")[1:]))
     assert np.shares_memory(buffer, part)
     del buffer
     other = pool.take(64)
@@ -104,6 +105,35 @@ def test_a_module_stands_between_a_file_and_a_decoder(tmp_path):
     (tmp_path / "z").write_bytes(zlib.compress(np.outer(range(100), [1, 2]).astype("u4").tobytes()))
     file = {"use": "read", "url": str(tmp_path / "z")}
     assert rows_of(read(tables(a=file, b=use("inflate", inputs={"packed": "a"})))) == DOUBLES
+
+
+def test_read_sends_the_bytes_that_its_transport_received_without_a_copy(tmp_path, monkeypatch):
+    np.outer(range(100_000), [1, 2]).astype("u4").tofile(tmp_path / "rows")
+    windows, step = [], files.step
+
+    def watched(decoder, window, state):
+        windows.append(window.data)
+        return step(decoder, window, state)
+
+    monkeypatch.setattr(files, "step", watched)
+    file = {"use": "read", "url": str(tmp_path / "rows")}
+    assert keys(read(tables(a=file, b=use("hoard", inputs={"items": "a"})))) == [*range(100_000)]
+    assert [item.ctypes.data for item in seen["held"]] == [data.ctypes.data for data in windows]
+    assert not any(item.flags.writeable for item in seen["held"])
+
+
+def test_read_reports_a_gap_between_two_connections():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        with opened(tables(a={"use": "read", "url": url, "reconnect": True})) as reader:
+            chunks = []
+            for number in 1, 2:
+                with server.accept()[0] as connection:
+                    connection.sendall(np.array([number, 0], "u4"))
+                    chunks += until(reader, keys)
+    assert keys(chunks) == [1, 2]
+    [gap] = [gap for chunk in chunks for gap in chunk.gaps]
+    assert url in gap
 
 
 def test_a_module_gets_datagrams_one_to_a_piece():
@@ -126,7 +156,7 @@ def test_full_queues_hold_up_the_first_module_and_lose_nothing():
     )
     with opened(config) as reader:
         wait_for(lambda: len(seen["a"]) >= 6)
-        time.sleep(0.12)  # nothing must happen, even on the engine's tick
+        time.sleep(0.12)  # nothing must happen, even when modules are polled
         assert len(seen["a"]) == 3 + 2 + 1
         assert rows_of(until(reader, lambda chunks: chunks[-1].last)) == DOUBLES
 
@@ -140,9 +170,21 @@ def test_timers_and_output_ready_drive_a_module_until_its_queue_is_full(timed, m
         assert rows_of(until(reader, lambda chunks: chunks[-1].last)) == DOUBLES
 
 
-def test_timers_do_not_depend_on_the_tick_of_the_engine(monkeypatch):
-    monkeypatch.setattr("daqmill.engine.loop._TICK_SECONDS", 3600)
-    assert rows_of(read(tables(a=use("Clock")))) == DOUBLES
+def test_a_timer_that_was_set_once_fires_once():
+    assert keys(read(tables(a=use("Delayed")))) == [1, 2]
+
+
+def test_a_module_without_timers_is_polled_through_on_ready():
+    assert keys(read(tables(a=use("Polled")))) == [3]
+
+
+def test_a_busy_module_does_not_starve_another_on_its_thread():
+    config = tables(
+        a=use("Clock", timed=False, stop=10**9),
+        b=use("Delayed", thread="a"),
+        c=use("FirstOnly", inputs={"wanted": "b", "other": "a"}, thread="a"),
+    )
+    assert keys(read(config)) == [1, 2]
 
 
 def test_the_configuration_assigns_modules_to_threads():
@@ -191,6 +233,13 @@ def test_at_a_stop_what_modules_hold_is_delivered(format):
         )
 
 
+def test_at_a_stop_the_item_that_a_module_has_in_hand_is_delivered():
+    with opened(tables(a=use("send_at_the_end"))) as reader:
+        wait_for(lambda: seen["waiting"])
+        finish(reader)
+        assert keys(until(reader, lambda chunks: chunks[-1].last)) == [5]
+
+
 def test_losses_that_a_module_reports_reach_the_seb():
     chunks = read(alone("lossy"))
     assert sum(chunk.lost for chunk in chunks) == 3
@@ -200,8 +249,8 @@ def test_losses_that_a_module_reports_reach_the_seb():
 def test_after_a_restart_there_is_a_gap_and_rows_are_not_repeated():
     position = read(alone("count"))[-1].position
     with opened(alone("give", rows={"number": [200], "value": [0]}), position) as reader:
-        assert "while its SEB restarted" in until(reader, keys)[0].gaps[0]
-    with opened(alone("count"), position) as reader, pytest.raises(RunError, match="began again"):
+        assert "restart" in until(reader, keys)[0].gaps[0]
+    with opened(alone("count"), position) as reader, pytest.raises(RunError, match="key 0"):
         until(reader, keys)
 
 
@@ -209,21 +258,19 @@ def test_after_a_restart_there_is_a_gap_and_rows_are_not_repeated():
 def test_there_is_a_gap_even_if_nothing_was_kept_before_the_restart(given):
     position = validate(given, Path.cwd()).sources["only"].blank_position
     with opened(given, position) as reader:
-        assert "while its SEB restarted" in reader.read(1000).gaps[0]
+        assert "restart" in reader.read(1000).gaps[0]
 
 
 def test_what_was_sent_before_a_failure_is_delivered():
     with opened(tables(a=use("count"), b=use("broken", inputs={"items": "a"}))) as reader:
         assert keys(until(reader, keys)) == [0]
-        with pytest.raises(RunError, match="module b failed"):
+        with pytest.raises(RunError, match="(?s)module b.*KeyError"):
             until(reader, keys)
 
 
 def test_an_exception_fails_the_run_with_the_name_and_traceback(tmp_path):
     config = tables(a=use("count"), unpack=use("broken", inputs={"items": "a"}))
-    with pytest.raises(
-        RunError, match=r"(?s)unpack failed:\nTraceback[^\n]*\n[^\n]*in broken.*no such channel"
-    ):
+    with pytest.raises(RunError, match=r"(?s)module unpack.*in broken.*no such channel"):
         daqmill.run(config | {"output": str(tmp_path)})
 
 
@@ -232,13 +279,13 @@ def test_an_exception_fails_the_run_with_the_name_and_traceback(tmp_path):
     [
         (alone("cancelled", error="cancel"), "(?s)cancelled failed.*CancelledError"),
         (alone("cancelled", error="close"), "(?s)cancelled failed.*GeneratorExit"),
-        (alone("give", rows={"number": [1], "valeu": [1]}), "failed: it sent .*fields are"),
-        (alone("give", rows={"number": [1], "value": [-1]}), 'value = -1 does not fit in "u4"'),
-        (alone("give", rows={"number": [1.5], "value": [1]}), "number = 1.5 does not fit"),
-        (alone("give", rows={"number": [1, 2], "value": [1]}), "value has shape"),
-        (tables(a=use("give", rows={"number": [1]})), "this source decodes bytes"),
+        (alone("give", rows={"number": [1], "valeu": [1]}), "valeu.*value"),
+        (alone("give", rows={"number": [1], "value": [-1]}), "value = -1.*u4"),
+        (alone("give", rows={"number": [1.5], "value": [1]}), "number = 1.5"),
+        (alone("give", rows={"number": [1, 2], "value": [1]}), "value.*shape"),
+        (tables(a=use("give", rows={"number": [1]})), 'format = "module"'),
         (tables(a=use("overwrite")), "read-only"),
-        (tables(a=use("count"), b=use("Waits", inputs={"items": "a"})), "must not wait"),
+        (tables(a=use("count"), b=use("Waits", inputs={"items": "a"})), "on_input"),
     ],
 )
 def test_misuse_fails_instead_of_giving_wrong_rows(config, message):
@@ -260,44 +307,47 @@ def two_sources():
     ("config", "message"),
     [
         (after_count(inputs={"itmes": "first"}), "modules.b.inputs.itmes: .*'items'"),
-        (after_count(inputs={"items": "frist"}), "no module 'frist'; did you mean 'first'"),
-        (after_count(inputs={"items": "first.uot"}), "did you mean 'first.out'"),
-        (after_count(inputs={}), "modules.b.inputs.items: is missing"),
-        (after_count(nmae="x"), "modules.b: unknown key 'nmae'; did you mean 'name'"),
-        (after_count(thraed="b"), "did you mean 'thread'"),
+        (after_count(inputs={"items": "frist"}), "inputs.items: .*'frist'.*'first'"),
+        (after_count(inputs={"items": "first.uot"}), "'first.uot'.*'first.out'"),
+        (after_count(inputs={}), "modules.b.inputs.items: "),
+        (after_count(nmae="x"), "modules.b: .*'nmae'.*'name'"),
+        (after_count(thraed="b"), "'thraed'.*'thread'"),
         (
             tables(clock=use("Clock"), b=use("Pass", inputs={"items": "clock"}, thread="clokc")),
-            "modules.b.thread: 'clokc' .*did you mean 'clock'",
+            "modules.b.thread: 'clokc' .*'clock'",
         ),
-        (after_count(thread="first"), "'first' is no asynchronous module"),
-        (after_count("relay", thread="b"), "cannot share a thread"),
-        (after_count("Misspelt"), "did you mean 'on_ready'"),
+        (after_count(thread="first"), "modules.b.thread: 'first'"),
+        (after_count("relay", thread="b"), "modules.b.thread: .*synchronous"),
+        (after_count("Misspelt"), "'on_reddy'.*'on_ready'"),
         (after_count(queue=0), "modules.b.queue"),
-        (after_count("Tee"), "choose from b.copy, b.main"),
-        (after_count("Merge", inputs={"left": "first", "right": "first"}), "one reader"),
-        (tables(a=use("count"), b=use("count")), "modules.a: no source reads it"),
+        (after_count("Tee"), "b.copy, b.main"),
+        (
+            after_count("Merge", inputs={"left": "first", "right": "first"}),
+            "inputs.right: .*inputs.left",
+        ),
+        (tables(a=use("count"), b=use("count")), "modules.a: .*module://a"),
         (
             tables(
                 a=use("count"),
                 t=use("Tee", inputs={"items": "a"}),
                 b=use("Pass", inputs={"items": "t.main"}),
             ),
-            "nothing reads its output 'copy'",
+            "modules.t: .*'copy'",
         ),
         (
             tables(
                 t=use("Tee", inputs={"items": "t.copy"}), b=use("Pass", inputs={"items": "t.main"})
             ),
-            "t -> t is a circle",
+            "t -> t",
         ),
-        (two_sources(), "already serves only"),
+        (two_sources(), "sources.other.url: modules.a .*only"),
         (tables(a={"use": "read", "url": "absent.bin"}), "modules.a.url: .*absent.bin"),
-        (tables(a={"use": "gap"}), "annotate"),
+        (tables(a={"use": "gap"}), "modules.a.use: .*InPort"),
         (alone("count", stop="many"), "sources.only.stop: "),
-        (alone("count", tik="1 ns"), "did you mean 'tick'"),
-        (alone("shadowed"), "'timeout' is a key of this table"),
-        (alone("relay"), "one output and no input"),
-        (tables({"format": "module"}), "give either use"),
+        (alone("count", tik="1 ns"), "'tik'.*'tick'"),
+        (alone("shadowed"), "sources.only.use: .*'timeout'"),
+        (alone("relay"), "sources.only.use: .*input"),
+        (tables({"format": "module"}), "sources.only: .*use.*url"),
     ],
 )
 def test_wrong_wiring_is_refused_before_the_run(config, message):

@@ -117,7 +117,7 @@ def test_a_board_that_does_not_answer_fails_the_run(roc):
     with (
         serving(roc.simulation.Board(0, trouble=1)) as settings,
         opened(settings) as reader,
-        pytest.raises(daqmill.RunError, match=r"module board failed: .* no board answers"),
+        pytest.raises(daqmill.RunError, match=r"module board.*`address`"),
     ):
         until(reader, keys)
 

@@ -159,3 +159,41 @@ def hoard(items: InPort):
 def cancelled(*, error: str):
     yield None
     raise {"cancel": asyncio.CancelledError, "close": GeneratorExit}[error]
+
+
+def send_at_the_end(host: Host, out: OutPort):
+    try:
+        seen["waiting"].append(True)
+        host.sleep("1 h")
+    finally:
+        out.send(np.array([5, 0], "u4"))
+
+
+class Delayed:
+    def __init__(self, host: Host, out: OutPort):
+        host.after("4 ms", lambda: out.send(np.array([2, 0], "u4")))
+        host.after(0, lambda: out.send(np.array([1, 0], "u4")))
+        host.after(0.02, host.finish)
+
+
+class Polled:
+    def __init__(self, host: Host, out: OutPort):
+        self.host, self.calls = host, 0
+
+    def on_ready(self, port):
+        self.calls += 1
+        if self.calls == 3:
+            port.send(np.array([self.calls, 0], "u4"))
+            self.host.finish()
+
+
+class FirstOnly:
+    def __init__(self, wanted: InPort, other: InPort, out: OutPort, host: Host):
+        self.out, self.host = out, host
+
+    def on_input(self, port, item):
+        if port.name == "wanted":
+            self.out.send(item)
+
+    def on_end(self, port):
+        self.host.finish()

@@ -1,126 +1,118 @@
-"""Asynchronous modules, as services of the engine."""
+"""Asynchronous modules: classes with callbacks, each driven by a task on an asyncio loop."""
 
-import heapq
-import threading
-import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from functools import partial
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any
 
-from daqmill.engine.loop import Bus, Engine
-from daqmill.engine.service import Event, Exit, Instruction, Signal
+from daqmill.modules.declaration import ModuleCode
 from daqmill.modules.host import Host
-from daqmill.modules.ports import InPort, OutPort, Queue
+from daqmill.modules.ports import PortQueue
+
+# The manual promises `on_ready` at least this often, so that a module can poll a device in it.
+_POLL_SECONDS = 0.05
+# A busy module lets the timers and the other modules of its thread run this often. Doing so after
+# every item would cost a system call each time, and the loop's timers are no finer than this.
+_TURN_SECONDS = 0.001
 
 
-@dataclass(eq=False)
-class Callbacks:
-    """Calls one module whenever it can go on. Each event only means: look at the queues."""
+def run_together(modules: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run the modules that share a thread, until all have ended."""
 
-    next_tick = 0.0
+    async def gather() -> None:
+        await asyncio.gather(*modules)
 
-    address: str
-    create: Callable[[], Any]
-    host: Host
-    inputs: dict[InPort, Queue]  # those that have not ended
-    outputs: dict[OutPort, Queue]
-    guard: Callable[[], AbstractContextManager[None]]  # turns an exception into a failed run
-    end: Callable[[], None]
-    wake_at: Callable[["Callbacks", float], None] = field(init=False)
-    woken: bool = False
-    _module: Any = None
+    asyncio.run(gather())
 
-    def handle(self, event: Event, now: float) -> list[Instruction]:
-        self.woken = False
-        with self.guard():
-            if not self.host.stopping:
-                self._step()
-        if not self.host.stopping:
-            return []
-        with self.guard():
-            self._call("close")
-        self.end()
-        return [Exit()]
 
-    def status(self) -> dict[str, Any]:
-        return {port.name: len(queue.items) for port, queue in self.outputs.items()}
+class AsynchronousHost(Host):
+    """The host of a module that never waits, and is called whenever it can go on."""
 
-    def _step(self) -> None:
-        """A little of everything, so that the other modules of the thread get their turn."""
-        if self._module is None:
-            self._module = self.create()
-        timers, now = self.host.timers, time.monotonic()
-        if timers and timers[0].due <= now and not self._overfull:
-            timer = heapq.heappop(timers)
-            if timer.period is not None:
-                timer.due = max(timer.due + timer.period, now)
-                heapq.heappush(timers, timer)
-            timer.callback()
-        for port, queue in list(self.inputs.items()):
-            if queue.drained:
-                del self.inputs[port]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._instance: Any = None
+        self._open_inputs = dict(self.inputs)
+        self._due_timers: deque[Callable[[], None]] = deque()
+        self._woken, self._asleep, self._wakeup = True, False, asyncio.Event()
+
+    async def run(self, module: ModuleCode) -> None:
+        self._loop = asyncio.get_running_loop()
+        with self._failing_the_group():
+            self._instance = module.call(self)
+            if hasattr(self._instance, "on_ready"):
+                self.every(_POLL_SECONDS, self.wake)
+            while not self.stopping:
+                turn_ends = self._loop.time() + _TURN_SECONDS
+                while self._woken and self._loop.time() < turn_ends:
+                    self._woken = False
+                    self._make_callbacks()
+                await self._until_woken()
+        with self._failing_the_group():
+            if hasattr(self._instance, "close"):
+                self._instance.close()
+        self._end()
+
+    def _make_callbacks(self) -> None:
+        """Give one timer and each port a turn, so that none of them can starve the others."""
+        if self._due_timers and not (self._overfull or self.stopping):
+            self._due_timers.popleft()()
+            self._woken = True
+        for port, queue in list(self._open_inputs.items()):
+            if queue.exhausted:
+                del self._open_inputs[port]
                 self._call("on_end", port)
-                if not self.inputs:
-                    self.host.finish()
+                if not self._open_inputs:
+                    self.finish()
             elif queue.items and all(output.ready for output in self.outputs):
-                self.inputs[port] = self.inputs.pop(port)  # the others go first next time
+                # This port goes to the back, so that the next free room goes to another.
+                self._open_inputs[port] = self._open_inputs.pop(port)
                 self._call("on_input", port, queue.take())
-        for output in self.outputs:
+        for output in self.outputs if hasattr(self._instance, "on_ready") else ():
             if output.ready and not self._overfull:
                 self._call("on_ready", output)
-        if timers and not self._overfull:
-            self.wake_at(self, timers[0].due)
 
     @property
     def _overfull(self) -> bool:
-        return any(len(q.items) > q.capacity and not q.abandoned for q in self.outputs.values())
+        return any(queue.room < 0 for queue in self.outputs.values())
 
     def _call(self, callback: str, *arguments: Any) -> None:
-        if hasattr(self._module, callback) and (callback == "close" or not self.host.stopping):
-            getattr(self._module, callback)(*arguments)
+        if hasattr(self._instance, callback) and not self.stopping:
+            getattr(self._instance, callback)(*arguments)
 
+    async def _until_woken(self) -> None:
+        # `wake` sets its flag before it reads `_asleep`, and this does the reverse, so that one of
+        # the two always sees the other.
+        self._wakeup.clear()
+        self._asleep = True
+        await (asyncio.sleep(0) if self._woken else self._wakeup.wait())
+        self._asleep = False
 
-class SharedThread:
-    """An engine for some modules, and an alarm clock that is finer than its tick."""
+    def wake(self) -> None:
+        self._woken = True
+        if self._asleep:
+            self._asleep = False
+            with suppress(RuntimeError):  # The module and its loop may just have ended.
+                self._loop.call_soon_threadsafe(self._wakeup.set)
 
-    def __init__(self, modules: list[Callbacks]) -> None:
-        self._engine = Engine(modules, Bus(), lambda: None)
-        self._alarms: dict[Callbacks, float] = {}
-        self._changed, self._over = threading.Condition(), False
-        for module in modules:
-            module.wake_at = self._wake_at
-            for queue in (*module.inputs.values(), *module.outputs.values()):
-                queue.watchers.append(partial(self._wake, module))
+    def _start_timer(self, seconds: float, callback: Callable[[], None], repeats: bool) -> None:
+        due = self._loop.time() + seconds
 
-    def run(self) -> None:
-        clock = threading.Thread(target=self._ring, name="module timers", daemon=True)
-        clock.start()
-        try:
-            self._engine.run()
-        finally:
-            with self._changed:
-                self._over = True
-                self._changed.notify()
-            clock.join()
+        def fall_due() -> None:
+            self._due_timers.append(fire)
+            self.wake()
 
-    def _wake(self, module: Callbacks) -> None:
-        if not module.woken:  # one waiting event is enough
-            module.woken = True
-            self._engine.signal(module.address, Signal.TICK)
+        def fire() -> None:
+            nonlocal due
+            if repeats:
+                due = max(due + seconds, self._loop.time())
+                self._loop.call_at(due, fall_due)
+            callback()
 
-    def _wake_at(self, module: Callbacks, due: float) -> None:
-        with self._changed:
-            if self._alarms.get(module) != due:
-                self._alarms[module] = due
-                self._changed.notify()
+        self._loop.call_at(due, fall_due)
 
-    def _ring(self) -> None:
-        with self._changed:
-            while not self._over:
-                now = time.monotonic()
-                for module in [m for m, due in self._alarms.items() if due <= now]:
-                    del self._alarms[module]
-                    self._wake(module)
-                self._changed.wait(min(self._alarms.values()) - now if self._alarms else None)
+    def _wait_until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        raise TypeError("an asynchronous module must not wait; use `on_input` or a timer")
+
+    def _wait_for_room(self, queue: PortQueue) -> None:
+        """The module does not wait. It gets no callbacks while a queue is overfull."""

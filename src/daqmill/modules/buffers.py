@@ -1,4 +1,4 @@
-"""Pooled buffers, and the rule that what has been sent never changes."""
+"""Pooled buffers, and the rule that an item never changes once it has been sent."""
 
 import weakref
 from collections import defaultdict, deque
@@ -11,18 +11,30 @@ from numpy.typing import NDArray
 from daqmill.data.kernel import U8
 
 
-class _Memory(bytearray):
-    """Belongs to a pool."""
+class _PoolMemory(bytearray):
+    """The memory of a pooled buffer."""
 
 
-class Pool:
-    """A buffer comes back when nothing refers to any part of it. Safe on any thread.
+class _UnchangingMemory:
+    """The memory of an array that nobody will write to again."""
 
-    It grows instead of waiting: the queues already bound how many buffers are under way.
+    def __init__(self, array: U8) -> None:
+        self._array, self.__array_interface__ = array, array.__array_interface__
+
+
+def unchanging(array: U8) -> U8:
+    """A view of `array` that is sent without a copy. The caller promises that it never changes."""
+    return np.asarray(_UnchangingMemory(array))
+
+
+class BufferPool:
+    """Buffers that are used again once nothing refers to any part of them. It is thread-safe.
+
+    The pool grows instead of waiting, because the queues limit how many buffers are in use.
     """
 
     def __init__(self) -> None:
-        self._free: defaultdict[int, deque[_Memory]] = defaultdict(deque)
+        self._free: defaultdict[int, deque[_PoolMemory]] = defaultdict(deque)
 
     def take(self, size: int) -> U8:
         capacity = 1 << max(size - 1, 0).bit_length()
@@ -30,36 +42,36 @@ class Pool:
         try:
             memory = free.pop()
         except IndexError:
-            memory = _Memory(capacity)
-        # Every view of this array keeps it alive, so its end is the end of them all.
-        lease = np.frombuffer(memory, np.uint8, size)
-        weakref.finalize(lease, free.append, memory)
-        return lease
+            memory = _PoolMemory(capacity)
+        # Every view of this array keeps it alive, so it is finalized after the last of them.
+        buffer = np.frombuffer(memory, np.uint8, size)
+        weakref.finalize(buffer, free.append, memory)
+        return buffer
 
 
-def sealed(item: Any) -> Any:
+def read_only(item: Any) -> Any:
     """`item` as read-only arrays. Only what its sender could still overwrite is copied."""
-    if isinstance(item, list | tuple):
-        return [sealed(piece) for piece in item]
-    if isinstance(item, Mapping):
-        return {name: _sealed(np.asarray(column)) for name, column in item.items()}
-    if isinstance(item, bytes | bytearray | memoryview):
-        return _sealed(np.frombuffer(item, np.uint8))
     if isinstance(item, np.ndarray | np.void):
-        return _sealed(np.atleast_1d(item))
+        return _read_only_array(np.atleast_1d(item))
+    if isinstance(item, list | tuple):
+        return [read_only(piece) for piece in item]
+    if isinstance(item, bytes | bytearray | memoryview):
+        return _read_only_array(np.frombuffer(item, np.uint8))
+    if isinstance(item, Mapping):
+        return {name: _read_only_array(np.asarray(column)) for name, column in item.items()}
     raise TypeError(
         f"a port carries bytes, arrays, and dicts or lists of them, not {type(item).__name__}"
     )
 
 
-def _sealed(array: NDArray[Any]) -> NDArray[Any]:
+def _read_only_array(array: NDArray[Any]) -> NDArray[Any]:
     owner: Any = array
     views = []
-    while (inner := getattr(owner, "obj", getattr(owner, "base", None))) is not None:
+    while (base := getattr(owner, "obj", getattr(owner, "base", None))) is not None:
         views += [owner] if isinstance(owner, np.ndarray) else []
-        owner = inner
+        owner = base
     frozen = isinstance(owner, np.ndarray) and not owner.flags.writeable
-    if not (frozen or isinstance(owner, _Memory | bytes)):
+    if not (frozen or isinstance(owner, _PoolMemory | bytes | _UnchangingMemory)):
         views = [array := array.copy()]
     for view in views:
         view.flags.writeable = False
@@ -67,7 +79,7 @@ def _sealed(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def pieces(item: Any) -> list[Any]:
-    """The pieces of a gather list, in order; anything else is one piece."""
+    """The pieces of a gather list, in order. Any other item is one piece."""
     if isinstance(item, list | tuple):
         return [piece for part in item for piece in pieces(part)]
     return [item]

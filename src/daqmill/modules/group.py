@@ -3,169 +3,120 @@
 import logging
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from daqmill.errors import RunError
-from daqmill.modules.asynchronous import Callbacks, SharedThread
-from daqmill.modules.host import Host, Shared
-from daqmill.modules.ports import InPort, OutPort, Queue, Stopped
-from daqmill.modules.wiring import YIELDED, Graph, Node, Outlet
+from daqmill.modules.asynchronous import AsynchronousHost, run_together
+from daqmill.modules.host import GroupState, Host
+from daqmill.modules.ports import PortQueue
+from daqmill.modules.synchronous import SynchronousHost
+from daqmill.modules.wiring import ModuleWiring, PortName
 
 _log = logging.getLogger(__name__)
 
-_CLOSE_SECONDS = 3
-_PACKAGE = Path(__file__).parents[1]
+# Modules get this long to send what they hold, and again to return. It leaves time for a last
+# exchange with a device, and a module that hangs does not hold up the end of the run for long.
+_END_SECONDS = 3
 
 
-class Running:
-    """`prepare` checks and converts each item that is sent to the source."""
+class ModuleGroup:
+    """The running modules of one source. `prepare` converts each item that the source is sent."""
 
-    def __init__(self, graph: Graph, prepare: Callable[[Any], Any]) -> None:
-        self._shared = shared = Shared(graph.directory)
-        self._queues = {
-            Outlet(name, port): Queue(node.table.queue, shared.changed)
-            for name, node in graph.nodes.items()
-            for port in node.outputs
+    def __init__(
+        self, wiring: ModuleWiring, directory: Path, prepare: Callable[[Any], Any]
+    ) -> None:
+        self.where = f"module {wiring.source_reads.module}"
+        self._state, self._changed = GroupState(directory, self._wake_all), threading.Condition()
+        self._finish_deadline: float | None = None
+        self._failure_reported = False
+        queues = {
+            PortName(name, port): PortQueue(module.table.queue)
+            for name, module in wiring.modules.items()
+            for port in module.outputs
         }
-        self._last = self._queues[graph.outlet]
-        self._last.prepare = prepare
-        self._sinks = {name for name, node in graph.nodes.items() if not node.outputs}
-        self._first: list[Host] = []  # of the modules without inputs
-        self._finish_by: float | None = None
-        self._failure: str | None = None
-        self._closed = False
-        self._loops: dict[str, Callable[[], None]] = {}
-        self._sharing: dict[str, list[Callbacks]] = {}
-        for name, node in graph.nodes.items():
-            self._add(name, node)
-        self._loops |= {name: SharedThread(group).run for name, group in self._sharing.items()}
-        self._threads = [
-            threading.Thread(target=loop, name=f"module {name}", daemon=True)
-            for name, loop in self._loops.items()
-        ]
+        self._to_source = queues[wiring.source_reads]
+        self._to_source.prepare = prepare
+        self._to_source.watchers.append(self._wake_source)
+        self._hosts: list[Host] = []
+        self._threads: list[threading.Thread] = []
+        tasks_by_thread = defaultdict(list)
+        for name, module in wiring.modules.items():
+            inputs = {port: queues[wiring.senders[PortName(name, port)]] for port in module.inputs}
+            outputs = {port: queues[PortName(name, port)] for port in module.outputs}
+            kind = SynchronousHost if module.synchronous else AsynchronousHost
+            self._hosts.append(host := kind(name, self._state, inputs, outputs))
+            if isinstance(host, AsynchronousHost):
+                tasks_by_thread[module.table.thread or name].append(host.run(module))
+            else:
+                self._add_thread(name, host.run, module)
+        for name, tasks in tasks_by_thread.items():
+            self._add_thread(name, run_together, tasks)
         for thread in self._threads:
             thread.start()
 
     def take(self, seconds: float) -> Any:
         """The next item for the source, or None if none comes within `seconds`."""
-        with self._shared.changed:
-            self._shared.changed.wait_for(lambda: self._last.items or self.ended, seconds)
-        return self._last.take() if self._last.items else None
+        queue = self._to_source
+        with self._changed:
+            self._changed.wait_for(lambda: queue.items or self.ended, seconds)
+        return queue.take() if queue.items else None
 
     @property
     def ended(self) -> bool:
-        return self._last.drained and not self._sinks and self._failure is None
+        """Whether the source has had everything, as have the modules without outputs."""
+        done = self._to_source.exhausted and all(h.ended or h.outputs for h in self._hosts)
+        return done and self._state.failure is None
 
-    def losses(self) -> tuple[int, tuple[str, ...]]:
+    def take_losses(self) -> tuple[int, tuple[str, ...]]:
         """The count and the gaps that modules have reported since the last call."""
-        shared = self._shared
-        with shared.changed:
-            lost, shared.lost = shared.lost, 0
-        return lost, tuple(shared.gaps.popleft() for _ in range(len(shared.gaps)))
+        state = self._state
+        with state.losses_lock:
+            losses, state.lost, state.gaps = (state.lost, state.gaps), 0, ()
+        return losses
 
     def raise_failure(self) -> None:
-        """That of a module, once the source has had all that was sent to it before."""
-        if self._failure is not None and not self._last.items:
-            self._closed = True
-            raise RunError(self._failure)
+        """Raise RunError if a module has failed and the source has taken all that it was sent."""
+        if self._state.failure is not None and not self._to_source.items:
+            self._failure_reported = True
+            raise RunError(self._state.failure)
 
     def finish(self) -> bool:
-        """End the first modules, so that the others send what they hold.
+        """End the modules without inputs, so that the others send what they hold.
 
-        Returns whether they are still worth waiting for.
+        Returns whether the source should still wait for them.
         """
-        if self._finish_by is None:
-            self._finish_by = time.monotonic() + _CLOSE_SECONDS
-            for host in self._first:
-                host.finish()
-            self._wake()
-        return not self.ended and time.monotonic() < self._finish_by
+        if self._finish_deadline is None:
+            self._finish_deadline = time.monotonic() + _END_SECONDS
+            for host in self._hosts:
+                if not host.inputs:
+                    host.finish()
+        return not self.ended and time.monotonic() < self._finish_deadline
 
     def close(self) -> None:
-        self._stop()
-        deadline = time.monotonic() + _CLOSE_SECONDS
+        """Stop all modules, and wait for their threads."""
+        self._state.closing = True
+        self._wake_all()
+        deadline = time.monotonic() + _END_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
                 _log.warning("%s does not stop; give its blocking calls a timeout", thread.name)
-        if self._failure is not None and not self._closed:
-            _log.error("%s", self._failure)
-        self._closed = True
+        if self._state.failure is not None and not self._failure_reported:
+            _log.error("%s", self._state.failure)
+        self._failure_reported = True
 
-    def _add(self, name: str, node: Node) -> None:
-        sends = {port: self._queues[Outlet(name, port)] for port in node.outputs}
-        host = Host(name, self._shared, list(sends.values()), node.synchronous)
-        self._first += [] if node.feeds else [host]
-        wait = host.wait if node.synchronous else None
-        outputs = {OutPort(port, queue, wait): queue for port, queue in sends.items()}
-        feeds = {port: self._queues[outlet] for port, outlet in node.feeds.items()}
-        inputs = {InPort(port, queue, host.wait): queue for port, queue in feeds.items()}
-        ports: dict[str, Any] = {port.name: port for port in inputs}
-        ports |= {port.name: port for port in outputs}
-        arguments = [host if kind is Host else ports[a] for a, kind in node.arguments.items()]
-        call = partial(node.code.target, *arguments, **node.code.values)
-        end = partial(self._end, name, list(feeds.values()), list(sends.values()))
-        if node.generator:
-            call = partial(_drive, call, ports[YIELDED], host)
-        if node.synchronous:
-            self._loops[name] = partial(self._run, name, call, end)
-        else:
-            module = Callbacks(
-                f"module {name}", call, host, inputs, outputs, partial(self._guard, name), end
-            )
-            self._sharing.setdefault(node.table.thread or name, []).append(module)
+    def _add_thread(self, name: str, run: Callable[[Any], Any], argument: Any) -> None:
+        # It is a daemon, so that a module that hangs cannot keep the process alive.
+        self._threads.append(threading.Thread(None, run, f"module {name}", [argument], daemon=True))
 
-    def _run(self, name: str, call: Callable[[], None], end: Callable[[], None]) -> None:
-        with self._guard(name):
-            call()
-        end()
+    def _wake_source(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
-    @contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Stopped:
-            pass
-        except BaseException as error:
-            self._failure = self._failure or f"module {name} failed:{_cause(error)}"
-            self._stop()
-
-    def _end(self, name: str, inputs: list[Queue], outputs: list[Queue]) -> None:
-        self._sinks.discard(name)
-        for queue in inputs:
-            queue.abandoned = True
-            queue.announce()
-        for queue in outputs:
-            queue.ended = True
-            queue.announce()
-
-    def _stop(self) -> None:
-        self._shared.closing = True
-        self._wake()
-
-    def _wake(self) -> None:
-        for queue in self._queues.values():
-            queue.announce()
-
-
-def _cause(error: BaseException) -> str:
-    """With a traceback only if it passes through the user's code, and then only of that."""
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [f for f in report.stack if _PACKAGE not in Path(f.filename).parents]
-    if isinstance(error, RunError) or not report.stack:
-        return f" {error}"
-    return "\n" + "".join(report.format()).rstrip()
-
-
-def _drive(generator: Callable[[], Any], port: OutPort, host: Host) -> None:
-    with closing(generator()) as items:
-        for item in items:
-            if item is not None:
-                port.send(item)
-            elif host.stopping:
-                return
+    def _wake_all(self) -> None:
+        for host in self._hosts:
+            host.wake()
+        self._wake_source()

@@ -1,55 +1,64 @@
-"""The bounded queue from one module to the next, and its two ends."""
+"""The bounded queue from one module to the next, and the ports at its two ends."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from daqmill.modules.buffers import sealed
-
-
-class Stopped(BaseException):
-    """Unwinds a module that is no longer needed. `except Exception` lets it through."""
+from daqmill.modules.buffers import read_only
 
 
 @dataclass(eq=False)
-class Queue:
+class PortQueue:
+    """The items that wait between two ports. Sender and receiver may be on different threads."""
+
     capacity: int
-    changed: threading.Condition  # one for all the modules of a source
-    prepare: Callable[[Any], Any] = sealed  # runs in the sender, so that faults are the sender's
+    # This runs on each item in the sender's thread, so that a bad item is the sender's failure.
+    prepare: Callable[[Any], Any] = read_only
     items: deque[Any] = field(default_factory=deque)
-    ended: bool = False  # the sender has finished
-    abandoned: bool = False  # the receiver has
+    sender_ended: bool = False
+    receiver_ended: bool = False
+    # These are called after an item has been put or taken.
     watchers: list[Callable[[], None]] = field(default_factory=list)
 
     @property
-    def drained(self) -> bool:
-        return self.ended and not self.items
+    def exhausted(self) -> bool:
+        """Whether the last item has been taken."""
+        return self.sender_ended and not self.items
+
+    @property
+    def room(self) -> int:
+        """How many more items fit. This is negative if the queue is overfull."""
+        return self.capacity - (0 if self.receiver_ended else len(self.items))
+
+    def put(self, item: Any) -> None:
+        if not self.receiver_ended:
+            self.items.append(item)
+            self._notify()
 
     def take(self) -> Any:
-        """The oldest item; there must be one."""
+        """The oldest item. The queue must have one."""
         item = self.items.popleft()
-        self.announce()
+        self._notify()
         return item
 
-    def announce(self) -> None:
-        with self.changed:
-            self.changed.notify_all()
+    def _notify(self) -> None:
         for watcher in self.watchers:
             watcher()
 
 
 @dataclass(frozen=True, eq=False)
 class InPort:
+    """An input of a module."""
+
     name: str
-    _queue: Queue
-    _wait: Callable[[Callable[[], object], float | None], bool]
+    _queue: PortQueue
+    _wait_until: Callable[[Callable[[], object], float | None], bool]
 
     def receive(self, timeout: float | None = None) -> Any:
-        """The next item, or None once the sender has finished. Raises TimeoutError."""
+        """The next item, or None once the sender has ended. Raises TimeoutError."""
         queue = self._queue
-        if not self._wait(lambda: queue.items or queue.ended, timeout):
+        if not self._wait_until(lambda: queue.items or queue.sender_ended, timeout):
             raise TimeoutError(f"nothing came to port {self.name}")
         return queue.take() if queue.items else None
 
@@ -60,20 +69,21 @@ class InPort:
 
 @dataclass(frozen=True, eq=False)
 class OutPort:
+    """An output of a module."""
+
     name: str
-    _queue: Queue
-    _wait: Callable[[Callable[[], object], float | None], bool] | None  # None if it must not
+    _queue: PortQueue
+    _wait_for_room: Callable[[PortQueue], None]
 
     @property
     def ready(self) -> bool:
         """Whether the queue has room."""
-        return self._queue.abandoned or len(self._queue.items) < self._queue.capacity
+        return self._queue.room > 0
 
     def send(self, item: Any) -> None:
         """A synchronous module waits here for room. An asynchronous one is held up afterwards."""
         item = self._queue.prepare(item)
-        if self._wait:
-            self._wait(lambda: self.ready, None)
-        if not self._queue.abandoned:
-            self._queue.items.append(item)
-            self._queue.announce()
+        try:
+            self._wait_for_room(self._queue)
+        finally:  # A module that is stopped here still delivers the item that it has in hand.
+            self._queue.put(item)

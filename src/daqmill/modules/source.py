@@ -1,4 +1,4 @@
-"""Rows that a module makes itself, as NumPy records or dicts of arrays."""
+"""The format `module`: rows that a module makes itself, as NumPy records or dicts of arrays."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,16 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from daqmill.modules.buffers import pieces
 from daqmill.rows import Rows
 from daqmill.section import Name
 from daqmill.sources.address import module_of
 from daqmill.sources.source import Reader, Source
 
-_Type = Annotated[
+_FieldType = Annotated[
     Literal["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"],
     BeforeValidator(lambda text: str(text).strip().lower().lstrip("<>")),
 ]
-_Field = Annotated[Name, BeforeValidator(str.lower)]
+_FieldName = Annotated[Name, BeforeValidator(str.lower)]
 
 
 class ModuleSource(Source):
@@ -28,12 +29,12 @@ class ModuleSource(Source):
     use: str | None = None
     """The source's one module: "file.py:name", "package.module:name" or an installed name."""
     url: str | None = None
-    """Or: "module://name", the last of several in `[modules.*]`."""
-    fields: Annotated[dict[_Field, _Type], Field(max_length=1024)]
+    """Instead of `use`: "module://name", which names the last of several in `[modules.*]`."""
+    fields: Annotated[dict[_FieldName, _FieldType], Field(max_length=1024)]
     """The fields of a row. The key is `time`, or `number` when building by number."""
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _keys_fit_together(self) -> Self:
         if (self.use is None) == (self.url is None) or module_of(self.url or "module://") is None:
             raise ValueError('give either use = "file.py:name" or url = "module://name"')
         if self.url and self.model_extra:
@@ -73,7 +74,11 @@ class ModuleSource(Source):
         fields = [field for field in self.fields.items() if field[0] != self._by]
         return np.dtype(fields, align=True)
 
-    def rows_from(self, item: Any) -> Rows:
+    def rows_from(self, item: Any) -> list[Rows]:
+        """A checked copy of each piece of an item, so that the module may refill its arrays."""
+        return [self._rows(piece) for piece in pieces(item)]
+
+    def _rows(self, item: Any) -> Rows:
         names = item if isinstance(item, Mapping) else getattr(item, "dtype", np.dtype(int)).names
         if names is None:
             raise TypeError(
@@ -93,7 +98,7 @@ class ModuleSource(Source):
         return Rows(key, data)
 
     def _typed(self, name: str, column: NDArray[Any]) -> NDArray[Any]:
-        """An integer field takes only values that it can hold."""
+        """`column` in the type of its field. Raises ValueError if an integer would change."""
         dtype = np.dtype(self.fields[name])
         if column.ndim > 1:
             raise ValueError(f"{name} must have one number for each row")

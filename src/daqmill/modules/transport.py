@@ -1,46 +1,46 @@
-"""The built-in module `read`: the bytes of any transport, undecoded."""
+"""The built-in module `read`, which sends the bytes of a file, pipe or socket as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import PrivateAttr, ValidationError
 
 from daqmill.config.load import describe
-from daqmill.data.kernel import I64, U8
 from daqmill.errors import ConfigError
+from daqmill.modules.buffers import unchanging
 from daqmill.modules.host import Host
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Datagrams, Decoded, Window
 from daqmill.sources.encoded import EncodedSource
 
-_READ_BYTES = 1 << 20
+# At this size, the Python work for an item is small beside that of moving its bytes.
+_ITEM_BYTES = 1 << 20
+_NO_ROWS = Rows(np.empty(0, np.int64), np.empty(0, []))
 
 
-class _Undecoded(EncodedSource):
-    """Its `data` are the bytes themselves, and its keys say where each piece of them ends."""
+class _Transport(EncodedSource):
+    """The transport of a `url`. It makes no rows, and keeps its bytes as items for a port."""
 
     takes_datagrams: ClassVar[bool] = True
+    _items: list[Any] = PrivateAttr(default_factory=list)
 
     def empty(self, state: Any) -> Rows:
-        return _rows(np.empty(0, np.uint8), np.empty(0, np.int64))
+        return _NO_ROWS
 
     def decode(self, window: Window, state: Any) -> Decoded:
-        return Decoded(_rows(window.data, np.array([len(window.data)])), len(window.data))
+        self._items.append(unchanging(window.data))
+        return Decoded(_NO_ROWS, len(window.data))
 
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded:
-        return Decoded(_rows(datagrams.data, datagrams.bounds[1:]), len(datagrams.data))
+        self._items.append(np.split(unchanging(datagrams.data), datagrams.bounds[1:-1]))
+        return Decoded(_NO_ROWS, len(datagrams.data))
 
-
-def _rows(data: U8, ends: I64) -> Rows:
-    return Rows(ends, data.view(np.dtype("V1")))
-
-
-def _source(directory: Path, **keys: Any) -> _Undecoded:
-    context = {"directory": directory, "by": "number"}
-    return _Undecoded.model_validate({"format": "bytes", **keys}, context=context)
+    def take_items(self) -> list[Any]:
+        items, self._items = self._items, []
+        return items
 
 
 def read(
@@ -51,30 +51,32 @@ def read(
     reconnect: Annotated[bool, "Go on with the next connection, and report a gap."] = False,
 ) -> Iterator[Any]:
     """A module that sends the bytes of a stream, or gather lists with a piece for each datagram."""
-    source = _source(host.directory, url=url, listen=listen, reconnect=reconnect)
-    datagrams = source.address is not None and source.address.scheme == "udp"
-    with closing(source.open()) as reader:
-        heard, down = False, ""
+    transport = _transport(host.directory, url=url, listen=listen, reconnect=reconnect)
+    with closing(transport.open()) as reader:
+        has_sent, down = False, ""
         while not host.stopping:
-            chunk = reader.read(_READ_BYTES)
+            chunk, items = reader.read(_ITEM_BYTES), transport.take_items()
             host.lost(chunk.lost)
             for reason in (*chunk.gaps, *(damage.detail for damage in chunk.damage)):
                 host.gap(reason)
-            if heard and down and not chunk.down:
+            if has_sent and down and not chunk.down:  # The stream has come back after a break.
                 host.gap(down)
-            heard, down = heard or len(chunk.rows) > 0, chunk.down
-            if len(chunk.rows):
-                data = host.buffer(len(chunk.rows.data))
-                data[:] = chunk.rows.data.view(np.uint8)
-                yield np.split(data, chunk.rows.key[:-1]) if datagrams else data
+            has_sent, down = has_sent or bool(items), chunk.down
+            yield from items
             if chunk.last:
                 return
 
 
-def check(directory: Path, where: str, values: dict[str, Any]) -> None:
+def check(directory: Path, key: str, parameters: Mapping[str, Any]) -> None:
+    """Check the parameters of `read`, without opening a connection. Raises ConfigError."""
     try:
-        _source(directory, **values).template()
+        _transport(directory, **parameters).template()
     except ValidationError as error:
-        raise ConfigError(describe(error, where)) from None
+        raise ConfigError(describe(error, key)) from None
     except ConfigError as error:
-        raise ConfigError(f"{where}.url: {error}") from None
+        raise ConfigError(f"{key}.url: {error}") from None
+
+
+def _transport(directory: Path, **keys: Any) -> _Transport:
+    context = {"directory": directory, "by": "number"}
+    return _Transport.model_validate({"format": "bytes", **keys}, context=context)

@@ -118,13 +118,13 @@ def bind(
         raise ConfigError(f"{where}.use: that is a {declared.kind}, not a {kind}")
     if kind == "processor" and not (inspect.isclass(target) and hasattr(target, "ordered")):
         raise ConfigError(f"{where}.use: a processor is a class with `parallel` and `ordered`")
-    settable = called = _signature(target, where)
+    settable = called = signature_of(target, where)
     if inspect.isclass(target) and kind != "resource":
         method = _method(kind)
         if not any(method in vars(base) for base in target.__mro__):
             raise ConfigError(f"{where}.use: class {target.__name__} has no method `{method}`")
         static = isinstance(inspect.getattr_static(target, method), staticmethod)
-        called = _signature(getattr(target, method), where)[0 if static else 1 :]
+        called = signature_of(getattr(target, method), where)[0 if static else 1 :]
         if declared.compiled and not static:
             raise ConfigError(f"{where}.use: only a function or a static method can be compiled")
         settable = [p for p in settable if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -146,7 +146,7 @@ def bind(
     return Code(target, declared, arguments, takes_any_inputs, parameters)
 
 
-def _signature(target: Any, where: str) -> list[inspect.Parameter]:
+def signature_of(target: Any, where: str) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(target, eval_str=True).parameters.values())
     except (NameError, AttributeError, ValueError) as error:
