@@ -264,7 +264,7 @@ def test_there_is_a_gap_even_if_nothing_was_kept_before_the_restart(given):
 def test_what_was_sent_before_a_failure_is_delivered():
     with opened(tables(a=use("count"), b=use("broken", inputs={"items": "a"}))) as reader:
         assert keys(until(reader, keys)) == [0]
-        with pytest.raises(RunError, match="(?s)module b.*KeyError"):
+        with pytest.raises(RunError, match=r"(?s)module b.*KeyError"):
             until(reader, keys)
 
 

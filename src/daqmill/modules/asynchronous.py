@@ -42,12 +42,13 @@ class AsynchronousHost(Host):
             self._instance = module.call(self)
             if hasattr(self._instance, "on_ready"):
                 self.every(_POLL_SECONDS, self.wake)
+            turn_ends = self._loop.time() + _TURN_SECONDS
             while not self.stopping:
-                turn_ends = self._loop.time() + _TURN_SECONDS
-                while self._woken and self._loop.time() < turn_ends:
-                    self._woken = False
-                    self._make_callbacks()
-                await self._until_woken()
+                self._make_callbacks()
+                if not self._woken or self._loop.time() > turn_ends:
+                    await self._until_woken()
+                    turn_ends = self._loop.time() + _TURN_SECONDS
+                self._woken = False  # Whatever woke the module is looked at after this.
         with self._failing_the_group():
             if hasattr(self._instance, "close"):
                 self._instance.close()
