@@ -16,6 +16,12 @@ from daqmill_roc.window import Window
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
+# The module waits this long for a packet, which is short beside the time between two requests.
+_POLL_SECONDS = 0.005
+# A board replies within milliseconds. A command is sent again after the first of these times, and
+# the board is taken to be absent after the second.
+_REPLY_SECONDS, _COMMAND_SECONDS = 0.05, 2
+
 
 def read_board(
     host: Host,
@@ -46,8 +52,8 @@ def read_board(
 
 
 def _receive(host: Host, data: socket.socket, packets: Window, most: int) -> None:
-    """A malformed packet is left out, so it is asked for again."""
-    select.select([data], [], [], 0.005)
+    """Take up to `most` packets. A malformed one is left out, so it is asked for again."""
+    select.select([data], [], [], _POLL_SECONDS)
     with suppress(BlockingIOError, ConnectionRefusedError):
         for _ in range(most):
             buffer = host.buffer(p.MAX_PAYLOAD)
@@ -68,14 +74,16 @@ def _connect(address: str, port: int) -> socket.socket:
 
 
 class _Control:
+    """The board's control port, through which its registers are written."""
+
     def __init__(self, link: socket.socket, where: str) -> None:
         self._link, self._where, self._id = link, where, 0
-        link.settimeout(0.05)
+        link.settimeout(_REPLY_SECONDS)
 
     def write(self, register: int, value: int) -> None:
         self._id += 1
         command = p.CONTROL.pack(p.WRITE, p.MAGIC, self._id, register, value) + p.PADDING
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + _COMMAND_SECONDS
         while time.monotonic() < deadline:
             try:
                 self._link.send(command)
@@ -83,7 +91,7 @@ class _Control:
             except TimeoutError:
                 continue
             except ConnectionRefusedError:
-                time.sleep(0.05)
+                time.sleep(_REPLY_SECONDS)
                 continue
             if error:
                 raise RunError(f"{self._where}: register {register:#x} refused with error {error}")
@@ -91,7 +99,7 @@ class _Control:
         raise RunError(f"{self._where}: no board answers; check `address` and the cable")
 
     def _reply(self) -> int:
-        """Console output and replies to earlier commands are passed over."""
+        """The error code for the last command. Console output and older replies are skipped."""
         while True:
             reply = self._link.recv(p.MAX_PAYLOAD)
             if len(reply) >= p.CONTROL.size:

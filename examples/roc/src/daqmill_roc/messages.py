@@ -24,7 +24,7 @@ _UNKNOWN = -1
 
 
 class RocSource(EncodedSource):
-    """The decoder's state is the current epoch. Only hits become rows."""
+    """The messages of a ROC. Only hits become rows, and the state is the current epoch."""
 
     def set_defaults(self) -> None:
         self.default(tick=Fraction(1000), bits=46)

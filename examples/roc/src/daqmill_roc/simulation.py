@@ -21,7 +21,10 @@ def packet(number: int) -> bytes:
 
 
 class Board:
-    """`trouble` is the chance of each mishap for a datagram; packets in `never` never arrive."""
+    """A simulated board.
+
+    `trouble` is the chance of each mishap for a datagram. The packets in `never` never arrive.
+    """
 
     def __init__(
         self,

@@ -1,15 +1,16 @@
-"""Puts packets in order, and decides what to ask the board for. No I/O, and no clock."""
+"""The order of packets, and what to ask the board for. This module has no I/O and no clock."""
 
 import struct
 from typing import Any
 
 from daqmill_roc.protocol import IDS, LOST_PACKET, MAGIC, PADDING, REQUEST
 
+# A missing packet is asked for this many times, and is then counted as lost.
 TRIES = 7
 
 
 class Window:
-    """Packets are numbered here without wrapping."""
+    """The packets that the board may send ahead. They are numbered here without wrapping."""
 
     def __init__(self, size: int, retry: float) -> None:
         self._size, self._retry = size, retry
