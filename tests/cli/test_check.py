@@ -40,7 +40,7 @@ def test_check_draws_an_arrow_from_each_maker_to_its_reader(style, box, arrow):
 
 
 def test_check_refuses_a_field_that_the_sources_do_not_have():
-    with pytest.raises(ConfigError, match=r"histograms.h.x: 'hits' has no field 'enrgy'; did you"):
+    with pytest.raises(ConfigError, match=r"histograms.h.x: .*'hits'.*'enrgy'"):
         checked("--set", 'histograms={h={x="crystal.enrgy",range=[0,1]}}')
-    with pytest.raises(ConfigError, match=r"factories.gain.energy: 'hits' has no field 'adc'"):
+    with pytest.raises(ConfigError, match=r"factories.gain.energy: .*'hits'.*'adc'"):
         checked("--set", 'factories={gain={use="clusters",energy="adc"}}')

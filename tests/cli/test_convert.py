@@ -41,7 +41,7 @@ def lmd(tmp_path_factory):
 def test_a_target_that_ends_in_gz_is_gzipped(lmd, tmp_path):
     assert status([lmd], tmp_path / "a.lmd.gz") == 0
     assert gzip.decompress((tmp_path / "a.lmd.gz").read_bytes()) == lmd.read_bytes()
-    with pytest.raises(ConfigError, match="its own compression"):
+    with pytest.raises(ConfigError, match=r"parquet.*\.gz"):
         convert([str(lmd)], tmp_path / "a.parquet.gz")
 
 
@@ -78,11 +78,11 @@ def test_much_damage_is_kept_beside_the_target_too_and_can_be_printed(lmd, tmp_p
 
 
 def test_nothing_is_overwritten_or_left_behind(lmd, tmp_path):
-    with pytest.raises(ConfigError, match="exists already"):
+    with pytest.raises(ConfigError, match=f"{lmd}: exists"):
         convert([str(lmd)], lmd)
-    with pytest.raises(ConfigError, match="did you mean 'parquet'"):
+    with pytest.raises(ConfigError, match=r"'parqet'.*'parquet'"):
         convert([str(lmd)], tmp_path / "a.parqet")
-    with pytest.raises(ConfigError, match="has events already"):
+    with pytest.raises(ConfigError, match="--gap"):
         convert([str(lmd)], tmp_path / "a.parquet", gap="1 ns")
     with pytest.raises(ConfigError, match="compression"):
         convert([str(lmd)], tmp_path / "a.parquet", settings=["outputs.events.compression=x"])

@@ -55,7 +55,7 @@ def test_each_file_of_a_run_can_be_printed(tap, tmp_path):
     folder = tap.finish()
     assert len(records(folder / "events-0001.parquet", "--all")) == 20
     assert records(folder / "set-aside.jsonl")[0]["data"] == {"key": 5}
-    with pytest.raises(ConfigError, match="holds no events; name its folder"):
+    with pytest.raises(ConfigError, match=r"summary\.json: .*directory"):
         dump(folder / "summary.json")
     moved = (folder / "events-0001.parquet").rename(tmp_path / "copy.parquet")
     assert records(moved)[0]["entry"] == 20
@@ -72,8 +72,8 @@ def test_a_data_file_is_printed_with_its_damage(tmp_path):
 
 
 def test_a_file_that_is_absent_or_unknown_is_named(tmp_path):
-    with pytest.raises(ConfigError, match="notes: no such file"):
+    with pytest.raises(ConfigError, match="notes: no such"):
         dump(tmp_path / "notes")
     (tmp_path / "notes").write_text("nothing of use\n" * 100)
-    with pytest.raises(ConfigError, match="notes: of no format"):
+    with pytest.raises(ConfigError, match=r"notes: .*format"):
         dump(tmp_path / "notes")

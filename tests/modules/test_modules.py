@@ -109,13 +109,13 @@ def test_a_module_stands_between_a_file_and_a_decoder(tmp_path):
 
 def test_read_sends_the_bytes_that_its_transport_received_without_a_copy(tmp_path, monkeypatch):
     np.outer(range(100_000), [1, 2]).astype("u4").tofile(tmp_path / "rows")
-    windows, step = [], files.step
+    windows, decode = [], files.decode_window
 
     def watched(decoder, window, state):
         windows.append(window.data)
-        return step(decoder, window, state)
+        return decode(decoder, window, state)
 
-    monkeypatch.setattr(files, "step", watched)
+    monkeypatch.setattr(files, "decode_window", watched)
     file = {"use": "read", "url": str(tmp_path / "rows")}
     assert keys(read(tables(a=file, b=use("hoard", inputs={"items": "a"})))) == [*range(100_000)]
     assert [item.ctypes.data for item in seen["held"]] == [data.ctypes.data for data in windows]

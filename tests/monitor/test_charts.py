@@ -2,6 +2,8 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import daqmill
 from daqmill.components.histograms import picture
@@ -40,6 +42,21 @@ def test_bars_are_as_high_as_their_counts(log, share):
 @pytest.mark.parametrize("history", [[], [[0, 0, 0]], [[0.001, 5, 0]], [[9e4, 1e12, 1e9]]])
 def test_a_run_of_any_length_has_a_rate_chart(history):
     assert not re.search(r"\b(nan|inf)\b", charts.rates(history, "event"))
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2))
+@example([3.0, 3.0])
+@example([0.0, 5e-324])
+@example([-1e308, 1e308])
+@example([1e18, 1e18 + 128])
+def test_a_histogram_of_any_range_is_drawn(ends):
+    low, high = sorted(ends)
+    for shape in [4], [2, 2]:
+        axes = [["a", low, high]] * len(shape)
+        found = {"axes": axes, "shape": shape, "counts": np.arange(4), "entries": 6}
+        (figure,) = charts.histograms({"h": found}, False)
+        assert not re.search(r'(d|x|y)="[^"]*(nan|inf)', figure)
+        assert 'text-anchor="middle"' in figure.partition(">a</text>")[0].rpartition("<text")[0]
 
 
 def test_a_long_history_stays_small_and_true_across_restarts():

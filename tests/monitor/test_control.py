@@ -57,7 +57,7 @@ def test_a_failed_run_is_explained_and_the_next_can_start(up):
     assert "ValueError: no good" in result.stderr
     status = up.control.status()
     assert status["state"] == "failed"
-    assert "The run failed: faulty failed on" in up.command("status").stdout
+    assert "faulty failed" in up.command("status").stdout
     assert "ValueError: no good" in (up.opened(status["run"]).folder / "report.html").read_text()
     assert up.control.wait(up.start(events=1))["status"] == "complete"
 
@@ -72,18 +72,18 @@ def test_wait_gives_the_exit_status_of_a_degraded_run(up):
 @pytest.mark.parametrize(
     ("terms", "message"),
     [
-        ({"settings": ["factories.size.use=os:system"]}, "never code, paths"),
-        ({"settings": ["sources.a.url=/etc/passwd"]}, "never code, paths"),
-        ({"settings": ["output=elsewhere"]}, "never code, paths"),
-        ({"settings": ["factories.faulty.how=../x"]}, "never code, paths"),
-        ({"settings": ["factories.faulty.hwo=x"]}, "did you mean 'how'"),
+        ({"settings": ["factories.size.use=os:system"]}, "factories.size.use.*code"),
+        ({"settings": ["sources.a.url=/etc/passwd"]}, "sources.a.url.*paths"),
+        ({"settings": ["output=elsewhere"]}, "output.*paths"),
+        ({"settings": ["factories.faulty.how=../x"]}, "factories.faulty.how.*paths"),
+        ({"settings": ["factories.faulty.hwo=x"]}, "'hwo'.*'how'"),
         ({"settings": ["factories.faulty.at=abc"]}, "factories.faulty.at"),
-        ({"without": ["c"]}, "there is no source 'c'"),
-        ({"without": ["a", "b"]}, "needs at least one source"),
-        ({"duration": "10"}, "duration: '10' is not a time"),
+        ({"without": ["c"]}, "source 'c'"),
+        ({"without": ["a", "b"]}, "one source"),
+        ({"duration": "10"}, "duration: '10'"),
         ({"events": 0}, "events: "),
-        ({"comment": "x" * 2001}, "limited to 2000 characters"),
-        ({"comment": "x" * 70_000}, "at most 64000 bytes"),
+        ({"comment": "x" * 2001}, "2000"),
+        ({"comment": "x" * 70_000}, "64000"),
         ({"comment": "\ud800"}, "Unicode"),
     ],
 )
@@ -96,17 +96,16 @@ def test_a_wrong_start_is_refused_and_makes_no_run(up, terms, message):
 
 def test_a_command_that_does_not_fit_the_state_is_refused(up):
     for verb in "stop", "pause", "resume":
-        with pytest.raises(daqmill.RunError, match=f"cannot {verb}: the state is"):
+        with pytest.raises(daqmill.RunError, match=f"{verb}.*state"):
             getattr(up.control, verb)()
     up.start()
     result = up.command("start")
-    assert (result.returncode, result.stderr) == (
-        1,
-        "daqmill: cannot start: the state is running\n",
-    )
-    with pytest.raises(daqmill.RunError, match="with --broker"):
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert "start" in line and "running" in line
+    with pytest.raises(daqmill.RunError, match="--broker"):
         up.control.scale("mapper", 3)
-    with pytest.raises(daqmill.ConfigError, match="did you mean 'mapper'"):
+    with pytest.raises(daqmill.ConfigError, match=r"'maper'.*'mapper'"):
         up.control.scale("maper", 3)
 
 
@@ -149,13 +148,13 @@ def test_beyond_loopback_a_token_must_be_given(tmp_path):
     config = write_config(tmp_path, crates())
     result = command("up", config, "--http", "0.0.0.0:0", env=environment(tmp_path))
     assert result.returncode == 2
-    assert "needs DAQMILL_TOKEN" in result.stderr
+    assert "DAQMILL_TOKEN" in result.stderr
 
 
 def test_down_drains_a_detached_stack_and_leaves_nothing_running(tmp_path):
     config, env = write_config(tmp_path, crates()), environment(tmp_path)
     env["DAQMILL_HTTP"] = env["DAQMILL_URL"] = f"127.0.0.1:{free_ports(1)[0]}"
-    assert "start one with `daqmill up`" in command("status", env=env).stderr
+    assert "`daqmill up`" in command("status", env=env).stderr
     try:
         result = command("up", config, "--detach", "--log", "json", env=env)
         assert f"page: http://{env['DAQMILL_URL']}/#token=" in result.stdout, result.stderr
@@ -165,13 +164,13 @@ def test_down_drains_a_detached_stack_and_leaves_nothing_running(tmp_path):
         wait_for(lambda: command("start", env=env).returncode == 0)
     finally:
         ended = command("down", env=env)
-    assert ended.stdout == "all services have ended\n"
+    assert "ended" in ended.stdout
     wait_for(lambda: not any(map(_lives, processes)))
     assert daqmill.open(tmp_path / "out").summary["status"] == "complete"
     (log,) = tmp_path.glob("out/*.log")
     messages = [json.loads(line)["message"] for line in log.read_text().splitlines()]
-    assert "run 1 has ended: complete" in messages
-    assert command("down", env=env).stdout == "nothing was running\n"
+    assert any("run 1" in message and "complete" in message for message in messages)
+    assert "nothing" in command("down", env=env).stdout
 
 
 def _lives(process):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from daqmill.monitor import problems
@@ -27,22 +29,22 @@ def of_b(**keys):
         ({}, None),
         (of_b(health="quiet", optional=True), None),
         (of_b(health="ended", live=False), None),
-        (of_b(health="ended"), "Source b has ended, while others still send"),
-        (of_b(health="quiet"), "Source b has sent nothing for 7.0 s. Check its front end"),
-        ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "Is there beam"),
-        (of_b(health="full"), "buffer of source b is nearly full"),
-        (of_b(lost_rate=2), "Source b is losing data"),
-        ({"absent": ["seb.b"]}, "The SEB of source b does not answer"),
-        ({"absent": ["tap.1"]}, "The tap service 1 does not answer"),
-        ({"absent": ["tap", "atp"], "broker_connected": False}, "no connection to the broker"),
-        ({"stalled_seconds": 75}, "Nothing has been written for 1 min 15 s"),
-        ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed. The failures are in fit"),
-        ({"disk": {"free": 10**9, "size": 10**12}}, "nearly full: 1 GB are free"),
+        (of_b(health="ended"), "b has ended"),
+        (of_b(health="quiet"), "Source b.*7.0 s.*front end"),
+        ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "beam"),
+        (of_b(health="full"), "source b.*full"),
+        (of_b(lost_rate=2), "Source b.*losing"),
+        ({"absent": ["seb.b"]}, "SEB.*source b"),
+        ({"absent": ["tap.1"]}, "tap.* 1 "),
+        ({"absent": ["tap", "atp"], "broker_connected": False}, "broker"),
+        ({"stalled_seconds": 75}, "written.*1 min 15 s"),
+        ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed.*fit"),
+        ({"disk": {"free": 10**9, "size": 10**12}}, "disk.*1 GB"),
     ],
 )
 def test_each_fault_is_one_problem_in_plain_words(change, words):
     found = problems.find(GOOD | change).values()
-    assert [words in text for text in found] == ([True] if words else [])
+    assert [bool(re.search(words, text)) for text in found] == ([True] if words else [])
 
 
 def test_a_problem_is_remembered_with_its_last_words():

@@ -43,7 +43,8 @@ def _options(
 
 
 def main() -> None:
-    # Imports make many objects and no garbage. Services set this back; see `keep_memory`.
+    # Imports make many objects and no garbage, so collecting would only slow the start. Services
+    # set the threshold back in `keep_memory`.
     gc.set_threshold(200_000)
     try:
         app()
@@ -51,4 +52,4 @@ def main() -> None:
         print(f"daqmill: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     finally:
-        gc.freeze()  # spares the interpreter its last collection
+        gc.freeze()  # This spares the interpreter a last collection when it exits.

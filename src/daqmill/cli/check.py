@@ -7,8 +7,13 @@ import typer
 
 from daqmill.cli.options import ConfigFile, Settings
 
+# A longer key or value runs over its column, so that it does not widen every other line.
+_MOST_COLUMN_CHARACTERS = 48
 
-class Drawing(StrEnum):
+
+class DrawingStyle(StrEnum):
+    """A way to print the stages and components."""
+
     TEXT = "text"
     GRAPHVIZ = "graphviz"
     MERMAID = "mermaid"
@@ -18,10 +23,14 @@ def check(
     config: ConfigFile,
     settings: Settings = None,
     draw: Annotated[
-        Drawing, typer.Option(case_sensitive=False, help="How to print the topology.")
-    ] = Drawing.TEXT,
+        DrawingStyle, typer.Option(case_sensitive=False, help="How to print the stages.")
+    ] = DrawingStyle.TEXT,
     offsets: Annotated[
-        bool, typer.Option("--offsets", help="Instead, measure each source's offset to the first.")
+        bool,
+        typer.Option(
+            "--offsets",
+            help="Instead, measure each source's time offset to the first source.",
+        ),
     ] = False,
 ) -> None:
     """Validate a configuration, and print its stages and parameters."""
@@ -38,9 +47,13 @@ def check(
         print(*offset_advice(loaded), sep="\n")
         return
     print(getattr(drawing, draw.value)(plan))
-    if draw is Drawing.TEXT and (rows := list(drawing.parameters(plan, check_modules(loaded)))):
+    if draw is DrawingStyle.TEXT and (
+        rows := list(drawing.parameters(plan, check_modules(loaded)))
+    ):
         rows.insert(0, ("parameter", "value", "default"))
-        keys, values = (min(max(len(row[at]) for row in rows), 48) for at in (0, 1))
+        keys, values = (
+            min(max(len(row[at]) for row in rows), _MOST_COLUMN_CHARACTERS) for at in (0, 1)
+        )
         print()
         for key, value, default in rows:
             print(f"{key:{keys}}  {value:{values}}  {default}")

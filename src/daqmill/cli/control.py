@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from daqmill.cli.options import DEGRADED, Settings, Url
+from daqmill.cli.options import EXIT_DEGRADED, Settings, Url
 from daqmill.errors import RunError
 from daqmill.runs.formatting import printable
 
@@ -17,14 +17,16 @@ if TYPE_CHECKING:
 
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wait: TypeAlias = Annotated[
-    bool, typer.Option("--wait", help="Return when the run has ended, with its exit status.")
+    bool, typer.Option("--wait", help="Wait until the run has ended, and exit with its status.")
 ]
 
 
 def start(
     type: Annotated[str, typer.Option(help="A label, such as physics or pedestal.")] = "",
-    comment: Annotated[str, typer.Option(help="Kept with the run.")] = "",
-    events: Annotated[int | None, typer.Option(help="Stop once this many are written.")] = None,
+    comment: Annotated[str, typer.Option(help="A comment that is stored with the run.")] = "",
+    events: Annotated[
+        int | None, typer.Option(help="Stop once this many events are written.")
+    ] = None,
     duration: Annotated[
         str | None, typer.Option(metavar="TIME", help='Stop after this time, such as "10 min".')
     ] = None,
@@ -35,7 +37,7 @@ def start(
     wait: Wait = False,
     url: Url = None,
 ) -> None:
-    """Start a run on services that wait."""
+    """Start a run on the services that `daqmill up` or `serve --wait` has started."""
     control = _control(url)
     run = control.start(
         type=type,
@@ -70,8 +72,12 @@ def resume(url: Url = None) -> None:
 
 
 def scale(
-    pool: Annotated[str, typer.Argument(help="atp, unfolder, mapper, folder, or your own pool.")],
-    replicas: Annotated[int, typer.Argument(metavar="N", help="How many workers.")],
+    pool: Annotated[
+        str, typer.Argument(help="The pool: atp, unfolder, mapper, folder, or one of your own.")
+    ],
+    replicas: Annotated[
+        int, typer.Argument(metavar="N", help="How many workers the pool is to have.")
+    ],
     url: Url = None,
 ) -> None:
     """Change the number of workers in a pool, also during a run."""
@@ -84,7 +90,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Repeat every second.")] = False,
     url: Url = None,
 ) -> None:
-    """Show the state, each source's health, and what is wrong."""
+    """Show the state of run control, the health of each source, and any problems."""
     from daqmill.cli.status import status_text
     from daqmill.monitor.client import Unreachable
 
@@ -108,7 +114,10 @@ def status(
 def runs(
     config: Annotated[
         Path | None,
-        typer.Argument(metavar="[CONFIG]", help="Read its ledger, instead of asking a controller."),
+        typer.Argument(
+            metavar="[CONFIG]",
+            help="List the runs in this configuration's output, without a controller.",
+        ),
     ] = None,
     as_json: Json = False,
     url: Url = None,
@@ -116,11 +125,11 @@ def runs(
     """List the runs that were taken."""
     from daqmill.cli.status import runs_text
 
-    entries = _control(url).runs() if config is None else _ledger(config)
+    entries = _control(url).runs() if config is None else _stored_runs(config)
     print(json.dumps(entries) if as_json else runs_text(entries))
 
 
-def _ledger(config: Path) -> list[dict[str, Any]]:
+def _stored_runs(config: Path) -> list[dict[str, Any]]:
     from contextlib import closing
 
     from daqmill.config.load import load
@@ -140,6 +149,7 @@ def _control(url: str | None) -> "Control":
 
 
 def _wait(control: "Control", run: int) -> None:
+    """Wait for the end of `run`, print its result, and exit with its status."""
     try:
         entry = control.wait(run)
     except KeyboardInterrupt:
@@ -151,4 +161,4 @@ def _wait(control: "Control", run: int) -> None:
         for warning in status["summary"]["warnings"]:
             print(f"warning: {printable(warning)}")
     print(f"run {run} is {entry['status']}: {entry['events']:,} events")
-    raise typer.Exit(DEGRADED if entry["status"] == "degraded" else 0)
+    raise typer.Exit(EXIT_DEGRADED if entry["status"] == "degraded" else 0)

@@ -1,4 +1,4 @@
-"""`daqmill convert`: a run of the normal chain, from some files to one."""
+"""`daqmill convert`: an ordinary run that reads some files and writes one."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from daqmill.cli.options import DEGRADED, Settings
+from daqmill.cli.options import EXIT_DEGRADED, Settings
 from daqmill.errors import ConfigError, RunError, suggest
 
 
@@ -17,7 +17,7 @@ def convert(
     ],
     target: Annotated[Path, typer.Argument(help="The file to write, such as events.parquet.")],
     format: Annotated[
-        str | None, typer.Option(help="The format to write; by default the target's suffix.")
+        str | None, typer.Option(help="The format to write. By default, the target's suffix says.")
     ] = None,
     gap: Annotated[
         str | None,
@@ -48,10 +48,13 @@ def convert(
         config = load(tables | {"output": output}, settings or ())
         directory, failure = take_run(config, None, False, progress)
         if failure:
-            raise RunError(f"{target} was not written: {failure.partition('. What was')[0]}")
+            raise RunError(
+                f"{target} was not written: {failure}\n"
+                "`daqmill convert` keeps no run that could be resumed; repeat the command instead."
+            )
         summary, parts = Run(directory).summary, list(directory.glob("events[-.]*"))
         if summary["stopped_at"] is not None:
-            raise RunError(f"{target} was not written: stopped before the end of the input")
+            raise RunError(f"{target} was not written: the run was stopped before its input ended")
         if len(parts) != 1:
             raise ConfigError("--set: convert writes one file; to get several, use `daqmill run`")
         rename(parts[0], target)
@@ -64,17 +67,18 @@ def convert(
     print(f"{target}: {count:,} {level}s from {', '.join(config.sources)}")
     notes = list(summary["warnings"])
     if summary["incomplete"]:
-        notes.append(f"{summary['incomplete']:,} are incomplete")
+        notes.append(f"{summary['incomplete']:,} events lack a source")
     if summary["set_aside"]:
         notes.append(f"{summary['set_aside']:,} records are set aside in {asides}")
     for note in notes:
         print(f"warning: {note}", file=sys.stderr)
-    raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
+    raise typer.Exit(EXIT_DEGRADED if summary["status"] == "degraded" else 0)
 
 
 def _configuration(
     inputs: list[str], format: str, gzipped: bool, gap: str | None
 ) -> dict[str, Any]:
+    """The tables of a run that reads `inputs` and writes one file in `format`."""
     from daqmill import plugins
     from daqmill.formats.recognise import survey
     from daqmill.outputs.parts import FileOutput

@@ -19,8 +19,9 @@ _COLOURS = {"complete": "green", "degraded": "yellow"}
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A progress bar on standard error, as a function that takes the run's latest summary."""
     console = Console(stderr=True)
-    # No thread and no redirection: the services are forked while the bar is shown.
+    # The bar has no thread and redirects nothing, because services are forked while it is shown.
     bar = Progress(
         TextColumn("{task.description}"),
         BarColumn(),
@@ -45,6 +46,7 @@ def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 def show_summary(summary: dict[str, Any], directory: Path) -> None:
+    """Print the counts, the warnings and the status of a run that has ended."""
     # However narrow the terminal is, no name or path is cut short.
     console = Console(highlight=False, markup=False, width=1000, soft_wrap=True)
     for head, rows in count_tables(summary):

@@ -11,23 +11,34 @@ from typing import Annotated, Any
 
 import typer
 
-from daqmill.cli.options import DEGRADED
+from daqmill.cli.options import EXIT_DEGRADED
 from daqmill.errors import ConfigError
 
+# A longer list is cut short, so that one large event does not fill the terminal.
 _MOST_ITEMS = 64
-_WORDS_A_LINE = 8
-_STEP_BYTES = 1 << 16  # so much is made into Python objects at a time
+# So many hexadecimal words fit in a line of 80 characters.
+_WORDS_PER_LINE = 8
+# Only so much is turned into Python objects at a time, so that the first events come at once.
+_STEP_BYTES = 1 << 16
+# A data file is read in pieces of this size, for the same reason.
+_READ_BYTES = 1 << 20
 
 
 def dump(
     path: Annotated[
         Path, typer.Argument(help="A run directory, one of its files, or a data file.")
     ],
-    count: Annotated[int, typer.Option("-n", "--count", min=0, help="How many to print.")] = 10,
-    everything: Annotated[bool, typer.Option("--all", help="Print all of them.")] = False,
-    skip: Annotated[int, typer.Option(min=0, help="How many to pass over first.")] = 0,
-    output: Annotated[str | None, typer.Option(help="Which output of a run.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    count: Annotated[
+        int, typer.Option("-n", "--count", min=0, help="How many events to print.")
+    ] = 10,
+    everything: Annotated[bool, typer.Option("--all", help="Print all events.")] = False,
+    skip: Annotated[int, typer.Option(min=0, help="How many events to skip first.")] = 0,
+    output: Annotated[
+        str | None, typer.Option(help="The name of the output to print, if the run has several.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object for each event.")
+    ] = False,
 ) -> None:
     """Print the first events of a run, or of a file."""
     from daqmill.runs.set_aside import as_text
@@ -42,12 +53,13 @@ def dump(
     for detail in damage:
         print(f"daqmill: {detail}", file=sys.stderr)
     if damage:
-        raise typer.Exit(DEGRADED)
+        raise typer.Exit(EXIT_DEGRADED)
 
 
 def _contents(
     path: Path, output: str | None, skip: int, damage: list[str]
 ) -> tuple[str, Iterator[dict[str, Any]]]:
+    """A title, and the records in `path`. Reading them adds any damage in a file to `damage`."""
     from daqmill.formats.recognise import recognise
     from daqmill.runs import journal, raw_files, reading, set_aside, table_files
     from daqmill.runs.set_aside_reading import SetAsideReader
@@ -79,7 +91,7 @@ def _contents(
         return f"{path}: {format.suffix}", _records(table_files.read_table(format, path), skip)
 
     def tables() -> Iterator[Any]:
-        for chunk in raw_files.chunks(source, 1 << 20):
+        for chunk in raw_files.chunks(source, _READ_BYTES):
             damage.extend(flaw.detail for flaw in chunk.damage)
             for note in chunk.notes:
                 print(f"warning: {path}: {note}", file=sys.stderr)
@@ -96,7 +108,7 @@ def _records(tables: Iterator[Any], skip: int) -> Iterator[dict[str, Any]]:
         skip = max(skip - len(table), 0)
 
 
-def _nests(value: Any) -> bool:
+def _is_list_of_records(value: Any) -> bool:
     return type(value) is list and bool(value) and type(value[0]) is dict
 
 
@@ -110,15 +122,15 @@ def _text(value: Any) -> str:
 
 
 def _hexadecimal(words: Any) -> list[str] | None:
-    """The lines for raw words, or None for anything else that has that name."""
+    """The lines that show raw 32-bit words, or None if `words` holds anything else."""
     with suppress(struct.error, TypeError):
-        text, width = struct.pack(f">{len(words)}I", *words).hex(" ", 4), 9 * _WORDS_A_LINE
+        text, width = struct.pack(f">{len(words)}I", *words).hex(" ", 4), 9 * _WORDS_PER_LINE
         return [text[at : at + width - 1] for at in range(0, len(text), width)]
     return None
 
 
 def _lines(record: dict[str, Any], indent: str) -> Iterator[str]:
-    """Plain values on one line, and below it the raw words and the lists of records."""
+    """A line with the plain values of a record, and then its raw words and nested records."""
     words = _hexadecimal(record["words"]) if "words" in record else None
     plain, nested = [], []
     for name, value in record.items():
@@ -127,7 +139,7 @@ def _lines(record: dict[str, Any], indent: str) -> Iterator[str]:
             plain.append(f"id=0x{value:08x}" if raw else f"{name}={value}")
         elif words and name == "words":
             plain.append(f"words=({len(value)})")
-        elif _nests(value):
+        elif _is_list_of_records(value):
             nested.append((name, value))
         elif value != [] or name not in ("missing", "flags", "triggers"):
             plain.append(f"{name}={_text(value)}")

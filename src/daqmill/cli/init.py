@@ -15,20 +15,21 @@ from daqmill.errors import ConfigError
 if TYPE_CHECKING:
     from daqmill.formats.recognise import Found, Survey
 
+# These are the parts from which a configuration is put together.
 _TOP = """\
 # Paths are relative to this file. `daqmill check` tests it, and `daqmill run` takes a run.
-output = "out"  # gets a directory for each run
+output = "out"  # Each run gets a directory in here.
 """
 
 _SIMULATED = """
 [build]
-by = "time"  # merge hits by their time stamps; "number" groups fragments by trigger number
+by = "time"  # This merges hits by their time stamps; "number" groups fragments by trigger number.
 
-# Two detectors that see the same events. `daqmill init FILE...` writes sources for real data.
+# These two detectors see the same events. `daqmill init FILE...` writes sources for real data.
 [sources.left]
 format = "simulator"
 id = 0
-missing = 0.2  # the share of events that it does not see
+missing = 0.2  # It does not see this fraction of the events.
 
 [sources.right]
 format = "simulator"
@@ -44,13 +45,13 @@ gap = "{}"
 """
 
 _CLUSTERS = """
-[factories.clusters]  # of touching pixels
+[factories.clusters]  # A cluster is a group of pixels that touch.
 use = "pixel_clusters"
-window = "200 ns"  # at most the gap above
+window = "200 ns"  # This must not be longer than the gap above.
 """
 
 _PAIR = """
-# An event is accepted if any trigger fires. For one of your own: use = "analysis.py:name".
+# An event is accepted if any trigger fires. For your own, write use = "analysis.py:name".
 [triggers.pair]
 use = "multiplicity"
 distinct = "source"
@@ -58,17 +59,17 @@ at_least = 2
 """
 
 _SPECTRUM = """
-[histograms.energy]  # in histograms.root
+[histograms.energy]  # It is written to histograms.root.
 x = "hits.energy"
 bins = 256
 range = [0, {}]
 """
 
 _OUTPUT = """
-# Read it with daqmill.open("out").events, or look at it with `daqmill dump out`.
+# Read the events with daqmill.open("out").events, or print them with `daqmill dump out`.
 [outputs.events]
-format = "parquet"  # or "arrow", "root"
-select = "accepted"  # all events, until there are triggers; or "all", or trigger names
+format = "parquet"  # You can also choose "arrow" or "root".
+select = "accepted"  # Without triggers, that is every event. You can also give "all" or triggers.
 """
 
 
@@ -81,7 +82,7 @@ def init(
         "daqmill.toml"
     ),
 ) -> None:
-    """Write a commented configuration for some data files or, with none, for a simulation."""
+    """Write a commented configuration for your data files, or for a simulation if you give none."""
     from daqmill.config.load import load
     from daqmill.formats.recognise import survey
     from daqmill.launch.check.preflight import check
@@ -101,26 +102,26 @@ def init(
     print(f"wrote {config}; take a run with: daqmill run {shlex.quote(str(config))}")
 
 
-def _keys(table: dict[str, Any]) -> Iterator[str]:
+def _key_lines(table: dict[str, Any]) -> Iterator[str]:
     return (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items())
 
 
 def _tables(survey: "Survey", directory: Path) -> Iterator[str]:
-    yield from ("", "[build]", *_keys(survey.build), "")
+    yield from ("", "[build]", *_key_lines(survey.build), "")
     if len(survey.sources) > 1:
         yield "# Each source is one front end. For files that follow each other, give one a glob."
     for name, table in survey.sources.items():
         url = table["url"]
         if Path(url).is_relative_to(directory):
             url = os.path.relpath(url, directory)
-        yield from (f"[sources.{name}]", *_keys(table | {"url": url}))
-        yield from (*_options(survey.found[name], len(survey.sources) > 1), "")
+        yield from (f"[sources.{name}]", *_key_lines(table | {"url": url}))
+        yield from (*_commented_keys(survey.found[name], len(survey.sources) > 1), "")
     if survey.level == "timeslice":
         yield from (table.lstrip() for table in _analysis(survey))
 
 
 def _analysis(survey: "Survey") -> Iterator[str]:
-    """The first steps for time-stamped hits, as far as their fields tell."""
+    """Tables with the first steps for time-stamped hits, chosen by the fields that they have."""
     heads = [found.head.data for found in survey.found.values()]
     shared = not any("collection" in table for table in survey.sources.values())
     fields = set(heads[0].dtype.names or ()) if shared else set()
@@ -135,15 +136,15 @@ def _analysis(survey: "Survey") -> Iterator[str]:
         yield _SPECTRUM.format(1 << highest.bit_length())
 
 
-def _options(found: "Found", several: bool) -> Iterator[str]:
+def _commented_keys(found: "Found", several: bool) -> Iterator[str]:
     """The keys that a source may need next, as comments."""
     from daqmill.section import meanings
     from daqmill.sources.encoded import EncodedSource
 
     if several and found.by == "time":
-        yield '# offset = "0 ns"  # added to its times; `daqmill check --offsets` measures it'
+        yield '# offset = "0 ns"  # This is added to its times; see `daqmill check --offsets`.'
     elif several:
-        yield "# offset = 0  # added to its trigger numbers"
+        yield "# offset = 0  # This is added to its trigger numbers."
     for key, meaning in meanings(type(found.source)).items():
         if key not in EncodedSource.model_fields:
             yield f"# {key} = ...  # {meaning}"

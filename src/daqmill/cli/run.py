@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli.options import DEGRADED, Broker, ConfigFile, Log, LogStyle, Settings, Url
+from daqmill.cli.options import EXIT_DEGRADED, Broker, ConfigFile, Log, LogStyle, Settings, Url
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
 
@@ -21,7 +21,7 @@ def run(
     ] = False,
     log: Log = LogStyle.TEXT,
 ) -> None:
-    """Take one run, to the end of its input or to Ctrl-C."""
+    """Take one run, until its input ends or you press Ctrl-C."""
     _hide_password(f"run {config}", broker)
     from daqmill.cli.display import progress_bar, show_summary
     from daqmill.config.load import load
@@ -37,7 +37,7 @@ def run(
         raise RunError(f"{directory.name} failed: {failure}")
     summary = Run(directory).summary
     show_summary(summary, directory)
-    raise typer.Exit(DEGRADED if summary["status"] == "degraded" else 0)
+    raise typer.Exit(EXIT_DEGRADED if summary["status"] == "degraded" else 0)
 
 
 def up(
@@ -46,7 +46,11 @@ def up(
     settings: Settings = None,
     http: Annotated[
         str,
-        typer.Option(metavar="HOST:PORT", envvar="DAQMILL_HTTP", help="For the page and the API."),
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="DAQMILL_HTTP",
+            help="The address of the status page and the API.",
+        ),
     ] = access.ADDRESS,
     prometheus: Annotated[
         int | None,
@@ -55,14 +59,14 @@ def up(
         ),
     ] = None,
     rules: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Alert rules for that Prometheus.")
+        Path | None, typer.Option(metavar="FILE", help="A file of alert rules for that Prometheus.")
     ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Go on in the background, until `daqmill down`.")
     ] = False,
     log: Log = LogStyle.TEXT,
 ) -> None:
-    """Start services that wait for run control, and serve the shift's page."""
+    """Start services that wait for run control, and serve the status page."""
     _hide_password(f"up {config}", broker)
     from daqmill.config.load import load
     from daqmill.launch import background
@@ -74,7 +78,7 @@ def up(
     log_to_stderr("daqmill", log is LogStyle.JSON)
     loaded = load(config, settings or ())
     if rules and not prometheus:
-        raise ConfigError("--rules: they are for --prometheus PORT, which is not given")
+        raise ConfigError("--rules: alert rules need a Prometheus; also give --prometheus PORT")
     scraper = LocalPrometheus(loaded, prometheus, rules) if prometheus else None
     server = listen(http, controls=True)
     with background.announcer(loaded.output / f"{loaded.partition}.log", detach) as announce:
@@ -82,7 +86,7 @@ def up(
 
 
 def down(url: Url = None) -> None:
-    """End what `daqmill up` started on this host. A run is stopped and drained first."""
+    """End what `daqmill up` started on this host. An open run is finished first."""
     from daqmill.launch import background
     from daqmill.monitor.client import Control
 
@@ -97,20 +101,29 @@ def serve(
         list[str],
         typer.Argument(
             metavar="ROLE...",
-            help="controller, seb, seb:SOURCE, atp, unfolder, mapper, mapper:POOL, folder, tap; "
-            "with several taps also tap:0, tap:1 and so on.",
+            help="The services to run: controller, seb, seb:SOURCE, atp, unfolder, mapper, "
+            "mapper:POOL, folder, tap; with several taps also tap:0, tap:1 and so on.",
         ),
     ],
     config: ConfigFile,
     broker: Annotated[
-        str, typer.Option(metavar="URL", envvar="DAQMILL_BROKER", help="An amqp(s):// URL.")
+        str,
+        typer.Option(
+            metavar="URL",
+            envvar="DAQMILL_BROKER",
+            help="The amqp:// or amqps:// URL of the RabbitMQ that all services share.",
+        ),
     ],
     host: Annotated[
         str | None,
         typer.Option(envvar="DAQMILL_HOST", help="The address at which others reach this host."),
     ] = None,
     port: Annotated[
-        int, typer.Option(envvar="DAQMILL_PORT", help="The data port; any free one by default.")
+        int,
+        typer.Option(
+            envvar="DAQMILL_PORT",
+            help="The port from which other services fetch data. By default, any free port.",
+        ),
     ] = 0,
     settings: Settings = None,
     wait: Annotated[
@@ -122,12 +135,13 @@ def serve(
         typer.Option(
             metavar="HOST:PORT",
             envvar="DAQMILL_HTTP",
-            help="For metrics and probes; on the controller also for the page and the API.",
+            help="The address of the metrics and probes, and on the controller "
+            "also of the status page and the API.",
         ),
     ] = None,
     log: Log = LogStyle.TEXT,
 ) -> None:
-    """Run some of the services. All get the same CONFIG and DAQMILL_SECRET."""
+    """Run some of the services. Give all of them the same CONFIG and DAQMILL_SECRET."""
     _hide_password(f"serve {' '.join(roles)} {config}", broker)
     from daqmill.config.load import load
     from daqmill.engine.amqp import parameters
@@ -153,11 +167,11 @@ def serve(
         return
     if ending.failure:
         raise RunError(ending.failure)
-    raise typer.Exit(DEGRADED if ending.status == "degraded" else 0)
+    raise typer.Exit(EXIT_DEGRADED if ending.status == "degraded" else 0)
 
 
 def _hide_password(command: str, broker: str | None) -> None:
-    """From the list of processes."""
+    """Keep the broker's password out of the list of processes."""
     if broker and "@" in broker:
         from setproctitle import setproctitle
 

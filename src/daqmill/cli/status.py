@@ -1,4 +1,4 @@
-"""The controller's status and its runs, as text. Without Rich, whose import a script would feel."""
+"""The controller's status and its runs, as text. It avoids Rich, which is slow to import."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""What people see of a builder, and how they steer it: status, metrics, the page and the report."""
+"""Monitoring and run control: the HTTP API, its client, the metrics, the page and the report."""

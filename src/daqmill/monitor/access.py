@@ -1,4 +1,4 @@
-"""Where the controller listens, and how its user's other commands get the token."""
+"""Where the controller listens, and how the other commands of the same user get its token."""
 
 import ipaddress
 import os
@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
+# The controller listens here by default, so that no other host reaches it unless the user says so.
 ADDRESS = f"{LOOPBACK}:8750"
 URL = f"http://{ADDRESS}"
 
@@ -25,6 +26,7 @@ def private_file(port: int, kind: str) -> Path:
 
 
 def create_private(path: Path, text: str) -> None:
+    """Write a file that only the user can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     path.touch(0o600, exist_ok=False)
@@ -32,13 +34,14 @@ def create_private(path: Path, text: str) -> None:
 
 
 def issue_token(port: int) -> str:
+    """Make a token for the controller on `port`, and store it where `find_token` looks."""
     token = secrets.token_urlsafe(16)
     create_private(private_file(port, "token"), token)
     return token
 
 
 def find_token(host: str, port: int) -> str:
-    """A token that was issued for loopback goes nowhere else."""
+    """The token for a controller. One that was issued on this host is never sent to another."""
     token = os.environ.get("DAQMILL_TOKEN", "").strip()
     if not token and is_loopback(host):
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The controller's routes. The server guards all that are under /api."""
+"""The routes of the controller's HTTP API. The server checks access to all paths under /api."""
 
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal, Protocol
@@ -14,20 +14,27 @@ from daqmill.monitor.observer import Observer
 from daqmill.units import SECOND, Duration
 from daqmill.wire.messages_pb2 import Terms
 
-# Starting a run imports its components, which may be slow.
-_ANSWER_SECONDS = 80
+# Starting a run imports its components, which may be slow. This is less than the client's timeout,
+# so that the client gets an answer either way.
+_COMMAND_TIMEOUT_SECONDS = 80
 
 
 class Scaler(Protocol):
+    """Something that can start and end workers."""
+
     def scale(self, pool: str, replicas: int) -> None:
         """Ask for that many workers in one of the plan's pools. Raises RunError if it cannot."""
 
 
-class _Body(BaseModel):
+class _RequestBody(BaseModel):
+    """The JSON body of a request. Unknown keys are refused."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-class Start(_Body):
+class StartRequest(_RequestBody):
+    """The options of a run that is to be started."""
+
     type: Annotated[str, Field(max_length=40)] = ""
     comment: str = ""
     events: Annotated[int, Field(gt=0, lt=2**63)] | None = None
@@ -36,7 +43,9 @@ class Start(_Body):
     without: list[str] = []
 
 
-class Scale(_Body):
+class ScaleRequest(_RequestBody):
+    """The number of workers that a pool is to have."""
+
     pool: str
     replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 
@@ -51,19 +60,19 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
             return answer.set_exception(refusal) if refusal else answer.set_result(run)
 
         engine.signal(CONTROLLER, Command(verb, answered, terms))
-        return {"run": answer.result(_ANSWER_SECONDS)}
+        return {"run": answer.result(_COMMAND_TIMEOUT_SECONDS)}
 
     @router.get("/api/status")
     def status() -> Any:
-        return observer.look().status
+        return observer.snapshot().status
 
     @router.get("/api/runs")
     def runs() -> Any:
         return observer.runs()
 
     @router.post("/api/start")
-    def start(body: Start | None = None) -> Any:
-        body = body or Start()
+    def start(body: StartRequest | None = None) -> Any:
+        body = body or StartRequest()
         try:
             terms = Terms(**body.model_dump(exclude={"duration"}))
         except ValueError:
@@ -84,7 +93,7 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
         return command("resume", Terms())
 
     @router.post("/api/scale")
-    def scale(body: Scale) -> Any:
+    def scale(body: ScaleRequest) -> Any:
         pools = {stage.pool for stage in observer.context.plan.stages}
         if body.pool == TAP:
             raise ConfigError("taps cannot be scaled; set replicas.tap, and restart the services")

@@ -1,8 +1,9 @@
 """Histograms and rates as SVG, for both the page and the report."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, floor, log10
+from math import ceil, floor, inf, log10
 from typing import Any
 
 import numpy as np
@@ -11,33 +12,50 @@ from daqmill.data.kernel import I64
 from daqmill.monitor.markup import Html, tag
 from daqmill.runs.formatting import quantity_text
 
+# A chart's size and the edges of its plot, in SVG units. The margins leave room for the labels.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 250, 58, 496, 22, 210
+# An axis has at most this many steps between ticks, so that their labels do not overlap.
+_MOST_TICK_STEPS = 6
+# The colours of a two-dimensional histogram, from few entries to many.
 _SHADES = ("#3b2f80", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725")
 
 
 @dataclass(frozen=True)
 class _Axis:
+    """An axis of a chart, which maps values to places."""
+
     label: str
     low: float
     high: float
     log: bool = False
 
-    def share(self, values: Any) -> Any:
+    @property
+    def divisible(self) -> bool:
+        """Whether the range is neither empty, nor too narrow or too wide for a float."""
+        return sys.float_info.min <= self.high - self.low < inf
+
+    def fraction(self, values: Any) -> Any:
+        """How far along the axis `values` lie, from 0 to 1."""
+        if not self.divisible:
+            return np.zeros_like(values, float)
         if self.log:
             return np.log(np.maximum(values, self.low) / self.low) / np.log(self.high / self.low)
         return (values - self.low) / (self.high - self.low)
 
     def x(self, values: Any) -> Any:
-        return np.round(_LEFT + (_RIGHT - _LEFT) * self.share(values), 1)
+        return np.round(_LEFT + (_RIGHT - _LEFT) * self.fraction(values), 1)
 
     def y(self, values: Any) -> Any:
-        return np.round(_BOTTOM - (_BOTTOM - _TOP) * self.share(values), 1)
+        return np.round(_BOTTOM - (_BOTTOM - _TOP) * self.fraction(values), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
+        """The value and label of each tick. An axis that cannot be divided has one."""
+        if not self.divisible:
+            return [(self.low, f"{self.low:.10g}")]
         if self.log:
             powers = range(0, floor(log10(self.high)) + 1, 1 + int(log10(self.high) // 8))
             return [(10.0**power, quantity_text(10**power, "")) for power in powers]
-        rough = (self.high - self.low) / 6
+        rough = (self.high - self.low) / _MOST_TICK_STEPS
         unit = 10.0 ** floor(log10(rough))
         step = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)
         places = [
@@ -70,11 +88,11 @@ def _text(text: str, x: float, y: float, anchor: str, kind: str = "") -> Html:
 
 
 def _steps(xs: Any, ys: Any) -> str:
-    """A path's moves along bins with the edges `xs`, from the first edge."""
+    """The SVG path of a step line with the heights `ys` between the edges `xs`."""
     return "".join(f"V{y}H{x}" for y, x in zip(ys.tolist(), xs[1:].tolist(), strict=True))
 
 
-def _heights(label: str, top: float, log: bool) -> _Axis:
+def _count_axis(label: str, top: float, log: bool) -> _Axis:
     if log:
         return _Axis(f"{label}, log scale", 0.5, max(2 * top, 10), log=True)
     return _Axis(label, 0, max(1.08 * top, 5))
@@ -82,15 +100,15 @@ def _heights(label: str, top: float, log: bool) -> _Axis:
 
 def _bars(x: _Axis, counts: I64, log: bool) -> Html:
     width = (x.high - x.low) / len(counts)
-    y = _heights(f"entries per bin of {width:.4g}", int(counts.max()), log)
-    steps = _steps(x.x(np.linspace(x.low, x.high, len(counts) + 1)), y.y(counts))
+    y = _count_axis(f"entries per bin of {width:.4g}", int(counts.max()), log)
+    steps = _steps(np.linspace(_LEFT, _RIGHT, len(counts) + 1).round(1), y.y(counts))
     return _plot(x, y, tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}z", class_="bars"))
 
 
 def _cells(x: _Axis, y: _Axis, counts: I64, log: bool) -> Html:
-    """One path for each shade. Empty bins are left blank."""
+    """A two-dimensional histogram, with one path for each shade. Empty bins are left blank."""
     top = max(int(counts.max()), 2)
-    shades = np.minimum(_Axis("", 1, top, log).share(counts) * len(_SHADES), len(_SHADES) - 1)
+    shades = np.minimum(_Axis("", 1, top, log).fraction(counts) * len(_SHADES), len(_SHADES) - 1)
     width, height = (_RIGHT - _LEFT) / counts.shape[0], (_BOTTOM - _TOP) / counts.shape[1]
     lefts = [f"M{_LEFT + i * width:.2f} " for i in range(counts.shape[0])]
     cell = f"h{width:.2f}v-{height:.2f}h-{width:.2f}z"
@@ -108,6 +126,7 @@ def _cells(x: _Axis, y: _Axis, counts: I64, log: bool) -> Html:
 
 
 def histograms(pictures: Mapping[str, Any], log: bool) -> Iterable[Html]:
+    """A figure for each histogram. With `log`, its counts are on a logarithmic scale."""
     for name, found in pictures.items():
         axes = [_Axis(*axis) for axis in found["axes"]]
         counts = found["counts"].reshape(found["shape"])
@@ -120,7 +139,7 @@ def histograms(pictures: Mapping[str, Any], log: bool) -> Iterable[Html]:
 
 
 def rates(history: Sequence[Sequence[float]], level: str) -> Html:
-    """`history` has rows of seconds, and the events built and accepted until then."""
+    """The rate chart. Each row of `history` has seconds, events built and events accepted."""
     points = np.array([(0, 0, 0), *history], float)
     points = points[np.diff(points[:, 0], prepend=-1) > 0]
     end = max(points[-1, 0], 0.001)
@@ -130,7 +149,7 @@ def rates(history: Sequence[Sequence[float]], level: str) -> Html:
     found = np.diff(points[:, 1:], axis=0) / np.diff(points[:, :1], axis=0)
     x = _Axis(f"time in the run ({unit})", 0, end / seconds)
     y, edges = (
-        _heights(f"{level}s a second", found.max(initial=0), False),
+        _count_axis(f"{level}s a second", found.max(initial=0), False),
         x.x(points[:, 0] / seconds),
     )
     marks = []

@@ -14,18 +14,21 @@ from daqmill.config.settings import Settings, as_text
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
 
-# How long `wait` bears with a controller that is being restarted.
-_PATIENCE = 60
+# `wait` goes on for this long without an answer, which lets a controller be restarted.
+_RESTART_TIMEOUT_SECONDS = 60
+# `wait` asks this often, so that a script can start its next run without a noticeable delay.
+_POLL_SECONDS = 0.2
 _CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 
 
 class Unreachable(RunError):
-    """The controller does not answer."""
+    """The error for a controller that does not answer."""
 
 
 class Control:
-    """The controller of one partition, at `url`: by default DAQMILL_URL, or that of `daqmill up`.
+    """A client of the controller of one partition.
 
+    `url` is by default DAQMILL_URL, or else the address that `daqmill up` uses by default.
     The methods raise ConfigError for a wrong request, and RunError for one that is refused.
     """
 
@@ -35,8 +38,8 @@ class Control:
         url = url or os.environ.get("DAQMILL_URL") or access.URL
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._kind = _CONNECTIONS[parts.scheme]
-            self.port = parts.port or self._kind.default_port
+            self._connection_type = _CONNECTIONS[parts.scheme]
+            self.port = parts.port or self._connection_type.default_port
         except (KeyError, ValueError):
             raise ConfigError(f"--url: write the controller's address like {access.URL}") from None
         self.host, self._path = parts.hostname or access.LOOPBACK, parts.path.rstrip("/")
@@ -61,33 +64,37 @@ class Control:
         return self._command("start", terms | {"settings": as_text(settings), "without": left_out})
 
     def stop(self) -> int:
-        """Returns the run's number at once; the run then drains."""
+        """Stop the run, and return its number at once. What was read is still being written."""
         return self._command("stop", {})
 
     def pause(self) -> int:
+        """Stop reading the sources, and return the number of the run, which stays open."""
         return self._command("pause", {})
 
     def resume(self) -> int:
+        """Go on with a paused run, and return its number."""
         return self._command("resume", {})
 
     def scale(self, pool: str, replicas: int) -> None:
-        self._ask("POST", "scale", {"pool": pool, "replicas": replicas})
+        """Set the number of workers in a pool."""
+        self._request("POST", "scale", {"pool": pool, "replicas": replicas})
 
     def status(self) -> dict[str, Any]:
-        status: dict[str, Any] = self._ask("GET", "status")
+        """The state of run control, with the rates, each source's health and any problems."""
+        status: dict[str, Any] = self._request("GET", "status")
         return status
 
     def runs(self) -> list[dict[str, Any]]:
         """The latest runs of the partition, oldest first."""
-        runs: list[dict[str, Any]] = self._ask("GET", "runs")
+        runs: list[dict[str, Any]] = self._request("GET", "runs")
         return runs
 
     def wait(self, run: int) -> dict[str, Any]:
-        """Until the run has ended, and another could start. Returns its entry in `runs`."""
-        heard = time.monotonic()
+        """Wait until `run` has ended and another could start. Returns its entry in `runs`."""
+        answered_at = time.monotonic()
         while True:
             try:
-                status, heard = self.status(), time.monotonic()
+                status, answered_at = self.status(), time.monotonic()
                 if not (status["busy"] and status["run"] in (run, None)):
                     entries = [entry for entry in self.runs() if entry["run"] == run]
                     if not entries:
@@ -97,21 +104,23 @@ class Control:
                     if status["state"] == "failed":
                         return entries[0] | {"status": "failed", "failure": status["failure"]}
             except Unreachable:
-                if time.monotonic() > heard + _PATIENCE:
+                if time.monotonic() > answered_at + _RESTART_TIMEOUT_SECONDS:
                     raise
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
 
     def _command(self, verb: str, body: dict[str, Any]) -> int:
-        return int(self._ask("POST", verb, body)["run"])
+        return int(self._request("POST", verb, body)["run"])
 
-    def _ask(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any:
+    def _request(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any:
         token = self._token or access.find_token(self.host, self.port)
         if not token.isascii() or not token.isprintable():
-            raise ConfigError("DAQMILL_TOKEN: must be printable ASCII")
+            raise ConfigError("DAQMILL_TOKEN: the token must be printable ASCII")
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}".strip()}
         where = f"{self.host}:{self.port}"
         try:
-            with closing(self._kind(self.host, self.port, timeout=self._timeout)) as connection:
+            with closing(
+                self._connection_type(self.host, self.port, timeout=self._timeout)
+            ) as connection:
                 text = None if body is None else json.dumps(body)
                 connection.request(method, f"{self._path}/api/{name}", text, headers)
                 response = connection.getresponse()

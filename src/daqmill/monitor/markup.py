@@ -1,4 +1,4 @@
-"""HTML and SVG, in which any plain string stays text."""
+"""Functions that build HTML and SVG, and escape every plain string in them."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -6,7 +6,7 @@ from importlib.resources import files
 
 
 class Html(str):
-    """Markup that `tag` has made."""
+    """A string that is markup already, and so is not escaped again."""
 
 
 def join(parts: Iterable[object]) -> Html:
@@ -28,4 +28,5 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "")
 
 
 def static(name: str) -> Html:
+    """The text of a file in the directory `static`."""
     return Html((files("daqmill.monitor") / "static" / name).read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""The services' own status, as Prometheus metrics. Nothing is counted for their sake alone.
+"""The status of the services, as Prometheus metrics. Nothing is counted only for the metrics.
 
 Each process gives only what its services know, so that no figure is scraped twice. Labels hold
 names from the configuration, and never a run's number or a worker's.
@@ -15,32 +15,32 @@ from daqmill.engine.service import CONTROLLER, TAP
 
 STATES = ("idle", "ready", "running", "paused", "draining", "failed")
 
-# Without the prefix. Those that end in `_total` are counters.
+# The help text of each metric, by its name after `daqmill_`. Names in `_total` are counters.
 HELP = {
     "services": "Services in this process.",
     "source_rows_total": "Hits or fragments read.",
     "source_bytes_total": "Bytes read.",
     "source_lost_total": "Datagrams or buffers lost before they arrived.",
     "source_busy_seconds_total": "Time for which a full buffer stopped the reading.",
-    "source_buffer_bytes": "What the buffer holds.",
-    "source_buffer_capacity_bytes": "What the buffer may hold.",
+    "source_buffer_bytes": "Bytes that the buffer holds.",
+    "source_buffer_capacity_bytes": "Bytes that the buffer may hold.",
     "source_data_age_seconds": "Time since data last came.",
     "source_live": "1 for a source that sends by itself, and 0 for a file.",
     "source_silent": "1 while the source is past its timeout and others send.",
     "source_ended": "1 once the input has ended.",
     "worker_slices_total": "Slices processed.",
-    "worker_events_total": "Events in those slices, once they are built.",
-    "worker_bytes_total": "Raw bytes that those slices were cut from, about.",
+    "worker_events_total": "Events in the processed slices, once they are built.",
+    "worker_bytes_total": "Approximate raw bytes of the processed slices.",
     "worker_busy_seconds_total": "Time spent on slices; its rate is the occupancy.",
-    "worker_slices_waiting": "Slices in hand.",
+    "worker_slices_waiting": "Slices that the workers have received and not yet finished.",
     "tap_slices_waiting": "Slices that wait for their turn or for the disk.",
     "state": "1 for the state of run control, and 0 for the others.",
-    "run_number": "The current run, or else the last.",
-    "absent_services": "Needed services and pools from which there is no word.",
+    "run_number": "The number of the current run, or else of the last.",
+    "absent_services": "Needed services and pools that send no heartbeat.",
     "slices_in_flight": "Slices that are cut and not yet committed.",
     "slice_latency_seconds": "Time from the cut of a slice to its commit.",
     "commit_age_seconds": "Time since the last commit.",
-    "committed_bytes_total": "Raw bytes of the committed slices, about.",
+    "committed_bytes_total": "Approximate raw bytes of the committed slices.",
     "retries_total": "Further attempts that the committed slices took.",
     "events_built_total": "Events built and committed.",
     "events_accepted_total": "Events that the triggers accepted.",
@@ -56,8 +56,8 @@ HELP = {
     "disk_free_bytes": "Free space on the output's disk.",
     "disk_size_bytes": "The size of the output's disk.",
 }
-# By a table of the summary: the label for its names, the metrics' prefix, and the counts.
-_COUNTS = {
+# For each table of the summary: the label of its rows, the prefix of its metrics, and its counts.
+_SUMMARY_COUNTS = {
     "levels": ("level", "events", ("built", "accepted", "incomplete")),
     "sources": ("source", "source", ("built", "missing")),
     "triggers": ("trigger", "trigger", ("fired", "prescaled")),
@@ -69,13 +69,16 @@ _Sample: TypeAlias = tuple[str, dict[str, str], float]
 
 
 def registry(partition: str, statuses: Callable[[], Statuses]) -> CollectorRegistry:
+    """The metrics of this process. `statuses` gives the status of each service, by address."""
     found = CollectorRegistry()
-    found.register(_Services(partition, statuses))
+    found.register(_ServiceCollector(partition, statuses))
     ProcessCollector(registry=found)
     return found
 
 
-class _Services(Collector):
+class _ServiceCollector(Collector):
+    """The collector that reads the status of this process's services at each scrape."""
+
     def __init__(self, partition: str, statuses: Callable[[], Statuses]) -> None:
         self._partition, self._statuses = partition, statuses
 
@@ -101,7 +104,7 @@ def _samples(address: str, status: Mapping[str, Any]) -> Iterator[_Sample]:
     role, _, name = address.partition(".")
     yield "services", {"role": role}, 1
     if address == CONTROLLER:
-        yield from _of_controller(status)
+        yield from _controller_samples(status)
         return
     prefix, labels = {"seb": ("source", {"source": name}), TAP: (TAP, {})}.get(
         role, ("worker", {"pool": role})
@@ -111,7 +114,7 @@ def _samples(address: str, status: Mapping[str, Any]) -> Iterator[_Sample]:
             yield f"{prefix}_{gauge}", labels, value
 
 
-def _of_controller(status: Mapping[str, Any]) -> Iterator[_Sample]:
+def _controller_samples(status: Mapping[str, Any]) -> Iterator[_Sample]:
     for state in STATES:
         yield "state", {"state": state}, state == status["state"]
     yield "absent_services", {}, len(status["absent"])
@@ -129,7 +132,7 @@ def _of_controller(status: Mapping[str, Any]) -> Iterator[_Sample]:
     if summary := status.get("summary"):
         yield "retries_total", {}, summary["retries"]
         yield "set_aside_total", {}, summary["set_aside"]
-        for table, (label, prefix, counts) in _COUNTS.items():
+        for table, (label, prefix, counts) in _SUMMARY_COUNTS.items():
             for name, row in summary.get(table, {}).items():
                 for count in counts:
                     yield f"{prefix}_{count}_total", {label: name}, row.get(count, 0)

@@ -1,4 +1,4 @@
-"""Watches the controller, to know rates and what went wrong while nobody was looking."""
+"""The controller's status as users see it, with rates, health and a log of problems."""
 
 import threading
 import time
@@ -19,63 +19,79 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
 from daqmill.units import SECOND
 
-# Seconds for which the engine may be too busy to answer.
-PATIENCE = 5
-MOST_RUNS = 1000
-# Rates are taken over this many looks, one every `_PERIOD` seconds.
-_PERIOD, _WINDOW = 0.5, 8
-_NEARLY_FULL = 0.9
+# The engine answers between two events, so one that takes this long is taken to be stuck.
+STATUS_TIMEOUT_SECONDS = 5
+# Services that start together have all sent a heartbeat by this time. Absence counts after it.
+_STARTUP_SECONDS = 5
+# The API lists this many runs, which keeps its answer small.
+_MOST_RUNS = 1000
+# Rates are taken over 4 s, which evens out the commits and still shows a change soon.
+_SAMPLE_SECONDS, _RATE_SAMPLES = 0.5, 8
+# A flowing run commits more often than this, so a longer wait is drawn as a rate of zero.
+_IDLE_SECONDS = 2
+# A buffer that is filled to this fraction is reported as full, shortly before it holds up data.
+_FULL_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class Look:
+class Snapshot:
+    """The status, histograms and history of counts at one moment."""
+
     status: dict[str, Any]  # as /api/status gives it
     histograms: Mapping[str, Any]
     history: list[list[float]]
 
 
 class Observer:
+    """A thread that samples the controller, so that problems are logged while nobody looks."""
+
     def __init__(self, engine: Engine, bus: Bus, context: ServiceContext) -> None:
         self._engine, self._bus, self.context = engine, bus, context
-        self._past: deque[tuple[float, dict[tuple[str, str], float]]] = deque(maxlen=_WINDOW)
-        self._log = problems.ProblemLog()
+        self._samples: deque[tuple[float, dict[tuple[str, str], float]]] = deque(
+            maxlen=_RATE_SAMPLES
+        )
+        self._problem_log = problems.ProblemLog()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._run: int | None = None
         self._began = self._listening_since = self._caught_up_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._keep_looking, name="observer", daemon=True).start()
+        threading.Thread(target=self._keep_sampling, name="observer", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
 
-    def runs(self, most: int = MOST_RUNS) -> list[dict[str, Any]]:
+    def runs(self, most: int = _MOST_RUNS) -> list[dict[str, Any]]:
         config = self.context.config
         with closing(Ledger(config.output)) as ledger:
             return [entry.listed() for entry in ledger.runs(config.partition, most)]
 
-    def look(self) -> Look:
-        """Raises TimeoutError."""
-        raw = self._engine.status(PATIENCE).get(CONTROLLER)
+    def snapshot(self) -> Snapshot:
+        """The status now. Raises TimeoutError if the controller does not answer."""
+        raw = self._engine.status(STATUS_TIMEOUT_SECONDS).get(CONTROLLER)
         if raw is None:
             raise TimeoutError
         with self._lock:
             status = self._status(raw, time.monotonic())
         history = np.reshape(raw.get("history", []), (-1, 3)).tolist()
         # The tap adds points only when it commits; a pause must show as no rate.
-        if history and raw["busy"] and (idle := raw["gauges"]["commit_age_seconds"]) > 2:
+        if (
+            history
+            and raw["busy"]
+            and (idle := raw["gauges"]["commit_age_seconds"]) > _IDLE_SECONDS
+        ):
             history = [*history, [history[-1][0] + idle, *history[-1][1:]]]
-        return Look(status, raw.get("histograms", {}), history)
+        return Snapshot(status, raw.get("histograms", {}), history)
 
-    def _keep_looking(self) -> None:
-        while not self._closing.wait(_PERIOD):
+    def _keep_sampling(self) -> None:
+        while not self._closing.wait(_SAMPLE_SECONDS):
             with suppress(TimeoutError):
-                self.look()
+                self.snapshot()
 
     def _status(self, raw: dict[str, Any], now: float) -> dict[str, Any]:
         if raw["run"] != self._run:
-            self._past.clear()
+            self._samples.clear()
         if raw["run"] != self._run or raw["state"] != "running":
             self._run, self._listening_since = raw["run"], now
         rates, summary = self._rates(raw, now), raw.get("summary") or None
@@ -86,20 +102,19 @@ class Observer:
             "disk": raw.get("disk") if raw["busy"] else None,
             "broker_connected": self._bus.connected,
             "rates": {key: rates.get((TAP, key), 0.0) for key in main_counts(None)},
-            "stalled_seconds": self._stalled(raw, now),
+            "stalled_seconds": self._stalled_seconds(raw, now),
             "sources": {
                 name: self._source(name, raw, rates, now) for name in self.context.config.sources
             },
             "pools": self._pools(raw["services"], rates),
             "summary": summary,
         }
-        # Services that start together are not all heard of at once.
-        if raw["run"] is not None or now > self._began + PATIENCE:
-            self._log.update(problems.find(status), time.time())
-        return status | {"problems": self._log.entries()}
+        if raw["run"] is not None or now > self._began + _STARTUP_SECONDS:
+            self._problem_log.update(problems.find(status), time.time())
+        return status | {"problems": self._problem_log.entries()}
 
-    def _stalled(self, raw: dict[str, Any], now: float) -> float:
-        """For how long data have waited with no commit. Slow sources are no stall."""
+    def _stalled_seconds(self, raw: dict[str, Any], now: float) -> float:
+        """How long data have waited without a commit. Waiting for a slow source does not count."""
         if raw["state"] not in ("running", "draining"):
             self._caught_up_at = now
             return 0.0
@@ -110,6 +125,7 @@ class Observer:
         return min(age, now - self._caught_up_at)
 
     def _rates(self, raw: dict[str, Any], now: float) -> dict[tuple[str, str], float]:
+        """The rise per second of each counter, by the service's address and the counter's name."""
         totals = {
             (address, name): value
             for address, gauges in raw["services"].items()
@@ -117,16 +133,20 @@ class Observer:
             if name.endswith("_total")
         }
         totals |= {(TAP, key): count for key, count in main_counts(raw.get("summary")).items()}
-        if not self._past or now >= self._past[-1][0] + 0.9 * _PERIOD:
-            self._past.append((now, totals))
+        if not self._samples or now >= self._samples[-1][0] + 0.9 * _SAMPLE_SECONDS:
+            self._samples.append((now, totals))
         rates = {}
         for key, value in totals.items() if raw["state"] in ACTIVE_STATES else ():
             # A counter starts again when its service does.
             then, before = next(
-                ((at, past[key]) for at, past in self._past if past.get(key, value + 1) <= value),
+                (
+                    (at, past[key])
+                    for at, past in self._samples
+                    if past.get(key, value + 1) <= value
+                ),
                 (now, value),
             )
-            rates[key] = (value - before) / max(now - then, _PERIOD)
+            rates[key] = (value - before) / max(now - then, _SAMPLE_SECONDS)
         return rates
 
     def _source(
@@ -138,6 +158,7 @@ class Observer:
         age = gauges.get("data_age_seconds", 0)
         # Nothing is read during a pause, so that time does not count against a source.
         overdue = min(age, now - self._listening_since) > source.timeout / SECOND
+        # The first of these that holds is the health of the source.
         conditions = {
             "left out": active and name in raw["terms"].get("without", ()),
             "down": address not in raw["services"],
@@ -145,7 +166,7 @@ class Observer:
             "paused": raw["state"] == "paused",
             "silent": gauges.get("silent"),
             "ended": gauges.get("ended"),
-            "full": source.live and fill >= _NEARLY_FULL,
+            "full": source.live and fill >= _FULL_FRACTION,
             "quiet": source.live and overdue,
             "waiting": not gauges.get("rows_total"),
         }

@@ -1,4 +1,4 @@
-"""The shift's page. Its parts are drawn here; the browser only puts them in place."""
+"""The status page. Its parts are drawn here, and the browser only puts them in place."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse, JSONResponse
 from daqmill.disk.directories import run_directory
 from daqmill.monitor import charts, report
 from daqmill.monitor.markup import Html, join, static, table, tag
-from daqmill.monitor.observer import Look, Observer
+from daqmill.monitor.observer import Observer, Snapshot
 from daqmill.runs.formatting import (
     ACTIVE_STATES,
     HEALTH_LABELS,
@@ -26,21 +26,26 @@ from daqmill.runs.formatting import (
     time_text,
 )
 
-_FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
-_POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+_MEDIA_TYPES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+# The page loads nothing from another site, and no other site may show it in a frame.
+_SECURITY_POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+# The page lists this many runs, which fit on a screen.
 _RUNS_SHOWN = 15
 
 
-class Page:
+class StatusPage:
+    """The routes that serve the page, and the parts that it asks for again and again."""
+
     def __init__(self, observer: Observer, local: bool) -> None:
         """A link cannot carry the token, so reports are served only if the server is `local`."""
         self._observer, self._local, self._config = observer, local, observer.context.config
-        self._reset: tuple[Look, float] | None = None
+        # Histograms are shown as their rise since this snapshot and its time, if there is one.
+        self._reset: tuple[Snapshot, float] | None = None
         self._runs: tuple[object, Html] = (None, Html())
 
     def routes(self) -> APIRouter:
         router = APIRouter()
-        for name, kind in _FILES.items():
+        for name, kind in _MEDIA_TYPES.items():
             self._add_file(router, name, kind)
         router.add_api_route("/api/page", self._parts)
         router.add_api_route("/api/histograms/reset", self._reset_histograms, methods=["POST"])
@@ -50,7 +55,7 @@ class Page:
 
     def _add_file(self, router: APIRouter, name: str, kind: str) -> None:
         text = static(name or "page.html")
-        headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
+        headers = {"Content-Security-Policy": _SECURITY_POLICY, "Cache-Control": "no-cache"}
         router.add_api_route(f"/{name}", lambda: Response(text, 200, headers, kind))
 
     def _report(self, run: int) -> Response:
@@ -60,15 +65,15 @@ class Page:
         return JSONResponse({"detail": "the controller does not see this run's report"}, 404)
 
     def _reset_histograms(self) -> None:
-        self._reset = self._observer.look(), time.time()
+        self._reset = self._observer.snapshot(), time.time()
 
     def _restore_histograms(self) -> None:
         self._reset = None
 
     def _parts(self, log: bool = False) -> Response:
-        look = self._observer.look()
-        status, reset = look.status, self._reset
-        pictures, note = look.histograms, ""
+        snapshot = self._observer.snapshot()
+        status, reset = snapshot.status, self._reset
+        pictures, note = snapshot.histograms, ""
         if reset and reset[0].status["run"] == status["run"]:
             pictures = {
                 name: _since(reset[0].histograms.get(name), p) for name, p in pictures.items()
@@ -76,9 +81,9 @@ class Page:
             note = f"since {time_text(reset[1], date=False)}; the run's files keep everything"
         figures = list(charts.histograms(pictures, log))
         if status["summary"]:
-            figures.insert(0, charts.rates(look.history, main_level(status["summary"])))
-        if self._runs[0] != (turn := (status["run"], status["busy"])):
-            self._runs = turn, self._past_runs()
+            figures.insert(0, charts.rates(snapshot.history, main_level(status["summary"])))
+        if self._runs[0] != (run_state := (status["run"], status["busy"])):
+            self._runs = run_state, self._past_runs()
         parts = {
             "heading": _heading(status),
             "banner": _banner(status),
@@ -97,7 +102,8 @@ class Page:
         )
 
     def _chain(self, status: Mapping[str, Any]) -> Html:
-        rows = (_source(*item) for item in status["sources"].items())
+        """The sources, the stages and the tap, in the order in which the data pass them."""
+        rows = (_source_row(*item) for item in status["sources"].items())
         sources = table(SOURCE_COLUMNS, rows, "sources")
         boxes = []
         for stage in self._observer.context.plan.stages:
@@ -137,6 +143,7 @@ class Page:
 
 
 def _since(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The entries that a histogram has gained since `before`."""
     if before is None or before["entries"] > now["entries"]:
         return now
     return {**now, **{key: now[key] - before[key] for key in ("counts", "entries")}}
@@ -186,7 +193,7 @@ def _tiles(status: Mapping[str, Any]) -> Html:
     return join([tag("h2", title, _badge(result, STATE_TONES[result])), report.tiles(summary, {})])
 
 
-def _source(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
+def _source_row(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
     meter = tag("meter", value=round(source["fill"], 2), low=0.6, high=0.9, optimum=0)
     *rates, fill = source_figures(source)
     return name, _badge(*HEALTH_LABELS[source["health"]]), *rates, join([meter, f" {fill}"])

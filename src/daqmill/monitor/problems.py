@@ -1,4 +1,4 @@
-"""What is wrong, in plain words, and what was."""
+"""The problems that a status shows, in plain words, and a log of past ones."""
 
 import logging
 from collections import deque
@@ -7,19 +7,22 @@ from typing import Any
 
 from daqmill.runs.formatting import duration_text, quantity_text
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
+# A sound run commits far more often than this while data wait.
 _STALLED_SECONDS = 10
-_LITTLE_DISK = 0.05
-_REMEMBERED = 30
+# A disk with less than this fraction free is reported, while there is still time to make room.
+_LOW_DISK_FRACTION = 0.05
+# The log keeps this many past problems, which fit on a screen.
+_PAST_PROBLEMS_KEPT = 30
 
 
 def find(status: Mapping[str, Any]) -> dict[str, str]:
-    """By a key that stays the same while the problem lasts."""
-    return dict([*_of_services(status), *_of_sources(status), *_of_run(status)])
+    """The text of each problem, by a key that stays the same while the problem lasts."""
+    return dict([*_service_problems(status), *_source_problems(status), *_run_problems(status)])
 
 
-def _of_services(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _service_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if status["failure"]:
         yield "failure", f"The run failed: {status['failure']}"
     if not status["broker_connected"]:
@@ -31,7 +34,7 @@ def _of_services(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"absent {name}", f"The {who} does not answer. Building waits for it."
 
 
-def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     sources = status["sources"]
     others_send = any(source["health"] == "ok" for source in sources.values())
     for name, source in sources.items():
@@ -53,7 +56,7 @@ def _of_sources(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"lost {name}", f"Source {name} is losing data before they reach its buffer."
 
 
-def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _run_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
         yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
@@ -64,7 +67,7 @@ def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         failing = [name for name, c in summary.get("components", {}).items() if c.get("failed")]
         blame = f" The failures are in {', '.join(failing)}." if failing else ""
         yield "set aside", f"Records are being set aside: {causes}.{blame}"
-    if disk and disk["free"] < _LITTLE_DISK * disk["size"]:
+    if disk and disk["free"] < _LOW_DISK_FRACTION * disk["size"]:
         yield (
             "disk",
             f"The output's disk is nearly full: {quantity_text(disk['free'], 'B')} are free.",
@@ -72,18 +75,20 @@ def _of_run(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 class ProblemLog:
+    """The current problems and the latest past ones, each with the times at which it held."""
+
     def __init__(self) -> None:
         self._open: dict[str, dict[str, Any]] = {}
-        self._closed: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
+        self._closed: deque[dict[str, Any]] = deque(maxlen=_PAST_PROBLEMS_KEPT)
 
     def update(self, found: Mapping[str, str], now: float) -> None:
         for key in [key for key in self._open if key not in found]:
             self._closed.appendleft(self._open.pop(key) | {"until": now})
         for key, text in found.items():
             if key not in self._open:
-                log.warning("%s", text)
+                _log.warning("%s", text)
             self._open[key] = self._open.get(key, {"since": now, "until": None}) | {"text": text}
 
     def entries(self) -> list[dict[str, Any]]:
-        """Those that last, which have no `until`, and then the others from the latest."""
+        """The current problems, whose `until` is None, and then the past ones, latest first."""
         return [*self._open.values(), *self._closed]

@@ -1,4 +1,4 @@
-"""A run's report.html, which needs nothing else to be shown."""
+"""A run's report.html, which a browser can show without any other file or a server."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,6 +72,7 @@ def write(
 def render(
     summary: Mapping[str, Any], history: Sequence[Sequence[float]], pictures: Mapping[str, Any]
 ) -> str:
+    """The report of a run that has ended, as HTML."""
     status, terms, seconds = summary["status"], summary["terms"], summary["seconds"]
     title, tone = run_title(summary["run"], terms), STATE_TONES[status]
     counts, level = main_counts(summary), main_level(summary)

@@ -1,6 +1,5 @@
 """The HTTP server of a process: metrics and probes, and on the controller the API and the page."""
 
-import asyncio
 import hmac
 import os
 import re
@@ -24,15 +23,18 @@ from daqmill.engine.loop import Bus, Engine
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access, api, metrics
 from daqmill.monitor.api import Scaler
-from daqmill.monitor.observer import PATIENCE, Observer
-from daqmill.monitor.page import Page
+from daqmill.monitor.observer import STATUS_TIMEOUT_SECONDS, Observer
+from daqmill.monitor.page import StatusPage
 from daqmill.services.context import ServiceContext
 
+# This is far more than any valid request needs, and bounds the memory that a client can take.
 MAX_BODY_BYTES = 64_000
 
 
 @dataclass(frozen=True)
 class Http:
+    """The socket that an HTTP server listens on, and the token that it asks for."""
+
     listener: socket.socket
     token: str = field(default="", repr=False)  # only the controller has one
     issued: bool = False  # the token was made here, not given
@@ -48,6 +50,7 @@ class Http:
 
     @property
     def page(self) -> str:
+        """The URL of the status page. It carries the token if the user cannot know that yet."""
         return f"http://{self.address}/" + (f"#token={self.token}" if self.issued else "")
 
 
@@ -67,9 +70,9 @@ def listen(address: str, controls: bool) -> Http:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        reason = (error.strerror or "").partition(" (")[0]
         raise ConfigError(
-            f"--http {address}: {reason}; choose another address, or stop what listens there"
+            f"--http {address}: {error.strerror}; choose another address, "
+            "or stop what listens there"
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if controls and not token:
@@ -81,9 +84,11 @@ def listen(address: str, controls: bool) -> Http:
 def serving(
     http: Http, engine: Engine, bus: Bus, context: ServiceContext, scaler: Scaler | None
 ) -> Iterator[None]:
-    """On a thread of its own. It only ever asks the engine, so a slow client delays no data."""
+    """Serve HTTP on a thread that lasts as long as the process. A slow client delays no data."""
     app = FastAPI(openapi_url=None)
-    registry = metrics.registry(context.config.partition, lambda: engine.status(PATIENCE))
+    registry = metrics.registry(
+        context.config.partition, lambda: engine.status(STATUS_TIMEOUT_SECONDS)
+    )
 
     @app.get("/metrics")
     def scrape() -> Response:
@@ -91,7 +96,7 @@ def serving(
 
     @app.get("/healthz")
     def alive() -> Response:
-        engine.status(PATIENCE)
+        engine.status(STATUS_TIMEOUT_SECONDS)
         return PlainTextResponse("alive\n")
 
     @app.get("/readyz")
@@ -106,39 +111,42 @@ def serving(
         if http.token:
             observer = stack.enter_context(Observer(engine, bus, context))
             app.include_router(api.routes(observer, engine, scaler))
-            app.include_router(Page(observer, http.local).routes())
-        server = _Server(
+            app.include_router(StatusPage(observer, http.local).routes())
+        server = uvicorn.Server(
             uvicorn.Config(
-                _Gate(app, http), log_config=None, log_level="error", lifespan="off", ws="none"
+                _AccessCheck(app, http),
+                log_config=None,
+                log_level="error",
+                lifespan="off",
+                ws="none",
             )
         )
         threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
         yield
 
 
-class _Server(uvicorn.Server):
-    async def main_loop(self) -> None:
-        """It lasts as long as the process, so it need not wake ten times a second to check."""
-        await asyncio.Event().wait()
-
-
 def _refusal(_: Request, error: Exception) -> Response:
+    """The answer to a request whose route has raised `error`."""
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"][1:] or ["body"]))
-        return _detail(400, f"{key}: {fault['msg'].removeprefix('Value error, ')}")
+        cause = fault["ctx"]["error"] if fault["type"] == "value_error" else fault["msg"]
+        return _error_response(400, f"{key}: {cause}")
     if isinstance(error, TimeoutError):
-        return _detail(503, "the service does not answer")
-    return _detail(400 if isinstance(error, ConfigError) else 409, str(error))
+        return _error_response(503, "the service does not answer")
+    return _error_response(400 if isinstance(error, ConfigError) else 409, str(error))
 
 
-def _detail(status: int, text: str) -> Response:
+def _error_response(status: int, text: str) -> Response:
     headers: dict[str, Any] = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return JSONResponse({"detail": text}, status, headers)
 
 
-class _Gate:
-    """Stands before every route. No cookie is used, so another site cannot send the token."""
+class _AccessCheck:
+    """The check of a request's token and size, which comes before every route.
+
+    The token is never kept in a cookie, so another site cannot make a browser send it.
+    """
 
     def __init__(self, app: ASGIApp, http: Http) -> None:
         self._app, self._expected = app, http.token and f"Bearer {http.token}".encode()
@@ -156,11 +164,13 @@ class _Gate:
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
         local = self._local and access.is_loopback(host)
         if not (reads and local) and not hmac.compare_digest(given, self._expected or b"\n"):
-            return _detail(
+            return _error_response(
                 401,
                 "this needs the controller's token: set DAQMILL_TOKEN, or open the page at the "
                 "address that `daqmill up` printed",
             )
         if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return _detail(413, f"a request must state its length, at most {MAX_BODY_BYTES} bytes")
+            return _error_response(
+                413, f"a request must state its length, at most {MAX_BODY_BYTES} bytes"
+            )
         return None

@@ -1,9 +1,12 @@
 "use strict";
 
-const PERIOD = 300, IDLE_PERIOD = 1000, PATIENCE = 6000;
+// The page refreshes often enough to look live during a run, and less often between runs.
+const REFRESH_MS = 300, IDLE_REFRESH_MS = 1000;
+// This is longer than the server waits for the controller, so that the server answers first.
+const TIMEOUT_MS = 6000;
 const byId = (id) => document.getElementById(id);
 const shown = {};
-let latest = null, heard = null, asked = 0, timer;
+let latest = null, answeredAt = null, refreshCount = 0, timer;
 
 function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
@@ -14,7 +17,7 @@ function takeToken() {
   }
 }
 
-async function ask(path, options) {
+async function request(path, options) {
   const headers = { "Content-Type": "application/json" };
   if (localStorage.token) headers.Authorization = `Bearer ${localStorage.token}`;
   const response = await fetch(`api/${path}`, { headers, ...options });
@@ -24,7 +27,7 @@ async function ask(path, options) {
   return answer;
 }
 
-function say(id, text) {
+function showMessage(id, text) {
   byId(id).textContent = text;
   byId(id).hidden = !text;
 }
@@ -40,12 +43,12 @@ function show(page) {
   byId("stop").disabled = !["running", "paused"].includes(page.state);
   byId("restore").hidden = !page.parts.since;
   if (String(latest?.sources) !== String(page.sources)) {
-    byId("without").replaceChildren("leave out: ", ...page.sources.map(choice));
+    byId("without").replaceChildren("leave out: ", ...page.sources.map(sourceCheckbox));
   }
   latest = page;
 }
 
-function choice(value) {
+function sourceCheckbox(value) {
   const label = document.createElement("label"), box = document.createElement("input");
   label.append(Object.assign(box, { type: "checkbox", name: "without", value }), ` ${value}`);
   return label;
@@ -53,29 +56,29 @@ function choice(value) {
 
 async function refresh() {
   clearTimeout(timer);
-  const turn = ++asked, query = `page?log=${byId("log").checked}`;
-  const page = await ask(query, { signal: AbortSignal.timeout(PATIENCE) }).catch(() => null);
-  if (turn !== asked) return;
+  const thisRefresh = ++refreshCount, query = `page?log=${byId("log").checked}`;
+  const page = await request(query, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
+  if (thisRefresh !== refreshCount) return;
   document.body.classList.toggle("stale", !page);
   if (page) {
     show(page);
-    heard = new Date();
-    say("contact", "");
-  } else if (heard || byId("login").hidden) {
+    answeredAt = new Date();
+    showMessage("contact", "");
+  } else if (answeredAt || byId("login").hidden) {
     document.title = "⚠ no contact";
-    const since = heard ? ` since ${heard.toLocaleTimeString()}. What is shown below is old` : "";
-    say("contact", `No contact with the controller${since}.`);
+    const since = answeredAt ? ` since ${answeredAt.toLocaleTimeString()}. What is shown below is old` : "";
+    showMessage("contact", `No contact with the controller${since}.`);
   }
-  timer = setTimeout(refresh, page?.busy ? PERIOD : IDLE_PERIOD);
+  timer = setTimeout(refresh, page?.busy ? REFRESH_MS : IDLE_REFRESH_MS);
 }
 
 async function command(path, body = {}) {
-  say("refusal", "");
+  showMessage("refusal", "");
   try {
-    await ask(path, { method: "POST", body: JSON.stringify(body) });
+    await request(path, { method: "POST", body: JSON.stringify(body) });
     return true;
   } catch (error) {
-    say("refusal", `Not done: ${error.message}`);
+    showMessage("refusal", `Not done: ${error.message}`);
     return false;
   } finally {
     refresh();
@@ -100,7 +103,7 @@ byId("login").onsubmit = (event) => {
   event.preventDefault();
   localStorage.token = event.target.token.value.trim();
   event.target.hidden = true;
-  say("refusal", "");
+  showMessage("refusal", "");
   refresh();
 };
 byId("stop").onclick = () => confirm(`Stop run ${latest.run}?`) && command("stop");
