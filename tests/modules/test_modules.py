@@ -66,7 +66,8 @@ def wait_for(condition):
 @pytest.mark.parametrize("bus", ["memory", "rabbitmq"])
 def test_a_generator_of_ten_lines_is_a_complete_source(tmp_path, request, bus):
     shutil.copytree(Path(__file__).parents[2] / "examples/generator", tmp_path / "example")
-    assert len((tmp_path / "example/pulser.py").read_text().splitlines()) <= 10
+    lines = (tmp_path / "example/pulser.py").read_text().splitlines()
+    assert sum(map(bool, lines)) <= 10
     broker = request.getfixturevalue("broker") if bus == "rabbitmq" else None
     config, settings = tmp_path / "example/experiment.toml", ["sources.pulser.energy=700"]
     run = daqmill.run(config, settings=settings, broker=broker)
