@@ -28,7 +28,7 @@ from daqmill.services.context import ServiceContext
 
 if TYPE_CHECKING:
     from daqmill.monitor.api import Scaler
-    from daqmill.monitor.server import Http
+    from daqmill.monitor.server import HttpListener
 
 # With Python's default, a kernel that returns may wait 5 ms for the GIL.
 _GIL_SWITCH_SECONDS = 0.0005
@@ -41,7 +41,7 @@ def serve(
     run: int | None = None,
     supervised: bool = False,
     run_controlled: bool = False,
-    http: "Http | None" = None,
+    http: "HttpListener | None" = None,
     scaler: "Scaler | None" = None,
 ) -> Exit:
     """Run the services with these roles until the run ends or, under run control, until SIGTERM.

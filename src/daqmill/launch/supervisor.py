@@ -37,7 +37,7 @@ from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import RUNNING, Ledger
 
 if TYPE_CHECKING:
-    from daqmill.monitor.server import Http
+    from daqmill.monitor.server import HttpListener
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,8 @@ class ServiceProcess:
     """A process that the supervisor keeps alive, through all of its restarts."""
 
     roles: list[str]
-    http: "Http | None" = None  # its server's socket outlasts restarts, so that the address stays
+    # The socket of its server outlasts restarts, so that the address stays.
+    http: "HttpListener | None" = None
     child: ChildProcess | None = None
     started: float = -math.inf
     leaving: bool = False  # it has been told to end, and is not started again
@@ -80,13 +81,15 @@ class Supervisor:
         self._parent_watch, self._pipe = parent_watch, SupervisorPipe()
         self.processes = [ServiceProcess(names) for names in layout]
         self._run: int | None = None
-        self._listen: Callable[[], Http | None] = lambda: None
+        self._listen: Callable[[], HttpListener | None] = lambda: None
 
     def take_one_run(self, number: int) -> None:
         """Have the services take up that run, and exit when it ends."""
         self._run = number
 
-    def wait_for_run_control(self, control: "Http", listen: "Callable[[], Http]") -> None:
+    def wait_for_run_control(
+        self, control: "HttpListener", listen: "Callable[[], HttpListener]"
+    ) -> None:
         """Have the controller serve `control`. `listen` makes a socket for each other's metrics."""
         self._listen = listen
         for process in self.processes:

@@ -14,7 +14,7 @@ from daqmill.launch.stop_signal import RunAbandoned, stop_on_signal
 from daqmill.launch.supervisor import supervise
 from daqmill.monitor.access import LOOPBACK
 from daqmill.monitor.client import Control, Unreachable
-from daqmill.monitor.server import Http, listen
+from daqmill.monitor.server import HttpListener, listen
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def keep_up(
     config: Config,
     broker: str | None,
-    http: Http,
+    http: HttpListener,
     prometheus: LocalPrometheus | None,
     announce: Callable[[str], None],
 ) -> None:
@@ -61,7 +61,7 @@ def _list_targets(path: Path, addresses: list[str]) -> None:
     path.with_suffix(".tmp").replace(path)
 
 
-def _is_ready(http: Http) -> bool:
+def _is_ready(http: HttpListener) -> bool:
     try:
         status = Control(http.address, http.token, timeout=1).status()
     except Unreachable:

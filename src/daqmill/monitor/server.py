@@ -32,7 +32,7 @@ MAX_BODY_BYTES = 64_000
 
 
 @dataclass(frozen=True)
-class Http:
+class HttpListener:
     """The socket that an HTTP server listens on, and the token that it asks for."""
 
     listener: socket.socket
@@ -54,7 +54,7 @@ class Http:
         return f"http://{self.address}/" + (f"#token={self.token}" if self.issued else "")
 
 
-def listen(address: str, controls: bool) -> Http:
+def listen(address: str, controls: bool) -> HttpListener:
     """Bind HOST:PORT. A server that `controls` runs gets a token."""
     try:
         parts = urlsplit(f"//{address}")
@@ -76,13 +76,13 @@ def listen(address: str, controls: bool) -> Http:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if controls and not token:
-        return Http(listener, access.issue_token(listener.getsockname()[1]), issued=True)
-    return Http(listener, token)
+        return HttpListener(listener, access.issue_token(listener.getsockname()[1]), issued=True)
+    return HttpListener(listener, token)
 
 
 @contextmanager
 def serving(
-    http: Http, engine: Engine, bus: Bus, context: ServiceContext, scaler: Scaler | None
+    http: HttpListener, engine: Engine, bus: Bus, context: ServiceContext, scaler: Scaler | None
 ) -> Iterator[None]:
     """Serve HTTP on a thread that lasts as long as the process. A slow client delays no data."""
     app = FastAPI(openapi_url=None)
@@ -148,7 +148,7 @@ class _AccessCheck:
     The token is never kept in a cookie, so another site cannot make a browser send it.
     """
 
-    def __init__(self, app: ASGIApp, http: Http) -> None:
+    def __init__(self, app: ASGIApp, http: HttpListener) -> None:
         self._app, self._expected = app, http.token and f"Bearer {http.token}".encode()
         self._local = http.local
 
