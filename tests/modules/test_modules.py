@@ -123,6 +123,17 @@ def test_read_sends_the_bytes_that_its_transport_received_without_a_copy(tmp_pat
     assert not any(item.flags.writeable for item in seen["held"])
 
 
+def test_what_read_sent_from_a_socket_never_changes_while_a_module_holds_it():
+    records = np.arange(3_000_000, dtype="u4").repeat(2)  # several times the transport's ring
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        link = {"use": "read", "url": f"tcp://127.0.0.1:{server.getsockname()[1]}"}
+        with opened(tables(a=link, b=use("hoard", inputs={"items": "a"}))) as reader:
+            with server.accept()[0] as connection:
+                connection.sendall(records)
+            chunks = until(reader, lambda chunks: chunks[-1].last)
+    assert np.array_equal(np.concatenate([chunk.rows.key for chunk in chunks]), records[::2])
+
+
 def test_read_reports_a_gap_between_two_connections():
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"tcp://127.0.0.1:{server.getsockname()[1]}"
