@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from daqmill.config.settings import Settings, as_text
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access
+
+if TYPE_CHECKING:
+    from daqmill.config.settings import Settings
 
 # `wait` goes on for this long without an answer, which lets a controller be restarted.
 _RESTART_TIMEOUT_SECONDS = 60
@@ -52,13 +54,15 @@ class Control:
         comment: str = "",
         events: int | None = None,
         duration: str | None = None,
-        settings: Settings = (),
+        settings: "Settings" = (),
         without: Iterable[str] = (),
     ) -> int:
         """Start a run, and return its number.
 
         `duration` is a time, such as "10 min", and `settings` are as for `daqmill.run`.
         """
+        from daqmill.config.settings import as_text  # It imports pydantic, which is slow.
+
         left_out = [without] if isinstance(without, str) else [*without]
         terms = {"type": type, "comment": comment, "events": events, "duration": duration}
         return self._command("start", terms | {"settings": as_text(settings), "without": left_out})
