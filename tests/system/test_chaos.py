@@ -1,5 +1,6 @@
 """Faults at random moments, on real processes and a real broker. FAULTS sets how many in all."""
 
+import math
 import os
 import random
 import signal
@@ -8,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ import pytest
 
 import daqmill
 from daqmill.launch.broker import LocalBroker
+from tools.harness.senders import Senders
 from tools.harness.stack import Stack, experiment, wait_for, write_config
 
 FAULTS = int(os.environ.get("FAULTS", 24))
@@ -71,9 +74,24 @@ def faults(roles, rng):
         yield from sorted(deck, key=lambda fault: FAULTS < 99 and fault != ("broker", "kill"))
 
 
+def strike_at_random(stack, broker, roles, rng):
+    """Deal out one test's share of the faults, and return how many there were of each kind."""
+    done = Counter()
+    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 1))):
+        time.sleep(rng.uniform(0, 0.5))
+        if target == "broker":
+            strike_broker(broker, how, rng)
+        else:
+            strike(rng.choice(wait_for(lambda role=target: stack.services(role))), how, rng)
+        done[target, how] += 1
+        if rng.random() < 0.5:
+            stack.wait_for_commits()
+    return done
+
+
 @pytest.mark.parametrize(("by", "transport", "taps"), SETUPS)
 def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
-    rng, done = random.Random(f"{by} {os.environ.get('SEED', 0)}"), Counter()
+    rng = random.Random(f"{by} {os.environ.get('SEED', 0)}")
     period = {"period": f"{10**6 // RATE} us"} if by == "time" else {"max_size": "200 B"}
     if transport == "auto":  # small payloads would go through the broker, and not shared memory
         period["hits"] = 20
@@ -90,17 +108,7 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
     config = write_config(tmp_path, tables)
     with LocalBroker() as broker, Stack(config, "--broker", broker.url) as stack:
         stack.wait_for_commits()
-        for _, (target, how) in zip(
-            range(-(-FAULTS // len(SETUPS))), faults(roles, rng), strict=False
-        ):
-            time.sleep(rng.uniform(0, 0.5))
-            if target == "broker":
-                strike_broker(broker, how, rng)
-            else:
-                strike(rng.choice(wait_for(lambda role=target: stack.services(role))), how, rng)
-            done[target, how] += 1
-            if rng.random() < 0.5:
-                stack.wait_for_commits()
+        done = strike_at_random(stack, broker, roles, rng)
         stack.wait_for_commits(2)
         assert stack.stop() == (3 if by == "number" else 0)
         wait_for(lambda: not control(broker, "list_queues", "--no-table-headers").strip())
@@ -116,3 +124,28 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
     for name in run.outputs:
         table = run.table(name)
         assert len(table) and table.equals(undisturbed.table(name)[: len(table)])
+
+
+def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
+    """Half of the faults strike the SEBs, which read two TCP connections and a pipe."""
+    rng = random.Random(f"senders {os.environ.get('SEED', 0)}")
+    roles = ["controller", "atp", "tap", "seb", "seb:client", "seb:server", "seb:pipe"]
+    with LocalBroker() as broker, Senders(tmp_path, RATE) as senders:
+        # With so small a buffer, the files of the ring are soon used again.
+        keys = {"timeout": "1 h", "buffer": "4 MB"}
+        tables = {
+            "build": {"by": "number"},
+            "sources": {name: own | keys for name, own in senders.sources.items()},
+            "replicas": {"atp": 2},
+            "outputs": {"events": {"format": "arrow"}},
+        }
+        with Stack(write_config(tmp_path, tables), "--broker", broker.url) as stack:
+            stack.wait_for_commits()
+            done = strike_at_random(stack, broker, roles, rng)
+            stack.wait_for_commits(2)
+            count = senders.finish()
+            status = stack.stop()
+    run = daqmill.open(stack.folder)
+    print(f"{done.total()} faults, {count} events sent, {run.summary['events']} written: {done}")
+    senders.check(run, count)
+    assert status == 0

@@ -1,6 +1,7 @@
 """`daqmill run`, `up`, `down` and `serve`: the commands that start and end services."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -147,6 +148,7 @@ def serve(
     from daqmill.engine.amqp import parameters
     from daqmill.launch import serve as launch
     from daqmill.launch.logs import log_to_stderr
+    from daqmill.launch.seb_parent import serve_with_parent
 
     log_to_stderr(" ".join(roles), log is LogStyle.JSON)
     loaded = load(config, settings or ())
@@ -162,7 +164,8 @@ def serve(
         server = listen(address, controls)
         if server.issued:
             print(f"page: {server.page}", flush=True)
-    ending = launch.serve(roles, loaded, network, run_controlled=wait, http=server)
+    call = partial(launch.serve, roles, loaded, network, run_controlled=wait, http=server)
+    ending = serve_with_parent(roles, loaded, lambda holders: call(socket_holders=holders))
     if wait:
         return
     if ending.failure:

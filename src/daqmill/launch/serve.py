@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import resource
 import signal
 import sys
 from contextlib import ExitStack
@@ -22,6 +21,7 @@ from daqmill.engine.rabbit import Network, RabbitBus
 from daqmill.engine.service import ALL, CONTROLLER, Exit, Signal
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
+from daqmill.launch.socket_holders import SocketHolders, allow_many_files
 from daqmill.monitor import report
 from daqmill.monitor.access import LOOPBACK, is_loopback
 from daqmill.services.context import ServiceContext
@@ -43,6 +43,7 @@ def serve(
     run_controlled: bool = False,
     http: "HttpListener | None" = None,
     scaler: "Scaler | None" = None,
+    socket_holders: SocketHolders | None = None,
 ) -> Exit:
     """Run the services with these roles until the run ends or, under run control, until SIGTERM.
 
@@ -52,8 +53,7 @@ def serve(
     """
     faulthandler.enable(2)
     keep_memory()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     sandbox_server = trials.fork_server() if roles.may_run_components(names, config) else None
     check_clocks(config)
@@ -69,6 +69,7 @@ def serve(
         claim=claim,
         write_report=report.write,
         sandbox_server=sandbox_server,
+        socket_holders=socket_holders or {},
     )
     services = [roles.create(name, shared) for name in names]
     addresses = [service.address for service in services]

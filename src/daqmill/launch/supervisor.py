@@ -31,6 +31,7 @@ from daqmill.launch.broker import LocalBroker
 from daqmill.launch.check import preflight
 from daqmill.launch.children import POLL_SECONDS, ChildProcess
 from daqmill.launch.serve import network_for, serve
+from daqmill.launch.socket_holders import SocketHolders, socket_holders
 from daqmill.launch.supervisor_pipe import SupervisorPipe
 from daqmill.monitor.access import LOOPBACK
 from daqmill.runs.journal import last_record
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # The least time between two starts of one process, so that one that cannot start takes little CPU.
-_RESTART_INTERVAL_SECONDS = 0.5
+RESTART_INTERVAL_SECONDS = 0.5
 # A bad event costs two deaths before it is set aside. Ten times that is no longer bad luck.
 MAX_DEATHS_WITHOUT_COMMIT = 20
 
@@ -75,10 +76,12 @@ class Supervisor:
         network: Network | None,
         local_broker: LocalBroker | None,
         parent_watch: ParentWatch,
+        holders: SocketHolders,
     ) -> None:
         """`layout` has the roles of each process. The controller is in the first."""
         self._config, self._network, self._local_broker = config, network, local_broker
         self._parent_watch, self._pipe = parent_watch, SupervisorPipe()
+        self._holders = holders
         self.processes = [ServiceProcess(names) for names in layout]
         self._run: int | None = None
         self._listen: Callable[[], HttpListener | None] = lambda: None
@@ -107,7 +110,7 @@ class Supervisor:
         timeout = POLL_SECONDS
         for process in self.processes:
             if process.child is None and not process.leaving:
-                delay = process.started + _RESTART_INTERVAL_SECONDS - time.monotonic()
+                delay = process.started + RESTART_INTERVAL_SECONDS - time.monotonic()
                 if delay > 0:
                     timeout = min(timeout, delay)
                 else:
@@ -152,6 +155,7 @@ class Supervisor:
             run_controlled=self._run is None,
             http=process.http,
             scaler=self._pipe if self._network else None,
+            socket_holders=self._holders,
         )
         return asdict(ending)
 
@@ -229,7 +233,8 @@ def supervise(config: Config, broker: str | None) -> Iterator[Supervisor]:
             connect(broker).close()
             network = network_for(config, broker, secret, LOOPBACK, 0)
         layout = [[role] for role in needed] if network else [["all"]]
-        supervisor = Supervisor(config, layout, network, local_broker, parent_watch)
+        holders = stack.enter_context(socket_holders(config, config.sources))
+        supervisor = Supervisor(config, layout, network, local_broker, parent_watch, holders)
         yield stack.enter_context(closing(supervisor))
 
 
