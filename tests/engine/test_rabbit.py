@@ -19,7 +19,8 @@ from daqmill.config.load import load
 from daqmill.disk.mapped import mapped, place_of
 from daqmill.engine import amqp
 from daqmill.engine.dataport import DataPort
-from daqmill.engine.rabbit import Network, RabbitBus
+from daqmill.engine.network import Network
+from daqmill.engine.rabbit import RabbitBus
 from daqmill.engine.service import Message
 from daqmill.engine.transports import LocalPeer
 from daqmill.launch.broker import LocalBroker, free_ports

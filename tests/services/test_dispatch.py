@@ -38,3 +38,30 @@ def test_a_slice_is_claimed_only_for_as_long_as_it_makes_progress(tmp_path, hold
     hold(tmp_path, holder, 5 * limit, lambda now: now // limit)
     with pytest.raises(RunError, match=f"{named}.* no progress on a slice for {limit} s"):
         hold(tmp_path, holder, limit + 5, lambda now: 0)
+
+
+@pytest.mark.parametrize(
+    ("holder", "dead", "retried"),
+    [
+        ("atp.1", "mapper.1", True),
+        ("mapper.1", "mapper.1", True),
+        ("mapper.1", TAP, True),
+        ("mapper.1", "mapper.2", False),
+        (TAP, "mapper.1", False),
+    ],
+)
+def test_a_death_costs_at_once_the_slices_that_had_yet_to_pass_it(tmp_path, holder, dead, retried):
+    factories = {"f": {"use": "f"}}
+    config = configure(tmp_path, "def f(keys): return keys.key", by="number", factories=factories)
+    plan = compile_plan(config)
+    dispatch = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan)
+    pools = {"atp.1": "atp", "mapper.0": "mapper", "mapper.1": "mapper", "mapper.2": "mapper"}
+    for name, pool in pools.items():
+        dispatch.heartbeat(name, Heartbeat(pool=pool), 0)
+    dispatch.add(Cut(0, 9, False, 1), 0)
+    [first] = dispatch.assign(END, 0)
+    assert first.route == ["atp.1", "mapper.1"]  # the two share a process
+    dispatch.heartbeat(holder, Heartbeat(pool=pools.get(holder, ""), holds=[0]), 0)
+    dispatch.services_died([dead])
+    again = [(each.attempt, dead in each.route) for each in dispatch.assign(END, 0)]
+    assert again == [(1, False)] * retried

@@ -13,7 +13,8 @@ import psutil
 
 from benchmarks.timing import cpu_seconds, heading, row
 from daqmill.config.load import load
-from daqmill.engine.rabbit import Network, RabbitBus
+from daqmill.engine.network import Network
+from daqmill.engine.rabbit import RabbitBus
 from daqmill.engine.service import ALL, CONTROLLER, Message
 from daqmill.launch.broker import LocalBroker
 from daqmill.runs.ledger import Ledger

@@ -94,7 +94,7 @@ class Stack:
         found = []
         for child in self.process.children():
             with suppress(psutil.Error):
-                if " ".join(child.cmdline()).startswith(f"daqmill serve {role}"):
+                if re.match(rf"daqmill serve (.* )?{role}", " ".join(child.cmdline())):
                     found.append(child)
         return found
 

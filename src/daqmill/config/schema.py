@@ -118,9 +118,10 @@ class Config(Components):
     modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
-    """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool. The
-    default is 1, except that there is one `mapper` for each core, up to 4. With `tap` above 1, that
-    many taps write files side by side, and their number cannot change during a run."""
+    """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool.
+    Without a broker, the first four have one for each core by default. With a broker, `mapper` has
+    one for each core, up to 4. Every other default is 1. With `tap` above 1, that many taps write
+    files side by side, and their number cannot change during a run."""
 
     _directory: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()

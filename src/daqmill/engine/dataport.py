@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
+from daqmill.engine.segments import TRIM_SECONDS
 from daqmill.engine.transports import (
     FETCH_TIMEOUT_SECONDS,
     LocalPeer,
@@ -20,13 +21,16 @@ from daqmill.engine.transports import (
 from daqmill.wire.codec import Frame
 from daqmill.wire.messages_pb2 import Payload
 
+# A payload's id is random, and so long that it cannot be guessed.
 _ID_BYTES = 16
 _Fetch: TypeAlias = tuple[bytes, Callable[[list[Frame]], None]]
 
 
 class DataPort:
+    """Holds the payloads that this process has sent, and fetches those that others hold."""
+
     def __init__(self, host: str, port: int, secret: bytes, shares: bool, populate: bool) -> None:
-        """If it `shares`, peers on this host use shared memory. For `populate`, see `mapped`."""
+        """With `shares`, peers on this host use shared memory. For `populate`, see `mapped`."""
         self._secret, self._populate, self._name = secret, populate, os.urandom(_ID_BYTES)
         self._tcp = TcpPort(host, port, self._take)
         self._local = LocalPort(self._name, self._take, self._start) if shares else None
@@ -79,7 +83,7 @@ class DataPort:
 
     def _expire(self) -> None:
         while True:
-            time.sleep(2)
+            time.sleep(TRIM_SECONDS)
             with self._lock:
                 now = time.monotonic()
                 self._held = {name: held for name, held in self._held.items() if held[0] > now}

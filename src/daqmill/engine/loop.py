@@ -7,6 +7,7 @@ while the tasks that the services ask for run on other threads.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from daqmill.engine.service import (
     ALL,
     CONTROLLER,
     Command,
+    Died,
     Event,
     Exit,
     Message,
@@ -33,8 +35,8 @@ _MAX_ROUND_SECONDS = 0.25
 class Bus:
     """The way to the services of other processes. Messages may be lost on it.
 
-    This base class serves a process that hosts every service: the engine hands messages to those
-    by reference, and there is nobody else to reach.
+    The engine hands messages to the services of its own process by reference, without the bus.
+    This base class reaches nobody.
     """
 
     @property
@@ -62,10 +64,11 @@ class Engine:
         self._bus, self._on_tick = bus, on_tick
         self._inbox: SimpleQueue[tuple[str, Event] | _StatusRequest | Exception] = SimpleQueue()
         self._threads = TaskThreads(lambda address, done: self._inbox.put((address, done)))
-        self._exit = Exit()
+        self._exit, self._left = Exit(), False
 
-    def signal(self, to: str, signal: Signal | Command) -> None:
+    def signal(self, to: str, signal: Signal | Command | Died) -> None:
         """Give a service an event. This is safe on any thread, and in a signal handler."""
+        self._left |= signal is Signal.LEAVE
         self._inbox.put((to, signal))
 
     def status(self, timeout: float) -> dict[str, dict[str, Any]]:
@@ -100,7 +103,7 @@ class Engine:
                         raise item
         finally:
             self._bus.close()
-        return self._exit
+        return replace(self._exit, left=self._left)
 
     def _tick(self, now: float) -> None:
         self._on_tick()
@@ -120,7 +123,7 @@ class Engine:
                     self._services.pop(address, None)
                     self._exit = instruction if instruction.status else self._exit
                     if address == CONTROLLER:
-                        self.signal(ALL, Signal.LEAVE)
+                        self._inbox.put((ALL, Signal.LEAVE))
 
     def _send(self, message: Message) -> None:
         if message.to == ALL or message.to in self._services:

@@ -1,4 +1,4 @@
-"""The bus between processes: envelopes through RabbitMQ, and payloads with them or beside them."""
+"""The bus over RabbitMQ. Payloads travel with their envelopes, or beside them by a data port."""
 
 import hmac
 import json
@@ -7,7 +7,6 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -19,6 +18,7 @@ from daqmill.config.schema import Config
 from daqmill.engine.amqp import BrokerConnection
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
+from daqmill.engine.network import Network
 from daqmill.engine.service import ALL, TAP, Message
 from daqmill.errors import RunError
 from daqmill.wire import codec
@@ -26,26 +26,19 @@ from daqmill.wire.messages_pb2 import Envelope
 
 log = logging.getLogger(__name__)
 
+# A larger slice is a mistake in the configuration, and would exhaust the receiver's memory.
 MAX_PAYLOAD_BYTES = 2 << 30
 # RabbitMQ refuses messages over 16 MiB by default.
 _PIECE_BYTES = 4 << 20
 # With a data port, payloads up to this size still go with their envelope: it saves a round trip.
 _INLINE_BYTES = 32 << 10
-# The envelope's seal and its size.
+# A message begins with its envelope's keyed digest, and that envelope's size.
 _HEAD = struct.Struct("<QQ")
 
 
-@dataclass(frozen=True)
-class Network:
-    """How a process reaches the others."""
-
-    broker: str = field(repr=False)
-    secret: str = field(default="", repr=False)
-    host: str | None = None  # the data port's address; without one, payloads use the broker
-    port: int = 0
-
-
 class RabbitBus(Bus):
+    """One process's end of the bus. Each of its services has a queue on the broker."""
+
     def __init__(self, config: Config, network: Network, addresses: Sequence[str]) -> None:
         self._network, self._addresses = network, addresses
         self._prefix = f"daqmill.{config.partition}."
@@ -60,44 +53,48 @@ class RabbitBus(Bus):
             self._port = DataPort(network.host, network.port, secret, shares, populate)
         # Only a queue keeps its order, so a sender has at most one unfinished payload in each.
         self._pieces: dict[tuple[str, str], tuple[bytes, list[memoryview]]] = {}
-        self._complaints: set[str] = set()
-        self._links: set[BrokerConnection] = set()
+        self._warnings: set[str] = set()
+        self._connections: set[BrokerConnection] = set()
 
     @property
     def connected(self) -> bool:
-        return bool(self._links) and all(link.connected.is_set() for link in self._links)
+        return bool(self._connections) and all(
+            connection.connected.is_set() for connection in self._connections
+        )
 
     def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
         self._deliver, self._fail = deliver, fail
         if self._port is not None:
             self._port.start(fail)
-        link = partial(BrokerConnection, self._network.broker, receive=self._receive, fail=fail)
+        connection = partial(
+            BrokerConnection, self._network.broker, receive=self._receive, fail=fail
+        )
         queues = {self._prefix + address: [self._prefix + address] for address in self._addresses}
         queues[self._prefix + self._addresses[0]].append(self._prefix + ALL)
-        self._control = self._bulk = link(queues)
+        self._control = self._bulk = connection(queues)
         self._bulk_suffix = ""
         if self._port is None:
             # Control messages must not queue behind megabytes of data.
             self._bulk_suffix = "/bulk"
-            self._bulk = link({f"{queue}/bulk": [f"{queue}/bulk"] for queue in queues})
-        self._links = {self._control, self._bulk}
-        self._unpacked: SimpleQueue[Message] = SimpleQueue()
+            self._bulk = connection({f"{queue}/bulk": [f"{queue}/bulk"] for queue in queues})
+        self._connections = {self._control, self._bulk}
+        self._to_pack: SimpleQueue[Message] = SimpleQueue()
         threading.Thread(target=self._pack, name="pack", daemon=True).start()
 
     def send(self, message: Message) -> None:
         if message.payload is None:
             self._control.publish(self._prefix + message.to, [self._body(message.envelope)])
         else:
-            self._unpacked.put(message)
+            self._to_pack.put(message)
 
     def close(self) -> None:
-        for link in self._links:
-            link.close()
+        for connection in self._connections:
+            connection.close()
 
     def _pack(self) -> None:
         try:
             while True:
-                self._send_payload(self._unpacked.get())
+                self._send_payload(self._to_pack.get())
         except Exception as error:
             self._fail(error)
 
@@ -132,13 +129,13 @@ class RabbitBus(Bus):
     def _receive(self, key: str, body: bytes) -> None:
         to = key.removeprefix(self._prefix).removesuffix("/bulk")
         try:
-            seal, size = _HEAD.unpack_from(body)
+            digest, size = _HEAD.unpack_from(body)
             text = body[_HEAD.size : _HEAD.size + size]
-            if seal != xxhash.xxh3_64_intdigest(text, self._seed):
+            if digest != xxhash.xxh3_64_intdigest(text, self._seed):
                 raise DecodeError
             envelope = Envelope.FromString(text)
         except (DecodeError, struct.error):
-            self._complain("ignoring messages that are damaged, or of another config or secret")
+            self._warn_once("ignoring messages that are damaged, or of another config or secret")
             return
         if envelope.sender in self._addresses:
             return  # a broadcast, which the engine has delivered already
@@ -151,7 +148,7 @@ class RabbitBus(Bus):
             then = partial(self._unpack, to, envelope, codec.decode)
             self._port.fetch(payload, then)
         else:
-            self._complain(f"{envelope.sender} uses a data port, and this process has none")
+            self._warn_once(f"{envelope.sender} uses a data port, and this process has none")
 
     def _collect(self, to: str, envelope: Envelope, piece: memoryview) -> None:
         payload, route = envelope.payload, (envelope.sender, to)
@@ -177,7 +174,7 @@ class RabbitBus(Bus):
         except codec.Corrupt as error:
             log.warning("from %s: %s; its slice will be tried again", envelope.sender, error)
 
-    def _complain(self, text: str) -> None:
-        if text not in self._complaints:
-            self._complaints.add(text)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
             log.warning("%s", text)

@@ -28,6 +28,8 @@ MAX_DESCRIPTORS = 253
 _MIN_SHARED_BYTES = 64 << 10
 # An unused segment is kept over the gap between two spills, and then given back to the system.
 _KEEP_UNUSED_SECONDS = 5
+# How often a bus should call `trim`, so that the time above is kept roughly.
+TRIM_SECONDS = 2
 
 
 class _Segment:

@@ -56,6 +56,13 @@ class Command:
     terms: Terms = field(default_factory=Terms)
 
 
+@dataclass(frozen=True)
+class Died:
+    """The event that the supervisor has seen the process of these services end."""
+
+    addresses: list[str]
+
+
 class Signal(Enum):
     """An event that has no contents."""
 
@@ -70,9 +77,10 @@ class Exit:
 
     status: str = ""
     failure: str = ""
+    left: bool = False  # the engine sets this if the services were told to leave
 
 
-Event: TypeAlias = Message | Done | Command | Signal
+Event: TypeAlias = Message | Done | Command | Died | Signal
 Instruction: TypeAlias = Message | Task | Exit
 
 

@@ -39,8 +39,8 @@ class ChildProcess:
                 result = {"result": call()}
             except BaseException as error:
                 result = {"error": explain(error), "config": isinstance(error, ConfigError)}
+            sys.stdout.flush()  # the parent may kill this process as soon as it has the answer
             answer.send_bytes(json.dumps(result).encode())
-            sys.stdout.flush()
             os._exit(0)
 
         self._process = get_context("fork").Process(target=main)

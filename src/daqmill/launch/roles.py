@@ -1,19 +1,20 @@
 """Which services a configuration needs, by the names that `daqmill serve` takes."""
 
-import os
 import secrets
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from daqmill.components.model.stage import ROLES
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
+from daqmill.engine.cores import usable_cores
 from daqmill.engine.service import Service
 from daqmill.errors import ConfigError, suggest
 from daqmill.services import atp, controller, seb, tap, worker
 from daqmill.services.context import ServiceContext
 
-# Each mapper loads the user's components again, which takes memory.
+# With a broker each mapper is a process, also where no user code gains by that.
 _MOST_MAPPERS_BY_DEFAULT = 4
 # The unfolder, the mapper and the folder are all plain workers.
 _SERVICES: dict[str, Callable[[ServiceContext], Service]] = {
@@ -29,12 +30,15 @@ def of_pool(pool: str) -> str:
     return pool if pool in ROLES else f"mapper:{pool}"
 
 
-def needed(config: Config, plan: Plan) -> list[str]:
-    """One role for each service, such as `seb:left`, `atp`, `atp` and `mapper:gpu`."""
+def needed(config: Config, plan: Plan, defaults: Mapping[str, int] | None = None) -> list[str]:
+    """One role for each service, such as `seb:left`, `atp`, `atp` and `mapper:gpu`.
+
+    `defaults` has the sizes of the pools for which `replicas` gives none. Others get one worker.
+    """
     roles = ["controller", *(f"seb:{name}" for name in config.sources)]
-    mappers = min(os.cpu_count() or 1, _MOST_MAPPERS_BY_DEFAULT)
+    defaults = defaults or {"mapper": min(usable_cores(), _MOST_MAPPERS_BY_DEFAULT)}
     for pool in dict.fromkeys(stage.pool for stage in plan.stages):
-        count = config.replicas.get(pool, mappers if pool == "mapper" else 1)
+        count = config.replicas.get(pool, defaults.get(pool, 1))
         roles += [of_pool(pool)] * count
     return [*roles, "tap", *(f"tap:{name}" for name in config.writers)]
 
@@ -64,8 +68,32 @@ def may_run_components(names: list[str], config: Config) -> bool:
     return any(tables) and any(name.partition(":")[0] in ("all", *ROLES) for name in names)
 
 
-def create(role: str, shared: ServiceContext) -> Service:
+def new_process_name() -> str:
+    """A name that tells the workers of one process from those of every other."""
+    return secrets.token_hex(4)
+
+
+def replica_names(roles: list[str], process_name: str) -> list[str]:
+    """A name for each role. The first workers of all the pools in a process have the same one."""
+    earlier, names = Counter[str](), []
+    for role in roles:
+        names.append(f"{process_name}{earlier[role] or ''}")
+        earlier[role] += 1
+    return names
+
+
+def addresses(roles: list[str], process_name: str) -> list[str]:
+    """The addresses that the services of a process will have."""
+    return [
+        role.replace(":", ".")
+        if role.partition(":")[0] not in ROLES
+        else f"{role.rpartition(':')[2]}.{replica}"
+        for role, replica in zip(roles, replica_names(roles, process_name), strict=True)
+    ]
+
+
+def create(role: str, shared: ServiceContext, replica: str = "") -> Service:
     """The service of a role. `shared` is what all the services of this process have in common."""
     kind, _, name = role.partition(":")
-    context = replace(shared, name=name or kind, replica=secrets.token_hex(4))
+    context = replace(shared, name=name or kind, replica=replica or new_process_name())
     return _SERVICES.get(kind, worker.create)(context)

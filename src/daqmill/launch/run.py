@@ -62,6 +62,7 @@ def take_run(
                 # A controller that has left on SIGTERM gives no status, and is started again.
                 if ending and ending.status:
                     failure = ending.failure
+                    supervisor.wait_for_exits()
                     break
                 if stop.is_set():
                     supervisor.stop_run()

@@ -15,13 +15,14 @@ from daqmill.components.sandbox.watchdog import Watchdog
 from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
 from daqmill.engine.allocator import keep_memory
-from daqmill.engine.claim import Claim
+from daqmill.engine.local_bus import Inboxes, LocalBus
 from daqmill.engine.loop import Bus, Engine
-from daqmill.engine.rabbit import Network, RabbitBus
-from daqmill.engine.service import ALL, CONTROLLER, Exit, Signal
+from daqmill.engine.network import Network
+from daqmill.engine.service import ALL, CONTROLLER, Died, Exit, Signal
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
 from daqmill.launch.socket_holders import SocketHolders, allow_many_files
+from daqmill.launch.supervisor_pipe import SupervisorPipe
 from daqmill.monitor import report
 from daqmill.monitor.access import LOOPBACK, is_loopback
 from daqmill.services.context import ServiceContext
@@ -37,19 +38,19 @@ _GIL_SWITCH_SECONDS = 0.0005
 def serve(
     names: list[str],
     config: Config,
-    network: Network | None,
+    network: Network | Inboxes,
     run: int | None = None,
-    supervised: bool = False,
     run_controlled: bool = False,
     http: "HttpListener | None" = None,
-    scaler: "Scaler | None" = None,
+    supervisor: SupervisorPipe | None = None,
+    process_name: str = "",
     socket_holders: SocketHolders | None = None,
 ) -> Exit:
     """Run the services with these roles until the run ends or, under run control, until SIGTERM.
 
     SIGTERM makes the services finish what they hold and leave. SIGINT makes the controller stop the
-    run. In a process without a controller SIGINT acts like SIGTERM, unless the process is
-    `supervised`: Ctrl-C reaches all of a supervisor's processes, and they are needed to drain.
+    run. In a process without a controller SIGINT acts like SIGTERM, unless the process has a
+    `supervisor`: Ctrl-C reaches all of a supervisor's processes, and they are needed to drain.
     """
     faulthandler.enable(2)
     keep_memory()
@@ -59,7 +60,11 @@ def serve(
     check_clocks(config)
     plan, watchdog = compile_plan(config), Watchdog()
     names = roles.expand(names, config, plan, spares=run_controlled)
-    claim = partial(Claim, network.broker, config.partition) if network else None
+    claim = None
+    if isinstance(network, Network):
+        from daqmill.engine.claim import Claim  # a run without a broker need not import pika
+
+        claim = partial(Claim, network.broker, config.partition)
     shared = ServiceContext(
         config,
         plan,
@@ -71,16 +76,22 @@ def serve(
         sandbox_server=sandbox_server,
         socket_holders=socket_holders or {},
     )
-    services = [roles.create(name, shared) for name in names]
+    replicas = roles.replica_names(names, process_name or roles.new_process_name())
+    services = [
+        roles.create(name, shared, replica) for name, replica in zip(names, replicas, strict=True)
+    ]
     addresses = [service.address for service in services]
-    bus = Bus() if network is None else RabbitBus(config, network, addresses)
+    bus = _bus(config, network, addresses)
     engine = Engine(services, bus, watchdog.adjust)
     stop = (
-        (CONTROLLER, Signal.STOP) if supervised or CONTROLLER in addresses else (ALL, Signal.LEAVE)
+        (CONTROLLER, Signal.STOP) if supervisor or CONTROLLER in addresses else (ALL, Signal.LEAVE)
     )
     signal.signal(signal.SIGINT, lambda *_: engine.signal(*stop))
     signal.signal(signal.SIGTERM, lambda *_: engine.signal(ALL, Signal.LEAVE))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
+    scaler: Scaler | None = supervisor if isinstance(network, Network) else None
+    if supervisor and CONTROLLER in addresses:
+        supervisor.on_death(lambda dead: engine.signal(CONTROLLER, Died(dead)))
     with ExitStack() as stack:
         if CONTROLLER in addresses and (cluster := os.environ.get("DAQMILL_KUBERNETES")):
             from daqmill.launch.scaling.autoscaler import for_controller
@@ -91,6 +102,14 @@ def serve(
 
             stack.enter_context(serving(http, engine, bus, shared, scaler))
         return engine.run()
+
+
+def _bus(config: Config, network: Network | Inboxes, addresses: list[str]) -> Bus:
+    if isinstance(network, Inboxes):
+        return LocalBus(network, addresses)
+    from daqmill.engine.rabbit import RabbitBus
+
+    return RabbitBus(config, network, addresses)
 
 
 def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:

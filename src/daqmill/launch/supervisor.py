@@ -13,7 +13,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -21,13 +21,12 @@ from typing import TYPE_CHECKING
 
 from daqmill.config.schema import Config
 from daqmill.disk.directories import run_directory
-from daqmill.engine.amqp import connect
+from daqmill.engine.local_bus import Inboxes
+from daqmill.engine.network import Network
 from daqmill.engine.parent_watch import ParentWatch
-from daqmill.engine.rabbit import Network
 from daqmill.engine.service import Exit
 from daqmill.errors import ConfigError, RunError
-from daqmill.launch import roles
-from daqmill.launch.broker import LocalBroker
+from daqmill.launch import layout, roles
 from daqmill.launch.check import preflight
 from daqmill.launch.children import POLL_SECONDS, ChildProcess
 from daqmill.launch.serve import network_for, serve
@@ -38,6 +37,7 @@ from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import RUNNING, Ledger
 
 if TYPE_CHECKING:
+    from daqmill.launch.broker import LocalBroker
     from daqmill.monitor.server import HttpListener
 
 log = logging.getLogger(__name__)
@@ -46,24 +46,31 @@ log = logging.getLogger(__name__)
 RESTART_INTERVAL_SECONDS = 0.5
 # A bad event costs two deaths before it is set aside. Ten times that is no longer bad luck.
 MAX_DEATHS_WITHOUT_COMMIT = 20
+# A process exits within milliseconds of its run's end, unless its user code hangs.
+_EXIT_TIMEOUT_SECONDS = 1
+# The libraries import these only with the first slice. The supervisor imports them while it waits
+# for the check, so that no process has to when it starts or restarts.
+_IMPORTED_ON_FIRST_USE = ("numpy.ma", "pyarrow.compute")
 
 
 @dataclass(eq=False)
 class ServiceProcess:
     """A process that the supervisor keeps alive, through all of its restarts."""
 
-    roles: list[str]
+    role_names: list[str]
+    title: str  # as `ps` and the log show it
     # The socket of its server outlasts restarts, so that the address stays.
     http: "HttpListener | None" = None
     child: ChildProcess | None = None
     started: float = -math.inf
-    leaving: bool = False  # it has been told to end, and is not started again
+    leaving: bool = False  # it is no longer needed, and is not started again
     deaths: int = 0  # since `last_commit`
     last_commit: tuple[int, int | None] | None = None  # the run and its key at the latest death
+    name: str = field(default_factory=roles.new_process_name)
 
     @property
-    def title(self) -> str:
-        return f"serve {' '.join(self.roles)}"
+    def addresses(self) -> list[str]:
+        return roles.addresses(self.role_names, self.name)
 
 
 class Supervisor:
@@ -72,17 +79,18 @@ class Supervisor:
     def __init__(
         self,
         config: Config,
-        layout: list[list[str]],
+        groups: list[list[str]],
         network: Network | None,
-        local_broker: LocalBroker | None,
+        local_broker: "LocalBroker | None",
         parent_watch: ParentWatch,
         holders: SocketHolders,
     ) -> None:
-        """`layout` has the roles of each process. The controller is in the first."""
-        self._config, self._network, self._local_broker = config, network, local_broker
+        """`groups` has the roles of each process. The controller is in the first."""
+        self._config, self._local_broker = config, local_broker
         self._parent_watch, self._pipe = parent_watch, SupervisorPipe()
         self._holders = holders
-        self.processes = [ServiceProcess(names) for names in layout]
+        self.processes = [ServiceProcess(names, _title(names, groups)) for names in groups]
+        self._network = network or Inboxes([process.addresses for process in self.processes])
         self._run: int | None = None
         self._listen: Callable[[], HttpListener | None] = lambda: None
 
@@ -123,6 +131,8 @@ class Supervisor:
                 ending = self._collect(process, process.child)
                 if ending and process is self.processes[0]:
                     return ending
+                if ending and not ending.left:
+                    process.leaving = True  # its run has ended
             if process.leaving and process.child is None:
                 self.processes.remove(process)
                 _close(process)
@@ -133,28 +143,36 @@ class Supervisor:
         if child := self.processes[0].child:
             child.send_signal(signal.SIGINT)
 
+    def wait_for_exits(self) -> None:
+        """After the run's end, let the other processes exit, so that what they printed is shown."""
+        deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
+        for child in (process.child for process in self.processes if process.child):
+            wait([child.fileno()], max(deadline - time.monotonic(), 0))
+
     def close(self) -> None:
         self._kill_all()
         for process in self.processes:
             _close(process)
         self._pipe.close()
+        if isinstance(self._network, Inboxes):
+            self._network.close()
 
     def _start(self, process: ServiceProcess) -> None:
         call = partial(self._serve, process)
         process.child = ChildProcess(process.title, call, self._parent_watch)
         process.started = time.monotonic()
 
-    def _serve(self, process: ServiceProcess) -> dict[str, str]:
+    def _serve(self, process: ServiceProcess) -> dict[str, object]:
         """This runs in the child."""
         ending = serve(
-            process.roles,
+            process.role_names,
             self._config,
             self._network,
             self._run,
-            supervised=True,
             run_controlled=self._run is None,
             http=process.http,
-            scaler=self._pipe if self._network else None,
+            supervisor=self._pipe,
+            process_name=process.name,
             socket_holders=self._holders,
         )
         return asdict(ending)
@@ -164,6 +182,8 @@ class Supervisor:
         process.child = None
         with closing(child):
             result = child.result()
+        if result is None and process is not self.processes[0]:
+            self._pipe.report_death(process.addresses)
         if result is None and not process.leaving:
             self._count_death(process, child.cause_of_death)
             log.warning("`%s` died (%s); restarting it", process.title, child.cause_of_death)
@@ -199,14 +219,25 @@ class Supervisor:
 
     def _scale(self, pool: str, replicas: int) -> None:
         role = roles.of_pool(pool)
-        workers = [each for each in self.processes if each.roles == [role] and not each.leaving]
+        workers = [
+            each for each in self.processes if each.role_names == [role] and not each.leaving
+        ]
         for worker in workers[replicas:]:
             worker.leaving = True
             if worker.child:
                 worker.child.send_signal(signal.SIGTERM)
         for _ in range(len(workers), replicas):
-            self.processes.append(ServiceProcess([role], self._listen()))
+            self.processes.append(ServiceProcess([role], f"serve {role}", self._listen()))
         log.info("pool %s goes from %d to %d workers", pool, len(workers), replicas)
+
+
+def _title(names: list[str], groups: list[list[str]]) -> str:
+    """The process's roles, as `daqmill serve` would take them."""
+    if len(groups) == 1:
+        return "serve all"
+    if sum(name.startswith("seb:") for name in names) > 1:
+        names = ["seb" if name.startswith("seb:") else name for name in names]
+    return f"serve {' '.join(dict.fromkeys(names))}"
 
 
 def _close(process: ServiceProcess) -> None:
@@ -222,30 +253,39 @@ def supervise(config: Config, broker: str | None) -> Iterator[Supervisor]:
     """
     with ExitStack() as stack:
         parent_watch = stack.enter_context(closing(ParentWatch()))
-        needed = _check_in_child(config, parent_watch)
+        groups = _check_in_child(config, broker is not None, parent_watch)
         local_broker, network = None, None
-        if broker == "local":
-            log.info("starting RabbitMQ")
-            local_broker = stack.enter_context(LocalBroker())
-            broker = local_broker.url
         if broker is not None:
+            # These take a while, so only a run with a broker imports them, and before it forks.
+            from daqmill.engine.amqp import connect
+            from daqmill.launch.broker import LocalBroker
+
+            import_module("daqmill.engine.rabbit")
+            if broker == "local":
+                log.info("starting RabbitMQ")
+                local_broker = stack.enter_context(LocalBroker())
+                broker = local_broker.url
             secret = os.environ.get("DAQMILL_SECRET") or secrets.token_hex(16)
             connect(broker).close()
             network = network_for(config, broker, secret, LOOPBACK, 0)
-        layout = [[role] for role in needed] if network else [["all"]]
         holders = stack.enter_context(socket_holders(config, config.sources))
-        supervisor = Supervisor(config, layout, network, local_broker, parent_watch, holders)
+        supervisor = Supervisor(config, groups, network, local_broker, parent_watch, holders)
         yield stack.enter_context(closing(supervisor))
 
 
-def _check_in_child(config: Config, parent_watch: ParentWatch) -> list[str]:
-    """Returns the roles that the configuration needs. The check imports user code."""
-    child = ChildProcess(
-        "check", lambda: roles.needed(config, preflight.check(config)), parent_watch
-    )
-    with closing(child):
-        import_module("pyarrow.compute")  # on another core meanwhile, and not in the first slice
-        needed: list[str] | None = child.result()
-    if needed is None:
+def _check_in_child(config: Config, has_broker: bool, parent_watch: ParentWatch) -> list[list[str]]:
+    """Returns the roles of each process. The check imports user code, which may crash."""
+
+    def check() -> list[list[str]]:
+        plan = preflight.check(config)
+        if has_broker:
+            return [[role] for role in roles.needed(config, plan)]
+        return layout.without_broker(config, plan)
+
+    with closing(ChildProcess("check", check, parent_watch)) as child:
+        for name in _IMPORTED_ON_FIRST_USE:
+            import_module(name)
+        groups: list[list[str]] | None = child.result()
+    if groups is None:
         raise ConfigError(f"importing the components ended the process ({child.cause_of_death})")
-    return needed
+    return groups

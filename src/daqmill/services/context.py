@@ -21,7 +21,7 @@ class ServiceContext:
     config: Config
     plan: Plan
     name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
-    replica: str = ""  # tells a worker from all others, past and present
+    replica: str = ""  # tells a worker from the others of its pool
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched  # is told of each call into user code, to enforce its timeout
     run_controlled: bool = False  # it waits for run control, before and after each run

@@ -13,6 +13,7 @@ from google.protobuf.json_format import MessageToDict
 from daqmill.engine.service import (
     ALL,
     CONTROLLER,
+    Died,
     Done,
     Event,
     Instruction,
@@ -128,6 +129,8 @@ class RunCoordinator:
                 event.task.then(event.result)
             elif isinstance(event, Message) and not self._ending:
                 self._receive(event.envelope, event.payload)
+            elif isinstance(event, Died):
+                self._dispatcher.services_died(event.addresses)
             if not self._ending:
                 self._advance(ticked=event is Signal.TICK)
         except RunError as error:

@@ -38,9 +38,14 @@ class _SliceInFlight:
     attempt: int
     route: Sequence[str] = ()  # empty while it waits to be assigned
     passed: int = 0  # the stages known to be done
+    claimed: int = 0  # the furthest stop whose heartbeat has claimed it
     seen: float = 0.0
     born: float = 0.0
     moved: float = 0.0  # when it last made progress
+
+    def claim(self, stop: int, now: float) -> None:
+        self.claimed = max(self.claimed, stop)
+        self.reach(stop, now)
 
     def reach(self, stage: int, now: float) -> None:
         if stage > self.passed:
@@ -86,14 +91,23 @@ class SliceDispatcher:
             if progressed:
                 flight.moved = now
             if sender == TAP:
-                flight.reach(len(self._live_services.stops), now)
+                flight.claim(len(self._live_services.stops), now)
             elif sender in flight.route:
-                flight.reach(flight.route.index(sender), now)
+                flight.claim(flight.route.index(sender), now)
 
     def replied(self, slice_: Slice, now: float) -> None:
         if flight := self._flights.get(slice_.start):
             flight.seen = now
             flight.reach(1, now)
+
+    def services_died(self, addresses: list[str]) -> None:
+        """Give up at once the slices that these services had or were to get."""
+        self._live_services.forget(addresses)
+        for flight in self._flights.values():
+            # Until a later stop has claimed a slice, it may not have left the one before.
+            ahead = [*flight.route, TAP][flight.claimed :]
+            if flight.route and not set(ahead).isdisjoint(addresses):
+                self._retry(flight)
 
     def commit(self, key: int, now: float) -> list[Cut]:
         """Forget the slices below `key`, and return them."""
@@ -118,14 +132,17 @@ class SliceDispatcher:
             whole = all(name in self._live_services.members for name in flight.route)
             limit = _LOST_SECONDS * (1 + min(flight.attempt, 8) / 4) + travel * whole
             if flight.route and now - flight.seen > limit:
-                flight.route, flight.attempt = (), flight.attempt + 1
-                self.totals["retries_total"] += 1
-                if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
-                    raise RunError(
-                        f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
-                        f"{MAX_ATTEMPTS} times; check that the services reach each other's data "
-                        "ports, and have enough memory"
-                    )
+                self._retry(flight)
+
+    def _retry(self, flight: _SliceInFlight) -> None:
+        flight.route, flight.attempt = (), flight.attempt + 1
+        self.totals["retries_total"] += 1
+        if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
+            raise RunError(
+                f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
+                f"{MAX_ATTEMPTS} times; check that the services reach each other's data "
+                "ports, and have enough memory"
+            )
 
     def _check_progress(self, now: float) -> None:
         """All others may be waiting for the oldest slice, so only that one has to move."""
@@ -155,8 +172,11 @@ class SliceDispatcher:
         for flight in self._flights.values():
             cut = flight.cut
             if not flight.route and cut.end <= below:
-                flight.route = [self._most_available(pool) for pool in self._live_services.stops]
-                flight.passed, flight.seen, flight.moved = 0, now, now
+                route: list[str] = []
+                for pool in self._live_services.stops:
+                    route.append(self._most_available(pool, route[-1] if route else ""))
+                flight.route = route
+                flight.passed, flight.claimed, flight.seen, flight.moved = 0, 0, now, now
                 if self._live_services.stops[-1] == TAP:
                     self._last_given[flight.route[-1]] = cut.end
                 yield Slice(
@@ -168,12 +188,17 @@ class SliceDispatcher:
                     size=cut.size,
                 )
 
-    def _most_available(self, pool: str) -> str:
+    def _most_available(self, pool: str, before: str) -> str:
         """The worker of a pool that has the fewest slices.
 
-        Idle writers take turns, because a writer closes a file at its `max_time` only when it gets
-        a slice.
+        Among equals it is the one with the replica name of the worker `before`, which is in the
+        same process. Idle writers take turns, because a writer closes a file at its `max_time` only
+        when it gets a slice.
         """
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
         workers = (name for name, each in self._live_services.members.items() if each.pool == pool)
-        return min(workers, key=lambda name: (load[name], self._last_given.get(name, START), name))
+        beside = f"{pool}.{before.partition('.')[2]}"
+        return min(
+            workers,
+            key=lambda name: (load[name], name != beside, self._last_given.get(name, START), name),
+        )

@@ -43,6 +43,11 @@ class LiveServices:
             self.members = alive
             self._count()
 
+    def forget(self, addresses: list[str]) -> None:
+        for address in addresses:
+            self.members.pop(address, None)
+        self._count()
+
     def _count(self) -> None:
         sizes = Counter(member.pool for member in self.members.values() if member.pool)
         absent = [name for name in self._needed if name not in self.members]

@@ -12,6 +12,7 @@ from daqmill.disk.directories import lock, remove_state, run_directory, state_di
 from daqmill.engine.service import (
     CONTROLLER,
     Command,
+    Died,
     Done,
     Event,
     Exit,
@@ -59,6 +60,8 @@ class RunControl:
             self._hear(event.envelope)
         elif event is Signal.TICK:
             self._live_services.expire(now)
+        elif isinstance(event, Died):
+            self._live_services.forget(event.addresses)
         elif isinstance(event, Command):
             self._obey(event)
         elif isinstance(event, Done) and self._outbox.owns(event):
