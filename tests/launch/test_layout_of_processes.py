@@ -27,7 +27,7 @@ def groups(tmp_path, monkeypatch):
     def groups(live=False, **tables):
         sources = experiment("time", **({"events": "endless", "rate": 10} if live else {}))
         base = {key: sources[key] for key in ("build", "sources", "unfolders")}
-        base["outputs"] = {"events": {"format": "arrow"}}
+        base["outputs"] = {"events": {"format": "arrow", "select": "all"}}
         config = load(write_config(tmp_path, base | tables))
         plan = compile_plan(config)
         found = layout.without_broker(config, plan)

@@ -23,22 +23,24 @@ def test_resume_finishes_a_run_of_which_every_process_was_killed(tmp_path, broke
     assert crashed.summary["status"] == "running"
     assert len(committed) == crashed.summary["accepted"] > 0
 
-    changed = command("run", config, "--resume", "--set", "unfolders.events.gap=1us")
-    assert (changed.returncode, "unfolders: changed" in changed.stderr) == (2, True)
+    with pytest.raises(daqmill.ConfigError, match=r"^unfolders: .*run 1"):
+        daqmill.run(config, resume=True, settings=["unfolders.events.gap=1us"])
     assert command("run", config, "--resume", *options).returncode == 0
     resumed, undisturbed = daqmill.open(stack.folder), daqmill.run(config)
     for name in resumed.outputs:
         assert resumed.table(name).equals(undisturbed.table(name))
     assert resumed.table()[: len(committed)].equals(committed)
-    assert "no unfinished run" in command("run", config, "--resume").stderr
+    with pytest.raises(daqmill.ConfigError, match="no unfinished run"):
+        daqmill.run(config, resume=True)
 
 
 def test_the_services_end_when_only_their_supervisor_is_killed(tmp_path):
     with Stack(write_config(tmp_path, experiment("number", events="endless", rate=100))) as stack:
         stack.wait_for_commits()
-        [service] = stack.services()
+        services = stack.services()
         stack.process.kill()
-        wait_for(lambda: not service.is_running() or service.status() == "zombie")
+        assert len(services) > 1
+        wait_for(lambda: all(not s.is_running() or s.status() == "zombie" for s in services))
 
 
 def faulty(how, **parameters):

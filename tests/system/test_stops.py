@@ -12,7 +12,7 @@ import pytest
 import daqmill
 from tests.sources.reading import free_port
 from tools.harness.shifts import Up
-from tools.harness.stack import Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import Stack, experiment, wait_for, write_config
 
 FIELDS = {"number": "<u4", "adc": "<u4"}
 OUTPUTS = {"events": {"format": "arrow"}}
@@ -122,10 +122,11 @@ def test_a_run_that_is_stopped_in_its_input_is_degraded_and_can_be_finished(
     [reason] = part["reasons"]
     assert 0 < part["events"] < 400_000 and "% of the way" in reason and "--resume" in reason
 
-    assert command("run", config, "--resume").returncode == 0
-    assert command("run", config, "--resume").returncode == 2
-    assert command("run", config).returncode == 0
-    resumed, whole = (daqmill.open(tmp_path / f"out/run-00000{n}") for n in (1, 2))
+    resumed = daqmill.run(config, resume=True)
+    with pytest.raises(daqmill.ConfigError, match="no unfinished run"):
+        daqmill.run(config, resume=True)
+    whole = daqmill.run(config)
+    assert (resumed.summary["run"], resumed.summary["status"]) == (1, "complete")
     assert resumed.table("events").equals(whole.table("events"))
     assert resumed.histograms["keys"] == whole.histograms["keys"]
     assert not (resumed.folder / ".state").exists()
