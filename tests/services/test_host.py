@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from daqmill.engine.service import Exit, Message, Signal, Task
 from daqmill.engine.tasks import perform
 from daqmill.errors import RunError
@@ -20,7 +22,9 @@ class Listener(RunHandler):
 
 def hosted(heard, call=lambda: "done"):
     service = ServiceHost(
-        "it", ServiceContext(None, None), lambda _, outbox: Listener(outbox, heard, call)
+        "it",
+        ServiceContext(SimpleNamespace(counts_from_start=False), None),
+        lambda _, outbox: Listener(outbox, heard, call),
     )
 
     def tell(run, **body):

@@ -24,6 +24,12 @@ def check_clocks(config: Config) -> None:
     """Raises ConfigError if times would be compared that count from different origins."""
     if config.build.by != "time":
         return
+    for name, condition in config.conditions.items():
+        if condition.origin and config.counts_from_start:
+            raise ConfigError(
+                f'conditions.{name}.origin: with a source\'s origin = "start", key 0 has another '
+                "date in each run; remove it, and give the log's `timezone`"
+            )
     dated = any(source.zero for source in config.sources.values())
     clocks: dict[str, str] = {}  # for each kind of zero, the first source that counts from it
     for name, source in config.sources.items():

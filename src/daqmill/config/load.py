@@ -2,6 +2,7 @@
 
 import copy
 import re
+import time
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -33,10 +34,14 @@ def load(config: str | PathLike[str] | Mapping[str, Any], settings: Settings = (
     return validate(tables, directory)
 
 
-def validate(tables: dict[str, Any], directory: Path) -> Config:
-    """Resolve `tables` into plain values. Relative paths start from `directory`."""
+def validate(tables: dict[str, Any], directory: Path, started: float | None = None) -> Config:
+    """Resolve `tables` into plain values. Relative paths start from `directory`.
+
+    `started` is the Unix time of the run's start. Before there is a run, the present stands in.
+    """
+    context = {"directory": directory, "given": tables, "started": started or time.time()}
     try:
-        return Config.model_validate(tables, context={"directory": directory, "given": tables})
+        return Config.model_validate(tables, context=context)
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
 

@@ -24,6 +24,7 @@ from daqmill.config.modules import Module
 from daqmill.data.metadata import TableMetadata
 from daqmill.outputs.sink import Output
 from daqmill.section import AnyCase, ConfigPath, Name, Section, fold_case, value_of
+from daqmill.sources.clocks import START_OF_RUN
 from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Source
 from daqmill.units import MAX_TIME_PICOSECONDS, SECOND, Duration, Size
@@ -43,8 +44,8 @@ _MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 256 * 10**6
 
 def earliest_origin(sources: Mapping[str, Source]) -> datetime | None:
     """The instant that key 0 stands for, if any source gives a date as its `origin`."""
-    origins = [source.origin for source in sources.values()]
-    return min((origin for origin in origins if isinstance(origin, datetime)), default=None)
+    origins = (source.origin_date for source in sources.values())
+    return min(filter(None, origins), default=None)
 
 
 def _by_format(group: str) -> BeforeValidator:
@@ -67,7 +68,7 @@ def _by_format(group: str) -> BeforeValidator:
             raise ValueError(f"format {error}") from None
         # `build` is validated earlier. If it is wrong, its fault is the one that is reported.
         by = info.data["build"].by if "build" in info.data else "time"
-        context = {"directory": (info.context or {})["directory"], "by": by}
+        context = (info.context or {}) | {"by": by}
         return section.model_validate(table, context=context)
 
     return BeforeValidator(validate)
@@ -125,9 +126,11 @@ class Config(Components):
 
     _directory: Path = PrivateAttr()
     _given: dict[str, Any] = PrivateAttr()
+    _started: float = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._directory, self._given = context["directory"], context["given"]
+        self._started = context["started"]
 
     @field_validator("sources")
     @classmethod
@@ -182,6 +185,16 @@ class Config(Components):
         """The tables as the user wrote them, with includes and settings applied. They serve only to
         derive another configuration from this one."""
         return self._given
+
+    @property
+    def started(self) -> float:
+        """The Unix time of the start of the run for which this was resolved."""
+        return self._started
+
+    @property
+    def counts_from_start(self) -> bool:
+        """Whether a clock starts with the run, so that this must be resolved anew for each run."""
+        return any(source.origin == START_OF_RUN for source in self.sources.values())
 
     @property
     def identity(self) -> dict[str, Any]:

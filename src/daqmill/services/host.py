@@ -101,8 +101,9 @@ class ServiceHost:
         later = envelope.HasField("state") and envelope.run.started > self._outbox.run.started
         if later and state.phase != State.ENDED:
             self._change_run(envelope.run, idle=False)
-            if state.HasField("terms"):
-                call = partial(apply_run_options, self._context.config, state.terms)
+            if state.HasField("terms") or self._context.config.counts_from_start:
+                started = envelope.run.started / 1e6
+                call = partial(apply_run_options, self._context.config, state.terms, started)
                 self._outbox.shared_queues.add("terms")
                 self._outbox.work("terms", call, partial(self._options_applied, envelope))
                 return
@@ -125,9 +126,8 @@ class ServiceHost:
 
     def _options_applied(self, first: Envelope, found: tuple[Config, Plan]) -> None:
         if not self._closed:
-            context = replace(
-                self._context, config=found[0], plan=found[1], terms=first.state.terms
-            )
+            terms = first.state.terms if first.state.HasField("terms") else None
+            context = replace(self._context, config=found[0], plan=found[1], terms=terms)
             self._handler = self._begin(context, self._outbox)
             self._handler.receive(first, None)
 

@@ -32,8 +32,13 @@ _SETTABLE_KEY = re.compile(
 _PLAIN_VALUE = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
 
 
-def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
-    """The configuration and the plan of a run with these options. Raises ConfigError."""
+def apply_run_options(
+    config: Config, terms: Terms, started: float | None = None
+) -> tuple[Config, Plan]:
+    """The configuration and the plan of a run with these options and this Unix time of its start.
+
+    Raises ConfigError.
+    """
     if (
         len(terms.SerializeToString()) > 4 * MAX_TEXT_CHARACTERS
         or len(terms.comment) > MAX_TEXT_CHARACTERS
@@ -56,7 +61,7 @@ def apply_run_options(config: Config, terms: Terms) -> tuple[Config, Plan]:
         del sources[name]
     if not sources:
         raise ConfigError("--without: a run needs at least one source")
-    config = validate(tables, config.directory)
+    config = validate(tables, config.directory, started)
     plan = compile_plan(config)
     for key in keys:
         if _is_path(key, plan):

@@ -1,7 +1,7 @@
 """The dates in a source's table, which say when its clock stood at zero."""
 
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import PlainSerializer, PlainValidator
@@ -10,6 +10,10 @@ from daqmill.section import fold_case
 
 # With this `origin`, the user vouches that a source counts from the same zero as the others.
 SHARED = "shared"
+# With this `origin`, a live source's clock is zeroed when each run starts.
+START_OF_RUN = "start"
+# The zone of a run's start. It is UTC, but nobody has said that a log's local times are in it.
+UNSTATED_ZONE = timezone(timedelta(0), "UTC")
 
 
 def instant_of(value: Any) -> datetime:
@@ -30,12 +34,15 @@ def instant_of(value: Any) -> datetime:
 
 
 def _origin(value: Any) -> datetime | str:
-    return SHARED if fold_case(value) == SHARED else instant_of(value)
+    word: str = fold_case(value)
+    return word if word in (SHARED, START_OF_RUN) else instant_of(value)
 
 
-_AS_TEXT = PlainSerializer(lambda value: value if value == SHARED else value.isoformat())
+_AS_TEXT = PlainSerializer(lambda value: value if isinstance(value, str) else value.isoformat())
 Instant: TypeAlias = Annotated[datetime, PlainValidator(instant_of), _AS_TEXT]
-Origin: TypeAlias = Annotated[datetime | Literal["shared"], PlainValidator(_origin), _AS_TEXT]
+Origin: TypeAlias = Annotated[
+    datetime | Literal["start", "shared"], PlainValidator(_origin), _AS_TEXT
+]
 
 
 def picoseconds_between(earlier: datetime, later: datetime) -> int:

@@ -22,7 +22,7 @@ from daqmill.data.kernel import Bool
 from daqmill.data.metadata import TableMetadata
 from daqmill.rows import Kind, Rows
 from daqmill.section import AnyCase, Name, Section
-from daqmill.sources.clocks import Origin, picoseconds_between
+from daqmill.sources.clocks import START_OF_RUN, UNSTATED_ZONE, Origin, picoseconds_between
 from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 
 # A connection may hold this much, since Linux gives each end a buffer of up to 16 MiB.
@@ -105,8 +105,9 @@ class Source(Section):
     offset: KeyDifference = 0
     """What is added to every key. It is a time, or an integer when building by number."""
     origin: Origin | None = None
-    """The date and time at which the counter was zero, or `"shared"` if it shares its zero with the
-    other sources. It applies when building by time."""
+    """The date and time at which the counter was zero. It is `"start"` if a live source's counter
+    is zeroed when each run starts, and `"shared"` if it shares its zero with the other sources. It
+    applies when building by time."""
     bits: Annotated[int, Field(ge=2, le=64)] = 64
     """The width of the counter, after which it wraps. Most formats know it."""
     disorder: KeyDifference | None = None
@@ -133,11 +134,13 @@ class Source(Section):
 
     _directory: Path = PrivateAttr()
     _by: str = PrivateAttr()
+    _started: float = PrivateAttr()
     _run_origin: datetime | None = PrivateAttr(None)
     _defaults: dict[str, Any] | None = PrivateAttr(None)  # a dict only within `set_defaults`
 
     def model_post_init(self, context: Any) -> None:
         self._directory, self._by = context["directory"], context["by"]
+        self._started = context.get("started") or time.time()
 
     @model_validator(mode="after")
     def _with_defaults_of_the_format(self) -> Self:
@@ -183,6 +186,11 @@ class Source(Section):
     def _origin_needs_time(self) -> Self:
         if self.origin and not self.by_time:
             raise ValueError("origin applies only when building by time")
+        if self.origin == START_OF_RUN and not self.live:
+            raise ValueError(
+                'origin = "start" is only for a live source; give the date and time at which the '
+                "file's counter was zero, which is the `origin` in the summary of its run"
+            )
         return self
 
     @field_serializer("offset", "disorder", "max_gap")
@@ -254,6 +262,13 @@ class Source(Section):
     @property
     def zero(self) -> datetime | None:
         """The instant that a raw time stamp of 0 stands for, if that is known."""
+        return self.origin_date
+
+    @property
+    def origin_date(self) -> datetime | None:
+        """The instant that `origin` stands for in this run, if it stands for one."""
+        if self.origin == START_OF_RUN:
+            return datetime.fromtimestamp(self._started, UNSTATED_ZONE)
         return self.origin if isinstance(self.origin, datetime) else None
 
     @property

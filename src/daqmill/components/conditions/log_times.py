@@ -15,6 +15,7 @@ from daqmill.components.conditions.summer_time import MICROSECOND, UNIX_ZERO, cl
 from daqmill.config.components import Condition
 from daqmill.data.kernel import I64, Bool
 from daqmill.rows import END
+from daqmill.sources.clocks import UNSTATED_ZONE
 from daqmill.spreadsheet.cells import Cells
 from daqmill.spreadsheet.columns import ColumnTypes
 from daqmill.units import exact_picoseconds, time_zone
@@ -97,6 +98,8 @@ class KeyColumn:
             return self._values
         assert self._origin
         utc, local = self._values.copy(), self._local
+        if local.any() and not self._timezone and self._origin.tzinfo is UNSTATED_ZONE:
+            raise ValueError('its dates have no zone, so set `timezone`, such as "Europe/Berlin"')
         utc[local] = summer_time.to_utc(
             utc[local], self._lines[local], self._origin, self._timezone
         )

@@ -65,7 +65,12 @@ class Sandbox:
     """A worker's connection to its trial parent, which runs stages for it."""
 
     def __init__(self, config: Config, pool: str, server: ForkServer | None) -> None:
-        self._setup = {"given": config.identity, "folder": str(config.directory), "pool": pool}
+        self._setup: dict[str, Any] = {
+            "given": config.identity,
+            "folder": str(config.directory),
+            "pool": pool,
+        }
+        self._setup |= {"started": config.started}
         self._server = server
         self._stream: Any = None  # to the trial parent
         self._used = 0.0
@@ -184,7 +189,7 @@ def _trial(
     parent_watch.exit_with_parent()
     faulthandler.enable(stack, all_threads=False)
     try:
-        config = validate(request["given"], Path(request["folder"]))
+        config = validate(request["given"], Path(request["folder"]), request["started"])
         run = compile_plan(config).start(request["pool"])
         guard = Guard(partial(_post, board, stack), deaths)
         records.write(result, run(request["stage"], request["batch"], guard))

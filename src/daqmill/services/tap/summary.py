@@ -14,6 +14,7 @@ from daqmill.data.batch import AFTER_END
 from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
+from daqmill.services.tap.origins import check_origins
 from daqmill.services.tap.outages import RunOutages, add_silences
 from daqmill.services.tap.status import reasons
 from daqmill.services.tap.warnings import warnings_of
@@ -54,6 +55,7 @@ class RunTotals:
     ) -> None:
         saved = saved or {"counts": {}, "reports": {}, "streaks": {}, "errors": {}}
         self._config, self._number, self._started = config, number, started
+        self._controlled = terms is not None
         self._limits = terms or Terms()
         self._terms = MessageToDict(self._limits)
         origin = utc_origin(config)
@@ -98,6 +100,8 @@ class RunTotals:
             self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
             if (pieces := report.pop("silent", None)) is not None:
                 add_silences(report, pieces)
+        if self._controlled:
+            check_origins(self._config, self._started, self._reports)
         self._stopped_at = slice_.end if slice_.last and self._is_cut_short(slice_) else None
         for name, (streak, detail) in list(self._streaks.items()):
             never_worked = not self.counts.component(name).events

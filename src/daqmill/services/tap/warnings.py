@@ -5,9 +5,11 @@ from typing import Any
 
 from daqmill.components.conditions import intervals
 from daqmill.config.schema import Config
+from daqmill.services.tap.origins import early_dates
 
 
 def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
+    yield from (each.text for each in early_dates(config, summary["started"], summary["sources"]))
     for name, source in summary["sources"].items():
         yield from (f"{name}: {note}" for note in source.get("notes", ()))
         if source["unclaimed"] and config.build.by == "number":
