@@ -27,6 +27,7 @@ def run_algorithms(directory: Path, kind: str, unfolder: dict[str, object]) -> N
         hits.tofile(directory / name)
     factories = {
         "calibrated": {"use": "linear"},
+        "ordered": {"use": "sort", "by": "channel"},
         "raw_clusters": {"use": "clusters"},
         "clusters": {"use": "clusters", "inputs": ["calibrated"]},
         "pixels": {"use": "pixel_clusters", "window": "100 ns"},

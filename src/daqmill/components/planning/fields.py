@@ -24,7 +24,9 @@ def check_fields(graph: Graph) -> None:
                 named += [(axis, wanted, field) for field in path[:1] or [""]]
         elif isinstance(node, ComponentNode):
             for key in node.code.declared.fields:
-                named.append((key, next(iter(node.inputs.values())), node.code.values[key]))
+                value, first = node.code.values[key], next(iter(node.inputs.values()))
+                fields = value if isinstance(value, list | tuple) else [value]
+                named += [(key, first, field) for field in fields]
         for key, wanted, field in named:
             known = _fields(graph, wanted)
             if known and field is not None and field not in known:
