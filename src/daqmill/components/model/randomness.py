@@ -1,10 +1,8 @@
 """Random numbers that depend only on the event, the component and the order of the draws."""
 
-from functools import cache
 from typing import Any
 
 import awkward as ak
-import numba
 import numpy as np
 import xxhash
 
@@ -12,13 +10,13 @@ from daqmill.data import arrays
 from daqmill.data.kernel import U64
 
 # These are the constants of the generator SplitMix64.
-_STEP = np.uint64(0x9E3779B97F4A7C15)
+SEED_STEP = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 def mix_bits(bits: Any) -> U64:
     """One step of SplitMix64, for one number or for an array of them."""
-    bits = bits + _STEP
+    bits = bits + SEED_STEP
     bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
     bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
     result: U64 = bits ^ (bits >> np.uint64(31))
@@ -42,13 +40,13 @@ class Random:
     def _unit(self, like: ak.Array | None) -> Any:
         """Uniform numbers from 0 up to 1, from the 53 bits that a float holds."""
         bits = mix_bits(self.seeds)
-        self.seeds = self.seeds + _STEP
+        self.seeds = self.seeds + SEED_STEP
         if like is None:
             return (bits >> np.uint64(11)) * 2.0**-53
         offsets = arrays.lists(like.layout)[0]
         offsets, counts = offsets - offsets[0], np.diff(offsets)
         places = (np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)).astype(np.uint64)
-        bits = mix_bits(np.repeat(bits, counts) + places * _STEP)
+        bits = mix_bits(np.repeat(bits, counts) + places * SEED_STEP)
         return ak.Array(arrays.listed(offsets, (bits >> np.uint64(11)) * 2.0**-53))
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, *, like: ak.Array | None = None) -> Any:
@@ -57,24 +55,3 @@ class Random:
     def normal(self, mean: Any = 0.0, sigma: Any = 1.0, *, like: ak.Array | None = None) -> Any:
         radius = np.sqrt(-2 * np.log1p(-self._unit(like)))
         return mean + sigma * radius * np.cos(2 * np.pi * self._unit(like))
-
-
-@cache
-def event_random() -> Any:
-    """The class of `random` for one event, in Python and in Numba. It draws what Random does."""
-    mix = numba.njit(mix_bits)
-
-    class EventRandom:
-        def __init__(self) -> None:
-            self.seed = np.uint64(0)
-
-        def uniform(self, low: float = 0.0, high: float = 1.0) -> Any:
-            bits = mix(self.seed)
-            self.seed += _STEP
-            return low + (high - low) * ((bits >> np.uint64(11)) * 2.0**-53)
-
-        def normal(self, mean: float = 0.0, sigma: float = 1.0) -> Any:
-            radius = np.sqrt(-2 * np.log1p(-self.uniform(0.0, 1.0)))
-            return mean + sigma * radius * np.cos(2 * np.pi * self.uniform(0.0, 1.0))
-
-    return numba.experimental.jitclass([("seed", numba.uint64)])(EventRandom)

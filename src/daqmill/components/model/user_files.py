@@ -2,6 +2,7 @@
 
 import sys
 from importlib import invalidate_caches
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -19,20 +20,42 @@ def run_file(path: Path) -> ModuleType:
             sys.modules.pop(name, None)
         loaded.clear()
         invalidate_caches()
-    name = f"daqmill_user_{xxhash.xxh3_64_hexdigest(bytes(path))}"
-    if name not in loaded:
+    # Two directories may hold files of the same name, so each file also has a name of its own.
+    unique_name = f"daqmill_user_{xxhash.xxh3_64_hexdigest(bytes(path))}"
+    if unique_name not in loaded:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         source = path.read_bytes()
-        module = sys.modules[name] = ModuleType(name)
+        # Numba's cache records the module's name, and imports it wherever the code is used again.
+        name = path.stem if _is_free(path.stem) else unique_name
+        imported = sys.modules.get(name) if name in imported_from(path.parent) else None
+        module = sys.modules[name] = sys.modules[unique_name] = ModuleType(name)
         module.__file__ = str(path)
         try:
             exec(compile(source, path, "exec"), vars(module))
-            loaded[name] = path, source
+            loaded[unique_name] = path, source
+        except BaseException:
+            del sys.modules[name]
+            raise
         finally:
+            if imported:  # Whoever has imported the file as usual keeps that module.
+                sys.modules[name] = imported
             for other, file in imported_from(path.parent).items():
                 loaded.setdefault(other, (file, _text(file)))
-    return sys.modules[name]
+    return sys.modules[unique_name]
+
+
+def _is_free(name: str) -> bool:
+    """Whether a user's file can be the module of this name, without hiding a library."""
+    if "." in name:
+        return False
+    if name in sys.modules:
+        file = getattr(sys.modules[name], "__file__", None)
+    elif spec := find_spec(name):
+        file = spec.origin
+    else:
+        return True
+    return file is not None and Path(file).parent in _loaded
 
 
 def imported_from(directory: Path) -> dict[str, Path]:

@@ -1,6 +1,9 @@
-"""The loop over the events of a batch for `compiled=True`, which Numba compiles."""
+"""The loop over the events of a batch for `compiled=True`, which Numba compiles and caches."""
 
+import ast
 import inspect
+import logging
+import threading
 from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
@@ -8,105 +11,173 @@ from typing import Any
 import numba
 import numpy as np
 
+from daqmill.components.execution.per_event.event_random import EventRandom
 from daqmill.components.execution.per_event.results import ResultType
-from daqmill.components.model.randomness import Random, event_random
+from daqmill.components.execution.per_event.snapshot import Snapshot
+from daqmill.components.model.randomness import Random
 from daqmill.data.arrays import Layout
-from daqmill.errors import RunError
+from daqmill.errors import RunError, one_line
+
+log = logging.getLogger(__name__)
 
 # Lists are written into columns of a guessed length. When those are full the loop returns, to be
 # called again with longer ones: growing them inside it would slow every event.
 _LOOP = """
 def loop(first, count, offsets, {columns}, {arguments}):
+    {before}
     for event in range(first, count):
         {seed}
         {body}
     return count
 """
-_NO_FIT = "a value does not fit the integer type that is declared for it"
-_ONE = """at = event
+_BODY_FOR_ONE_ITEM = """at = event
         item = function({values})
-        {store}
-        if not ({fits}):
-            raise OverflowError(_NO_FIT)"""
-_LIST = """at = offsets[event]
+        {store}"""
+_BODY_FOR_A_LIST = """at = offsets[event]
         for item in function({values}):
             if at == len(column0):
                 return event
             {store}
-            if not ({fits}):
-                raise OverflowError(_NO_FIT)
             at += 1
         offsets[event + 1] = at"""
 
+# The first guess at the length of a list. A wrong guess costs only a copy of the columns.
+_FIRST_ITEMS_PER_EVENT = 4
+# A batch with more events than this gives a better guess, to which a quarter is added for safety.
+_EVENTS_FOR_A_GUESS, _GUESS_MARGIN = 100, 1.25
+
+
+class _FloatForInteger(Exception):
+    """The function gave a float for a field that is declared an integer. It holds that index."""
+
+
+def _check_integer(stored: Any, given: Any, field: int) -> None:
+    """In compiled code, raise an error unless a value was stored as it was given."""
+
+
+@numba.extending.overload(_check_integer, strict=False)  # type: ignore[untyped-decorator]
+def _compiled_check_integer(stored: Any, given: Any, field: Any) -> Any:
+    is_float = isinstance(given, numba.types.Float)
+
+    def check(stored: Any, given: Any, field: int) -> None:
+        if is_float:
+            raise _FloatForInteger(field)
+        if stored != given:
+            raise OverflowError("a value does not fit the integer type that is declared for it")
+
+    return check
+
 
 class CompiledLoop:
-    """Compiles a function into a loop over events that stores its results in columns."""
+    """Compiles a function into a loop over events that stores its results in columns.
+
+    The loop is compiled once for each set of argument types. It may run on several threads at once.
+    """
 
     def __init__(self, function: Any, result: ResultType) -> None:
         function = getattr(function, "py_func", function)
-        self._signature = inspect.signature(function).parameters
+        self._parameters = inspect.signature(function).parameters
         # Numba passes arguments by position.
-        positional = function.__code__.replace(
-            co_argcount=len(self._signature), co_kwonlyargcount=0
-        )
-        twin = FunctionType(positional, function.__globals__, closure=function.__closure__)
-        self._function = numba.njit(twin, boundscheck=True, forceinline=True)
-        self._result, self._items_an_event = result, 4
-        self._loop: Any = None
+        code = function.__code__.replace(co_argcount=len(self._parameters), co_kwonlyargcount=0)
+        self._function = FunctionType(code, function.__globals__, closure=function.__closure__)
+        self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
+        self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
+        self._compiling = threading.Lock()
 
-    def _generate(self, inputs: Mapping[str, Any]) -> Any:
-        result, values, seed = self._result, [], ""
-        for place, name in enumerate(self._signature):
+    def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
+        given = {name: p.default for name, p in self._parameters.items()} | {**inputs, **shared}
+        arguments = [_for_numba(given[name]) for name in self._parameters]
+        result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
+        room = count * self._items_per_event if result.is_list else count
+        columns = [np.empty(room, dtype) for dtype in result.dtypes]
+        loop = self._loop_for(inputs, [0, 0, offsets, *columns, *arguments])
+        try:
+            while (done := loop(done, count, offsets, *columns, *arguments)) < count:
+                columns = [np.concatenate([column, np.empty_like(column)]) for column in columns]
+        except _FloatForInteger as error:
+            result.refuse_fractions(at == error.args[0] for at in range(len(columns)))
+        items = offsets[-1] if result.is_list else count
+        if count > _EVENTS_FOR_A_GUESS:
+            self._items_per_event = int(_GUESS_MARGIN * items / count) + 1
+        return result.assemble([column[:items] for column in columns], offsets)
+
+    def _loop_for(self, inputs: Mapping[str, Any], arguments: list[Any]) -> Any:
+        """The machine code for these arguments of the loop. Raises RunError."""
+        try:
+            types = tuple(map(numba.typeof, arguments))
+        except ValueError as error:
+            raise RunError(f"Numba cannot take one of its arguments: {error}") from None
+        try:
+            with self._compiling:
+                if types not in self._loops:
+                    self._loops[types] = self._compile(self._source(inputs), arguments, types)
+        except numba.core.errors.NumbaError as error:
+            # The end of the message is about daqmill's loop, and would only confuse.
+            why = str(error).partition("\nDuring: Pass")[0]
+            raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
+        return self._loops[types]
+
+    def _compile(self, source: str, arguments: list[Any], types: tuple[Any, ...]) -> Any:
+        """Compile the loop, or load it from the cache that Numba keeps for the user's file.
+
+        Each entry of the cache has a name of its own and one signature. So processes that write it
+        at the same time write the same, and Numba replaces each file in one step.
+        """
+        code, snapshot = self._function.__code__, Snapshot(self._function, arguments, source)
+        tree = ast.parse(source)
+        # The loop is said to lie at the function's first line, which is where its errors belong.
+        for node in ast.walk(tree):
+            vars(node).update(lineno=code.co_firstlineno, end_lineno=code.co_firstlineno)
+            vars(node).update(col_offset=0, end_col_offset=0)
+        scope: dict[str, Any] = {
+            "__name__": __name__,
+            "function": numba.njit(snapshot.function, boundscheck=True, forceinline=True),
+            "check_integer": _check_integer,
+            "EventRandom": EventRandom,
+            "np": np,
+        }
+        exec(compile(tree, code.co_filename, "exec"), scope)
+        scope["loop"].__qualname__ = f"{code.co_name}.{snapshot.digest}.loop"
+        why_not = f"it uses {snapshot.unknown[0]}" if snapshot.unknown else None
+        if not why_not:
+            try:
+                return numba.njit(scope["loop"], nogil=True, cache=True).compile(types)
+            except numba.core.errors.NumbaError:
+                raise
+            except Exception as error:  # A full disk or a damaged cache must not cost events.
+                why_not = one_line(error)
+        log.info("the machine code of %s is not cached: %s", code.co_name, why_not)
+        return numba.njit(scope["loop"], nogil=True).compile(types)
+
+    def _source(self, inputs: Mapping[str, Any]) -> str:
+        """The loop's Python code. Its arguments `a0`, `a1` and so on are those of the function."""
+        result, values, before, seed = self._result, [], "", ""
+        for place, name in enumerate(self._parameters):
             if isinstance(inputs.get(name), Random):
-                values.append(f"a{place}[0]")
-                seed += f"a{place}[0].seed = a{place}[1][event]; "
+                values.append(f"random{place}")
+                before += f"seed{place} = np.zeros(1, np.uint64); "
+                before += f"random{place} = EventRandom(seed{place}); "
+                seed += f"seed{place}[0] = a{place}[event]; "
             else:
                 values.append(f"a{place}[event]" if name in inputs else f"a{place}")
         columns = [f"column{place}" for place in range(len(result.dtypes))]
-        store = (
-            f"{', '.join(f'{column}[at]' for column in columns)}{',' * bool(result.fields)} = item"
-        )
-        items = [f"item[{place}]" for place in range(len(columns))] if result.fields else ["item"]
-        stored = zip(columns, items, result.dtypes, strict=True)
-        fits = " and ".join(f"{c}[at] == {item}" for c, item, of in stored if of.kind in "iu")
-        body = _LIST if result.is_list else _ONE
-        source = _LOOP.format(
+        store = ", ".join(f"{column}[at]" for column in columns) + "," * bool(result.fields)
+        store += " = item"
+        for place, dtype in enumerate(result.dtypes):
+            if dtype.kind in "iu":
+                item = f"item[{place}]" if result.fields else "item"
+                store += f"; check_integer(column{place}[at], {item}, {place})"
+        body = _BODY_FOR_A_LIST if result.is_list else _BODY_FOR_ONE_ITEM
+        return _LOOP.format(
             columns=", ".join(columns),
             arguments=", ".join(f"a{place}" for place in range(len(values))),
+            before=before,
             seed=seed,
-            body=body.format(values=", ".join(values), store=store, fits=fits or True),
-        )
-        scope = {"function": self._function, "_NO_FIT": _NO_FIT}
-        exec(source, scope)
-        return numba.njit(scope["loop"], nogil=True)
-
-    def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
-        self._loop = self._loop or self._generate(inputs)
-        given = {name: p.default for name, p in self._signature.items()} | {**inputs, **shared}
-        arguments = [_for_numba(given[name]) for name in self._signature]
-        result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
-        room = count * self._items_an_event if result.is_list else count
-        columns = [np.empty(room, dtype) for dtype in result.dtypes]
-        try:
-            while (done := self._loop(done, count, offsets, *columns, *arguments)) < count:
-                columns = [np.concatenate([c, np.empty_like(c)]) for c in columns]
-        except numba.core.errors.NumbaError as error:
-            why = str(error).partition("\nDuring: Pass")[0]  # the rest is about the loop around it
-            raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
-        finally:  # a fraction does not fit either, and is the better reason
-            for signature in self._function.nopython_signatures:
-                item = signature.return_type
-                item = item.iterator_type.yield_type if result.is_list else item
-                types = item.types if result.fields else [item]
-                result.refuse_fractions(isinstance(of, numba.types.Float) for of in types)
-        if result.is_list and count > 100:
-            self._items_an_event = int(1.25 * offsets[-1] / count) + 1
-        return result.assemble(
-            [c[: offsets[-1] if result.is_list else count] for c in columns], offsets
+            body=body.format(values=", ".join(values), store=store),
         )
 
 
 def _for_numba(value: Any) -> Any:
     if isinstance(value, Random):
-        return event_random()(), value.seeds
+        return value.seeds
     return np.array(value) if isinstance(value, list) else value

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import awkward as ak
+import numpy as np
 
-from daqmill.components.model.randomness import Random, event_random
+from daqmill.components.execution.per_event.event_random import EventRandom
+from daqmill.components.model.randomness import Random
 from daqmill.data import arrays
 
 
@@ -91,8 +93,8 @@ class ArrayView(_View, ak.Array):  # type: ignore[misc]
 def events(rows: Any) -> Iterator[Any]:
     """What an input gives for one event after another."""
     if isinstance(rows, Random):
-        random = event_random()()
-        for random.seed in rows.seeds:
+        random = EventRandom(np.zeros(1, np.uint64))
+        for random.seed[0] in rows.seeds:
             yield random
     elif _holds_plain_records(rows):
         yield from _views(rows.layout)
