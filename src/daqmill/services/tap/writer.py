@@ -6,6 +6,7 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
+from daqmill.engine.cores import usable_cores
 from daqmill.engine.service import TAP, Outbox, ignore
 from daqmill.rows import START
 from daqmill.services.context import ServiceContext
@@ -13,8 +14,6 @@ from daqmill.services.host import RunHandler
 from daqmill.services.tap.writer_files import WriterFiles
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
-
-_CORES = 1
 
 
 @dataclass
@@ -42,9 +41,9 @@ class TapWriter(RunHandler):
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
         self._outbox, self._process = outbox, context.replica
         self._files = WriterFiles(context, outbox.run)
-        self._encoding_lanes = cycle(f"encode {number}" for number in range(_CORES))
+        self._encoding_queues = cycle(f"encode {number}" for number in range(usable_cores()))
         # Enough to keep every core encoding, while it bounds the memory that encoded slices take.
-        self._most_bytes_ahead = _CORES * context.config.slice_size
+        self._most_bytes_ahead = usable_cores() * context.config.slice_size
         self._slices: dict[int, _HeldSlice] = {}  # by start
         self._committed, self._over = START, False
         self._begin_epoch(0)
@@ -104,7 +103,7 @@ class TapWriter(RunHandler):
             offer = pb.Offer(slice=held.slice_, epoch=self._written.epoch)
             self._outbox.send(TAP, _without_events(held.contents), offer=offer)
 
-    def _work(self, lane: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+    def _work(self, queue: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
         written = self._written
 
         def done(result: Any) -> None:
@@ -112,7 +111,7 @@ class TapWriter(RunHandler):
                 then(result)
                 self._go_on()
 
-        self._outbox.work(lane, call, done)
+        self._outbox.work(queue, call, done)
 
     def _on_open(self, _: None) -> None:
         self._open = True
@@ -136,7 +135,7 @@ class TapWriter(RunHandler):
 
         held.encoding = True
         encode = partial(self._files.encode, held.contents.batch, held.events_before or {})
-        self._work(next(self._encoding_lanes), encode, done)
+        self._work(next(self._encoding_queues), encode, done)
 
     def _write(self, due: list[_HeldSlice]) -> None:
         """Start the next step on the files, if there is one."""
