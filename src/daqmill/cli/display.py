@@ -5,10 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from daqmill.monitor import report
@@ -50,12 +48,7 @@ def show_summary(summary: dict[str, Any], directory: Path) -> None:
     # However narrow the terminal is, no name or path is cut short.
     console = Console(highlight=False, markup=False, width=1000, soft_wrap=True)
     for head, rows in count_tables(summary):
-        table = Table(head[0], box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-        for column in head[1:]:
-            table.add_column(column, justify="right")
-        for row in rows:
-            table.add_row(*row)
-        console.print(table, "")
+        console.out(_table_text(head, rows), end="\n\n")
     for warning in summary["warnings"]:
         label = "degraded" if warning in summary["reasons"] else "warning"
         console.print(f"{label}: {warning}", style="yellow")
@@ -63,6 +56,16 @@ def show_summary(summary: dict[str, Any], directory: Path) -> None:
     console.print(f"run {summary['run']} is", status.append(":"), _headline(summary))
     console.print(str(directory))
     console.print(f"report: {directory / report.NAME}")
+
+
+def _table_text(head: list[str], rows: list[list[str]]) -> str:
+    """Names to the left and figures to the right. Rich would take seconds for a thousand rows."""
+    first, *others = (max(map(len, column)) for column in zip(head, *rows, strict=True))
+    lines = [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, others)])
+        for name, *cells in (head, *rows)
+    ]
+    return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
 
 
 def _headline(summary: dict[str, Any]) -> str:

@@ -1,9 +1,12 @@
 """The journal: the log of a run's commits. Only what it records counts as written."""
 
+import io
 import json
-from contextlib import closing
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -30,20 +33,31 @@ def _line(payload: bytes, version: int = VERSION) -> bytes:
 def _last(path: Path) -> tuple[Any, bytes, int]:
     """The last whole record, its line, and the offset at which that line ends."""
     try:
-        content = path.read_bytes()
+        file = path.open("rb")
     except FileNotFoundError:
-        content = b""
-    end = len(content)
-    for line in reversed(content.splitlines(keepends=True)):
-        try:
-            entry = json.loads(line)
-            refuse_newer(path, entry["version"], VERSION)
-            if line == _line(line.partition(b'"record":')[2][:-2], entry["version"]):
-                return entry["record"], line, end
-        except (ValueError, KeyError, TypeError):
-            pass
-        end -= len(line)
+        return None, b"", 0
+    with file:
+        for line, end in _lines_from_the_end(file):
+            with suppress(ValueError, KeyError, TypeError):
+                entry = json.loads(line)
+                refuse_newer(path, entry["version"], VERSION)
+                if line == _line(line.partition(b'"record":')[2][:-2], entry["version"]):
+                    return entry["record"], line, end
     return None, b"", 0
+
+
+def _lines_from_the_end(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+    """Each line, with the offset at which it ends. Only as much is read as is asked for."""
+    end, size = file.seek(0, os.SEEK_END), io.DEFAULT_BUFFER_SIZE
+    while end:
+        start = file.seek(max(end - size, 0))
+        tail = file.read(end - start)
+        line = tail[tail.rfind(b"\n", 0, -1) + 1 :]
+        if start and len(line) == len(tail):
+            size *= 8
+        else:
+            yield line, end
+            end -= len(line) or end  # the file may have been cut back meanwhile
 
 
 def last_record(directory: Path) -> dict[str, Any] | None:

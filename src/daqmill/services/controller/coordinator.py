@@ -215,7 +215,7 @@ class RunCoordinator:
         if ticked:
             self._check_absence_and_jam(absent)
         if not self._recording:
-            self._decide()
+            self._decide(ticked)
         if not absent and self._committed is not None:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
@@ -239,7 +239,7 @@ class RunCoordinator:
         elif now > self._moved_at + _JAM_SECONDS:
             raise RunError(jam)
 
-    def _decide(self) -> None:
+    def _decide(self, ticked: bool) -> None:
         """Take the next decision. Each is written to the ledger before any service hears of it."""
         state, now = self._state, self._outbox.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
@@ -250,7 +250,7 @@ class RunCoordinator:
         elif self._pause_wanted != state.pauses % 2:
             self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
         elif not state.HasField("anchor"):
-            if anchor := self._sources.anchor(now):
+            if (ticked or self._sources.all_begun) and (anchor := self._sources.anchor(now)):
                 news = pb.State(anchor=anchor)
                 self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
         elif self._committed is None:

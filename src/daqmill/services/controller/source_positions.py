@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+
+import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.rows import END, START
@@ -18,6 +19,7 @@ _FAR_APART_TRIGGERS = 2**20
 class _Position:
     """How far one SEB has come."""
 
+    index: int
     heard: int = START  # its marks have arrived up to here
     latest: Announce = field(default_factory=lambda: Announce(key=START, marks_from=START))
     at: float = 0.0  # when that came
@@ -28,7 +30,14 @@ class SourcePositions:
 
     def __init__(self, config: Config, reach: int) -> None:
         self._config, self._stride = config, config.build.grid + 2 * reach
-        self._all = {name: _Position() for name in config.sources}
+        self._all = {name: _Position(index) for index, name in enumerate(config.sources)}
+        # The same keys as in `_all`: a loop over a thousand sources is too slow for a message.
+        self._keys, self._heard = np.full((2, len(self._all)), START)
+        self._not_begun, self._not_stopped = set(self._all), set(self._all)
+        self._ranks = {
+            name: (source.role != "optional", source.wrap_keys)
+            for name, source in config.sources.items()
+        }
         self._first_seen: float | None = None
         self._lead = START
         self.frontier = START  # every row below this key is known
@@ -42,13 +51,20 @@ class SourcePositions:
             self._first_seen = now
         if announce.HasField("top"):
             self._lead = max(self._lead, min(announce.key, announce.top + 1))
-        self.held = min([each.latest.key for each in self._all.values()])
+        if announce.HasField("first") or announce.keyless:
+            self._not_begun.discard(name)
+        if announce.HasField("stop_at"):
+            self._not_stopped.discard(name)
+        else:
+            self._not_stopped.add(name)  # a restarted SEB has to answer again
+        self._keys[source.index] = announce.key
+        self.held = int(self._keys.min())
         if self.misses(name):
             return []
         marks = zip(announce.mark_keys, announce.mark_bytes, strict=True)
         new = [mark for mark in marks if mark[0] >= source.heard]
-        source.heard = max(source.heard, announce.key)
-        self.frontier = min([each.heard for each in self._all.values()])
+        source.heard = self._heard[source.index] = max(source.heard, announce.key)
+        self.frontier = int(self._heard.min())
         return new
 
     def misses(self, name: str) -> bool:
@@ -78,26 +94,26 @@ class SourcePositions:
 
     @property
     def stop_at(self) -> int | None:
-        latest = [source.latest for source in self._all.values()]
-        if all(announce.HasField("stop_at") for announce in latest):
-            return max(announce.stop_at for announce in latest)
-        return None
+        """The key before which the run must not end, once every SEB has answered the stop."""
+        if self._not_stopped:
+            return None
+        return max(source.latest.stop_at for source in self._all.values())
+
+    @property
+    def all_begun(self) -> bool:
+        """Whether every source has given its first key, or has said that it has none."""
+        return not self._not_begun
 
     def anchor(self, now: float) -> Anchor | None:
         """The first key of the widest counter, once no source is worth waiting for."""
-
-        def rank(name: str) -> tuple[Any, ...]:
-            settings = self._config.sources[name]
-            return settings.role != "optional", settings.wrap_keys
-
         begun = [name for name, source in self._all.items() if source.latest.HasField("first")]
-        best = max(begun or self._all, key=lambda name: (*rank(name), self._all[name].latest.first))
+        best = max(begun or self._all, key=lambda n: (self._ranks[n], self._all[n].latest.first))
         hurry = any(source.latest.full for source in self._all.values())
         waited = 0.0 if self._first_seen is None else now - self._first_seen
         for name, source in self._all.items():
             settings, latest = self._config.sources[name], source.latest
             # One that would not be the anchor is placed by the others once they are under way.
-            needless = hurry or (begun and rank(name) <= rank(best))
+            needless = hurry or (begun and self._ranks[name] <= self._ranks[best])
             overdue = min(waited, latest.quiet) > settings.timeout / SECOND
             silent = overdue or (needless and latest.quiet) or latest.HasField("stop_at")
             if not (latest.HasField("first") or latest.keyless or (settings.live and silent)):

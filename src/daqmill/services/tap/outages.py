@@ -113,7 +113,8 @@ class RunOutages:
             wrap, last = counter.wrap_keys, source["last"]
             # It may end after a source that is optional, or whose own wraps are no surer.
             later = (other for other in heard[:1] if 2 * (sources[other]["last"] - last) > wrap)
-            wider = (n for n in expected if self._counters[n].wrap_keys > wrap)
+            others = expected if wrap < self._config.widest_wrap_keys else ()
+            wider = (n for n in others if self._counters[n].wrap_keys > wrap)
             earlier = (n for n in islice(wider, 1) if 2 * (last - sources[n]["last"]) > wrap)
             if (other := next(chain(later, earlier), None)) is None:
                 continue
