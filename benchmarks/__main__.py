@@ -1,4 +1,4 @@
-"""The comparison of daqmill with DABC, JANA2 and a plain copy of the input, for `make bench`."""
+"""The comparison of daqmill with DABC, JANA2, ROOT, `dd` and a plain copy, for `make bench`."""
 
 import argparse
 import statistics
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import peers, plot, runs
 from benchmarks.inputs import Crates, write_hits
+from daqmill.config.schema import MAX_SOURCES
 from daqmill.launch.broker import LocalBroker
 
 # The bytes of a fragment, and the number of events. Each input is then 1.5 to 4.8 GB, which is
@@ -15,6 +16,7 @@ from daqmill.launch.broker import LocalBroker
 PAYLOADS = {"64 B": (64, 8_000_000), "1 kB": (1024, 1_000_000), "50 kB": (50_000, 24_000)}
 # The number of events for each mean number of hits in an event, chosen for the same reason.
 EVENTS_BY_HITS = {8: 12_000_000, 200: 800_000}
+WRITTEN_EVENTS = 3_000_000
 
 
 class Comparison:
@@ -73,7 +75,31 @@ class Comparison:
                 ((r(), r) for r in peers.jana2_rates(path, totals)), key=lambda p: p[0]
             )
             peer = statistics.median([first, *(best() for _ in range(self.options.repeats - 1))])
-        self.row(f"{hits} hits an event", partial(runs.cluster_rate, path, totals), peer, copy)
+        for way in runs.CLUSTERING:
+            rate = partial(runs.cluster_rate, path, totals, way=way)
+            self.row(f"{hits} hits an event, {way}", rate, peer, copy)
+
+    def writing(self, directory):
+        path = directory / "hits.bin"
+        totals = write_hits(path, WRITTEN_EVENTS * self.options.scale, 8)
+        copy = self.median(partial(runs.copy_rate, [path], totals["events"]))
+        peer = peers.ROOT and self.median(partial(peers.root_rate, path, totals))
+        for format, name in ("root", "ROOT"), ("parquet", "Parquet"):
+            rate = partial(runs.writing_rate, path, totals, format)
+            self.row(f"8 hits an event, to {name}", rate, peer if format == "root" else None, copy)
+
+    def disk(self, directory):
+        payload, events = PAYLOADS["50 kB"]
+        crates = Crates(directory, int(events * self.options.scale), payload).write()
+        copy = self.median(partial(runs.copy_rate, crates.files, crates.events))
+        with tempfile.TemporaryDirectory(dir=self.options.disk) as name:
+            disk = Path(name).absolute()
+            peer = self.median(partial(runs.direct_write_rate, crates, disk))
+            self.row("4 x 50 kB, to a disk", partial(runs.disk_rate, crates, disk), peer, copy)
+
+    def most_sources(self, directory):
+        seconds, memory = runs.seconds_and_memory(Crates(directory, 2000, 64, MAX_SOURCES).write())
+        print(f"\n{MAX_SOURCES:,} sources of 2,000 rows: {seconds:.1f} s, {memory / 1e6:,.0f} MB")
 
 
 def served(crates, rate):
@@ -85,19 +111,26 @@ def served(crates, rate):
 def main():
     workloads = {size.replace(" ", ""): (Comparison.building, size) for size in PAYLOADS}
     workloads |= {f"{hits}hits": (Comparison.clustering, hits) for hits in EVENTS_BY_HITS}
+    workloads |= {
+        "writing": (Comparison.writing,),
+        "disk": (Comparison.disk,),
+        "sources": (Comparison.most_sources,),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--files-only", action="store_true", help="leave out TCP and the broker")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' size")
     parser.add_argument("--directory", default="/dev/shm", help="needs 12 GB of free space")
+    parser.add_argument("--disk", default=".", help="a directory on a real disk")
     parser.add_argument("--plot", metavar="FILE", help="draw the ratios to the peers")
     options = parser.parse_args()
     with LocalBroker() as broker:
         report = Comparison(options, broker.url)
         for name in options.only:
             with tempfile.TemporaryDirectory(dir=options.directory) as directory:
-                workloads[name][0](report, Path(directory), workloads[name][1])
+                measure, *arguments = workloads[name]
+                measure(report, Path(directory), *arguments)
     if options.plot and report.ratios:
         plot.draw(report.ratios, options.plot)
 

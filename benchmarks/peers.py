@@ -11,6 +11,7 @@ import psutil
 from daqmill.launch.broker import free_ports
 
 DABC, JANA2 = shutil.which("dabc_exe"), shutil.which("timeslices")
+ROOT = shutil.which("fill_tree")
 # These are the fastest settings that were found for one and for two threads.
 _JANA2_SETTINGS = (
     ["nthreads=1", "jana:max_inflight_events=8"],
@@ -101,3 +102,13 @@ def jana2_rates(path, totals):
         return found["events_per_s"]
 
     return [lambda settings=settings: rate(settings) for settings in _JANA2_SETTINGS]
+
+
+def root_rate(path, totals):
+    """The rate of a C++ program that splits the same hits, and writes them with `TTree::Fill`."""
+    target = path.with_name("filled.root")
+    result = subprocess.run([ROOT, path, target], capture_output=True, check=True)
+    found = json.loads(result.stdout.splitlines()[-1])
+    assert (found["events"], found["energy"]) == (totals["events"], totals["energy"])
+    target.unlink()
+    return found["events_per_s"]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,17 @@ import daqmill
 from benchmarks import peers
 from benchmarks.inputs import warm_memory
 from tools.harness.stack import Stack, write_config
+
+USER_FACTORIES = Path(__file__).with_name("user_factories.py")
+# The ways to cluster hits: with a user's own compiled loop, and with the built-in.
+CLUSTERING = {
+    "own loop": {"clusters": {"use": f"{USER_FACTORIES}:clusters"}},
+    "own loop after `sort`": {
+        "ordered": {"use": "sort", "by": "channel"},
+        "clusters": {"use": f"{USER_FACTORIES}:clusters_of_sorted"},
+    },
+    "built-in": {"clusters": {"use": "clusters"}},
+}
 
 
 def building(crates, urls=None, every=1, transport="auto", taps=1):
@@ -28,21 +40,21 @@ def building(crates, urls=None, every=1, transport="auto", taps=1):
     return write_config(crates.directory, tables)
 
 
-def clustering(path):
+def splitting(path, **tables):
     fields = {"time": "<u8", "channel": "<u4", "energy": "<u4"}
     source = {"format": "records", "url": path.name, "fields": fields, "tick": "1 ns"}
+    tables["unfolders"] = {"events": {"use": "gap", "gap": "100 ns"}}
     return write_config(
-        path.parent,
-        {
-            "build": {"by": "time"},
-            "sources": {"detector": source},
-            "unfolders": {"events": {"use": "gap", "gap": "100 ns"}},
-            "factories": {"clusters": {"use": "clusters"}},
-            "folders": {"totals": {"use": "sum", "inputs": ["clusters"]}},
-            "outputs": {
-                "sums": {"format": "parquet", "level": "timeslice", "collections": ["totals"]}
-            },
-        },
+        path.parent, {"build": {"by": "time"}, "sources": {"detector": source}} | tables
+    )
+
+
+def clustering(path, way="built-in"):
+    return splitting(
+        path,
+        factories=CLUSTERING[way],
+        folders={"totals": {"use": "sum", "inputs": ["clusters"]}},
+        outputs={"sums": {"format": "parquet", "level": "timeslice", "collections": ["totals"]}},
     )
 
 
@@ -82,14 +94,63 @@ def live_rate(crates, broker, urls):
     return rate
 
 
-def cluster_rate(path, totals, broker):
+def cluster_rate(path, totals, broker, way="built-in"):
     def verify(directory):
         sums = daqmill.open(directory).arrays().totals
         found = [int(np.sum(sums[name])) for name in ("events", "clusters", "clusters_energy")]
         assert found == list(totals.values())
 
     with warm_memory(path.parent, 2**30):
-        return run(clustering(path), broker, verify)
+        return run(clustering(path, way), broker, verify)
+
+
+def writing_rate(path, totals, format, broker):
+    """The rate at which hits are split into events, which are all written with their hits."""
+
+    def verify(directory):
+        events = energy = 0
+        for table in daqmill.open(directory).tables(columns=["hits"]):
+            hits = table["hits"].combine_chunks().flatten()
+            events, energy = events + len(table), energy + hits.field("energy").to_numpy().sum()
+        assert (events, energy) == (totals["events"], totals["energy"])
+
+    with warm_memory(path.parent, 2**30):
+        return run(splitting(path, outputs={"events": {"format": format}}), broker, verify)
+
+
+def disk_rate(crates, disk, broker):
+    """The rate of building if the output goes to the directory `disk`."""
+    (crates.directory / "out").symlink_to(disk, target_is_directory=True)
+    with crates.warm_memory(), started(building(crates), broker) as stack:
+        if stack.process.wait():
+            sys.exit(stack.log)
+    summary = json.loads((stack.folder / "summary.json").read_text())
+    crates.verify(sorted(stack.folder.glob("*.lmd")))
+    (crates.directory / "out").unlink()
+    shutil.rmtree(disk)
+    disk.mkdir()
+    return summary["events"] / summary["seconds"]
+
+
+def direct_write_rate(crates, disk):
+    """The events a second at which `dd oflag=direct` writes as many bytes to `disk`."""
+    target, blocks = disk / "dd", crates.events * crates.event_bytes // 2**24
+    options = [f"of={target}", "bs=16M", f"count={blocks}", "oflag=direct", "conv=fsync"]
+    began = time.perf_counter()
+    subprocess.run(["dd", "if=/dev/zero", *options], check=True, capture_output=True)
+    seconds = time.perf_counter() - began
+    target.unlink()
+    return blocks * 2**24 / crates.event_bytes / seconds
+
+
+def seconds_and_memory(crates):
+    """The seconds from command to exit, and the peak memory in bytes, of a run in one process."""
+    began = time.perf_counter()
+    with started(building(crates), None) as stack:
+        memory = stack.peak_memory()
+    seconds = time.perf_counter() - began
+    crates.verify(sorted(stack.folder.glob("*.lmd")))
+    return seconds, memory
 
 
 def copy_rate(files, events):
