@@ -1,1 +1,1 @@
-"""The seven services. Each imports the library, and none imports another."""
+"""The services of a run: SEB, controller, ATP, the other workers, and tap. None imports another."""
