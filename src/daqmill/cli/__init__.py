@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli import check, control, convert, dump, init, run
+from daqmill.cli import check, control, convert, dump, init, run, scan
 from daqmill.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
 for _command in (
     *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
     *(control.start, control.stop, control.pause, control.resume, control.scale),
-    *(control.status, control.runs),
+    *(scan.scan, control.status, control.runs),
 ):
     app.command()(_command)
 

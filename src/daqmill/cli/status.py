@@ -42,8 +42,8 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
     pools = [
         (name, str(p["workers"]), f"{p['occupancy']:.0%}") for name, p in status["pools"].items()
     ]
-    lines += ["", _table(SOURCE_COLUMNS, sources)]
-    lines += ["", _table(("pool", "workers", "busy"), pools), ""]
+    lines += ["", table_text(SOURCE_COLUMNS, sources)]
+    lines += ["", table_text(("pool", "workers", "busy"), pools), ""]
     for problem in open_problems(status):
         line = (
             f"problem since {time_text(problem['since'], date=False)}: {printable(problem['text'])}"
@@ -65,9 +65,9 @@ def runs_text(entries: list[dict[str, Any]]) -> str:
         for entry in entries
     ]
     head = ("run", "partition", "started", "length", "events", "status", "type", "comment")
-    return _table(head, rows) if rows else "no runs yet"
+    return table_text(head, rows) if rows else "no runs yet"
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table_text(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (head, *rows))

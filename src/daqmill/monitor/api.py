@@ -11,6 +11,7 @@ from daqmill.engine.loop import Engine
 from daqmill.engine.service import CONTROLLER, TAP, Command
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.monitor.observer import Observer
+from daqmill.services.run_options import apply_run_options
 from daqmill.units import SECOND, Duration
 from daqmill.wire.messages_pb2 import Terms
 
@@ -41,6 +42,16 @@ class StartRequest(_RequestBody):
     duration: Duration | None = None
     settings: list[str] = []
     without: list[str] = []
+    scan: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    step: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def terms(self) -> Terms:
+        try:
+            terms = Terms(**self.model_dump(exclude={"duration"}))
+        except ValueError:
+            raise ConfigError("the comment or a setting is not valid Unicode") from None
+        terms.seconds = (self.duration or 0) / SECOND
+        return terms
 
 
 class ScaleRequest(_RequestBody):
@@ -72,13 +83,12 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
 
     @router.post("/api/start")
     def start(body: StartRequest | None = None) -> Any:
-        body = body or StartRequest()
-        try:
-            terms = Terms(**body.model_dump(exclude={"duration"}))
-        except ValueError:
-            raise ConfigError("the comment or a setting is not valid Unicode") from None
-        terms.seconds = (body.duration or 0) / SECOND
-        return command("start", terms)
+        return command("start", (body or StartRequest()).terms())
+
+    @router.post("/api/check")
+    def check(body: StartRequest) -> Any:
+        apply_run_options(observer.context.config, body.terms())
+        return {}
 
     @router.post("/api/stop")
     def stop() -> Any:

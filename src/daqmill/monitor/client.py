@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -81,16 +81,16 @@ class Control:
 
     def scale(self, pool: str, replicas: int) -> None:
         """Set the number of workers in a pool."""
-        self._request("POST", "scale", {"pool": pool, "replicas": replicas})
+        self.request("POST", "scale", {"pool": pool, "replicas": replicas})
 
     def status(self) -> dict[str, Any]:
         """The state of run control, with the rates, each source's health and any problems."""
-        status: dict[str, Any] = self._request("GET", "status")
+        status: dict[str, Any] = self.request("GET", "status")
         return status
 
     def runs(self) -> list[dict[str, Any]]:
         """The latest runs of the partition, oldest first."""
-        runs: list[dict[str, Any]] = self._request("GET", "runs")
+        runs: list[dict[str, Any]] = self.request("GET", "runs")
         return runs
 
     def wait(self, run: int) -> dict[str, Any]:
@@ -112,10 +112,65 @@ class Control:
                     raise
             time.sleep(_POLL_SECONDS)
 
-    def _command(self, verb: str, body: dict[str, Any]) -> int:
-        return int(self._request("POST", verb, body)["run"])
+    def scan(
+        self,
+        values: Mapping[str, Iterable[Any]],
+        *,
+        events: int | None = None,
+        duration: str | None = None,
+        together: bool = False,
+        resume: bool = False,
+        type: str = "scan",
+        comment: str = "",
+        settings: "Settings" = (),
+        without: Iterable[str] = (),
+        on_row: Callable[[dict[str, Any]], object] = lambda row: None,
+    ) -> list[dict[str, Any]]:
+        """Take a run for each of the `values` of some keys, and return a row of counts for each.
 
-    def _request(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any:
+        Several keys take every combination of their values, unless they change `together`. With
+        `resume`, the runs that the same scan has already taken are kept. The other options are
+        those of `start`. Raises RunError if a run fails or is stopped early.
+        """
+        from daqmill.config.settings import as_text  # These import pydantic, which is slow.
+        from daqmill.monitor.scan import Scan, steps_of
+
+        options = {"type": type, "comment": comment, "events": events, "duration": duration}
+        left_out = [without] if isinstance(without, str) else [*without]
+        steps = steps_of(values, together)
+        scan = Scan(
+            self, steps, options | {"settings": as_text(settings), "without": left_out}, resume
+        )
+        rows: list[dict[str, Any]] = []
+        try:
+            while len(rows) < len(steps):
+                try:
+                    rows.append(scan.take(len(rows)))
+                except Unreachable:
+                    self._wait_for_restart()
+                else:
+                    on_row(rows[-1])
+        except KeyboardInterrupt:
+            scan.interrupt()
+            raise
+        return rows
+
+    def _wait_for_restart(self) -> None:
+        deadline = time.monotonic() + _RESTART_TIMEOUT_SECONDS
+        while True:
+            time.sleep(_POLL_SECONDS)
+            try:
+                self.status()
+                return
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _command(self, verb: str, body: dict[str, Any]) -> int:
+        return int(self.request("POST", verb, body)["run"])
+
+    def request(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any:
+        """Send a request to /api/`name`, and return the JSON of its answer."""
         token = self._token or access.find_token(self.host, self.port)
         if not token.isascii() or not token.isprintable():
             raise ConfigError("DAQMILL_TOKEN: the token must be printable ASCII")

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -13,15 +13,17 @@ from daqmill.config.schema import Config
 from daqmill.disk.directories import lock, run_directory, state_directory
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END
+from daqmill.runs.formatting import main_counts
 from daqmill.runs.journal import reopen_stopped
 
-VERSION = 1
+VERSION = 2
 NAME = "ledger.sqlite"
 RUNNING = "running"
 # Another process holds the ledger for milliseconds, unless its disk has stalled.
 _LOCK_TIMEOUT_SECONDS = 30
 
-_SCHEMA = (
+# These statements make version 1 from an empty database.
+_TO_VERSION_1 = (
     """CREATE TABLE runs (
         number INTEGER PRIMARY KEY, partition TEXT NOT NULL, started INTEGER NOT NULL,
         configuration TEXT NOT NULL, status TEXT NOT NULL, failure TEXT NOT NULL DEFAULT '',
@@ -32,8 +34,8 @@ _SCHEMA = (
         run INTEGER, start INTEGER, end INTEGER, last INTEGER, size INTEGER, attempt INTEGER,
         PRIMARY KEY (run, start)
     ) WITHOUT ROWID""",
-    f"PRAGMA user_version = {VERSION}",
 )
+_TO_VERSION_2 = ("ALTER TABLE runs ADD COLUMN counts TEXT",)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class RunRecord:
     pauses: int
     events: int | None  # known once the run has ended
     ended: int | None  # Unix time in microseconds
+    counts: str | None  # as JSON, what `ledger_counts` gave when the run ended
 
     def listed(self) -> dict[str, Any]:
         """Return the run as `daqmill runs --json` prints it."""
@@ -68,7 +71,19 @@ class RunRecord:
             "started": self.started / 1e6,
             "seconds": self.ended and (self.ended - self.started) / 1e6,
             "events": self.events,
+            "stopped": bool(self.draining),
+            "terms": terms,
+            "counts": json.loads(self.counts or "{}"),
         }
+
+
+def ledger_counts(summary: Mapping[str, Any]) -> str:
+    """Return the counts that the ledger keeps of a run, which a scan's table shows, as JSON."""
+    counts = {"seconds": summary["seconds"]} | main_counts(summary)
+    for table, count in ("triggers", "fired"), ("sources", "read"):
+        for name, each in summary.get(table, {}).items():
+            counts[f"{table}.{name}.{count}"] = each[count]
+    return json.dumps(counts)
 
 
 @dataclass(frozen=True)
@@ -106,8 +121,9 @@ class Ledger:
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise RunError(f"{output / NAME}: was written by a newer daqmill; upgrade this one")
-            for statement in () if version else _SCHEMA:
-                self._db.execute(statement)
+            for statements in (_TO_VERSION_1, _TO_VERSION_2)[version:]:
+                for statement in (*statements, f"PRAGMA user_version = {VERSION}"):
+                    self._db.execute(statement)
 
     def begin(self, config: Config, terms: str | None = None) -> RunRecord:
         """Record a new run, and make it a directory that no run has had."""

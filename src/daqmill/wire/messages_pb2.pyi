@@ -272,20 +272,24 @@ class State(_message.Message):
     def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., pauses: _Optional[int] = ...) -> None: ...
 
 class Terms(_message.Message):
-    __slots__ = ("type", "comment", "events", "seconds", "settings", "without")
+    __slots__ = ("type", "comment", "events", "seconds", "settings", "without", "scan", "step")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     COMMENT_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     WITHOUT_FIELD_NUMBER: _ClassVar[int]
+    SCAN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     type: str
     comment: str
     events: int
     seconds: float
     settings: _containers.RepeatedScalarFieldContainer[str]
     without: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, type: _Optional[str] = ..., comment: _Optional[str] = ..., events: _Optional[int] = ..., seconds: _Optional[float] = ..., settings: _Optional[_Iterable[str]] = ..., without: _Optional[_Iterable[str]] = ...) -> None: ...
+    scan: int
+    step: int
+    def __init__(self, type: _Optional[str] = ..., comment: _Optional[str] = ..., events: _Optional[int] = ..., seconds: _Optional[float] = ..., settings: _Optional[_Iterable[str]] = ..., without: _Optional[_Iterable[str]] = ..., scan: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Anchor(_message.Message):
     __slots__ = ("key", "source")

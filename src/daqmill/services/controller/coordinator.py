@@ -23,7 +23,7 @@ from daqmill.engine.service import (
 )
 from daqmill.errors import RunError, explain
 from daqmill.rows import END, START
-from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord
+from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord, ledger_counts
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.dispatcher import SliceDispatcher
@@ -289,14 +289,15 @@ class RunCoordinator:
 
     def _end(self, status: str) -> None:
         failure = self._state.failure if status == "failed" else ""
+        columns = {"status": status, "failure": failure, "events": self._events}
+        if summary := self._view.get("summary"):
+            columns["counts"] = ledger_counts(summary)
 
         def close() -> None:
             ended = time.time_ns() // 1000
             # The summary has the status too, and a run that stays open here can be resumed.
             with suppress(RunError):
-                self._ledger.update(
-                    self.number, status=status, failure=failure, events=self._events, ended=ended
-                )
+                self._ledger.update(self.number, ended=ended, **columns)
 
         def closed(_: None) -> None:
             self._flush()
