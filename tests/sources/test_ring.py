@@ -82,6 +82,7 @@ def test_a_replay_gives_the_same_chunks_from_the_ring_alone(tmp_path):
 
 def test_the_ring_stays_small_once_rows_are_committed(tmp_path):
     def commit(reader, step):
+        step.blocks.clear()
         reader.trim(step.checkpoint)
 
     config, state = piped(tmp_path, packed(plain(simple(40_000))), "200 kB")

@@ -35,25 +35,21 @@ _files: weakref.WeakValueDictionary[tuple[int, int], _SharedDescriptor] = (
 )
 
 
-class _Mapping:
-    """A mapped range of a file, which NumPy can view. It is unmapped with its last reference."""
+class _FileRange:
+    """Memory that shows a range of a file, and which NumPy can view read-only."""
 
-    def __init__(self, descriptor: int, offset: int, size: int, populate: bool) -> None:
-        lead, status = offset % mmap.ALLOCATIONGRANULARITY, os.fstat(descriptor)
-        if offset + size > status.st_size:
-            raise OSError("it has become shorter since it was read")
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate
-        address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
-        if address == -1:
-            raise _last_os_error()
-        weakref.finalize(self, _libc.munmap, address, lead + size).atexit = False
-        self.address, self.offset, name = address + lead, offset, (status.st_dev, status.st_ino)
+    def __init__(
+        self, descriptor: int, offset: int, address: int, size: int, owner: object = None
+    ) -> None:
+        status = os.fstat(descriptor)
+        self.address, self.offset, name = address, offset, (status.st_dev, status.st_ino)
         self.file = _files[name] = _files.get(name) or _SharedDescriptor(descriptor)
+        self._owner = owner
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
             "typestr": "|u1",
-            "data": (self.address, True),
+            "data": (address, True),
         }
 
 
@@ -62,7 +58,23 @@ def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8
 
     `populate` maps all pages at once, which is quicker only if all of them will be read.
     """
-    return np.asarray(_Mapping(descriptor, offset, size, populate))
+    if offset + size > os.fstat(descriptor).st_size:
+        raise OSError("it has become shorter since it was read")
+    lead, flags = (
+        offset % mmap.ALLOCATIONGRANULARITY,
+        mmap.MAP_SHARED | mmap.MAP_POPULATE * populate,
+    )
+    address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
+    if address == -1:
+        raise _last_os_error()
+    shown = _FileRange(descriptor, offset, address + lead, size)
+    weakref.finalize(shown, _libc.munmap, address, lead + size).atexit = False
+    return np.asarray(shown)
+
+
+def view_of(memory: U8, descriptor: int, offset: int) -> U8:
+    """Return a view like that of `mapped`, of `memory` that already maps a file from `offset`."""
+    return np.asarray(_FileRange(descriptor, offset, memory.ctypes.data, len(memory), memory))
 
 
 def nameless_file() -> int:
@@ -81,7 +93,7 @@ def place_of(memory: bytes | memoryview) -> tuple[int, int] | None:
     owner: Any = memory
     while isinstance(owner, memoryview | np.ndarray):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    if not isinstance(owner, _Mapping):
+    if not isinstance(owner, _FileRange):
         return None
     into = np.frombuffer(memory, np.uint8).ctypes.data - owner.address
     return owner.file.descriptor, owner.offset + into

@@ -10,10 +10,9 @@ import numpy as np
 import xxhash
 
 from daqmill.data.kernel import U8
-from daqmill.disk.mapped import nameless_file
+from daqmill.disk.mapped import nameless_file, view_of
 from daqmill.sources import receipt
 from daqmill.sources.decoder import Window
-from daqmill.sources.files import read_at
 from daqmill.sources.receipt import RESULT, TARGET_ADDRESS, TARGET_BYTES
 
 # The data of a file begin here, in the first cache line after its receipt.
@@ -71,14 +70,13 @@ class RingFile:
     def lend(self, start: int, stop: int) -> U8:
         """Bytes that stay as they are for as long as any process refers to them.
 
-        They are mapped through a descriptor with a shared lock. The kernel keeps that lock while
-        the mapping exists, or a copy of the descriptor that was passed to another process.
+        They come with a descriptor that has a shared lock. The kernel keeps that lock while any
+        process has a copy of the descriptor, or a mapping that was made through one.
         """
         lease = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
         try:
             fcntl.flock(lease, fcntl.LOCK_SH)
-            lead = start % ALIGNMENT_BYTES  # A decoder finds the same alignment in a replay.
-            return read_at(lease, start - lead, stop - start + lead)[lead:]
+            return view_of(self.memory[start:stop], lease, start)
         finally:
             os.close(lease)
 

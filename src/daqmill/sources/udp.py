@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 # This holds half a second at 1 Gbit/s. The kernel gives at most net.core.rmem_max.
 _SOCKET_BYTES = 64 << 20
+# A read's datagrams stay in the queue until the next read, so they must be a small part of it.
+_LARGEST_READ_BYTES = QUEUE_BYTES // 8
 # A socket option of Linux, and the places in its answer of the waiting bytes and dropped datagrams.
 _SO_MEMINFO, _MEMINFO_WAITING, _MEMINFO_DROPPED = 55, 0, 8
 
@@ -61,9 +63,9 @@ class UdpReader:
         _log.info("listening on %s%s", self._where, reach if local else "")
 
     def read(self, size: int) -> Chunk:
-        at = self._at
+        at, size = self._at, min(size, _LARGEST_READ_BYTES)
         sizes = self._queue.sizes_from(at.taken)
-        behind = sizes.sum() >= min(size, QUEUE_BYTES // 2) or len(sizes) > QUEUE_DATAGRAMS // 2
+        behind = sizes.sum() >= size or len(sizes) > QUEUE_DATAGRAMS // 2
         if not behind:
             time.sleep(WAIT_SECONDS)
             sizes = self._queue.sizes_from(at.taken)

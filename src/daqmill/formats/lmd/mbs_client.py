@@ -2,7 +2,7 @@
 
 import struct
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from daqmill.data.kernel import U8
@@ -81,7 +81,7 @@ class MbsClient(TcpClient):
         between_buffers = now.buffers_per_request and not (now.left_bytes or now.header)
         if between_buffers and not now.dismissed and now.buffers % now.buffers_per_request == 0:
             self._request(GET_EVENTS)
-        return list(astuple(now))
+        return list(vars(now).values())
 
     def _greet(self, greeting: bytes) -> None:
         now = self._progress

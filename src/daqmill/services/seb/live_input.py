@@ -19,8 +19,11 @@ from daqmill.sources.holder import SocketHolder
 from daqmill.sources.ring import Ring, RingWindow
 from daqmill.sources.source import Reader, finish
 
-# A read of this size takes a few milliseconds, against which its fixed cost is small.
-_READ_BYTES = 4 << 20
+# Each read costs about 2 ms of Python, which would show in the rate if reads were smaller.
+_READ_BYTES = 16 << 20
+# After a stop, the SEB judges from the size of its reads when the backlog has been read. A read of
+# this size is full well before its time is up.
+_STOPPING_READ_BYTES = 4 << 20
 # A read and a file of the spool are at most this share of the buffer, so that it holds several.
 _READS_PER_BUFFER = 8
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -119,6 +122,8 @@ class LiveInput:
         return received._replace(chunk=replace(received.chunk, resets=()))
 
     def _from_source(self, request: ReadRequest) -> ReceivedChunk:
+        if request.stopping:
+            self.read_bytes = min(self.read_bytes, _STOPPING_READ_BYTES)
         restarted = self._reader is None and self._opened.exists()
         reader = self._reader = self._reader or self._open()
         chunk = reader.read(self.read_bytes)
