@@ -17,7 +17,7 @@ from daqmill.config.load import validate
 from daqmill.rows import START
 from daqmill.services.seb.reader import SourceReader
 from daqmill.services.seb.reads import ReadRequest
-from daqmill.sources import receipt
+from daqmill.sources import receipt, udp
 from daqmill.sources.datagram_queue import DatagramQueue
 from daqmill.sources.holder import Session, SocketHolder
 from daqmill.wire.messages_pb2 import Anchor
@@ -149,6 +149,21 @@ def test_a_successor_continues_at_the_exact_byte(tmp_path, holder, kind):
     found, report = keys_of(steps), steps[-1].report
     assert found == (sent or list(range(found[0], found[0] + count)))
     assert (report["outages"], report["damage"], report["lost"]) == ([], [], 0)
+
+
+def test_datagrams_that_overflow_while_no_seb_reads_are_counted(tmp_path, holder, monkeypatch):
+    monkeypatch.setattr(udp, "_SOCKET_BYTES", 100_000)
+    config, first, send, sender = connected("udp", tmp_path, holder)
+    first.close(forget=False, hand_over=True)
+    for number in range(1, 2001):
+        send(records(number, number + 1))
+    sender.close()
+    successor = SourceReader(config, "a", 1, 0, holder)
+    steps = read_until(successor, lambda report: report["read"] + report["lost"] >= 2000)
+    successor.close(forget=True)
+    found, [outage] = keys_of(steps), steps[-1].report["outages"]
+    assert len(found) > 0 and found == list(range(1, len(found) + 1))
+    assert (outage["cause"], outage["count"]) == ("rows lost", 2000 - len(found))
 
 
 def test_without_its_holder_a_successor_records_an_outage(tmp_path, holder):
