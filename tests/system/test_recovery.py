@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
@@ -41,6 +42,22 @@ def test_the_services_end_when_only_their_supervisor_is_killed(tmp_path):
         stack.process.kill()
         assert len(services) > 1
         wait_for(lambda: all(not s.is_running() or s.status() == "zombie" for s in services))
+
+
+def test_without_a_broker_each_process_may_be_killed_or_told_to_leave(tmp_path):
+    tables = experiment("time", events=400_000, buffer="1 MB") | {"replicas": {"mapper": 2}}
+    with Stack(write_config(tmp_path, tables)) as stack:
+        for number in signal.SIGKILL, signal.SIGTERM:
+            for role in "mapper", "controller":
+                stack.wait_for_commits(2)
+                victim = wait_for(lambda role=role: stack.services(role))[0]
+                victim.send_signal(number)
+                wait_for(lambda victim=victim: not victim.is_running())
+        assert stack.process.wait(90) == 0
+    disturbed = daqmill.open(stack.folder)
+    undisturbed = daqmill.run(tmp_path / "run.toml")
+    for name in disturbed.outputs:
+        assert disturbed.table(name).equals(undisturbed.table(name))
 
 
 def faulty(how, **parameters):
