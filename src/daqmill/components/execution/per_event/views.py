@@ -29,7 +29,7 @@ class _View:
     def _awkward(self) -> Any:
         if self._real is None:
             records, where = self._place
-            self._real = ak.Array(records)[where]
+            self._real = (ak.Array if isinstance(where, slice) else ak.Record)(records[where])
         return self._real
 
     def __getattr__(self, name: str) -> Any:
