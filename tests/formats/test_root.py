@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -46,6 +47,25 @@ def test_a_ttree_has_flat_branches(tmp_path):
     }
 
 
+def test_a_ttree_has_the_branches_and_leaves_that_uproot_would_write(tmp_path):
+    numbers = {f"n{kind}_": np.arange(3).astype(kind) for kind in "bBhHiIqQfd"} | {
+        "on": np.arange(3) > 0
+    }
+    hits = ak.unflatten(ak.zip(numbers), [2, 0, 1])
+    tap = Tap(tmp_path, ["x"], events={"format": "root"})
+    path = tap.write(events(0, 3, collections={"x": hits})).finish() / "events-0000.root"
+    with uproot.recreate(tmp_path / "theirs.root") as file:
+        file.mktree("events", {"x": hits.type.content}).extend({"x": hits})
+    ours = uproot.open(path)["events"]
+    for theirs in uproot.open(tmp_path / "theirs.root")["events"].branches:
+        branch = ours[theirs.name]
+        assert (branch.title, branch.typename) == (theirs.title, theirs.typename)
+        assert branch.array().to_list() == theirs.array().to_list()
+        [leaf], [right] = branch.member("fLeaves"), theirs.member("fLeaves")
+        for name in "fTitle", "fLen", "fLenType", "fIsRange", "fIsUnsigned", "fMaximum":
+            assert leaf.member(name) == right.member(name)
+
+
 def test_an_rntuple_keeps_the_nesting(tmp_path):
     stored = uproot.open(write(tmp_path, container="rntuple"))["events"].arrays()
     assert stored.fragments.to_list() == FRAGMENTS
@@ -74,7 +94,51 @@ def test_what_would_not_be_read_again_is_refused_at_once(tmp_path, container, na
         tap.write(events(0, 1, collections={"x": ak.Array([[{name: value}]])}))
 
 
-@pytest.mark.skipif(not shutil.which("root"), reason="ROOT is not on the PATH")
+needs_root = pytest.mark.skipif(not shutil.which("root"), reason="ROOT is not on the PATH")
+
+
+@needs_root
+def test_root_walks_merges_and_extends_a_file_that_was_a_spool(tmp_path):
+    energy = np.random.default_rng(1).integers(0, 2**31, 900_012)
+    counts, tap = [2, 100_000, 2, 200_000], Tap(tmp_path, ["hits"], events={"format": "root"})
+    hits = ak.unflatten(ak.zip({"energy": energy}), np.arange(sum(counts)) % 2 * 6)
+    for start, count in zip(np.cumsum([0, *counts]), counts, strict=False):
+        tap.write(events(start, count, collections={"hits": hits[start : start + count]}))
+    inode = (tmp_path / "events-0000.root.part").stat().st_ino
+    assert (tap.finish() / "events-0000.root").stat().st_ino == inode
+    (tmp_path / "use.C").write_text("""
+        void sum(const char *path) {
+          TFile file(path);
+          TTreeReader reader("events", &file);
+          TTreeReaderArray<Long64_t> energy(reader, "hits_energy");
+          long total = 0;
+          while (reader.Next()) for (auto each : energy) total += each;
+          std::cout << "sum " << total << "\\n";
+        }
+        void use() {
+          TFile("events-0000.root").Map();
+          sum("events-0000.root");
+          {
+            TFile file("events-0000.root", "update");
+            TH1F("added", "", 1, 0, 1).Write();
+          }
+          TFileMerger merger(false);
+          merger.OutputFile("twice.root");
+          for (int i : {1, 2}) merger.AddFile("events-0000.root");
+          merger.Merge();
+          sum("twice.root");
+        }""")
+    root = subprocess.run(
+        ["root", "-l", "-b", "-q", "use.C"], cwd=tmp_path, capture_output=True, text=True
+    )
+    sums = [int(line[4:]) for line in root.stdout.splitlines() if line.startswith("sum ")]
+    assert sums == [energy.sum(), 2 * energy.sum()], root.stderr
+    assert not re.search("(Error|Warning) in <T", root.stderr)
+    tree = uproot.open(tmp_path / "events-0000.root")["events"]
+    assert root.stdout.count("TBasket") == len(counts) * len(tree.branches)
+
+
+@needs_root
 def test_root_reads_both_containers_in_every_compression(tmp_path):
     codecs = ["none", "lz4", "zstd", "zlib", "lzma"]
     for codec in codecs:

@@ -12,8 +12,8 @@ import daqmill
 from daqmill.data.batch import Batch, Flag
 from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError, RunError
-from daqmill.formats.parquet import ParquetOutput
-from daqmill.outputs import spool
+from daqmill.formats.parquet.output import ParquetOutput
+from daqmill.outputs import spool, spool_file
 from daqmill.outputs.columns import bits_to_names, collection_to_arrow, names_to_bits
 from daqmill.rows import FRAGMENT, Kind
 from tests.outputs.tapping import Tap, events
@@ -29,13 +29,15 @@ OUTPUTS = {
 }
 
 
-@pytest.fixture(params=OUTPUTS)
-def written(request, tmp_path):
+@pytest.fixture(params=[*OUTPUTS, "parquet in groups", "ttree in groups"])
+def written(request, tmp_path, monkeypatch):
     """Writes tables, and reads the file with pyarrow alone where that can."""
+    if "groups" in request.param:
+        monkeypatch.setattr(spool, "MIN_GROUP_BYTES", 0)
 
     def write(*tables, keys=None, **config):
         names = list({name: None for table in tables for name in table.collections})
-        output, read = OUTPUTS[request.param]
+        output, read = OUTPUTS[request.param.split()[0]]
         Tap(tmp_path, names, events=output | (keys or {}), **config).write(*tables).finish()
         return read(tmp_path / f"events-0000.{output['format']}")
 
@@ -108,10 +110,10 @@ VARYING = {
 }
 
 
-@pytest.mark.parametrize("group", [1, spool.GROUP_BYTES])
+@pytest.mark.parametrize("group", [1, spool_file.TABLE_BYTES])
 @pytest.mark.parametrize("slices", VARYING.values(), ids=VARYING)
 def test_types_that_vary_between_slices_are_unified(written, tmp_path, monkeypatch, slices, group):
-    monkeypatch.setattr(spool, "GROUP_BYTES", group)
+    monkeypatch.setattr(spool_file, "TABLE_BYTES", group)
     tables = [events(0, len(rows), collections={"x": ak.Array(rows)}) for rows in slices]
     expected = [row for rows in slices for row in rows]
     assert written(events(0, 0), *tables)["x"].to_pylist() == expected
@@ -212,6 +214,32 @@ def test_an_output_selects_by_trigger_and_by_kind(written, select, entries):
     table = events(0, 4, kind=kind, fired=np.array([1, 0, 0, 0], np.uint64))
     stored = written(table, keys={"select": select}, triggers=["pair"])
     assert stored["entry"].to_pylist() == entries
+
+
+class FeatherOutput(spool.TableOutput):
+    """A plug-in, with only what the manual asks for."""
+
+    suffix = "feather"
+
+    def write_file(self, path, schema, tables):
+        with pa.ipc.new_file(path, schema) as writer:
+            for table in tables:
+                writer.write_table(table)
+
+    @classmethod
+    def read_file(cls, path, columns):
+        yield pa.ipc.open_file(path).read_all()
+
+
+def test_a_plug_in_needs_only_write_file_and_read_file(tmp_path):
+    sink = FeatherOutput(format="feather").open("events", ["x"], Tap(tmp_path, []).run, None)
+    for values in np.arange(50_000), np.array([0.5]):
+        table = events(0, len(values), collections={"x": ak.Array(values)})
+        sink.write(sink.prepare(Batch(7, 0, 0, {"event": table})))
+    for step in sink.finish, sink.sync, sink.settle, sink.close:
+        step()
+    [table] = FeatherOutput.read_file(tmp_path / "events-0000.feather", None)
+    assert table["x"].to_pylist() == [*range(50_000), 0.5]
 
 
 def test_a_collection_cannot_take_the_name_of_a_column():

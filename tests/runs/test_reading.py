@@ -7,7 +7,7 @@ import daqmill
 from daqmill.data.batch import Aside
 from daqmill.data.fragments import Fragments
 from daqmill.errors import ConfigError, RunError
-from daqmill.outputs import spool
+from daqmill.outputs import spool, spool_file
 from daqmill.rows import FRAGMENT
 from tests.outputs.tapping import Tap, events
 
@@ -24,9 +24,11 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture(params=["parquet", "arrow", "root"])
-def tap(request, tmp_path):
-    return Tap(tmp_path, ["hits"], events={"format": request.param, "max_size": "17 kB"})
+@pytest.fixture(params=["parquet", "arrow", "root", "parquet in groups", "root in groups"])
+def tap(request, tmp_path, monkeypatch):
+    if "groups" in request.param:
+        monkeypatch.setattr(spool, "MIN_GROUP_BYTES", 0)
+    return Tap(tmp_path, ["hits"], events={"format": request.param.split()[0], "max_size": "17 kB"})
 
 
 def test_awkward_reads_a_parquet_file_by_itself(tmp_path):
@@ -78,7 +80,7 @@ def test_a_run_that_goes_on_stays_as_it_was_opened(tap):
 
 
 def test_batches_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "GROUP_BYTES", 10_000)
+    monkeypatch.setattr(spool_file, "TABLE_BYTES", 10_000)
     tap = Tap(tmp_path, ["hits"], events=PARQUET).write(*map(hits, range(0, 1000, 100)))
     batches = list(daqmill.open(tap.finish()).batches(columns=["entry"]))
     assert max(map(len, batches)) <= 200

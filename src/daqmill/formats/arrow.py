@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import pyarrow as pa
 
-from daqmill.outputs.spool import Pieces, TableOutput
+from daqmill.outputs.spool import Pieces, TableOutput, try_to_link
 from daqmill.section import AnyCase
 
 # A slow run makes many tiny slices, which would be slow to read as a batch each. They are joined
@@ -44,11 +44,7 @@ class ArrowOutput(TableOutput):
                 elif file.read(len(piece)) != piece:
                     return False
             file.writelines([footer, length, magic])
-        try:
-            target.hardlink_to(spool)
-        except OSError:  # Not every file system has links.
-            return False
-        return True
+        return try_to_link(spool, target)
 
     def write_file(self, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         codec = None if self.compression == "none" else self.compression

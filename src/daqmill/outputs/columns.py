@@ -143,6 +143,11 @@ def to_arrow(table: Table, metadata: TableMetadata) -> pa.RecordBatch:
     return pa.record_batch(list(columns.values()), schema)
 
 
+def as_one_array(column: pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array. Unlike `combine_chunks`, this does not copy a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def to_awkward(column: pa.ChunkedArray) -> ak.Array:
     """Return a column with its stored types. It is optional only where values are missing."""
     if pa.types.is_dictionary(column.type):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs.columns import no_events, to_events
 from daqmill.outputs.parts import FileOutput, Part, growing_path, part_path
 from daqmill.outputs.schemas import concatenate
-from daqmill.outputs.spool import TableOutput, read_spool
+from daqmill.outputs.spool import TableOutput
+from daqmill.outputs.spool_file import SpoolReader
 from daqmill.runs import journal, merging, raw_files, set_aside, table_files
 from daqmill.runs.set_aside_reading import SetAsideReader
 from daqmill.sources.source import Source
@@ -263,9 +265,12 @@ def _read_tables(
             left -= min(left, len(table))
         return
     with spool:
-        for table in read_spool(spool, part.size if part else None):
-            TableMetadata.of(table.schema, path)
-            yield table
+        reader = SpoolReader(spool, part.size if part else None, format.group_format)
+    # Like a final file, the spool first names all its columns, so that an error can suggest one.
+    names = [first.batch.schema.empty_table() for first in islice(reader.slices(), bool(columns))]
+    for table in chain(names, reader.tables(reader.slices(), columns)):
+        TableMetadata.of(table.schema, path)
+        yield table
 
 
 def _read_raw(
