@@ -181,6 +181,8 @@ def configuration() -> Iterator[str]:
             yield keys(rows_of(section))
     stage = components.ListedStage
     yield f"## Stages\n\n`[[stages]]`: {summary(stage)}\n{keys(rows_of(stage))}"
+    change = components.ListedChange
+    yield f"## Changes\n\n`[[changes]]`: {summary(change)}\n{keys(rows_of(change))}"
     yield "## Built-ins\n\n`use` can name these. [Algorithms](algorithms.md) has the details.\n"
     functions = {f"`{name}`": function for name, function in own_plugins("components")}
     rows = [[name, _kind(f), summary(f).strip()] for name, f in functions.items()]

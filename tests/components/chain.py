@@ -1,7 +1,7 @@
 """Takes rows through assembly and every stage, slice by slice, without services."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import awkward as ak
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from daqmill.building.assemble import assemble
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import layout_of
+from daqmill.components.model.changes import changes_text
 from daqmill.components.plan import compile_plan
 from daqmill.config.load import validate
 from daqmill.data.counts import Counts
@@ -114,6 +115,7 @@ class Chain:
         for start, end in pairwise([START, *sorted({cut // grid * grid for cut in cuts}), END]):
             shares = [[SourceRows((self._share(rows, start, end),))] for rows in sources]
             batch = assemble(self.config, run, start, end, shares).batch
+            batch = replace(batch, changes=changes_text(self.plan.changes))
             for index, stage in enumerate(self.plan.stages):
                 batch = self.runners[stage.pool](index, batch, Guard())
                 batch = codec.decode(codec.encode(batch)) if sent else batch

@@ -9,16 +9,19 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import daqmill
 from daqmill.launch.broker import LocalBroker
 from tools.harness.senders import Senders
-from tools.harness.stack import Stack, experiment, wait_for, write_config
+from tools.harness.shifts import Up, crates
+from tools.harness.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
 FAULTS = int(os.environ.get("FAULTS", 24))
 RATE = 2000
@@ -77,7 +80,7 @@ def faults(roles, rng):
 def strike_at_random(stack, broker, roles, rng):
     """Deal out one test's share of the faults, and return how many there were of each kind."""
     done = Counter()
-    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 1))):
+    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 2))):
         time.sleep(rng.uniform(0, 0.5))
         if target == "broker":
             strike_broker(broker, how, rng)
@@ -149,3 +152,36 @@ def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
     print(f"{done.total()} faults, {count} events sent, {run.summary['events']} written: {done}")
     senders.check(run, count)
     assert status == 0
+
+
+def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path):
+    """A change that got no answer may have been made or not, but the summary must say which."""
+    rng = random.Random(f"changes {os.environ.get('SEED', 0)}")
+    tables = crates(rate=RATE, timeout="1 h") | {"replicas": {"atp": 2, "mapper": 2}}
+    tables["factories"]["marked"] = {"use": f"{USER_CODE}:marked"}
+    answered, over = {}, threading.Event()
+
+    def keep_changing():
+        for mark in range(1, 900):
+            with suppress(daqmill.RunError):
+                answered[mark] = up.control.change({"factories.marked.mark": mark})
+            if over.wait(0.3):
+                return
+
+    with LocalBroker() as broker, Up(tmp_path, tables, "--broker", broker.url) as up:
+        up.folder = up.output / f"run-{up.start():06}"
+        up.events = partial(Stack.events, up)  # from the journal, which needs no controller
+        up.wait_for_commits()
+        (changer := threading.Thread(target=keep_changing, daemon=True)).start()
+        done = strike_at_random(up, broker, ["controller", "seb", "atp", "mapper", "tap"], rng)
+        over.set()
+        changer.join()
+        up.wait_for_commits(2)
+        assert up.end() == 0
+    run = daqmill.open(up.folder)
+    made = {int(c["settings"][0].partition("=")[2]): c["key"] for c in run.summary["changes"]}
+    print(f"{done.total()} faults, {len(made)} changes, {run.summary['retries']} retries: {done}")
+    assert answered and answered.items() <= made.items()
+    true_marks = np.array([0, *made])[np.searchsorted([*made.values()], run.events.key, "right")]
+    assert run.events.marked.tolist() == true_marks.tolist()
+    assert run.summary["status"] == "complete"

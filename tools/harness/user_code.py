@@ -20,6 +20,11 @@ def size(fragments):
     return ak.num(fragments.words, axis=2)
 
 
+@daqmill.factory
+def marked(keys, *, mark: int = 0):
+    return keys.key * 0 + mark
+
+
 @daqmill.trigger
 def several(hits):
     return ak.num(hits) > 2

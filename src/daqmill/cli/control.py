@@ -71,6 +71,17 @@ def resume(url: Url = None) -> None:
     print(f"run {_control(url).resume()} is running")
 
 
+def change(
+    settings: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE...", help="Such as triggers.strong.threshold=80."),
+    ],
+    url: Url = None,
+) -> None:
+    """Change parameters of components during the run. All take effect at one key."""
+    print(f"the change holds from key {_control(url).change(settings)} on")
+
+
 def scale(
     pool: Annotated[
         str, typer.Argument(help="The pool: atp, unfolder, mapper, folder, or one of your own.")

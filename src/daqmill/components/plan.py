@@ -9,12 +9,18 @@ from typing import Any
 from daqmill.components.execution.guard import Guard
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.model import run_number
+from daqmill.components.model.changes import Change
 from daqmill.components.model.graph import Graph, of_type
 from daqmill.components.model.nodes import (
     ConditionNode,
     ProcessorNode,
 )
 from daqmill.components.model.stage import ROLES, Stage
+from daqmill.components.planning.changes import (
+    check_changes,
+    check_replayed_changes,
+    configured_changes,
+)
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
 from daqmill.components.planning.wiring import wire
@@ -40,6 +46,7 @@ class Plan:
     collections: Mapping[str, list[str]]  # by output: what it writes
     graph: Graph
     given: Config  # `graph.config` differs from this in a replay
+    changes: list[Change]  # those that the configuration gives; run control may add more
 
     @cached_property
     def sees_run(self) -> bool:
@@ -98,8 +105,10 @@ def compile_plan(config: Config) -> Plan:
     if reach and config.build.level == "timeslice" and config.gives_whole_events:
         reach += config.build.timeslice  # All hits of a replayed timeslice have its key.
     _check_pools(config, stages)
+    check_replayed_changes(given)
+    check_changes(graph, changes := configured_changes(config))
     needs_earlier_events = any(node.inputs for node in of_type(ConditionNode, stages[0].nodes))
-    return Plan(stages, reach, needs_earlier_events, graph.written, graph, given)
+    return Plan(stages, reach, needs_earlier_events, graph.written, graph, given, changes)
 
 
 def _check_pools(config: Config, stages: list[Stage]) -> None:

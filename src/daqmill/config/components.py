@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from daqmill.config.settings import as_text
+from daqmill.rows import END, START
 from daqmill.section import AnyCase, ConfigPath, Listed, Name, Section
 from daqmill.units import SECOND, Duration, Tick, TimeZone
 
@@ -192,6 +194,10 @@ class Condition(Section):
         return self
 
 
+def _settings_as_text(given: Any) -> Any:
+    return as_text(given) if isinstance(given, str | dict) else given
+
+
 class ListedStage(Section):
     """Each of these tables is one stage. Together they replace the stages that daqmill would plan
     by itself."""
@@ -201,6 +207,15 @@ class ListedStage(Section):
     a pool of mappers."""
     run: Names
     """The components of the stage. List each one after those that it needs."""
+
+
+class ListedChange(Section):
+    """Each of these tables changes parameters of components from one key of the run on."""
+
+    key: Annotated[int, Field(ge=START, le=END)] | str
+    """The first key with the new values. It is a time, or an integer as the column `key` has it."""
+    settings: Annotated[tuple[str, ...], BeforeValidator(_settings_as_text)]
+    """The new values, as `["triggers.strong.threshold=80"]` or as a table."""
 
 
 class Components(Section):
@@ -215,3 +230,6 @@ class Components(Section):
     conditions: dict[Name, Condition] = {}
     resources: dict[Name, Resource] = {}
     stages: tuple[ListedStage, ...] | None = None
+    changes: tuple[ListedChange, ...] | ConfigPath | None = None
+    """The [changes of parameters](../writing/conditions.md#change-a-parameter-during-a-run) in the
+    course of the run, as `[[changes]]` tables or as the directory of the run that had them."""

@@ -105,6 +105,7 @@ class Batch:
     asides: tuple[Aside, ...] = ()
     # When building by time: the index of a source, and the start and stop of keys that lack it.
     absent: tuple[tuple[int, int, int], ...] = ()
+    changes: str = ""  # the changes of parameters in the run so far, as JSON
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
         """The column `missing` for events that last from `key` up to `until`, both sorted."""

@@ -51,8 +51,9 @@ class Done:
 class Command:
     """A command of run control, for the controller."""
 
-    verb: Literal["start", "stop", "pause", "resume"]
-    answer: Callable[[int | None, Exception | None], None]  # gets the run's number, or a refusal
+    verb: Literal["start", "stop", "pause", "resume", "change"]
+    # This gets the run's number or, for a change, its key; or else a refusal.
+    answer: Callable[[int | None, Exception | None], None]
     terms: Terms = field(default_factory=Terms)
 
 

@@ -54,6 +54,12 @@ class StartRequest(_RequestBody):
         return terms
 
 
+class ChangeRequest(_RequestBody):
+    """The parameters that are to change in the current run, each as KEY=VALUE."""
+
+    settings: Annotated[list[str], Field(min_length=1)]
+
+
 class ScaleRequest(_RequestBody):
     """The number of workers that a pool is to have."""
 
@@ -64,14 +70,14 @@ class ScaleRequest(_RequestBody):
 def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRouter:
     router = APIRouter()
 
-    def command(verb: Literal["start", "stop", "pause", "resume"], terms: Terms) -> Any:
+    def command(verb: Literal["start", "stop", "pause", "resume", "change"], terms: Terms) -> Any:
         answer = Future[int | None]()
 
         def answered(run: int | None, refusal: Exception | None) -> None:
             return answer.set_exception(refusal) if refusal else answer.set_result(run)
 
         engine.signal(CONTROLLER, Command(verb, answered, terms))
-        return {"run": answer.result(_COMMAND_TIMEOUT_SECONDS)}
+        return {"key" if verb == "change" else "run": answer.result(_COMMAND_TIMEOUT_SECONDS)}
 
     @router.get("/api/status")
     def status() -> Any:
@@ -101,6 +107,10 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
     @router.post("/api/resume")
     def resume() -> Any:
         return command("resume", Terms())
+
+    @router.post("/api/change")
+    def change(body: ChangeRequest) -> Any:
+        return command("change", StartRequest(settings=body.settings).terms())
 
     @router.post("/api/scale")
     def scale(body: ScaleRequest) -> Any:

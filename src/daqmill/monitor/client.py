@@ -79,6 +79,15 @@ class Control:
         """Go on with a paused run, and return its number."""
         return self._command("resume", {})
 
+    def change(self, settings: "Settings") -> int:
+        """Change parameters of components in the current run, and return the key from which on.
+
+        `settings` are as for `start`. All of them take effect at that one key.
+        """
+        from daqmill.config.settings import as_text  # It imports pydantic, which is slow.
+
+        return int(self.request("POST", "change", {"settings": as_text(settings)})["key"])
+
     def scale(self, pool: str, replicas: int) -> None:
         """Set the number of workers in a pool."""
         self.request("POST", "scale", {"pool": pool, "replicas": replicas})

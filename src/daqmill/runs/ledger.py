@@ -35,7 +35,10 @@ _TO_VERSION_1 = (
         PRIMARY KEY (run, start)
     ) WITHOUT ROWID""",
 )
-_TO_VERSION_2 = ("ALTER TABLE runs ADD COLUMN counts TEXT",)
+_TO_VERSION_2 = (
+    "ALTER TABLE runs ADD COLUMN counts TEXT",
+    "ALTER TABLE runs ADD COLUMN changes TEXT",
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class RunRecord:
     events: int | None  # known once the run has ended
     ended: int | None  # Unix time in microseconds
     counts: str | None  # as JSON, what `ledger_counts` gave when the run ended
+    changes: str | None  # as JSON, the changes of parameters that run control made during the run
 
     def listed(self) -> dict[str, Any]:
         """Return the run as `daqmill runs --json` prints it."""
@@ -202,6 +206,13 @@ class Ledger:
             self._db.execute(
                 f"UPDATE runs SET {assignments} WHERE number = :run", columns | {"run": run}
             )
+
+    def record_changes(self, run: int, changes: str) -> None:
+        """Record all changes of a run. Unlike a cut, a change must outlast a power cut."""
+        with self._errors():
+            self._db.execute("PRAGMA synchronous = FULL")
+            self.update(run, changes=changes)
+            self._db.execute("PRAGMA synchronous = NORMAL")
 
     def add_cut(self, run: int, cut: Cut, committed: int) -> None:
         """Record a cut, and forget those that end at or before the key `committed`."""

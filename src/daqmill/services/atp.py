@@ -1,7 +1,7 @@
 """The assembly and trigger processor: pulls a slice from every SEB, builds it, and triggers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ _PART_TIMEOUT_SECONDS = 0.8
 class _PartialSlice:
     """The parts of a slice that have come from the SEBs so far."""
 
-    slice_: pb.Slice
+    assign: pb.Assign
     heard: float  # when the latest part came
     parts: dict[str, dict[int, SourceRows]]  # by SEB, and by the number of the part
     counts: dict[str, int] = field(default_factory=dict)  # by SEB, once its last part has come
@@ -46,7 +46,7 @@ class Atp(worker.Worker):
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
             case "assign":
-                self._request(envelope.assign.slice)
+                self._request(envelope.assign)
             case "data":
                 self._add_part(envelope.sender, envelope.data, payload)
             case "last_data":
@@ -56,11 +56,12 @@ class Atp(worker.Worker):
                 for start in [start for start in self._partial if start < self.committed]:
                     del self._partial[start]
 
-    def _request(self, slice_: pb.Slice) -> None:
+    def _request(self, assign: pb.Assign) -> None:
+        slice_ = assign.slice
         earlier = self._partial.get(slice_.start)
-        if slice_.start >= self.committed and not (earlier and earlier.slice_ == slice_):
+        if slice_.start >= self.committed and not (earlier and earlier.assign.slice == slice_):
             parts: dict[str, dict[int, SourceRows]] = {seb: {} for seb in self._sebs}
-            self._partial[slice_.start] = _PartialSlice(slice_, self.outbox.now, parts)
+            self._partial[slice_.start] = _PartialSlice(assign, self.outbox.now, parts)
         if slice_.start >= self.committed:
             for seb in self._sebs:
                 self.outbox.send(seb, data_request=pb.DataRequest(slice=slice_))
@@ -68,7 +69,7 @@ class Atp(worker.Worker):
     def _add_part(self, seb: str, data: pb.Data | pb.LastData, part: SourceRows) -> None:
         slice_ = data.slice
         partial_slice = self._partial.get(slice_.start)
-        if partial_slice is None or partial_slice.slice_ != slice_:
+        if partial_slice is None or partial_slice.assign.slice != slice_:
             return
         if isinstance(data, pb.LastData):
             if data.freed:
@@ -79,14 +80,15 @@ class Atp(worker.Worker):
         if partial_slice.is_whole():
             del self._partial[slice_.start]
             shares = [[parts[i] for i in sorted(parts)] for parts in partial_slice.parts.values()]
-            self.process(slice_, 0, partial(self._build, slice_, shares))
+            self.process(slice_, 0, partial(self._build, partial_slice.assign, shares))
 
-    def _build(self, slice_: pb.Slice, shares: list[list[SourceRows]]) -> SliceContents:
+    def _build(self, assign: pb.Assign, shares: list[list[SourceRows]]) -> SliceContents:
         config, run = self.context.config, None
         if self.context.plan.sees_run:
             rows = ([rows for part in parts for rows in part.blocks] for parts in shares)
             run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
-        return assemble(config, run, slice_.start, slice_.end, shares)
+        contents = assemble(config, run, assign.slice.start, assign.slice.end, shares)
+        return replace(contents, batch=replace(contents.batch, changes=assign.changes))
 
     def passed_on(self, slice_: pb.Slice) -> None:
         self.outbox.send(CONTROLLER, reply=pb.Reply(slice=slice_))

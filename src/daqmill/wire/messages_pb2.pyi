@@ -127,10 +127,12 @@ class Acknowledge(_message.Message):
     def __init__(self, heard: _Optional[int] = ..., lead: _Optional[int] = ..., pressed: _Optional[bool] = ..., others: _Optional[int] = ..., in_outage: _Optional[bool] = ...) -> None: ...
 
 class Assign(_message.Message):
-    __slots__ = ("slice",)
+    __slots__ = ("slice", "changes")
     SLICE_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
+    changes: str
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., changes: _Optional[str] = ...) -> None: ...
 
 class DataRequest(_message.Message):
     __slots__ = ("slice",)

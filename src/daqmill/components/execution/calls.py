@@ -17,24 +17,34 @@ from daqmill.errors import RunError
 
 # Its arguments are the number of events, the inputs with a row for each event, and the resources.
 BatchFunction: TypeAlias = Callable[[int, Mapping[str, Any], Mapping[str, Any]], Any]
+# The loops that have been compiled, by their function.
+CompiledLoops: TypeAlias = dict[Callable[..., Any], CompiledLoop]
 
 
-def start(code: Code, outputs: Sequence[str]) -> BatchFunction:
-    """Set a component up. `outputs` are the names that its code gives its results."""
+def start(
+    code: Code, outputs: Sequence[str], compiled: CompiledLoops | None = None
+) -> BatchFunction:
+    """Set a component up. `outputs` are the names that its code gives its results.
+
+    Versions of a component that share `compiled` also share their machine code.
+    """
     target, parameters = code.start()
     if code.is_stepwise:
         return lambda count, inputs, resources: stepwise.split(
             target, count, inputs, resources, parameters, outputs
         )
     if code.is_for_one_event:
-        return _event_loop(code, target, parameters)
+        return _event_loop(code, target, parameters, {} if compiled is None else compiled)
     return lambda count, inputs, resources: target(**inputs, **resources, **parameters)
 
 
 def _event_loop(
-    code: Code, target: Callable[..., Any], parameters: Mapping[str, Any]
+    code: Code, target: Callable[..., Any], parameters: Mapping[str, Any], compiled: CompiledLoops
 ) -> BatchFunction:
-    loop = (CompiledLoop if code.declared.compiled else PythonLoop)(target, result_type(code, ""))
+    result = result_type(code, "")
+    loop: CompiledLoop | PythonLoop = PythonLoop(target, result)
+    if code.declared.compiled:
+        loop = compiled.setdefault(target, CompiledLoop(target, result))
 
     def function(count: int, inputs: Mapping[str, Any], resources: Mapping[str, Any]) -> Any:
         made = loop(count, inputs, {**resources, **parameters})

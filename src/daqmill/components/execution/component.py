@@ -9,11 +9,13 @@ import numpy as np
 from awkward.errors import FieldNotFoundError
 
 from daqmill.components.execution import calls, inputs
+from daqmill.components.execution.changes import ComponentVersions
 from daqmill.components.execution.guard import ComponentError, Failure, Guard, RepeatedFailure
 from daqmill.components.execution.inputs import Picked
-from daqmill.components.execution.resources import Resources, starting
+from daqmill.components.execution.resources import Resources
 from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model import run_number
+from daqmill.components.model.code import Code
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import ComponentNode, Relation
 from daqmill.components.model.randomness import Random, seeds
@@ -41,12 +43,12 @@ class ComponentStep(Generic[N]):
 
     def __init__(self, node: N, graph: Graph, resources: Resources) -> None:
         self.node, self.graph, self._resources = node, graph, resources
-        with starting(node.where):
-            self._function = self.start()
+        self._compiled: calls.CompiledLoops = {}
+        self._versions = ComponentVersions(node, graph, self.start)
         resources.of(node, None)
 
-    def start(self) -> calls.BatchFunction:
-        return calls.start(self.node.code, list(self.node.outputs))
+    def start(self, code: Code) -> calls.BatchFunction:
+        return calls.start(code, list(self.node.outputs), self._compiled)
 
     def __call__(self, state: SliceState, guard: Guard) -> None:
         self.add_collections(state, *self.run(state, guard))
@@ -92,11 +94,12 @@ class ComponentStep(Generic[N]):
         own_only = not (node.margin or level.is_condition or node.shares_hits)
         if own_only:
             called[: own.start] = called[own.stop :] = False
-        call = self.prepare_call(state, inputs.picked(called), own_only)
+        rows = inputs.picked(called)
+        call, parts = self.prepare_call(state, rows, own_only), self._versions.parts(state, rows)
         if own_only:
             state.drop_neighbours()
             called = called[own]
-        outcome = guard.run(node.name, int(np.count_nonzero(called)), call, self.timeout_seconds)
+        outcome = self._versions.run(state, guard, parts, call)
         if outcome.failures:
             called = self._handle_failures(state, called, outcome.failures)
         worked = np.count_nonzero(called[state.own_rows(node.level)])
@@ -132,17 +135,18 @@ class ComponentStep(Generic[N]):
 
     def prepare_call(
         self, state: SliceState, rows: Picked, own_only: bool
-    ) -> Callable[[int, int], Results]:
+    ) -> Callable[..., Results]:
         """Gather the inputs of `rows`. The result calls the code on a range within those rows."""
         resources = self._resources.of(self.node, state.batch.run)
         gathered, unpack = self.gather(state, rows, own_only), self.unpacker(state, rows)
         lacks_run_number = self._lacks_run_number(state)
 
-        def call_with(given: Mapping[str, Any], part: slice) -> Results:
-            count = part.stop - part.start
-            return unpack(self._function(count, _part_of(given, part), resources), part)
+        def call(
+            first: int, stop: int, function: calls.BatchFunction = self._versions.first
+        ) -> Results:
+            def call_with(given: Mapping[str, Any], part: slice) -> Results:
+                return unpack(function(stop - first, _part_of(given, part), resources), part)
 
-        def call(first: int, stop: int) -> Results:
             try:
                 return call_with(gathered, slice(first, stop))
             except (AttributeError, FieldNotFoundError, RunError) as error:

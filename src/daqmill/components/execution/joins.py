@@ -12,6 +12,7 @@ from daqmill.components.execution.component import ComponentStep
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.execution.stepwise import checked_answer
+from daqmill.components.model.code import Code
 from daqmill.components.model.declare import Next
 from daqmill.components.model.nodes import JoinNode, Relation
 from daqmill.data import arrays
@@ -26,8 +27,8 @@ _NO_PARENT_KEY = START - 1
 class JoinStep(ComponentStep[JoinNode]):
     """Gives each event the key of the first parent that takes it."""
 
-    def start(self) -> calls.BatchFunction:
-        unfold, parameters = self.node.code.start()
+    def start(self, code: Code) -> calls.BatchFunction:
+        unfold, parameters = code.start()
 
         def join(count: int, given: Mapping[str, Any], resources: Mapping[str, Any]) -> I64:
             keys = np.full(count, _NO_PARENT_KEY)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daqmill.components.execution import calls, inputs
+from daqmill.components.execution.changes import prescales
 from daqmill.components.execution.component import ComponentStep, Unpack
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import SliceState
@@ -27,8 +28,8 @@ class TriggerStep(ComponentStep[TriggerNode]):
         if made and made["fired"].length:
             fired[inputs.picked(called)] = made["fired"].data
         counts.fired += int(np.count_nonzero(fired[own]))
-        if (prescale := node.section.prescale) > 1:
-            fired &= seeds(inputs.identity(table), node.where) % np.uint64(prescale) == 0
+        if ((prescale := prescales(state, node)) > 1).any():
+            fired &= seeds(inputs.identity(table), node.where) % prescale == 0
         counts.prescaled += int(np.count_nonzero(fired[own]))
         bit = np.uint64(list(self.graph.config.triggers).index(node.name))
         bits = table.fired | (fired & table.accepted).astype(np.uint64) << bit

@@ -8,11 +8,12 @@ import awkward as ak
 import numpy as np
 
 from daqmill.components.execution import calls, inputs, stepwise, unclaimed
+from daqmill.components.execution.changes import event_keys
 from daqmill.components.execution.component import ComponentStep, Results, Unpack
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.inputs import identity, shifted
 from daqmill.components.execution.slice_state import SliceState, layout_of
-from daqmill.components.model.graph import IDENTITY, Graph, of_type
+from daqmill.components.model.graph import EVENT_KEY, IDENTITY, Graph, of_type
 from daqmill.components.model.nodes import (
     TIMESLICE,
     TriggerNode,
@@ -167,7 +168,9 @@ def _add_children(
     elif parents.missing.any():
         table = replace(table, missing=np.repeat(parents.missing, sizes, axis=0))
     state.set_table(node.child, table)
-    if _needs_identities(state.graph):
+    if state.batch.changes and node.level != TIMESLICE:
+        state.add_collections(node.child, {EVENT_KEY: np.repeat(event_keys(parents), sizes)})
+    if _needs_identities(state.graph) or state.batch.changes:  # A change may set a prescale.
         if node.level == TIMESLICE:  # An event's index would depend on the length of timeslices.
             family, rank = mix_bits(key.astype(np.uint64)), place - np.searchsorted(key, key)
         else:

@@ -13,6 +13,7 @@ N = TypeVar("N", bound=Node)
 
 # Collections for internal use have a slash in their name, which no user's collection can have.
 IDENTITY = "/identity"  # a hash that tells each event from the others of its level
+EVENT_KEY = "/event_key"  # in a run with changes, the key of the event that a subevent is part of
 UNTIL = "/until"  # the key at which each interval of a condition ends
 
 

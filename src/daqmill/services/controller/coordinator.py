@@ -25,6 +25,7 @@ from daqmill.errors import RunError, explain
 from daqmill.rows import END, START
 from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord, ledger_counts
 from daqmill.services.context import ServiceContext
+from daqmill.services.controller.changes import ParameterChanges
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.live_services import LiveServices
@@ -70,6 +71,7 @@ class RunCoordinator:
             SourcePositions(config, self._reach),
             SliceCutter(config, self._reach),
         )
+        self.changes = ParameterChanges(context, opened.ledger, entry, self._outbox)
         self._sebs = {seb_of(name): name for name in config.sources}
         self.live_services = LiveServices(context)  # of those that have taken up this run
         self._dispatcher = SliceDispatcher(self.live_services, context.plan)
@@ -178,6 +180,11 @@ class RunCoordinator:
             committed = self._state.end  # files that were stopped may be read on later
         return END if committed == END else max(committed - self._reach, START)
 
+    @property
+    def _free_key(self) -> int:
+        """A key that the live data have come to, and that no slice which is cut can see."""
+        return max(self._cutter.key + self._reach, self._sources.live_lead)
+
     def _flush(self) -> None:
         self._flush_wanted = False
         self._next_flush = self._outbox.now + len(self.live_services.members) / _FLUSHES_PER_SECOND
@@ -219,7 +226,8 @@ class RunCoordinator:
         if not absent and self._committed is not None:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
-                self._outbox.send(slice_.route[0], assign=pb.Assign(slice=slice_))
+                assign = pb.Assign(slice=slice_, changes=self.changes.text)
+                self._outbox.send(slice_.route[0], assign=assign)
 
     def _check_absence_and_jam(self, absent: list[str]) -> None:
         now = self._outbox.now
@@ -258,6 +266,8 @@ class RunCoordinator:
         elif draining and not ends and (stop_at := self._sources.stop_at) is not None:
             end = END if self._cutter.finished else self._cutter.end_key(stop_at + self._reach)
             self._record(pb.State(end=end), end=end)
+        elif self.changes.is_ready and not (ends or self._cutter.finished):
+            self._write(*self.changes.next_write(self._cutter.end_key(self._free_key)))
         elif self._dispatcher.has_room:
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
@@ -305,4 +315,5 @@ class RunCoordinator:
             self._outbox.exit(status, failure)
 
         self._ending = True
+        self.changes.refuse_waiting()
         self._outbox.work("ledger", close, closed)

@@ -147,6 +147,7 @@ class RunControl:
             "stop": ("running", "paused", "draining"),
             "pause": ("running", "paused"),
             "resume": ("running", "paused"),
+            "change": ("running", "paused"),
         }
         if state not in allowed[command.verb] or self._leaving:
             why = "a run is starting" if self._opening and not self._closing else ""
@@ -158,6 +159,8 @@ class RunControl:
             self._opening = True
             opening = partial(self._open, command.terms, self._live_services.absent)
             self._outbox.work("ledger", opening, partial(self._opened, command))
+        elif command.verb == "change":
+            coordinator.changes.request(command)
         else:
             self._stop_wanted |= command.verb == "stop"
             coordinator.pause(command.verb == "pause")

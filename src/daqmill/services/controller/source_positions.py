@@ -93,6 +93,12 @@ class SourcePositions:
                 yield source.latest.top + int(age * SECOND), name
 
     @property
+    def live_lead(self) -> int:
+        """The key after the latest row of the foremost live source."""
+        live = (s.latest for name, s in self._all.items() if self._config.sources[name].live)
+        return max((min(a.key, a.top + 1) for a in live if a.HasField("top")), default=START)
+
+    @property
     def stop_at(self) -> int | None:
         """The key before which the run must not end, once every SEB has answered the stop."""
         if self._not_stopped:

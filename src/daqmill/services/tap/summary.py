@@ -1,5 +1,6 @@
 """The counts of a run, added up slice by slice, and the summary that they give."""
 
+import json
 import time
 from importlib.metadata import version
 from platform import python_version
@@ -70,6 +71,7 @@ class RunTotals:
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
         self._errors: dict[str, str] = saved["errors"]  # by component, its first
         self._stopped_at: int | None = saved.get("stopped_at")
+        self._changes: str = saved.get("changes", "")
         self._outages = RunOutages(config)
 
     def save(self) -> dict[str, Any]:
@@ -78,6 +80,7 @@ class RunTotals:
             "counts": self.counts.to_dict(),
             "reports": self._reports,
             "stopped_at": self._stopped_at,
+            "changes": self._changes,
         } | failures
 
     def add(self, slice_: Slice, contents: SliceContents) -> None:
@@ -94,6 +97,8 @@ class RunTotals:
                 if aside.cause not in _STRAY_CAUSES:
                     counts.source(aside.origin).without_key += len(aside.data)
         self.counts += counts
+        # A slice that was retried may know of more changes than the one after it.
+        self._changes = max(self._changes, contents.batch.changes, key=len)
         for name, report in contents.reports.items():
             earlier = self._reports.get(name, {})
             first = {key: earlier[key] for key in ("first", "began") if key in earlier}
@@ -144,6 +149,7 @@ class RunTotals:
             "seconds": seconds,
             "started": self._started,
             "terms": self._terms,
+            "changes": json.loads(self._changes or "[]"),
             "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
             "stopped_at": self._stopped_at,
