@@ -36,6 +36,9 @@ class Kind(IntEnum):
 
 PHYSICS = int(Kind.PHYSICS)
 
+# The items of a leader and its followers have their unwrapped trigger number in this field.
+TRIGGER_KEY = "trigger_key"
+
 # These are the bits of a fragment row's `mark`.
 FOLLOWS = 1  # The row was read out with the row before it, so its key is not a repeat.
 EMPTY = 2  # The row stands for a readout without any fragment, and gives the event no fragment.

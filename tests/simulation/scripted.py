@@ -19,6 +19,7 @@ class Readout:
     kind: Kind = Kind.PHYSICS
     tag: int = 1
     energy: int = 1  # by time
+    number: int = 0  # by time, of a leader
     at: float = 0  # live: when it arrives
 
 
@@ -30,6 +31,7 @@ class Scripted(Source):
     script: Any = Field((), exclude=True)
     clock: Any = Field(None, exclude=True)  # makes it live
     endless: bool = False
+    numbered: bool = False  # by time: its rows have the field `number`
     socket: bool = False  # it reports a gap when it is opened again
 
     @property
@@ -50,6 +52,9 @@ class Scripted(Source):
         return Reader(self, position or 0)
 
     def rows(self, readouts):
+        if self.numbered:
+            data = np.array([(r.number,) for r in readouts], [("number", "u4")])
+            return Rows(np.array([r.key for r in readouts], np.int64), data)
         if not self.triggered:
             data = np.array([(r.energy,) for r in readouts], [("energy", "u2")])
             return Rows(np.array([r.key for r in readouts], np.int64), data)
@@ -101,18 +106,21 @@ class Reader:
 def configure(folder, by, sources, **tables):
     """`sources` has each source's keys, or just its script. The events go to an Arrow file."""
     build = {"by": by} | tables.pop("build", {})
+    sources = {
+        n: keys if isinstance(keys, dict) else {"script": keys} for n, keys in sources.items()
+    }
+    follows = {name: {"follows": keys.get("follows")} for name, keys in sources.items()}
     config = load(
         {
             "output": str(folder),
             "build": build,
-            "sources": {name: {"format": "simulator"} for name in sources},
+            "sources": {name: {"format": "simulator"} | follows[name] for name in sources},
             "outputs": {"events": {"format": "arrow"}},
         }
         | tables
     )
     for name, keys in sources.items():
-        keys = keys if isinstance(keys, dict) else {"script": keys}
-        context = {"directory": folder, "by": by}
+        context = {"directory": folder, "by": "number" if keys.get("follows") else by}
         config.sources[name] = Scripted.model_validate(
             {"format": "scripted"} | keys, context=context
         )

@@ -21,12 +21,14 @@ from daqmill.services.tap.coordinator import CommitCoordinator
 from tests.simulation import laws
 from tests.simulation.beam import at_the_beam
 from tests.simulation.experiments import by_number, by_time
+from tests.simulation.followers import followed_beam
 from tests.simulation.scripted import Clock
 from tests.simulation.world import Faults, World
 
 SEEDS = (
     [int(os.environ["SEED"])] if "SEED" in os.environ else range(int(os.environ.get("SEEDS", 300)))
 )
+FOLLOWER_SEEDS = SEEDS[: len(SEEDS) // 6 + (len(SEEDS) < 6)]
 GROUP = 50
 
 
@@ -78,14 +80,35 @@ def simulate_beam(seed, rng, clock, folder):
     laws.check_beam(beam, run, stopped_at)
 
 
-@pytest.mark.parametrize("start", range(0, len(SEEDS), GROUP))
-def test_the_laws_hold_and_the_run_ends(start):
-    for seed in SEEDS[start : start + GROUP]:
+def simulate_followers(seed):
+    rng, clock = random.Random(seed), Clock()
+    beam = followed_beam(rng, clock)
+    with tempfile.TemporaryDirectory() as folder:
+        config = beam.config(Path(folder), rng)
+        world = World(config, seed, random_faults(rng), clock, rng.random() < 0.3)
+        if stopped := rng.random() < 0.2:
+            world.at(rng.uniform(0, 2), world.stop)
+        laws.check_any_run(world, run := world.run())
+        beam.check(run, stopped)
+
+
+def each_seed(simulation, seeds):
+    for seed in seeds:
         try:
-            simulate(seed)
+            simulation(seed)
         except Exception as error:
             error.add_note(f"repeat it with SEED={seed}")
             raise
+
+
+@pytest.mark.parametrize("start", range(0, len(SEEDS), GROUP))
+def test_the_laws_hold_and_the_run_ends(start):
+    each_seed(simulate, SEEDS[start : start + GROUP])
+
+
+@pytest.mark.parametrize("start", range(0, len(FOLLOWER_SEEDS), GROUP))
+def test_followers_meet_their_true_triggers(start):
+    each_seed(simulate_followers, FOLLOWER_SEEDS[start : start + GROUP])
 
 
 def flush_before_commit(monkeypatch):

@@ -12,18 +12,24 @@ import numpy as np
 from daqmill.building import silences
 from daqmill.building.silences import STEADY_HITS, Range, Rates
 from daqmill.data.batch import Table
+from daqmill.data.kernel import I64, Bool
 from daqmill.rows import PHYSICS
 from daqmill.sources.outages import absent_ranges
 from daqmill.units import SECOND
 
 
-def by_time(reports: Sequence[dict[str, Any]], start: int, end: int) -> list[tuple[int, int, int]]:
-    """Add the pieces to the `reports`. Returns each source with a range in which events lack it."""
-    unix, absent = _clock(reports, 1 / SECOND), list[tuple[int, int, int]]()
-    given = [report.pop("rates", None) for report in reports]
-    rates = [Rates(*each[:-1]) for each in given if each]
-    witnesses = silences.witnesses(rates, start, end)
-    for index, report in enumerate(reports):
+def by_time(
+    reports: Mapping[int, dict[str, Any]], start: int, end: int
+) -> list[tuple[int, int, int]]:
+    """Add the pieces to the `reports`. Returns each source with a range in which events lack it.
+
+    Sources are known by their index in the configuration. Followers are not among them.
+    """
+    unix, absent = _clock(list(reports.values()), 1 / SECOND), list[tuple[int, int, int]]()
+    given = {index: report.pop("rates", None) for index, report in reports.items()}
+    rates = {index: Rates(*each[:-1]) for index, each in given.items() if each}
+    witnesses = silences.witnesses(list(rates.values()), start, end)
+    for index, report in reports.items():
         ranges = known = absent_ranges(report.get("outages", ()))
         if rates:
             own, watermark = rates[index], given[index][-1]
@@ -58,14 +64,29 @@ def by_number(reports: Sequence[dict[str, Any]], table: Table, own: slice) -> No
     lacking = np.unpackbits(np.bitwise_or.reduce(missing), bitorder="little")
     for source in np.flatnonzero(lacking).tolist():
         absent = missing[:, source // 8] >> source % 8 & 1 != 0
-        for since, until in absent_ranges(reports[source].get("outages", ())):
-            absent[slice(*key.searchsorted((since, until)))] = False
-        edges = np.flatnonzero(np.diff(absent, prepend=False, append=False)).reshape(-1, 2)
-        telling = (np.diff(edges)[:, 0] >= STEADY_HITS) | np.isin(edges, (0, len(key))).any(axis=1)
-        reports[source]["silent"] = [
-            _piece(int(key[a]), int(key[b - 1]) + 1, b - a, unix, a == 0, b == len(key))
-            for a, b in edges[telling].tolist()
-        ]
+        reports[source]["silent"] = _pieces_of_events(reports[source], key, absent, unix)
+
+
+def of_follower(report: dict[str, Any], numbers: I64, absent: Bool) -> None:
+    """Add the pieces to a follower's `report`, given which of the slice's triggers lack it."""
+    unix = _clock([report], 0)
+    if len(numbers):
+        pieces = _pieces_of_events(report, numbers, absent.copy(), unix) if absent.any() else []
+        report["silent"] = pieces
+
+
+def _pieces_of_events(
+    report: Mapping[str, Any], key: I64, absent: Bool, unix: Callable[[int], float | None]
+) -> list[Mapping[str, Any]]:
+    """The rows of events that lack a source, outside its known outages. `absent` is changed."""
+    for since, until in absent_ranges(report.get("outages", ())):
+        absent[slice(*key.searchsorted((since, until)))] = False
+    edges = np.flatnonzero(np.diff(absent, prepend=False, append=False)).reshape(-1, 2)
+    telling = (np.diff(edges)[:, 0] >= STEADY_HITS) | np.isin(edges, (0, len(key))).any(axis=1)
+    return [
+        _piece(int(key[a]), int(key[b - 1]) + 1, b - a, unix, a == 0, b == len(key))
+        for a, b in edges[telling].tolist()
+    ]
 
 
 def _piece(

@@ -1,20 +1,18 @@
 """Building by time: hits are merged, and cut by a fixed grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from daqmill.building.hits import in_lists, merged_hits
+from daqmill.building.hits import in_lists
 from daqmill.building.order import cells
 from daqmill.data.batch import Table
-from daqmill.rows import Rows
+from daqmill.data.kernel import I64
 
 
-def build_timeslices(
-    collections: Mapping[str, Sequence[tuple[int, Rows]]], sources: int, grid: int
-) -> Table:
-    """The timeslices that hold a hit."""
-    merged = {name: merged_hits(blocks, "time") for name, blocks in collections.items()}
+def build_timeslices(merged: Mapping[str, tuple[I64, Any]], sources: int, grid: int) -> Table:
+    """The timeslices that hold a hit. `merged` has each collection's times and items."""
     starts = np.unique(np.concatenate([cells(time, grid)[0] for time, _ in merged.values()]))
     lists = {
         name: in_lists(hits, np.append(time.searchsorted(starts), len(time)))

@@ -35,7 +35,7 @@ def check_clocks(config: Config) -> None:
     for name, source in config.sources.items():
         if source.zero:
             clocks.setdefault("a date", name)
-        elif source.origin != SHARED and (source.counts_from or dated):
+        elif source.origin != SHARED and source.by_time and (source.counts_from or dated):
             clocks.setdefault(source.counts_from or "an unknown time", name)
     if len(clocks) > 1:
         (one, first), (other, second) = sorted(clocks.items(), key=lambda c: c[0] != "a date")[:2]

@@ -22,6 +22,7 @@ from daqmill import plugins
 from daqmill.config.components import Components
 from daqmill.config.modules import Module
 from daqmill.data.metadata import TableMetadata
+from daqmill.errors import suggest
 from daqmill.outputs.sink import Output
 from daqmill.section import AnyCase, ConfigPath, Name, Section, fold_case, value_of
 from daqmill.sources.clocks import START_OF_RUN
@@ -68,6 +69,10 @@ def _by_format(group: str) -> BeforeValidator:
             raise ValueError(f"format {error}") from None
         # `build` is validated earlier. If it is wrong, its fault is the one that is reported.
         by = info.data["build"].by if "build" in info.data else "time"
+        if value_of(table, "follows") is not None and group == "sources":
+            if by != "time":
+                raise ValueError('`follows` applies only with build.by = "time"; remove it')
+            by = "number"
         context = (info.context or {}) | {"by": by}
         return section.model_validate(table, context=context)
 
@@ -151,8 +156,24 @@ class Config(Components):
     @model_validator(mode="after")
     def _roles_need_numbers(self) -> Self:
         for name, source in self.sources.items():
-            if source.role != "required" and self.build.by == "time":
+            if source.role != "required" and source.by_time:
                 raise ValueError(f"sources.{name}.role: roles apply only when building by number")
+        return self
+
+    @model_validator(mode="after")
+    def _followers_have_one_leader(self) -> Self:
+        timed = [name for name, source in self.sources.items() if source.by_time]
+        for name in self.followers:
+            source, key = self.sources[name], f"sources.{name}"
+            if source.follows not in timed:
+                fix = suggest(str(source.follows), timed)
+                raise ValueError(
+                    f"{key}.follows: {source.follows!r} is no source with times; {fix}"
+                )
+            if source.follows != self.leader:
+                raise ValueError(f"{key}.follows: all followers must follow {self.leader}")
+            if source.role == "level1":
+                raise ValueError(f"{key}.role: its leader defines the triggers, so remove this")
         return self
 
     @model_validator(mode="after")
@@ -226,8 +247,18 @@ class Config(Components):
 
     @cached_property
     def widest_wrap_keys(self) -> Fraction:
-        """The longest range of keys after which any source's counter wraps."""
-        return max(source.wrap_keys for source in self.sources.values())
+        """The longest range of the run's keys after which any source's counter wraps."""
+        return max(source.wrap_keys for source in self.sources.values() if not source.follows)
+
+    @cached_property
+    def followers(self) -> list[str]:
+        """The sources that have only trigger numbers, in a run that is built by time."""
+        return [name for name, source in self.sources.items() if source.follows]
+
+    @property
+    def leader(self) -> str | None:
+        """The source that gives the followers their times."""
+        return self.sources[self.followers[0]].follows if self.followers else None
 
     @property
     def writers(self) -> list[str]:

@@ -81,10 +81,21 @@ class Table:
 class Aside:
     """Data that could not become, or stay, part of an event, and why."""
 
-    cause: str  # "late", "wild", "reset", "unknown_key", "damaged", "failed" or AFTER_END
+    # "late", "wild", "reset", "unknown_key", "no_trigger", "damaged", "failed" or AFTER_END
+    cause: str
     origin: str  # the name of the source, or of the component that failed
     detail: str  # for people: the file and byte offset, or the traceback
     data: ak.Array  # one record for each row or event, or with the damaged bytes as `raw`
+
+
+@dataclass(frozen=True)
+class TriggerFault:
+    """Triggers for which a follower gave no readout, or more than one."""
+
+    source: int  # the index of the follower
+    flag: int  # the Flag that their events get, or 0 if they lack the follower
+    time: I64
+    number: I64
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,7 @@ class Batch:
     # When building by time: the index of a source, and the start and stop of keys that lack it.
     absent: tuple[tuple[int, int, int], ...] = ()
     changes: str = ""  # the changes of parameters in the run so far, as JSON
+    trigger_faults: tuple[TriggerFault, ...] = ()
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
         """The column `missing` for events that last from `key` up to `until`, both sorted."""

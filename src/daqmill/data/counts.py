@@ -21,6 +21,9 @@ class SourceCounts:
     without_key: int = 0  # rows that were set aside because their key is unknown or was reset
     missing: int = 0  # events that lack this source
     kinds: dict[str, int] = field(default_factory=dict)  # its readouts that are not physics
+    unnumbered: int | None = None  # of a leader: rows whose trigger number is not believed
+    without_trigger: int | None = None  # of a follower: rows whose number the leader lacks
+    repeated: int | None = None  # of a follower: triggers for which it gave several readouts
 
 
 @dataclass

@@ -56,7 +56,7 @@ def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:
     by_time = summary["configuration"]["build"]["by"] == "time"
     for name, source in summary["sources"].items():
         for each in source.get("outages", ()):
-            yield [name, each["cause"], *outage_ranges(each, by_time)]
+            yield [name, each["cause"], *outage_ranges(each, by_time and "follows" not in source)]
 
 
 def write(

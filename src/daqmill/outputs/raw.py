@@ -15,10 +15,11 @@ class RawOutput(Output):
 
     def wanted(self, available: list[str], sources: Mapping[str, Source]) -> list[str]:
         raw = {source.collection_name for source in sources.values() if source.triggered}
+        raw -= {source.collection_name for source in sources.values() if source.follows}
         wanted = [name for name in available if name in raw]
         if self.collections is None and not wanted:
             raise ConfigError(
-                f"format {self.format} holds only the fragments of triggered sources, and there "
+                f"format {self.format} holds only fragments that were built by number, and there "
                 f"are none at level {self.level}; choose parquet, arrow or root"
             )
         for name in set(self.collections or ()) - set(wanted):

@@ -18,7 +18,7 @@ _LEAST_JUMP_PICOSECONDS = SECOND // 10**6
 # A first hit may be noise that comes a whole machine cycle before the beam.
 _LONE_FIRST_PICOSECONDS = 100 * SECOND
 # Room at both ends of the keys, for the reach of components and the end of a timeslice.
-_MARGIN_KEYS = 10**17
+MARGIN_KEYS = 10**17
 
 
 @kernel
@@ -52,7 +52,7 @@ class Counter:
     """
 
     def __init__(self, source: Source, name: str) -> None:
-        self.name = name
+        self.name, self._follows = name, source.follows is not None
         self.by_time = source.by_time
         self.tick = source.tick if self.by_time else Fraction(1)
         self._numerator, self._denominator = self.tick.as_integer_ratio()
@@ -76,8 +76,8 @@ class Counter:
             jump,
             None if self.disorder is None else self.in_ticks(self.disorder),
             self.in_ticks(source.max_gap or 0),
-            self.ticks(START + _MARGIN_KEYS),
-            self.ticks(END - _MARGIN_KEYS),
+            self.ticks(START + MARGIN_KEYS),
+            self.ticks(END - MARGIN_KEYS),
             strays_recur=self.by_time,
             clocked=source.live,
             lone_first=self.in_ticks(_LONE_FIRST_PICOSECONDS) if self.by_time else far,
@@ -128,8 +128,12 @@ class Counter:
         the user's own count of the wraps.
         """
         target = self.ticks(anchor)
-        closest = nearest(first, target, self.bits)
-        together = 8 * abs(closest - target) < self.wrap
-        wrapped = self.wrap_keys < anchor_wrap and not 0 <= target < self.wrap
+        # A follower takes on the numbers of its leader, whose counter may be the narrower one.
+        wrap = min(self.wrap, int(anchor_wrap)) if self._follows else self.wrap
+        closest = nearest(first, target, wrap.bit_length() - 1)
+        together = 8 * abs(closest - target) < wrap
+        wrapped = (self.wrap_keys < anchor_wrap and not 0 <= target < wrap) or (
+            wrap < self.wrap and not 0 <= first < wrap
+        )
         counted = 8 * abs(self.given_offset) >= 7 * self.wrap_keys
         return closest if (together or wrapped) and not counted else first

@@ -98,7 +98,14 @@ class Source(Section):
     format: Annotated[str, AnyCase]
     role: Annotated[Literal["required", "level1", "optional"], AnyCase] = "required"
     """The source's part in building by number. A `level1` source defines which events exist. An
-    `optional` source may skip triggers."""
+    `optional` source may skip triggers, and so may an `optional` follower."""
+    follows: Name | None = None
+    """When building by time, the source that [gives this one its
+    times](../tasks/test-beam.md#join-trigger-numbers-with-times). This source's own keys, such as
+    `bits` and `offset`, are then those of building by number."""
+    number_bits: Annotated[int, Field(ge=2, le=64)] | None = None
+    """When building by time, the width of the trigger counter in the field `number`. The default is
+    the width of that field."""
     tick: Tick = Fraction(1)
     """The unit of the raw time stamps, or the frequency of their clock. It applies when building by
     time, and most formats know it."""
@@ -170,7 +177,10 @@ class Source(Section):
     def _suits_the_build_mode(self) -> Self:
         if self.only_by not in (None, self._by):
             keys = "time stamps" if self.only_by == "number" else "trigger numbers"
-            raise ValueError(f'format {self.format} has no {keys}; set build.by = "{self.only_by}"')
+            fix = f'set build.by = "{self.only_by}"'
+            fix += ", or name the source that it `follows`" * self.by_time
+            fix = "remove `follows`" if self.follows else fix
+            raise ValueError(f"format {self.format} has no {keys}; {fix}")
         return self
 
     @model_validator(mode="after")
@@ -185,7 +195,7 @@ class Source(Section):
     @model_validator(mode="after")
     def _origin_needs_time(self) -> Self:
         if self.origin and not self.by_time:
-            raise ValueError("origin applies only when building by time")
+            raise ValueError("origin applies only when building by time, and not to a follower")
         if self.origin == START_OF_RUN and not self.live:
             raise ValueError(
                 'origin = "start" is only for a live source; give the date and time at which the '
@@ -217,13 +227,20 @@ class Source(Section):
 
     @property
     def by_time(self) -> bool:
-        """Whether the run is built by time, and not by trigger number."""
+        """Whether the keys are times. Those of a follower are trigger numbers in any run."""
         return self._by == "time"
 
     @property
     def wrap_keys(self) -> Fraction:
         """The range of keys after which the counter wraps."""
         return (self.tick if self.by_time else Fraction(1)) * (1 << self.bits)
+
+    def field_bits(self, name: str) -> int | None:
+        """The width of an integer field of the rows, or None if they have no such field."""
+        dtype = self.template().data.dtype
+        if name not in (dtype.names or ()) or dtype[name].kind not in "iu":
+            return None
+        return (name == "number" and self.number_bits) or 8 * dtype[name].itemsize
 
     @property
     def wrap_text(self) -> str:

@@ -12,7 +12,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from daqmill.data import counts
-from daqmill.data.batch import Aside, Batch, Table
+from daqmill.data.batch import Aside, Batch, Table, TriggerFault
 from daqmill.data.fragments import Fragments, trimmed
 from daqmill.rows import Rows
 from daqmill.sources.source import Chunk, Damage
@@ -22,7 +22,9 @@ from daqmill.wire.values_pb2 import Group, Value
 
 Frame: TypeAlias = bytes | memoryview
 
-_RECORDS: dict[str, Any] = {record.__name__: record for record in counts.RECORDS} | {
+_RECORDS: dict[str, Any] = {
+    record.__name__: record for record in (*counts.RECORDS, TriggerFault)
+} | {
     record.__name__: record
     for record in (Aside, Batch, Chunk, Damage, Fragments, SliceContents, SourceRows, Rows, Table)
 }

@@ -17,7 +17,7 @@ FINISHED: Step
 SETTLED: Step
 
 class Envelope(_message.Message):
-    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written")
+    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written", "trigger_request", "triggers")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,8 @@ class Envelope(_message.Message):
     OFFER_FIELD_NUMBER: _ClassVar[int]
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    TRIGGERS_FIELD_NUMBER: _ClassVar[int]
     run: Run
     sender: str
     payload: Payload
@@ -54,7 +56,9 @@ class Envelope(_message.Message):
     offer: Offer
     orders: Orders
     written: Written
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ...) -> None: ...
+    trigger_request: TriggerRequest
+    triggers: Triggers
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., trigger_request: _Optional[_Union[TriggerRequest, _Mapping]] = ..., triggers: _Optional[_Union[Triggers, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("number", "started")
@@ -125,6 +129,28 @@ class Acknowledge(_message.Message):
     others: int
     in_outage: bool
     def __init__(self, heard: _Optional[int] = ..., lead: _Optional[int] = ..., pressed: _Optional[bool] = ..., others: _Optional[int] = ..., in_outage: _Optional[bool] = ...) -> None: ...
+
+class TriggerRequest(_message.Message):
+    __slots__ = ("since", "full")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    since: int
+    full: bool
+    def __init__(self, since: _Optional[int] = ..., full: _Optional[bool] = ...) -> None: ...
+
+class Triggers(_message.Message):
+    __slots__ = ("since", "until", "number_at_since", "first", "newest")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_AT_SINCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    since: int
+    until: int
+    number_at_since: int
+    first: int
+    newest: int
+    def __init__(self, since: _Optional[int] = ..., until: _Optional[int] = ..., number_at_since: _Optional[int] = ..., first: _Optional[int] = ..., newest: _Optional[int] = ...) -> None: ...
 
 class Assign(_message.Message):
     __slots__ = ("slice", "changes")

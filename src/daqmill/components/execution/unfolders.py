@@ -7,6 +7,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill.building.followers import with_faults
 from daqmill.components.execution import calls, inputs, stepwise, unclaimed
 from daqmill.components.execution.changes import event_keys
 from daqmill.components.execution.component import ComponentStep, Results, Unpack
@@ -162,9 +163,11 @@ def _add_children(
         table = replace(table, flags=_numbers(flat["flags"], np.uint8))
     if not parents.accepted.all():
         table = replace(table, accepted=np.repeat(parents.accepted, sizes))
-    if node.level == TIMESLICE and state.batch.absent:
+    if node.level == TIMESLICE and (state.batch.absent or state.batch.trigger_faults):
         missing = state.batch.missing_at(table.key, table.key + 1, len(state.graph.config.sources))
         table = replace(table, missing=missing)
+        if state.batch.trigger_faults:
+            table = with_faults(table, state.batch.trigger_faults, state.graph.config)
     elif parents.missing.any():
         table = replace(table, missing=np.repeat(parents.missing, sizes, axis=0))
     state.set_table(node.child, table)

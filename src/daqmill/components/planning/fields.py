@@ -1,5 +1,6 @@
 """Checks before a run that the sources have the fields that histograms and parameters name."""
 
+from daqmill.building.followers import OWN_TIME
 from daqmill.components.histograms.filling import UNPAIRED, of_two_sources, sources_in
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import (
@@ -10,7 +11,7 @@ from daqmill.components.model.nodes import (
     UnfolderNode,
 )
 from daqmill.errors import ConfigError, suggest
-from daqmill.rows import Rows
+from daqmill.rows import TRIGGER_KEY, Rows
 
 
 def check_fields(graph: Graph) -> None:
@@ -64,9 +65,10 @@ def _fields(graph: Graph, wanted: Input) -> list[str] | None:
         or graph.config.gives_whole_events
     ):
         return None
-    rows = sources[0].template()
-    timed = graph.config.build.by == "time" and not rows.triggered
-    return ["time"] * timed + ["source", *own_fields(rows)]
+    config, fields = graph.config, own_fields(sources[0].template())
+    if sources[0].follows or sources[0] is config.sources.get(config.leader or ""):
+        fields = [*(OWN_TIME if name == "time" else name for name in fields), TRIGGER_KEY]
+    return ["time"] * (config.build.by == "time") + ["source", *fields]
 
 
 def own_fields(rows: Rows) -> list[str]:

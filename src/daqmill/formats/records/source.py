@@ -127,6 +127,11 @@ class RecordsSource(EncodedSource):
         """The fields that each row gets from the header of its datagram."""
         return [name for name in self._header.names if name != _SEQUENCE]
 
+    def field_bits(self, name: str) -> int | None:
+        layout = self._header if name in self._header.names else self._record
+        bits = super().field_bits(name)
+        return bits and max(min(bits, layout.width(name)), 2)
+
     def empty(self, state: Any) -> Rows:
         return self._rows(np.empty(0, np.uint8), np.empty(0, np.uint8), np.empty(0, np.int64))
 

@@ -28,13 +28,18 @@ _MIN_LOG_LIKELIHOOD = 25
 
 def offset_advice(config: Config) -> list[str]:
     """A line for each source but the first. It reads the start of each, and live ones for 5 s."""
-    (reference, first), *others = _samples(config).items()
+    samples, numbers = _samples(config)
+    foremost = next(name for name, source in config.sources.items() if not source.follows)
     lines = []
-    for name, keys in others:
-        offset = config.sources[name].offset
+    for name, keys in (each for each in samples.items() if each[0] != foremost):
+        source, offset = config.sources[name], config.sources[name].offset
+        reference, first = (
+            source.follows or foremost,
+            numbers if source.follows else samples[foremost],
+        )
         if not len(keys) or not len(first):
             lines.append(f"{name}: no data from {reference if len(keys) else name}")
-        elif config.build.by == "number":
+        elif not source.by_time:
             apart = int(keys[0] - first[0])
             lines.append(
                 f"{name}: starts at {keys[0]}, and {reference} at {first[0]}; if that is the same "
@@ -52,7 +57,7 @@ def offset_advice(config: Config) -> list[str]:
                 f"{name} - {reference}: peak at {centre / 1000:.1f} ns, +-{spread / 1000:.1f} ns, "
                 f'from {pairs:,} pairs; set sources.{name}.offset = "{better:.1f} ns"'
             )
-    return lines or [f"{reference} is the only source, so there is no offset to measure"]
+    return lines or [f"{foremost} is the only source, so there is no offset to measure"]
 
 
 def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
@@ -101,8 +106,12 @@ def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, in
     return round(middle), round((high - low) / 2), len(found)
 
 
-def _samples(config: Config) -> dict[str, I64]:
-    """The first keys of every source, sorted. Live sources are read side by side."""
+def _samples(config: Config) -> tuple[dict[str, I64], I64]:
+    """The first keys of every source, sorted, and the first trigger numbers of the leader.
+
+    Live sources are read side by side.
+    """
+    numbers = np.empty(0, np.int64)
     counters = {name: Counter(config.sources[name], name) for name in config.sources}
     raw: dict[str, list[I64]] = {name: [] for name in config.sources}
     with ExitStack() as stack:
@@ -112,10 +121,13 @@ def _samples(config: Config) -> dict[str, I64]:
             for name, reader in list(readers.items()):
                 chunk = reader.read(_CHUNK_BYTES)
                 raw[name].append(counters[name].readings(chunk.rows))
+                if name == config.leader and not len(numbers):
+                    numbers = chunk.rows.data["number"].astype(np.int64)
                 late = config.sources[name].live and time.monotonic() > deadline
                 if chunk.last or late or sum(map(len, raw[name])) > _SAMPLE_ROWS:
                     del readers[name]
-    return {name: _confirmed_keys(counters[name], np.concatenate(raw[name])) for name in raw}
+    keys = {name: _confirmed_keys(counters[name], np.concatenate(raw[name])) for name in raw}
+    return keys, numbers
 
 
 def _confirmed_keys(counter: Counter, raw: I64) -> I64:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from daqmill.building.followers import OWN_TIME
 from daqmill.components.model import run_number
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.components.planning.fields import check_fields, own_fields
@@ -12,6 +13,7 @@ from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
 from daqmill.modules.check import check_modules
+from daqmill.rows import TRIGGER_KEY
 from daqmill.sources import files
 from daqmill.sources.confirm import FIRST_ROWS, first_value
 from daqmill.sources.counter import Counter
@@ -27,6 +29,7 @@ def check(config: Config) -> Plan:
     """Look at the sources, the components and the output directory. Raises ConfigError."""
     check_modules(config)
     _check_sources(config)
+    _check_leader(config)
     _check_files_differ(config)
     check_clocks(config)
     _check_one_acquisition(config)
@@ -46,14 +49,39 @@ def _check_sources(config: Config) -> None:
             fields = sorted(own_fields(source.template()))
         except ConfigError as error:
             raise ConfigError(f"sources.{name}: {error}") from None
-        if source.triggered and config.build.by == "time":
-            raise ConfigError(f'sources.{name}: it has no time stamps; set build.by = "number"')
+        if source.triggered and source.by_time:
+            raise ConfigError(
+                f'sources.{name}: it has no time stamps; set build.by = "number", or name the '
+                "source that it `follows`"
+            )
         other, theirs = first_of.setdefault(source.collection_name, (name, fields))
         if fields != theirs:
             raise ConfigError(
                 f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
                 f"({', '.join(theirs)}); give one of them its own `collection`"
             )
+
+
+def _check_leader(config: Config) -> None:
+    """The leader needs numbers, and items with a trigger cannot share a collection with others."""
+    if (leader := config.leader) is None:
+        return
+    if config.sources[leader].field_bits("number") is None:
+        raise ConfigError(
+            f"sources.{config.followers[0]}.follows: the rows of {leader} need an integer field "
+            "called `number`"
+        )
+    for name in (leader, *config.followers):
+        source = config.sources[name]
+        for field in {TRIGGER_KEY, OWN_TIME} & set(own_fields(source.template())):
+            raise ConfigError(f"sources.{name}.fields: daqmill gives the name {field!r}; rename it")
+        for other, each in config.sources.items():
+            apart = other != name and not (source.follows and each.follows)
+            if apart and each.collection_name == source.collection_name:
+                raise ConfigError(
+                    f"sources.{name}: it cannot share a collection with {other}; give one of them "
+                    "its own `collection`"
+                )
 
 
 def _check_files_differ(config: Config) -> None:

@@ -4,6 +4,8 @@ from daqmill.engine.service import Outbox, Service
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler, ServiceHost
 from daqmill.services.protocol import seb_of
+from daqmill.services.seb.follower import FollowerSeb
+from daqmill.services.seb.leader import LeaderSeb
 from daqmill.services.seb.service import Seb
 
 
@@ -13,4 +15,10 @@ def create(context: ServiceContext) -> Service:
 
 def _begin(context: ServiceContext, outbox: Outbox) -> RunHandler:
     """A run may leave this source out."""
-    return Seb(context, outbox) if context.name in context.config.sources else RunHandler()
+    config, name = context.config, context.name
+    if name not in config.sources:
+        return RunHandler()
+    seb = (
+        LeaderSeb if name == config.leader else FollowerSeb if config.sources[name].follows else Seb
+    )
+    return seb(context, outbox)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -16,6 +17,8 @@ from daqmill.wire.codec import lean
 # Slices are cut at marks. A block gets this many, or more where they would be further apart than
 # both limits, so that slices come close to their intended size.
 _MARKS_A_BLOCK, _MARK_BYTES, _MARK_ROWS = 16, 256 << 10, 4096
+# A chunk whose rows were dropped counts as this much, since a size of 0 means that it is flushed.
+_DROPPED_BYTES = 1
 
 
 @dataclass
@@ -31,6 +34,7 @@ class _HeldChunk:
     progress: float | None
     at: float | None  # when it came, if the source is live
     checkpoint: dict[str, Any]
+    dropped: int = 0  # rows that are only counted any more, under the key `top`
 
 
 class RowBuffer:
@@ -85,7 +89,7 @@ class RowBuffer:
 
     def marks(self, start: int, end: int) -> list[tuple[int, int]]:
         """Keys in the range, each with about how many bytes end there."""
-        return self._marks[bisect_left(self._marks, (start,)) : bisect_left(self._marks, (end,))]
+        return self._marks[self._mark_from(start) : self._mark_from(end)]
 
     def rows(self, start: int, end: int) -> list[Rows]:
         """The rows of a range and, if wanted, the latest earlier ones of each kind but physics."""
@@ -123,10 +127,44 @@ class RowBuffer:
         shares = [held.progress for held in self._held if held.top < key] + [self._progress]
         return 1.0 if key == END else max((s for s in shares if s is not None), default=None)
 
+    def drop(self, unwanted: Callable[[int, int], bool]) -> None:
+        """Keep only a count of the rows of each chunk whose lowest and highest key are `unwanted`.
+
+        All keys of such a range must belong to one slice.
+        """
+        kept: deque[_HeldChunk] = deque()
+        for held in self._held:
+            keys = [int(block.key[0]) for block in held.blocks] + [held.asides_at] * bool(
+                held.asides
+            )
+            lowest = min(keys, default=START)
+            if keys and lowest >= self.flushed and unwanted(lowest, held.top):
+                rows = [*held.blocks, *(a.data for a in held.asides if a.cause != "damaged")]
+                self.size -= held.size - _DROPPED_BYTES
+                held.blocks, held.specials, held.asides = [], [], []
+                held.dropped, held.size = sum(map(len, rows)), _DROPPED_BYTES
+                del self._marks[self._mark_from(lowest) : self._mark_from(held.top + 1)]
+                earlier = kept[-1] if kept and kept[-1].size == _DROPPED_BYTES else None
+                if earlier and unwanted(min(earlier.top, lowest), max(earlier.top, held.top)):
+                    held.dropped, held.top = (
+                        held.dropped + earlier.dropped,
+                        max(earlier.top, held.top),
+                    )
+                    self.size -= kept.pop().size
+            kept.append(held)
+        self._held = kept
+
+    def dropped(self, start: int, end: int) -> int:
+        """How many rows of a range have been dropped."""
+        return sum(held.dropped for held in self._held if start <= held.top < end)
+
+    def _mark_from(self, key: int) -> int:
+        return bisect_left(self._marks, (key,))
+
     def flush(self, key: int) -> None:
         """Free the chunks whose rows all lie below `key`."""
         self.flushed = key = max(key, self.flushed)
-        del self._marks[: bisect_left(self._marks, (key,))]
+        del self._marks[: self._mark_from(key)]
         self.recalled = self._latest(key)
         for held in self._held:
             if held.top < key and held.size:

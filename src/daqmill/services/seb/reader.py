@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from contextlib import nullcontext
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
+from daqmill.services.seb.numbering import Numbering, first_state
 from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.sorter import ReceivedChunk, SortedChunk, Sorter
 from daqmill.sources.confirm import FIRST_ROWS
@@ -52,6 +54,9 @@ class SourceReader:
         self.flushed: int = saved["flushed"]
         self._first: int | None = saved["first"]
         self._sorter = Sorter(config, name, reach, saved["sorter"])
+        self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
+        bits = self._source.field_bits("number") if name == config.leader else None
+        self._numbering = Numbering(bits, self.numbering_state) if bits else None
         self._started = self._sorter.position is not None
         self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
@@ -74,6 +79,10 @@ class SourceReader:
             self._sorter.forget(request.flushed)
             received = self._next_chunk(request)
             steps = self._sort(request)
+            triggers = None
+            if self._numbering and steps:
+                blocks = [block for step in steps for block in step.blocks]
+                triggers = self._numbering.feed(blocks, steps[-1].watermark)
         return ReadResult(
             steps,
             first=None if self._first is None else self._counter.key(self._first),
@@ -83,6 +92,7 @@ class SourceReader:
             unsorted=sum(each.chunk.rows.nbytes for each in self._unsorted),
             ended=self._ended,
             replayed=self._replaying and not self._ended,
+            triggers=triggers,
         )
 
     def _next_chunk(self, request: ReadRequest) -> ReceivedChunk | None:
@@ -139,13 +149,16 @@ class SourceReader:
             self._keyless = self._first is None
 
     def _start(self, anchor: Anchor) -> None:
-        wrap = Counter(self._config.sources[anchor.source], anchor.source).wrap_keys
+        source = self._config.sources[anchor.source]
+        wrap = source.wrap_keys
+        if self._source.follows:
+            wrap = Fraction(1 << (source.field_bits("number") or 0))
         self._sorter.start(self._first, anchor.key, wrap)
         self._started = True
 
-    def save(self, sorter: dict[str, Any], recalled: list[Rows], flushed: int) -> None:
+    def save(self, saved: dict[str, Any]) -> None:
         """Write a checkpoint. This may wait for the disk, so it runs on a thread of its own."""
-        saved = {"sorter": sorter, "recalled": recalled, "flushed": flushed, "first": self._first}
+        saved = saved | {"first": self._first}
         with self._saving:
             if not self._lock.closed:
                 checkpoint.save(self._checkpoint, saved, self._source.live)

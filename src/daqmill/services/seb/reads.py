@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from daqmill.rows import START
 from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.numbering import NumberingProgress
 from daqmill.services.seb.sorter import SortedChunk
 from daqmill.wire.messages_pb2 import Anchor
 
@@ -34,3 +35,4 @@ class ReadResult:
     unsorted: int  # the bytes of the rows that cannot be sorted until the anchor is known
     ended: bool  # the source has no more input
     replayed: bool  # this read came from the spool, which may hold more
+    triggers: NumberingProgress | None = None  # of a leader

@@ -36,6 +36,9 @@ class Seb(RunHandler):
 
     It reads the source, announces to the controller how far it has come, sends each slice's rows to
     the ATP that asks for them, and frees them once they are committed.
+
+    The other services speak of the run's keys. The buffer holds the source's own keys, which differ
+    from those only for a follower. The methods at the end are for a leader or follower to extend.
     """
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
@@ -49,7 +52,7 @@ class Seb(RunHandler):
         self._state = pb.State()
         self._latest: SortedChunk | None = None
         self._reading: ReadResult | None = None
-        self._heard, self._watermark = START, START
+        self._heard = self._flushed = START  # as the controller has heard, and as it has said
         self._stop: StopProgress | None = None
         self._stop_at: int | None = None
         self._last_request: tuple[str, pb.Slice] | None = None  # it waits for the read in hand
@@ -70,10 +73,10 @@ class Seb(RunHandler):
 
     def _opened(self, reader: SourceReader) -> None:
         self._reader, slice_size = reader, self._context.config.slice_size
-        flushed = max(reader.flushed, self._buffer.flushed)
         self._buffer = RowBuffer(
-            slice_size, self._context.plan.needs_earlier_events, reader.recalled, flushed
+            slice_size, self._context.plan.needs_earlier_events, reader.recalled, reader.flushed
         )
+        self._free()
         self._read()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
@@ -84,12 +87,13 @@ class Seb(RunHandler):
                 if envelope.acknowledge.HasField("heard"):
                     self._heard = envelope.acknowledge.heard
                     self._announce()
-                self._silence.acknowledged(envelope.acknowledge, self._outbox.now)
+                self._acknowledged(envelope.acknowledge)
                 self._in_outage = envelope.acknowledge.in_outage
             case "data_request":
                 self._send_data(envelope.sender, envelope.data_request.slice)
             case "flush":
-                self._flush(envelope.flush.key)
+                self._flushed = max(self._flushed, envelope.flush.key)
+                self._free()
         self._read()
 
     def beat(self) -> None:
@@ -98,8 +102,7 @@ class Seb(RunHandler):
 
     def measure(self) -> dict[str, float]:
         report = self._latest.report if self._latest else {}
-        role = self._context.config.sources[self._name].role
-        by_number = self._context.config.build.by == "number"
+        source = self._context.config.sources[self._name]
         return {
             "rows_total": report.get("read", 0),
             "bytes_total": self._latest.bytes_read if self._latest else 0,
@@ -110,8 +113,8 @@ class Seb(RunHandler):
             "data_age_seconds": self._outbox.now - self._heard_at,
             "live": self._live,
             "silent": self._silence.absent
-            and role != "optional"
-            and (by_number or self._in_outage),
+            and source.role != "optional"
+            and (not source.by_time or self._in_outage),
             "ended": bool(self._reading and self._reading.ended),
         }
 
@@ -149,13 +152,12 @@ class Seb(RunHandler):
         state, reading = self._state, self._reading
         if self._reader is None or self._busy or self._closed or state.phase == pb.State.FAILED:
             return
-        beyond = state.end + self._reach + self._context.config.build.grid
-        enough = self._watermark >= (min(beyond, END) if state.HasField("end") else END)
+        enough = self._has_enough
         if enough and not (reading and reading.replayed):
             return
         if state.pauses % 2 and state.phase == pb.State.RUNNING:
             return
-        anchor = state.anchor if state.HasField("anchor") else None
+        anchor = self._anchor
         # Until the anchor is known nothing is sorted, and only a live source is read on.
         ready = reading and not self._latest and (reading.keyless or reading.first is not None)
         if ready and anchor is None and not (self._live and reading and not reading.ended):
@@ -175,12 +177,13 @@ class Seb(RunHandler):
         request = replace(request, arrival=silence.arrival(self._outbox.now))
         if request.anchor is None:
             return request
+        end = self._own_key(state.end) if state.HasField("end") else None
         return replace(
             request,
             floor=silence.floor(unkeyed=bool(self._latest and self._latest.unkeyed)),
             # While others send, the run ends beyond this source's rows unless those are wild.
             settle=self._rows_are_overdue and not silence.others_send,
-            finish=state.HasField("end") and silence.drained(state.end),
+            finish=end is not None and silence.drained(end),
         )
 
     @property
@@ -192,7 +195,7 @@ class Seb(RunHandler):
         self._heard_at = self._outbox.now if reading.heard else self._heard_at
         for self._latest in reading.steps:
             self._buffer.add(self._latest)
-            self._watermark = self._latest.watermark
+        self._took(reading)
         top = self._latest.top if self._latest else None
         self._silence.listened(seconds, reading.heard, top)
         if stop and self._reader:
@@ -222,14 +225,18 @@ class Seb(RunHandler):
         wild = self._rows_are_overdue and self._silence.others_send
         if not self._live:
             self._stop_at = START
-        elif (reading.ended and step) or stop.has_keys(step) or wild:
-            self._stop_at = START if step is None or step.top is None else step.top + 1
-            self._stop_at = max(self._stop_at, self._buffer.top() + 1)
+        elif (reading.ended and step) or stop.has_keys(step) or wild or self._cannot_drain:
+            self._stop_at = self._stop_key(step)
 
     def _announce(self) -> None:
         if self._reading is None:
             return
         self._announced = (self._outbox.now, self._announced_state())
+        self._outbox.send(CONTROLLER, announce=self._announcement())
+        self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
+
+    def _announcement(self) -> pb.Announce:
+        assert self._reading
         marks = self._buffer.marks(self._heard, self._watermark)
         announce = pb.Announce(
             key=self._watermark,
@@ -246,40 +253,38 @@ class Seb(RunHandler):
             quiet=self._silence.quiet,
             unkeyed=bool(self._latest and self._latest.unkeyed),
         )
-        listening = self._busy and not (self._reading.backlog or self._reading.replayed)
-        telling = self._latest and not (self._latest.unkeyed or self._latest.replays)
-        if self._live and announce.HasField("top") and listening and telling:
+        if announce.HasField("top") and self._busy and self._tells_the_present:
             announce.top_age = self._outbox.now - self._heard_at
-        self._outbox.send(CONTROLLER, announce=announce)
-        self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
+        return announce
+
+    @property
+    def _tells_the_present(self) -> bool:
+        """Whether the source is live and read as fast as it sends, so its keys are those of now."""
+        reading, step = self._reading, self._latest
+        listening = reading and not (reading.backlog or reading.replayed)
+        return bool(self._live and listening and step and not (step.unkeyed or step.replays))
 
     def _send_data(self, atp: str, slice_: pb.Slice) -> None:
         start, end = max(slice_.start - self._reach, START), min(slice_.end + self._reach, END)
         if slice_.last:
             self._last_request = (atp, slice_) if self._live and self._busy else None
-        if start < self._buffer.flushed:
+        low, first, stop, high = map(self._own_key, (start, slice_.start, slice_.end, end))
+        if start < self._flushed or (low is not None and low < self._buffer.flushed):
             self._outbox.send(atp, last_data=pb.LastData(slice=slice_, freed=True))
-        elif slice_.last and self._last_request:
+        elif low is None or first is None or stop is None or high is None:
             return
-        elif self._reader is not None and self._latest is not None and end <= self._watermark:
-            *parts, last = _in_parts([self._reader.template, *self._buffer.rows(start, end)])
+        elif self._reader and end <= self._watermark and not (slice_.last and self._last_request):
+            *parts, last = _in_parts([self._reader.template, *self._buffer.rows(low, high)])
             for index, part in enumerate(parts):
                 self._outbox.send(atp, SourceRows(part), data=pb.Data(slice=slice_, part=index))
-            asides = self._buffer.asides(slice_.start, slice_.end)
-            report = self._latest.report | {
-                "progress": self._buffer.progress(slice_.end),
+            asides = self._buffer.asides(first, stop)
+            report = self._report(slice_, start, end) | {
+                "progress": self._buffer.progress(stop),
                 "began": self._reader.began,
-                "arrival": self._buffer.arrival(slice_.start, slice_.end),
+                "arrival": self._buffer.arrival(first, stop),
             }
-            if self._latest.rates:
-                # What the others give after the end of the run makes no outage.
-                heard = min(
-                    self._watermark,
-                    self._state.end if self._state.HasField("end") and self._live else END,
-                )
-                report["rates"] = (*self._latest.rates.near(start, end), heard)
-            if slice_.last:
-                more, report["after_end"] = self._after_end(slice_.end, self._latest)
+            if slice_.last and self._latest:
+                more, report["after_end"] = self._after_end(stop, self._latest)
                 asides += more
             message = pb.LastData(slice=slice_, part=len(parts))
             self._outbox.send(atp, SourceRows(last, tuple(asides), report), last_data=message)
@@ -295,6 +300,7 @@ class Seb(RunHandler):
         )
         count = sum(map(len, rest))
         if not self._live:
+            count += self._buffer.dropped(end, END)
             return [], count + sum(len(each.data) for each in asides if each.cause != "damaged")
         detail = "it came after the run was stopped"
         return [
@@ -302,8 +308,9 @@ class Seb(RunHandler):
             *(Aside(AFTER_END, self._name, detail, as_records(r)) for r in rest),
         ], count
 
-    def _flush(self, key: int) -> None:
-        if key <= self._buffer.flushed:
+    def _free(self) -> None:
+        """Free the rows that are flushed, and save a checkpoint if one is due."""
+        if (key := self._flushed_key()) <= self._buffer.flushed:
             return
         buffer, reader = self._buffer, self._reader
         buffer.flush(key)
@@ -319,13 +326,64 @@ class Seb(RunHandler):
             and not self._saving
         ):
             self._saved, self._saving = (self._outbox.now, buffer.checkpoint), True
-            save = partial(reader.save, buffer.checkpoint, buffer.recalled, buffer.flushed)
+            content = {"sorter": buffer.checkpoint, "recalled": buffer.recalled, "flushed": key}
+            save = partial(reader.save, content | self._more_to_save())
             self._outbox.work("save", save, partial(self._trim, reader, buffer.checkpoint))
 
     def _trim(self, reader: SourceReader, checkpoint: dict[str, Any], _: None) -> None:
         self._saving = False
         if self._live and not self._closed:
             self._outbox.work("read", partial(reader.trim, checkpoint), ignore)
+
+    @property
+    def _watermark(self) -> int:
+        """The key of the run below which this SEB can give every row."""
+        return self._latest.watermark if self._latest else START
+
+    @property
+    def _has_enough(self) -> bool:
+        """Whether the run needs no further rows."""
+        beyond = self._state.end + self._reach + self._context.config.build.grid
+        return self._watermark >= (min(beyond, END) if self._state.HasField("end") else END)
+
+    @property
+    def _anchor(self) -> pb.Anchor | None:
+        return self._state.anchor if self._state.HasField("anchor") else None
+
+    @property
+    def _cannot_drain(self) -> bool:
+        """Whether a stop has to be answered before all that was sent has been sorted."""
+        return False
+
+    def _own_key(self, key: int) -> int | None:
+        """The source's own key for a key of the run, or None if that is not known."""
+        return key
+
+    def _flushed_key(self) -> int:
+        """The source's own key below which its rows may be freed."""
+        return self._flushed
+
+    def _stop_key(self, step: SortedChunk | None) -> int:
+        top = START if step is None or step.top is None else step.top
+        return max(top, self._buffer.top()) + 1
+
+    def _acknowledged(self, acknowledge: pb.Acknowledge) -> None:
+        self._silence.acknowledged(acknowledge, self._outbox.now)
+
+    def _took(self, reading: ReadResult) -> None:
+        """This is called when the rows of a read are in the buffer."""
+
+    def _report(self, slice_: pb.Slice, start: int, end: int) -> dict[str, Any]:
+        """What goes with the rows of a slice, which with its reach lie from `start` to `end`."""
+        if self._latest is None or not self._latest.rates:
+            return self._latest.report if self._latest else {}
+        # What the others give after the end of the run makes no outage.
+        ends = self._state.HasField("end") and self._live
+        heard = min(self._watermark, self._state.end if ends else END)
+        return self._latest.report | {"rates": (*self._latest.rates.near(start, end), heard)}
+
+    def _more_to_save(self) -> dict[str, Any]:
+        return {}
 
 
 def _in_parts(blocks: list[Rows]) -> list[tuple[Rows, ...]]:

@@ -24,11 +24,11 @@ class SilenceTimer:
     """
 
     def __init__(self, config: Config, name: str) -> None:
-        source, self._by_time = config.sources[name], config.build.by == "time"
+        source, self._by_time = config.sources[name], config.sources[name].by_time
         self._timeout = source.timeout / SECOND
         self._by_clock = not self._by_time and source.disorder is None
         self._expected = not self._by_time and source.role != "optional"
-        self._grid = config.build.grid  # the end lies on it
+        self._grid = config.build.grid if self._by_time else 1  # the end lies on it
         self._tops: deque[tuple[float, int]] = deque()
         self._others: deque[tuple[float, int]] = deque()  # their key, and when that was heard
         self._listened = self.quiet = self._left_behind = self._beam_until = 0.0

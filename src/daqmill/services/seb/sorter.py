@@ -97,13 +97,16 @@ class Sorter:
         self._counter = counter = Counter(config.sources[name], name)
         alone, window = len(config.sources) == 1, config.buffer(name) // 2
         self._confirm = Confirm(counter.limits, saved.get("confirm"))
-        self._unwrap = Unwrapper(counter, alone, config.widest_wrap_keys, saved.get("unwrap"))
+        # A follower's first number is placed by its leader's, however narrow that is.
+        widest = Fraction(0) if self._source.follows else config.widest_wrap_keys
+        self._unwrap = Unwrapper(counter, alone, widest, saved.get("unwrap"))
         disorder = counter.disorder  # keys are rounded down, so one more may lie within it
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
-        self._most_waiting, self._stride = window // 4, config.build.grid + 2 * reach
+        self._most_waiting = window // 4
+        self._stride = 1 if self._source.follows else config.build.grid + 2 * reach
         self._waiting = [_UndecidedRows(*each) for each in saved.get("waiting", [])]
         self._uncounted = UncountedEvents(counter, saved.get("top", 0), saved.get("fate", GOOD))
         self._fed_at = 0.0  # when the latest live chunk was read
@@ -123,7 +126,7 @@ class Sorter:
         return recent or given.settle or self._unwrap.waiting
 
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
-        """`first` is the counter's first value, and `anchor` the first key of the block."""
+        """`first` is the counter's first value, and `anchor` the first key of the run."""
         self._unwrap.start(anchor, anchor_wrap)
         start = anchor if first is None else self._counter.key(self._unwrap.placed(first))
         self._uncounted.top = start

@@ -28,7 +28,7 @@ class EarlyDate(NamedTuple):
 def early_dates(config: Config, started: float, sources: Mapping[str, Any]) -> Iterator[EarlyDate]:
     """`sources` has the sources' reports, and `started` is the Unix time of the run's start."""
     for name, source in config.sources.items():
-        if not source.live or "first" not in sources.get(name, ()):
+        if not source.live or source.follows or "first" not in sources.get(name, ()):
             continue
         for key, origin in _fixed_origins(config, name):
             first = sources[name]["first"]

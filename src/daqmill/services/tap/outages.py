@@ -42,14 +42,22 @@ class RunOutages:
 
     def describe(self, sources: dict[str, Any], began: float, now: float, over: bool) -> None:
         """Replace the reports' raw entries by the outages, and by what follows from those."""
-        keys = [each[end] for each in sources.values() for end in ("first", "last") if end in each]
-        first, last = min(keys, default=0), max(keys, default=-1)
-        unsure = dict(self._missed_wraps(sources)) if over else {}
+        config = self._config
+        followers = {name: sources[name] for name in config.followers}
+        others = {name: source for name, source in sources.items() if name not in followers}
+        unsure = dict(self._missed_wraps(others)) if over else {}
+        spans = {False: _span(others)}  # by whether the keys are a follower's trigger numbers
+        if config.leader and "last_trigger" in (leader := sources[config.leader]):
+            triggers = {"first": leader["first_trigger"], "last": leader["last_trigger"]}
+            followers[config.leader] = triggers | {"role": "required", "on_time": True}
+            unsure |= self._missed_wraps(followers) if over else {}
+        spans[True] = _span(followers)
         for name, source in sources.items():
+            first, last = spans["follows" in source]
             found = [*source.pop("outages", ()), *self._silences(source), *unsure.get(name, ())]
             if over:
                 found = [_ended(each, last, now, source) for each in found]
-            found = [self._dated(each, first) for each in found]
+            found = [self._dated(each, first, "follows" in source) for each in found]
             found.sort(key=lambda each: (each["first"], each["began"] or 0))
             source["unlisted_outages"] += source.pop("unlisted_silences", 0)
             source["outages"], source["absent"] = found, joined(absent_ranges(found))
@@ -72,13 +80,13 @@ class RunOutages:
             cause, detail = (Cause.ENDED_EARLY, _ENDED) if early else (Cause.SILENT, _SILENT)
             yield outage(cause, detail, each["first"], last, each["began"], ended)
 
-    def _dated(self, each: Outage, first: int) -> Outage:
+    def _dated(self, each: Outage, first: int, follows: bool) -> Outage:
         """The outage within the keys of the run, with Unix times if its keys stand for dates."""
         last = each["last"]
         each = each | {"first": max(each["first"], first)}
         if last is not None:
             each["last"] = max(last, each["first"] - 1)
-        if each["began"] is None and self._origin is not None:
+        if each["began"] is None and self._origin is not None and not follows:
             each["began"] = self._origin + each["first"] / SECOND
             each["ended"] = None if last is None else self._origin + last / SECOND
         return each
@@ -88,7 +96,8 @@ class RunOutages:
     ) -> dict[str, float | None]:
         """A source's live time: by the wall clock if it is live, and otherwise by its keys."""
         span: tuple[float, float] = times if source["live"] else keys
-        unit, (start, end), ranges = 1 / SECOND * self._by_time, span, source["absent"]
+        by_time = self._by_time and "follows" not in source
+        unit, (start, end), ranges = 1 / SECOND * by_time, span, source["absent"]
         if source["live"]:
             off = (each for each in source["outages"] if "count" not in each and each["began"])
             ranges = [(each["began"], each["ended"] or times[1]) for each in off]
@@ -133,13 +142,19 @@ class RunOutages:
         )
         if total := (first - counter.offset) // wrap + wraps:
             offset = counter.given_offset + round(total * wrap)
-            value = f'"{time_text(offset)}"' if self._by_time else offset
+            value = f'"{time_text(offset)}"' if counter.by_time else offset
             text += f". Only if all its rows are off by that much, set {key}.offset = {value}"
         return (
             f"{text}. If it was quiet for a whole wrap in between, the keys after that are wrong, "
             f"and it needs more bits. If it just stopped early, set {key}.max_gap to its longest "
             "pause"
         )
+
+
+def _span(sources: Mapping[str, Any]) -> tuple[int, int]:
+    """The first and the last key that any of these sources has."""
+    keys = [each[end] for each in sources.values() for end in ("first", "last") if end in each]
+    return min(keys, default=0), max(keys, default=-1)
 
 
 def _ended(each: Outage, last: int, now: float, source: dict[str, Any]) -> Outage:

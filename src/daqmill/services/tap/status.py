@@ -43,7 +43,9 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         where = f"{share}at {key_text(end, by_time)}" if begun else "before its first event"
         yield f"it was stopped {where}, with input left; `daqmill run --resume` finishes it"
     for name, source in summary["sources"].items():
-        yield from (f"{name}: {text}" for text in _of_source(source, by_time))
+        yield from (
+            f"{name}: {text}" for text in _of_source(source, by_time and "follows" not in source)
+        )
     for name, level in summary["levels"].items():
         for flag, count in level.get("flags", {}).items():
             if count:
@@ -67,6 +69,19 @@ def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
             f"the keys of {stray:,} of {source['read']:,} rows were late or wild, so they are in "
             f"{set_aside.NAME}; check its `disorder`, `bits` and byte order"
         )
+    if unnumbered := source.get("unnumbered"):
+        yield (
+            f"the trigger numbers of {unnumbered:,} of its rows were repeated, wild or reset, so "
+            "those got nothing from its followers; it must give one row for each trigger. If its "
+            "numbers only wrapped, set its `number_bits`"
+        )
+    if orphans := source.get("without_trigger"):
+        yield (
+            f"{source['follows']} has no trigger for {orphans:,} of its rows, so they are in no "
+            "event; if its numbers are off, `daqmill check --offsets` shows the `offset` to set"
+        )
+    if repeated := source.get("repeated"):
+        yield f"it gave more than one readout for {repeated:,} triggers"
     # By time, events name a source as missing only during its outages.
     if (missing := source["missing"]) and not by_time:
         advice = "" if outages else '; if it may skip triggers, set its role = "optional"'

@@ -101,7 +101,9 @@ class RunTotals:
         self._changes = max(self._changes, contents.batch.changes, key=len)
         for name, report in contents.reports.items():
             earlier = self._reports.get(name, {})
-            first = {key: earlier[key] for key in ("first", "began") if key in earlier}
+            first = {
+                key: earlier[key] for key in ("first", "first_trigger", "began") if key in earlier
+            }
             self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
             if (pieces := report.pop("silent", None)) is not None:
                 add_silences(report, pieces)
@@ -175,6 +177,8 @@ class RunTotals:
             name: {"role": source.role, "live": source.live} | blank | self._reports.get(name, {})
             for name, source in self._config.sources.items()
         }
+        for name in self._config.followers:
+            sources[name]["follows"] = self._config.leader
         counted = self.counts.to_dict()
         for name, source_counts in counted.pop("sources", {}).items():
             sources[name] |= source_counts
