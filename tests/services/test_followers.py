@@ -53,7 +53,7 @@ def strips_of(directory, numbers, number_type="<u4"):
 
 @pytest.mark.parametrize("format", ["lmd", "hld", "prdf"])
 def test_a_raw_format_follows(tmp_path, format):
-    simulator = {"format": "simulator", "events": 500, "size": 8, "max_size": 40}
+    simulator = {"format": "simulator", "events": 500, "size": "8 B", "max_size": "40 B"}
     taken = daqmill.run(
         {
             "output": tmp_path / "raw",
