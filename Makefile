@@ -3,6 +3,7 @@ BIN := .venv/bin
 VENV := .venv/installed
 RABBITMQ := .tools/rabbitmq/installed
 PROMETHEUS := .tools/prometheus/installed
+RCLONE := .tools/rclone/installed
 HELM := .tools/helm/installed
 IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
@@ -30,7 +31,7 @@ dashboards: $(VENV)  ## after a change in tools/dashboards.py
 docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
-test: $(HELM) $(PROMETHEUS) $(RABBITMQ)
+test: $(HELM) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
@@ -72,6 +73,10 @@ $(HELM): | $(VENV)
 
 $(PROMETHEUS): | $(VENV)
 	$(BIN)/python tools/install.py .tools/prometheus prometheus
+	touch $@
+
+$(RCLONE): | $(VENV)
+	$(BIN)/python tools/install.py .tools/rclone rclone xxhash
 	touch $@
 
 $(RABBITMQ): | $(VENV)

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from daqmill.launch.broker import LocalBroker
+from tools.harness.webhook import Webhook
 
-os.environ["PATH"] = f"{Path(__file__).parents[1]}/.tools/rabbitmq/bin:{os.environ['PATH']}"
+for tool in ("rabbitmq", "rclone"):
+    os.environ["PATH"] = f"{Path(__file__).parents[1]}/.tools/{tool}/bin:{os.environ['PATH']}"
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -32,6 +34,14 @@ def broker():
     # As RabbitMQ does by default from 4.3 on.
     with LocalBroker("deprecated_features.permit.transient_nonexcl_queues = false") as local:
         yield local.url
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    """A real HTTP server, whose URL has a secret and is in the variable SHIFT_CHAT."""
+    with Webhook() as server:
+        monkeypatch.setenv("SHIFT_CHAT", server.url)
+        yield server
 
 
 @pytest.fixture

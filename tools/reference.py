@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from daqmill import plugins, units
 from daqmill.components.model.declare import Declaration
 from daqmill.config import components
+from daqmill.config.alarms import AlarmSettings
 from daqmill.config.schema import Build, Config
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import Output
@@ -179,6 +180,7 @@ def configuration() -> Iterator[str]:
         if name not in kinds:
             yield f"## {name.title()}\n\n`[{name}.NAME]`: {summary(section)}"
             yield keys(rows_of(section))
+    yield f"## Alarms\n\n`[alarms]`: {summary(AlarmSettings)}\n{keys(rows_of(AlarmSettings))}"
     stage = components.ListedStage
     yield f"## Stages\n\n`[[stages]]`: {summary(stage)}\n{keys(rows_of(stage))}"
     change = components.ListedChange

@@ -1,13 +1,20 @@
 import re
+from typing import get_args
 
 import pytest
 
+from daqmill.config.alarms import ProblemKind
+from daqmill.config.load import load
 from daqmill.monitor import problems
 from daqmill.runs.formatting import main_counts
 
 SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0, "lost_rate": 0}
+SOURCE |= {"outage": False}
+TABLES = {"build": {"by": "time"}, "sources": {"a": {"format": "simulator"}}}
 GOOD = {
     "state": "running",
+    "busy": True,
+    "run": 3,
     "failure": "",
     "broker_connected": True,
     "absent": [],
@@ -32,6 +39,8 @@ def of_b(**keys):
         (of_b(health="ended"), "b has ended"),
         (of_b(health="quiet"), "Source b.*7.0 s.*front end"),
         ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "beam"),
+        (of_b(health="quiet", outage=True), "b is not connected"),
+        ({"failure": "no disk"}, "failed: no disk"),
         (of_b(health="full"), "source b.*full"),
         (of_b(lost_rate=2), "Source b.*losing"),
         ({"absent": ["seb.b"]}, "SEB.*source b"),
@@ -43,8 +52,27 @@ def of_b(**keys):
     ],
 )
 def test_each_fault_is_one_problem_in_plain_words(change, words):
-    found = problems.find(GOOD | change).values()
-    assert [bool(re.search(words, text)) for text in found] == ([True] if words else [])
+    found = problems.find(GOOD | change, load(TABLES))
+    assert [bool(re.search(words, text)) for text in found.values()] == ([True] if words else [])
+    assert set(map(problems.kind_of, found)) <= set(get_args(ProblemKind))
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "is_undecided"),
+    [
+        ("outage of source b", {}, False),
+        ("outage of source b", {"state": "ready", "busy": False}, False),
+        ("outage of source b", {"state": "idle"}, True),
+        ("outage of source b", {"state": "paused"}, True),
+        ("outage of source b", {"absent": ["seb.b"]}, True),
+        ("outage of source b", of_b(health="waiting"), True),
+        ("outage of source a", of_b(health="waiting"), False),
+        ("disk", {}, False),
+        ("disk", {"state": "ready", "busy": False, "disk": None}, True),
+    ],
+)
+def test_a_problem_is_over_only_if_the_status_can_tell(key, change, is_undecided):
+    assert problems.is_undecided(GOOD | change, key) == is_undecided
 
 
 def test_a_problem_is_remembered_with_its_last_words():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli import check, control, convert, dump, init, run, scan
+from daqmill.cli import check, control, convert, dump, init, run, scan, unattended
 from daqmill.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for _command in (
     *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
     *(control.start, control.stop, control.pause, control.resume, control.scale),
     *(control.change, scan.scan, control.status, control.runs),
+    *(unattended.hooks, unattended.alarm),
 ):
     app.command()(_command)
 

@@ -1,5 +1,6 @@
 """`daqmill run`, `up`, `down` and `serve`: the commands that start and end services."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -146,6 +147,7 @@ def serve(
     _hide_password(f"serve {' '.join(roles)} {config}", broker)
     from daqmill.config.load import load
     from daqmill.engine.amqp import parameters
+    from daqmill.launch import hook_process
     from daqmill.launch import serve as launch
     from daqmill.launch.logs import log_to_stderr
     from daqmill.launch.seb_parent import serve_with_parent
@@ -165,7 +167,9 @@ def serve(
         if server.issued:
             print(f"page: {server.page}", flush=True)
     call = partial(launch.serve, roles, loaded, network, run_controlled=wait, http=server)
-    ending = serve_with_parent(roles, loaded, lambda holders: call(socket_holders=holders))
+    hook_seconds = hook_process.ENDING_WAIT_SECONDS if wait else math.inf
+    with hook_process.beside_tap(roles, loaded, hook_seconds):
+        ending = serve_with_parent(roles, loaded, lambda holders: call(socket_holders=holders))
     if wait:
         return
     if ending.failure:

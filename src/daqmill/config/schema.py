@@ -19,7 +19,9 @@ from pydantic import (
 )
 
 from daqmill import plugins
+from daqmill.config.alarms import AlarmSettings
 from daqmill.config.components import Components
+from daqmill.config.hooks import Hook
 from daqmill.config.modules import Module
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import suggest
@@ -123,6 +125,8 @@ class Config(Components):
     )
     modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
+    hooks: dict[Name, Hook] = {}
+    alarms: AlarmSettings | None = None
     replicas: dict[Name, Annotated[int, Field(ge=1, le=MAX_REPLICAS)]] = {}
     """How many workers to start of `atp`, `unfolder`, `mapper`, `folder` or a named pool.
     Without a broker, the first four have one for each core by default. With a broker, `mapper` has
@@ -225,7 +229,8 @@ class Config(Components):
         earlier runs hold.
         """
         tables = json.loads(json.dumps(self._given, default=str))
-        tables = {k: v for k, v in tables.items() if fold_case(k) not in ("replicas", "transport")}
+        free = ("replicas", "transport", "hooks", "alarms")
+        tables = {k: v for k, v in tables.items() if fold_case(k) not in free}
         return tables | ({"replicas": {"tap": len(self.writers)}} if self.writers else {})
 
     @property

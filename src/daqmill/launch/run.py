@@ -1,6 +1,7 @@
 """Takes one run, for `daqmill run` and `daqmill.run`."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from os import PathLike
@@ -12,8 +13,10 @@ from daqmill.config.schema import Config
 from daqmill.config.settings import Settings
 from daqmill.disk.directories import remove_state, run_directory
 from daqmill.errors import ConfigError, RunError
-from daqmill.launch.stop_signal import stop_on_signal
+from daqmill.launch.stop_signal import RunAbandoned, stop_on_signal
 from daqmill.launch.supervisor import supervise
+from daqmill.monitor import problems
+from daqmill.monitor.alarms import raise_without_controller
 from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import Ledger
 from daqmill.runs.reading import Run
@@ -49,7 +52,7 @@ def take_run(
     config: Config, broker: str | None, resume: bool, progress: Callable[[dict[str, Any]], None]
 ) -> tuple[Path, str]:
     """Returns the run's directory, and why the run failed if it did. `progress` gets summaries."""
-    with supervise(config, broker) as supervisor, stop_on_signal() as stop:
+    with supervise(config, broker, hook_seconds=math.inf) as supervisor, stop_on_signal() as stop:
         with closing(Ledger(config.output)) as ledger:
             number = (ledger.reopen if resume else ledger.begin)(config).number
         directory = run_directory(config.output, number)
@@ -68,6 +71,8 @@ def take_run(
                     supervisor.stop_run()
         except (ConfigError, RunError) as error:
             failure = str(error)
+            if not isinstance(error, RunAbandoned):
+                raise_without_controller(config, problems.of_failure(number, failure))
     if not failure:
         remove_state(directory)
     return directory, failure

@@ -25,6 +25,7 @@ from daqmill.launch.socket_holders import SocketHolders, allow_many_files
 from daqmill.launch.supervisor_pipe import SupervisorPipe
 from daqmill.monitor import report
 from daqmill.monitor.access import LOOPBACK, is_loopback
+from daqmill.monitor.observer import Observer
 from daqmill.services.context import ServiceContext
 
 if TYPE_CHECKING:
@@ -97,11 +98,17 @@ def serve(
             from daqmill.launch.scaling.autoscaler import for_controller
 
             scaler = stack.enter_context(for_controller(cluster, config.output, engine))
+        observer = None
+        if CONTROLLER in addresses and (http or config.alarms):
+            observer = stack.enter_context(Observer(engine, bus, shared))
         if http is not None:
             from daqmill.monitor.server import serving
 
-            stack.enter_context(serving(http, engine, bus, shared, scaler))
-        return engine.run()
+            stack.enter_context(serving(http, engine, bus, shared, scaler, observer))
+        ending = engine.run()
+        if observer and ending.status:
+            observer.conclude(services[addresses.index(CONTROLLER)].status(), ending.failure)
+        return ending
 
 
 def _bus(config: Config, network: Network | Inboxes, addresses: list[str]) -> Bus:

@@ -29,6 +29,7 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.launch import layout, roles
 from daqmill.launch.check import preflight
 from daqmill.launch.children import POLL_SECONDS, ChildProcess
+from daqmill.launch.hook_process import HookProcess, calling_hooks
 from daqmill.launch.serve import network_for, serve
 from daqmill.launch.socket_holders import SocketHolders, socket_holders
 from daqmill.launch.supervisor_pipe import SupervisorPipe
@@ -84,11 +85,12 @@ class Supervisor:
         local_broker: "LocalBroker | None",
         parent_watch: ParentWatch,
         holders: SocketHolders,
+        hooks: HookProcess,
     ) -> None:
         """`groups` has the roles of each process. The controller is in the first."""
         self._config, self._local_broker = config, local_broker
         self._parent_watch, self._pipe = parent_watch, SupervisorPipe()
-        self._holders = holders
+        self._holders, self._hooks = holders, hooks
         self.processes = [ServiceProcess(names, _title(names, groups)) for names in groups]
         self._network = network or Inboxes([process.addresses for process in self.processes])
         self._run: int | None = None
@@ -115,6 +117,7 @@ class Supervisor:
         if self._local_broker is not None and not self._local_broker.alive:
             log.warning("RabbitMQ died; restarting it")
             self._local_broker.start()
+        self._hooks.keep_alive()
         timeout = POLL_SECONDS
         for process in self.processes:
             if process.child is None and not process.leaving:
@@ -246,14 +249,17 @@ def _close(process: ServiceProcess) -> None:
 
 
 @contextmanager
-def supervise(config: Config, broker: str | None) -> Iterator[Supervisor]:
+def supervise(config: Config, broker: str | None, hook_seconds: float) -> Iterator[Supervisor]:
     """Check the configuration, and reach or start the broker. Raises ConfigError.
 
-    The services start with the supervisor's first `poll`, and are killed when the block ends.
+    The services start with the supervisor's first `poll`, and are killed when the block ends. The
+    hooks then get `hook_seconds` to finish.
     """
     with ExitStack() as stack:
         parent_watch = stack.enter_context(closing(ParentWatch()))
         groups = _check_in_child(config, broker is not None, parent_watch)
+        # It is forked first, so that it holds none of the sockets.
+        hooks = stack.enter_context(calling_hooks(config, parent_watch, hook_seconds))
         local_broker, network = None, None
         if broker is not None:
             # These take a while, so only a run with a broker imports them, and before it forks.
@@ -269,7 +275,7 @@ def supervise(config: Config, broker: str | None) -> Iterator[Supervisor]:
             connect(broker).close()
             network = network_for(config, broker, secret, LOOPBACK, 0)
         holders = stack.enter_context(socket_holders(config, config.sources))
-        supervisor = Supervisor(config, groups, network, local_broker, parent_watch, holders)
+        supervisor = Supervisor(config, groups, network, local_broker, parent_watch, holders, hooks)
         yield stack.enter_context(closing(supervisor))
 
 

@@ -9,10 +9,13 @@ from pathlib import Path
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.background import pid_file
+from daqmill.launch.hook_process import ENDING_WAIT_SECONDS
 from daqmill.launch.prometheus import LocalPrometheus, targets_file
 from daqmill.launch.stop_signal import RunAbandoned, stop_on_signal
 from daqmill.launch.supervisor import supervise
+from daqmill.monitor import problems
 from daqmill.monitor.access import LOOPBACK
+from daqmill.monitor.alarms import raise_without_controller
 from daqmill.monitor.client import Control, Unreachable
 from daqmill.monitor.server import HttpListener, listen
 
@@ -29,7 +32,7 @@ def keep_up(
     """Go on until Ctrl-C or SIGTERM, which first stop a run. Call `announce` when all is ready."""
     with ExitStack() as stack:
         stack.enter_context(pid_file(http.listener.getsockname()[1]))
-        supervisor = stack.enter_context(supervise(config, broker))
+        supervisor = stack.enter_context(supervise(config, broker, ENDING_WAIT_SECONDS))
         supervisor.wait_for_run_control(http, lambda: listen(f"{LOOPBACK}:0", False))
         stop = stack.enter_context(stop_on_signal())
         stack.callback(targets_file(config).unlink, missing_ok=True)
@@ -49,6 +52,7 @@ def keep_up(
                 if not ready or isinstance(error, RunAbandoned):
                     raise
                 log.warning("%s; restarting", error)
+                raise_without_controller(config, problems.of_latest_run(config))
             if stop.is_set():
                 supervisor.stop_run()
             elif not ready and (ready := _is_ready(http)):

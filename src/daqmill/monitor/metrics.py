@@ -27,6 +27,7 @@ HELP = {
     "source_data_age_seconds": "Time since data last came.",
     "source_live": "1 for a source that sends by itself, and 0 for a file.",
     "source_silent": "1 while the source is past its timeout and others send.",
+    "source_outage": "1 while the source is not connected, or its keys are unknown.",
     "source_ended": "1 once the input has ended.",
     "worker_slices_total": "Slices processed.",
     "worker_events_total": "Events in the processed slices, once they are built.",

@@ -1,11 +1,13 @@
 """The controller's status as users see it, with rates, health and a log of problems."""
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +15,14 @@ import numpy as np
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP
 from daqmill.monitor import problems
+from daqmill.monitor.alarms import LAST_WAIT_SECONDS, Alarms
 from daqmill.runs.formatting import ACTIVE_STATES, main_counts
 from daqmill.runs.ledger import Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
 from daqmill.units import SECOND
+
+log = logging.getLogger(__name__)
 
 # The engine answers between two events, so one that takes this long is taken to be stuck.
 STATUS_TIMEOUT_SECONDS = 5
@@ -43,7 +48,7 @@ class Snapshot:
 
 
 class Observer:
-    """A thread that samples the controller, so that problems are logged while nobody looks."""
+    """A thread that samples the controller, so that problems are logged and sent to people."""
 
     def __init__(self, engine: Engine, bus: Bus, context: ServiceContext) -> None:
         self._engine, self._bus, self.context = engine, bus, context
@@ -51,16 +56,30 @@ class Observer:
             maxlen=_RATE_SAMPLES
         )
         self._problem_log = problems.ProblemLog()
+        self._alarms, self._delivery = Alarms(context.config, "controller"), ExitStack()
+        # A controller that has been restarted does not know that the last run failed.
+        self._earlier_failure = problems.of_latest_run(context.config)
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._run: int | None = None
         self._began = self._listening_since = self._caught_up_at = time.monotonic()
 
     def __enter__(self) -> Self:
+        self._delivery.enter_context(self._alarms.delivering())
         threading.Thread(target=self._keep_sampling, name="observer", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
+        self._delivery.close()
+
+    def conclude(self, raw: dict[str, Any], failure: str) -> None:
+        """Send the last alarms. `raw` is the status of a controller that has ended with its run."""
+        self._closing.set()
+        raw = raw | {"run": raw["run"] or self.context.run, "failure": failure, "absent": []}
+        with self._lock:
+            status = self._status(raw, time.monotonic()) | {"broker_connected": True}
+            self._raise_alarms(status, problems.find(status, self.context.config), is_last=True)
+        self._alarms.wait_for_delivery(LAST_WAIT_SECONDS)
 
     def runs(self, most: int = _MOST_RUNS) -> list[dict[str, Any]]:
         config = self.context.config
@@ -73,7 +92,13 @@ class Observer:
         if raw is None:
             raise TimeoutError
         with self._lock:
-            status = self._status(raw, time.monotonic())
+            status = self._status(raw, now := time.monotonic())
+            if not self._closing.is_set() and (raw["run"] or now > self._began + _STARTUP_SECONDS):
+                found = problems.find(status, self.context.config)
+                found |= {} if raw["run"] else self._earlier_failure
+                self._problem_log.update(found, time.time())
+                self._raise_alarms(status, found)
+            status["problems"] = self._problem_log.entries()
         history = np.reshape(raw.get("history", []), (-1, 3)).tolist()
         # The tap adds points only when it commits; a pause must show as no rate.
         if (
@@ -86,14 +111,27 @@ class Observer:
 
     def _keep_sampling(self) -> None:
         while not self._closing.wait(_SAMPLE_SECONDS):
-            with suppress(TimeoutError):
+            try:
                 self.snapshot()
+            except TimeoutError:
+                pass
+            except Exception:  # One bad sample must not end the alarms for the rest of the night.
+                log.exception("the status could not be sampled")
+
+    def _raise_alarms(
+        self, status: dict[str, Any], found: dict[str, str], is_last: bool = False
+    ) -> None:
+        remark = "" if status["state"] in ACTIVE_STATES else "No run is going on."
+        undecided = partial(problems.is_undecided, status)
+        self._alarms.update(found, undecided, time.time(), is_last, remark)
 
     def _status(self, raw: dict[str, Any], now: float) -> dict[str, Any]:
         if raw["run"] != self._run:
             self._samples.clear()
-        if raw["run"] != self._run or raw["state"] != "running":
-            self._run, self._listening_since = raw["run"], now
+            # After a restart of the controller, the run is older than this observer.
+            self._run, self._listening_since = raw["run"], now - raw.get("seconds", 0)
+        if raw["state"] != "running":
+            self._listening_since = now
         rates, summary = self._rates(raw, now), raw.get("summary") or None
         status = {key: raw[key] for key in ("partition", "state", "busy", "run", "failure")}
         status |= {key: raw.get(key) for key in ("terms", "seconds")}
@@ -109,9 +147,7 @@ class Observer:
             "pools": self._pools(raw["services"], rates),
             "summary": summary,
         }
-        if raw["run"] is not None or now > self._began + _STARTUP_SECONDS:
-            self._problem_log.update(problems.find(status), time.time())
-        return status | {"problems": self._problem_log.entries()}
+        return status
 
     def _stalled_seconds(self, raw: dict[str, Any], now: float) -> float:
         """How long data have waited without a commit. Waiting for a slow source does not count."""
@@ -119,7 +155,8 @@ class Observer:
             self._caught_up_at = now
             return 0.0
         age: float = raw["gauges"]["commit_age_seconds"]
-        newer = (g.get("data_age_seconds", age) < age for g in raw["services"].values())
+        sending = (gauges for gauges in raw["services"].values() if gauges.get("rows_total"))
+        newer = (gauges["data_age_seconds"] < age for gauges in sending)
         if not raw["gauges"]["slices_in_flight"] and not any(newer):
             self._caught_up_at = now
         return min(age, now - self._caught_up_at)
@@ -172,6 +209,8 @@ class Observer:
         }
         return {
             "health": next((health for health, holds in conditions.items() if holds), "ok"),
+            # At the start of a run, a front end has its timeout in which to come up.
+            "outage": bool(active and gauges.get("outage") and (gauges["rows_total"] or overdue)),
             "live": source.live,
             "optional": source.role == "optional",
             "rate": rates.get((address, "rows_total"), 0.0),

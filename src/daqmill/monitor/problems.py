@@ -3,9 +3,13 @@
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
-from daqmill.runs.formatting import duration_text, quantity_text
+from daqmill.config.schema import Config
+from daqmill.errors import RunError
+from daqmill.runs.formatting import ACTIVE_STATES, duration_text, quantity_text
+from daqmill.runs.ledger import Ledger
 
 _log = logging.getLogger(__name__)
 
@@ -15,16 +19,61 @@ _STALLED_SECONDS = 10
 _LOW_DISK_FRACTION = 0.05
 # The log keeps this many past problems, which fit on a screen.
 _PAST_PROBLEMS_KEPT = 30
+# Problems of these kinds often pass by themselves, as when a service restarts or the beam pauses.
+PASSING_KINDS = ("stalled", "quiet", "full", "absent", "broker", "aside", "incomplete")
 
 
-def find(status: Mapping[str, Any]) -> dict[str, str]:
-    """The text of each problem, by a key that stays the same while the problem lasts."""
-    return dict([*_service_problems(status), *_source_problems(status), *_run_problems(status)])
+def find(status: Mapping[str, Any], config: Config) -> dict[str, str]:
+    """The text of each problem, by a key that stays the same while the problem lasts.
+
+    The first word of a key is the problem's kind, and the last names what has the problem.
+    """
+    found = [*_service_problems(status), *_source_problems(status), *_run_problems(status, config)]
+    return of_failure(status["run"], status["failure"]) | dict(found)
+
+
+def kind_of(key: str) -> str:
+    return key.partition(" ")[0]
+
+
+def is_undecided(status: Mapping[str, Any], key: str) -> bool:
+    """Whether `status` cannot tell if a problem that `find` no longer gives is really over."""
+    kind, state = kind_of(key), status["state"]
+    if kind == "disk":
+        return status["disk"] is None
+    if kind in ("failure", "broker"):
+        return False
+    if kind == "absent":
+        return not status["broker_connected"]
+    if state not in ACTIVE_STATES:
+        return bool(status["busy"])  # The controller may be taking up the same run again.
+    if state == "paused" or status["absent"] or not status["broker_connected"]:
+        return True
+    # A source that has sent nothing since is not well again, whichever word it gets now.
+    source = status["sources"].get(key.rpartition(" ")[2]) if kind in ("outage", "quiet") else None
+    return bool(source and source["health"] in ("silent", "quiet", "waiting"))
+
+
+def of_failure(run: int | None, failure: str) -> dict[str, str]:
+    key = f"failure of run {run}" if run else "failure"
+    return {key: f"The run failed: {failure}"} if failure else {}
+
+
+def of_latest_run(config: Config) -> dict[str, str]:
+    """The failure of the partition's latest run, as the ledger has it."""
+    # The controller reports a ledger that cannot be read.
+    with suppress(RunError, OSError), closing(Ledger(config.output)) as ledger:
+        for entry in ledger.runs(config.partition, 1):
+            return of_failure(entry.number, entry.failure)
+    return {}
+
+
+def of_hooks(failures: Mapping[str, str]) -> dict[str, str]:
+    """The problems of the hook process, which has the latest failure of each hook."""
+    return {f"hook {name}": f"hooks.{name} fails: {text}" for name, text in failures.items()}
 
 
 def _service_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    if status["failure"]:
-        yield "failure", f"The run failed: {status['failure']}"
     if not status["broker_connected"]:
         yield "broker", "There is no connection to the broker. Building waits for it."
         return
@@ -38,25 +87,26 @@ def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     sources = status["sources"]
     others_send = any(source["health"] == "ok" for source in sources.values())
     for name, source in sources.items():
-        key, health, age = (
-            f"source {name}",
-            source["health"],
-            duration_text(source["data_age"] or 0),
-        )
+        health, age = source["health"], duration_text(source["data_age"] or 0)
+        outage = f"outage of source {name}"
         if health == "silent":
-            yield key, f"Source {name} has been silent for {age}. Events are built without it."
+            yield outage, f"Source {name} has been silent for {age}. Events are built without it."
+        elif source["outage"]:
+            yield outage, f"Source {name} is not connected, or its keys are unknown."
         elif health == "quiet" and not source["optional"]:
             hint = "Check its front end." if others_send else "Is there beam, and a trigger?"
-            yield key, f"Source {name} has sent nothing for {age}. {hint}"
+            yield f"quiet source {name}", f"Source {name} has sent nothing for {age}. {hint}"
         elif health == "full":
-            yield key, f"The buffer of source {name} is nearly full. The builder is not keeping up."
+            text = f"The buffer of source {name} is nearly full. The builder is not keeping up."
+            yield f"full buffer of source {name}", text
         elif health == "ended" and source["live"] and others_send and status["state"] == "running":
-            yield key, f"Source {name} has ended, while others still send."
+            yield outage, f"Source {name} has ended, while others still send."
         if source["lost_rate"]:
-            yield f"lost {name}", f"Source {name} is losing data before they reach its buffer."
+            text = f"Source {name} is losing data before they reach its buffer."
+            yield f"lost data of source {name}", text
 
 
-def _run_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
         yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
@@ -66,8 +116,9 @@ def _run_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         causes = ", ".join(f"{count:,} {cause}" for cause, count in summary["causes"].items())
         failing = [name for name, c in summary.get("components", {}).items() if c.get("failed")]
         blame = f" The failures are in {', '.join(failing)}." if failing else ""
-        yield "set aside", f"Records are being set aside: {causes}.{blame}"
-    if disk and disk["free"] < _LOW_DISK_FRACTION * disk["size"]:
+        yield "aside", f"Records are being set aside: {causes}.{blame}"
+    least_free = config.alarms and config.alarms.disk_free
+    if disk and disk["free"] < (least_free or _LOW_DISK_FRACTION * disk["size"]):
         yield (
             "disk",
             f"The output's disk is nearly full: {quantity_text(disk['free'], 'B')} are free.",

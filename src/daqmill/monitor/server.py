@@ -6,7 +6,7 @@ import re
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -82,7 +82,12 @@ def listen(address: str, controls: bool) -> HttpListener:
 
 @contextmanager
 def serving(
-    http: HttpListener, engine: Engine, bus: Bus, context: ServiceContext, scaler: Scaler | None
+    http: HttpListener,
+    engine: Engine,
+    bus: Bus,
+    context: ServiceContext,
+    scaler: Scaler | None,
+    observer: Observer | None,
 ) -> Iterator[None]:
     """Serve HTTP on a thread that lasts as long as the process. A slow client delays no data."""
     app = FastAPI(openapi_url=None)
@@ -107,22 +112,20 @@ def serving(
 
     for kind in (RequestValidationError, ConfigError, RunError, TimeoutError):
         app.add_exception_handler(kind, _refusal)
-    with ExitStack() as stack:
-        if http.token:
-            observer = stack.enter_context(Observer(engine, bus, context))
-            app.include_router(api.routes(observer, engine, scaler))
-            app.include_router(StatusPage(observer, http.local).routes())
-        server = uvicorn.Server(
-            uvicorn.Config(
-                _AccessCheck(app, http),
-                log_config=None,
-                log_level="error",
-                lifespan="off",
-                ws="none",
-            )
+    if observer:
+        app.include_router(api.routes(observer, engine, scaler))
+        app.include_router(StatusPage(observer, http.local).routes())
+    server = uvicorn.Server(
+        uvicorn.Config(
+            _AccessCheck(app, http),
+            log_config=None,
+            log_level="error",
+            lifespan="off",
+            ws="none",
         )
-        threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
-        yield
+    )
+    threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
+    yield
 
 
 def _refusal(_: Request, error: Exception) -> Response:

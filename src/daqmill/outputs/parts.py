@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from daqmill.data.batch import Batch, Table
 from daqmill.disk.durable import GrowingFile, lost_file_error, rename, size_of
+from daqmill.outputs.checksums import PartChecksums
 from daqmill.outputs.closed import check_closed, note_closed
 from daqmill.outputs.selection import selected
 from daqmill.outputs.sink import Output, RunInfo, Sink
@@ -139,6 +140,7 @@ class FileSink:
         self._next_to_seal = self._checks_made = 0
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
+        self._checksums = PartChecksums()  # Only the sealer's thread uses it.
 
         self._check_parts(range(self._part.number))
         for path in self._directory.glob(f"{name}-*.{self._suffix}.part"):
@@ -186,6 +188,7 @@ class FileSink:
             self._close_part()
         if self._file:
             self._file.sync()
+            self._sealer.submit(self._checksums.follow, self._file.path, self._file.size)
         closed, first = self._part.number, self._checks_made
         self._checks_made += min(closed, _PARTS_CHECKED_PER_COMMIT)
         self._check_parts(check % closed for check in range(first, self._checks_made))
@@ -273,7 +276,7 @@ class FileSink:
             return  # It was sealed before a restart, or `_check_parts` will report its loss.
         growing = growing_path(path)
         if not self._encoder.convert:
-            note_closed(path, growing)
+            note_closed(path, growing, xxh128=self._checksums.finish(growing, growing))
             rename(growing, path)
             return
         # A spool that became the final file has both names if a crash came before the last line.
@@ -281,7 +284,7 @@ class FileSink:
             converted = path.with_name(f"{path.name}.tmp")
             try:
                 self._encoder.convert(growing, converted)
-                note_closed(path, converted)
+                note_closed(path, converted, xxh128=self._checksums.finish(growing, converted))
                 rename(converted, path)
             finally:
                 converted.unlink(missing_ok=True)

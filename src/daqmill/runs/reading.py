@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -15,6 +15,7 @@ import pyarrow as pa
 from daqmill import plugins
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.outputs import archived
 from daqmill.outputs.columns import no_events, to_events
 from daqmill.outputs.parts import FileOutput, Part, growing_path, part_path
 from daqmill.outputs.schemas import concatenate
@@ -132,8 +133,11 @@ class Run:
             path = self._whole_parts(series)[number]
         open_part = last if last and last.number == number else None
         if format := self.table_format(name):
-            return _read_tables(format, path, open_part, columns)
-        return _read_raw(self._raw_format(name), self.outputs[name]["format"], path, open_part)
+            read = partial(_read_tables, format, part=open_part, columns=columns)
+        else:
+            section, raw = self._raw_format(name), self.outputs[name]["format"]
+            read = partial(_read_raw, section, raw, part=open_part)
+        return archived.read_part(path, read)
 
     def table_format(self, name: str) -> type[TableOutput] | None:
         """Return the format of an output of tables, or None for an output of raw fragments."""
@@ -246,6 +250,7 @@ class Run:
 
     def _whole_parts(self, series: str) -> dict[int, Path]:
         paths = [p for p in self.folder.glob(f"{series}-*") if p.suffix not in (".part", ".tmp")]
+        paths += [self.folder / name for name in self.summary.get("files", ())]  # may be archived
         return {part[1]: path for path in paths if (part := part_of(path)) and part[0] == series}
 
 

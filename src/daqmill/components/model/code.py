@@ -119,7 +119,10 @@ def bind(
     if kind == "processor" and not (inspect.isclass(target) and hasattr(target, "ordered")):
         raise ConfigError(f"{where}.use: a processor is a class with `parallel` and `ordered`")
     settable = called = signature_of(target, where)
-    if inspect.isclass(target) and kind != "resource":
+    if kind == "hook":  # It has no inputs, so all the arguments of its class are parameters.
+        settable = [p for p in settable if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        called = []
+    elif inspect.isclass(target) and kind != "resource":
         method = _method(kind)
         if not any(method in vars(base) for base in target.__mro__):
             raise ConfigError(f"{where}.use: class {target.__name__} has no method `{method}`")

@@ -12,7 +12,9 @@ from daqmill.components.planning.fields import check_fields, own_fields
 from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError
+from daqmill.hooks.calling import load_hook
 from daqmill.modules.check import check_modules
+from daqmill.monitor.channels import open_channel
 from daqmill.rows import TRIGGER_KEY
 from daqmill.sources import files
 from daqmill.sources.confirm import FIRST_ROWS, first_value
@@ -36,6 +38,10 @@ def check(config: Config) -> Plan:
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigError(f"output: {existing} is not a directory that can be written to")
+    for name in config.hooks:
+        load_hook(config, name)
+    for variable in config.alarms.channels if config.alarms else ():
+        open_channel(variable)
     plan = compile_plan(config)
     check_fields(plan.graph)
     run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))

@@ -60,6 +60,7 @@ class SourceReader:
         self._started = self._sorter.position is not None
         self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
+        self._down = False
         self._input: FileInput | LiveInput
         if self._source.live:
             self._input = LiveInput(config, name, self._directory, self._sorter, holder)
@@ -91,6 +92,7 @@ class SourceReader:
             backlog=received.chunk.backlog if received else 0,
             unsorted=sum(each.chunk.rows.nbytes for each in self._unsorted),
             ended=self._ended,
+            down=self._down,
             replayed=self._replaying and not self._ended,
             triggers=triggers,
         )
@@ -102,7 +104,7 @@ class SourceReader:
             return None
         received = self._input.read(request)
         if received is not None:
-            self._ended = received.chunk.last
+            self._ended, self._down = received.chunk.last, bool(received.chunk.down)
             self._unsorted.append(received)
         if not self._first_is_decided:
             self._find_first(more_may_come=received is not None, stopping=request.stopping)

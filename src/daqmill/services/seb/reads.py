@@ -34,5 +34,6 @@ class ReadResult:
     backlog: int  # at most this many bytes are still waiting at a live source
     unsorted: int  # the bytes of the rows that cannot be sorted until the anchor is known
     ended: bool  # the source has no more input
+    down: bool  # a live source is not connected
     replayed: bool  # this read came from the spool, which may hold more
     triggers: NumberingProgress | None = None  # of a leader

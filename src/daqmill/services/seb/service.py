@@ -115,6 +115,8 @@ class Seb(RunHandler):
             "silent": self._silence.absent
             and source.role != "optional"
             and (not source.by_time or self._in_outage),
+            "outage": bool(self._reading and self._reading.down)
+            or bool(self._latest and self._latest.unkeyed),
             "ended": bool(self._reading and self._reading.ended),
         }
 

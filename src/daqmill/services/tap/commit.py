@@ -20,6 +20,7 @@ from daqmill.disk.durable import lost_file_error, write_whole
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.runs import journal, set_aside
+from daqmill.runs.closed_files import list_files
 from daqmill.runs.formatting import main_counts
 from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.runs.journal import Journal
@@ -138,9 +139,11 @@ class Committer:
             pictures = self._committed_pictures(self._last)
             self._sinks.finish()
             summary = self._append({}, over=True)
-            self._write_summary(summary | {"seconds": self._totals.seconds(time.time())})
-        with contextlib.suppress(Exception):  # the data are whole, and must not fail for a plot
-            self._write_report(self._summary, pictures)
+            summary = summary | {"seconds": self._totals.seconds(time.time())}
+            with contextlib.suppress(Exception):  # A plot must not fail a run that is whole.
+                self._write_report(summary, pictures)
+            # The summary comes last, since it tells the hooks that the directory is complete.
+            self._write_summary(summary)
         self._status = summary["status"]
         return self._committed()
 
@@ -220,8 +223,11 @@ class Committer:
         return self._run.directory / "summary.json"
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
-        self._summary = summary
-        write_whole(self._summary_file, f"{json.dumps(summary | self._setup, indent=2)}\n".encode())
+        """Only this file lists the closed files, so a commit's cost does not grow with them."""
+        self._summary, finished = summary, summary["status"] != "failed"
+        files = list_files(self._run.directory, self._plan.graph.config.outputs, finished)
+        text = json.dumps(summary | {"files": files} | self._setup, indent=2)
+        write_whole(self._summary_file, f"{text}\n".encode())
 
     def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
         self._write_report_file(

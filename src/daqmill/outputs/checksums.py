@@ -1,0 +1,67 @@
+"""The checksums of whole files, which are those that `xxhsum -H2` prints.
+
+The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at which a tap writes.
+"""
+
+from pathlib import Path
+from typing import IO
+
+import xxhash
+
+from daqmill.outputs.closed import SPOOL_HEADER_BYTES
+
+# A read of this size is still in the processor's cache when it is hashed.
+_READ_BYTES = 1 << 20
+
+
+class _PrefixHash:
+    """The hash of a file's first bytes."""
+
+    def __init__(self) -> None:
+        self.hash, self.size, self.head = xxhash.xxh3_128(), 0, b""
+
+    def extend(self, file: IO[bytes], size: float = float("inf")) -> None:
+        """Go on from the end of the prefix to `size`, or to the end of the file."""
+        file.seek(self.size)
+        while piece := file.read(int(min(_READ_BYTES, max(size - self.size, 0)))):
+            self.hash.update(piece)
+            self.head += piece[: SPOOL_HEADER_BYTES - len(self.head)]
+            self.size += len(piece)
+
+
+def checksum_of(path: Path) -> str:
+    """Return the checksum of a file, as hexadecimal text."""
+    return _completed(_PrefixHash(), path)
+
+
+def _completed(prefix: _PrefixHash, path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        if file.read(len(prefix.head)) != prefix.head:
+            prefix = _PrefixHash()
+        prefix.extend(file)
+    return prefix.hash.hexdigest()
+
+
+class PartChecksums:
+    """The checksums of parts, which are taken while the parts grow.
+
+    The bytes are then still in the page cache, and little is left to do when the run ends. Nothing
+    is stored, so after a restart an open part is read again from its start. All calls must come
+    from one thread.
+    """
+
+    def __init__(self) -> None:
+        self._prefixes: dict[Path, _PrefixHash] = {}
+
+    def follow(self, growing: Path, size: int) -> None:
+        """Hash a growing part up to `size`."""
+        with growing.open("rb", buffering=0) as file:
+            self._prefixes.setdefault(growing, _PrefixHash()).extend(file, size)
+
+    def finish(self, growing: Path, final: Path) -> str:
+        """Return the checksum of the file that was made from a part.
+
+        That may be the part itself, with more bytes at its end and perhaps with another header.
+        """
+        prefix = self._prefixes.pop(growing, _PrefixHash())
+        return _completed(prefix if final.samefile(growing) else _PrefixHash(), final)
