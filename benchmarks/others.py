@@ -245,11 +245,50 @@ class Workloads:
         energies("a factory per event, compiled", "compiled", hits)
         energies("a factory per event, in Python", "per_event", hits[: 2 * self.events])
 
+    def followers(self):
+        """The same triggers and strips, with the strips built by their times and by numbers."""
+        numbers = np.arange(1, 2 * self.events + 1)
+        times = self.random.integers(500, 1500, len(numbers)).cumsum()
+        adc = self.random.integers(0, 4096, 8 * len(numbers))
+
+        def source(name, **columns):
+            layout = {field: "<u8" if field in ("time", "number") else "<u2" for field in columns}
+            rows = np.empty(len(next(iter(columns.values()))), list(layout.items()))
+            for field, values in columns.items():
+                rows[field] = values
+            rows.tofile(path := self.directory / f"{name}.bin")
+            keys = {"format": "records", "url": str(path), "fields": layout, "collection": name}
+            return keys | ({"tick": "1 ns"} if "time" in columns else {"follows": "tlu"})
+
+        tlu = source("tlu", time=times, number=numbers)
+        window = {"use": "window", "before": "0 ns", "after": "100 ns", "inputs": {"seed": "tlu"}}
+        for name, key in {
+            "triggers with 8 strips each, by their times": {"time": times.repeat(8)},
+            "the same strips as a follower": {"number": numbers.repeat(8)},
+        }.items():
+            strips = source("strips", **key, strip=adc % 128, adc=adc)
+            tables = {
+                "build": {"by": "time"},
+                "sources": {"tlu": tlu, "strips": strips},
+                "unfolders": {"events": window},
+                "outputs": {"events": {"format": "arrow"}},
+            }
+            size = sum(Path(each["url"]).stat().st_size for each in (tlu, strips))
+            events = self.run(name, tables, size).events
+            assert np.array_equal(events.key, 1000 * times)
+            assert np.array_equal(ak.to_numpy(events.strips.adc), adc.reshape(-1, 8))
+
 
 def main():
     groups = {
         g.__name__: g
-        for g in (Workloads.building, Workloads.outputs, Workloads.hits, Workloads.commands)
+        for g in (
+            Workloads.building,
+            Workloads.outputs,
+            Workloads.hits,
+            Workloads.followers,
+            Workloads.commands,
+        )
     }
     options = arguments(__doc__, groups).parse_args()
     heading("workload", "input, MB", "seconds", "events a second", "MB a second", "MB a CPU second")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from daqmill.building import absences
+from daqmill.building import absences, comparisons
 from daqmill.building.events import ROLES, build_events
 from daqmill.building.followers import FollowedTriggers, with_faults
 from daqmill.building.hits import merged_hits
@@ -81,6 +81,8 @@ def _by_time(
     }
     table = build_timeslices(merged, sources, grid)
     timed = {i: reports[name] for i, (name, s) in enumerate(config.sources.items()) if s.by_time}
+    clocks = {name: reports[name] for name, source in config.sources.items() if source.by_time}
+    comparisons.by_time(blocks, clocks, keys, config.leader)
     if absent := absences.by_time(timed, *keys):
         batch = replace(batch, absent=tuple(absent))
         table = replace(table, missing=batch.missing_at(table.key, table.key + grid, sources))
@@ -100,6 +102,7 @@ def _by_number(config: Config, batch: Batch, blocks: _Blocks, reports: _Reports)
     for name, count in zip(config.sources, unclaimed.tolist(), strict=True):
         counts.source(name).built -= count
         counts.source(name).unclaimed = count
+    comparisons.by_number(blocks, reports, (start, end))
     absences.by_number(list(reports.values()), table, slice(*table.key.searchsorted((start, end))))
     for name in config.sources if (table.kind != PHYSICS).any() else ():
         counts.source(name).kinds = _readouts_by_kind(blocks[name], start, end)

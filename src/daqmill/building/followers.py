@@ -11,9 +11,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.building import absences
+from daqmill.building import absences, comparisons
 from daqmill.building.hits import merged_hits
-from daqmill.building.order import merge
+from daqmill.building.order import merge, places_in
 from daqmill.building.records import as_records
 from daqmill.config.schema import Config
 from daqmill.data import arrays
@@ -26,20 +26,6 @@ from daqmill.rows import EMPTY, FOLLOWS, FRAGMENT, PHYSICS, TRIGGER_KEY, Rows
 NO_TRIGGER = "no_trigger"
 # A follower's own field `time` gets this name, since `time` is that of its trigger.
 OWN_TIME = "own_time"
-
-
-@kernel
-def _find(wanted: I64, numbers: I64) -> I64:
-    """For each of `wanted`, its place in `numbers`, or -1. Both are in order."""
-    places, at = np.empty(len(wanted), np.int64), np.uint64(0)
-    if len(wanted):
-        at = np.uint64(np.searchsorted(numbers, wanted[0]))
-    count = np.uint64(len(numbers))
-    for i in range(np.uint64(len(wanted))):
-        while at < count and numbers[at] < wanted[i]:
-            at += np.uint64(1)
-        places[i] = np.int64(at) if at < count and numbers[at] == wanted[i] else -1
-    return places
 
 
 @kernel
@@ -97,9 +83,15 @@ class FollowedTriggers:
         source, report, counts = self._config.sources[name], self._reports[name], self._counts
         numbers, count = report.pop("own_numbers"), counts.source(name)
         count.unclaimed = count.without_trigger = report.pop("dropped")
+        if "field_bits" in report:
+            own, triggers = (
+                comparisons.first_rows(blocks, "time", numbers),
+                (self._number, self._time),
+            )
+            comparisons.pair_times(report, own, triggers, str(source.follows), 64)
         readouts, found = np.zeros(len(self._number), np.uint8), []
         for rows in blocks:
-            places = _find(np.ascontiguousarray(rows.key), self._number)
+            places = places_in(np.ascontiguousarray(rows.key), self._number)
             if rows.triggered and (rows.data["kind"] != PHYSICS).any():
                 places[~np.isin(rows.data["kind"], source.counted)] = -1
             if places.min(initial=0) < 0:
@@ -151,7 +143,7 @@ class FollowedTriggers:
         """The rows of one collection in the order of their triggers, with the times of those."""
         merged = _merged_fragments if blocks[0][1].triggered else merged_hits
         number, items = merged(blocks, None)
-        time = self._time.take(_find(np.ascontiguousarray(number), self._number))
+        time = self._time.take(places_in(np.ascontiguousarray(number), self._number))
         own = {OWN_TIME if name == "time" else name: each for name, each in _columns(items).items()}
         return time, _records({"time": time} | own | {TRIGGER_KEY: number})
 

@@ -1,4 +1,4 @@
-"""Merging sorted blocks."""
+"""Merging and searching sorted blocks of keys."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -50,6 +50,20 @@ def ranks(blocks: Sequence[I64]) -> tuple[I64, list[I64], int]:
         np.split(places, np.cumsum([len(block) for block in blocks[:-1]], dtype=int)),
         1,
     )
+
+
+@kernel
+def places_in(wanted: I64, numbers: I64) -> I64:
+    """For each of `wanted`, its place in `numbers`, or -1. Both are in order."""
+    places, at = np.empty(len(wanted), np.int64), np.uint64(0)
+    if len(wanted):
+        at = np.uint64(np.searchsorted(numbers, wanted[0]))
+    count = np.uint64(len(numbers))
+    for i in range(np.uint64(len(wanted))):
+        while at < count and numbers[at] < wanted[i]:
+            at += np.uint64(1)
+        places[i] = np.int64(at) if at < count and numbers[at] == wanted[i] else -1
+    return places
 
 
 @kernel

@@ -55,8 +55,12 @@ class SourceReader:
         self._first: int | None = saved["first"]
         self._sorter = Sorter(config, name, reach, saved["sorter"])
         self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
-        bits = self._source.field_bits("number") if name == config.leader else None
-        self._numbering = Numbering(bits, self.numbering_state) if bits else None
+        # The rows may have both a number and a time. This is the width of the one that is no key.
+        field = "number" if self._source.by_time else "time"
+        has_field = field in (self.template.data.dtype.names or ())
+        self.field_bits = bits = self._source.field_bits(field) if has_field else None
+        leads = name == config.leader
+        self._numbering = Numbering(bits, self.numbering_state) if bits and leads else None
         self._started = self._sorter.position is not None
         self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False

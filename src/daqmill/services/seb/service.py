@@ -285,6 +285,8 @@ class Seb(RunHandler):
                 "began": self._reader.began,
                 "arrival": self._buffer.arrival(first, stop),
             }
+            if self._reader.field_bits:
+                report["field_bits"] = self._reader.field_bits
             if slice_.last and self._latest:
                 more, report["after_end"] = self._after_end(stop, self._latest)
                 asides += more

@@ -10,6 +10,7 @@ from daqmill.config.schema import Config
 from daqmill.errors import RunError
 from daqmill.runs import set_aside
 from daqmill.runs.formatting import key_text, outage_text
+from daqmill.services.tap.in_step import slip_mixes_events, slip_text
 
 # The reasons name this many of each source's outages, to stay readable. The summary has them all.
 _NAMED_OUTAGES = 3
@@ -46,6 +47,8 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         yield from (
             f"{name}: {text}" for text in _of_source(source, by_time and "follows" not in source)
         )
+        if slip_mixes_events(source, config):
+            yield f"{name}: {slip_text(source['slip'])}"
     for name, level in summary["levels"].items():
         for flag, count in level.get("flags", {}).items():
             if count:

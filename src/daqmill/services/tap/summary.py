@@ -15,6 +15,7 @@ from daqmill.data.batch import AFTER_END
 from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
+from daqmill.services.tap.in_step import StepChecks
 from daqmill.services.tap.origins import check_origins
 from daqmill.services.tap.outages import RunOutages, add_silences
 from daqmill.services.tap.status import reasons
@@ -73,12 +74,14 @@ class RunTotals:
         self._stopped_at: int | None = saved.get("stopped_at")
         self._changes: str = saved.get("changes", "")
         self._outages = RunOutages(config)
+        self._steps = StepChecks(config, saved.get("steps", {}))
 
     def save(self) -> dict[str, Any]:
         failures = {"streaks": self._streaks, "errors": self._errors}
         return {
             "counts": self.counts.to_dict(),
             "reports": self._reports,
+            "steps": self._steps.save(),
             "stopped_at": self._stopped_at,
             "changes": self._changes,
         } | failures
@@ -105,6 +108,7 @@ class RunTotals:
                 key: earlier[key] for key in ("first", "first_trigger", "began") if key in earlier
             }
             self._reports[name] = report = {**earlier, "after_end": 0, **report, **first}
+            self._steps.add(name, report, slice_.last)
             if (pieces := report.pop("silent", None)) is not None:
                 add_silences(report, pieces)
         if self._controlled:
@@ -135,6 +139,7 @@ class RunTotals:
         """The summary without its setup. Its status is "running", also once the run is `over`."""
         tree, config, seconds = self._tree(), self._config, self.seconds(now)
         self._outages.describe(tree["sources"], now - seconds, now, over)
+        self._steps.describe(tree["sources"])
         events = tree["levels"].get("event", {})
         shares = [source.pop("progress", None) for source in tree["sources"].values()]
         known = [share for share in shares if share is not None]

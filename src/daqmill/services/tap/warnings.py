@@ -5,6 +5,7 @@ from typing import Any
 
 from daqmill.components.conditions import intervals
 from daqmill.config.schema import Config
+from daqmill.services.tap.in_step import step_warnings
 from daqmill.services.tap.origins import early_dates
 
 
@@ -12,6 +13,7 @@ def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
     yield from (each.text for each in early_dates(config, summary["started"], summary["sources"]))
     for name, source in summary["sources"].items():
         yield from (f"{name}: {note}" for note in source.get("notes", ()))
+        yield from (f"{name}: {text}" for text in step_warnings(source, config))
         if source["unclaimed"] and config.build.by == "number":
             yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"
         if source["role"] == "optional":
