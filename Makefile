@@ -4,6 +4,7 @@ VENV := .venv/installed
 RABBITMQ := .tools/rabbitmq/installed
 PROMETHEUS := .tools/prometheus/installed
 RCLONE := .tools/rclone/installed
+MOSQUITTO := .tools/mosquitto/installed
 HELM := .tools/helm/installed
 IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
@@ -31,7 +32,7 @@ dashboards: $(VENV)  ## after a change in tools/dashboards.py
 docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
-test: $(HELM) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
+test: $(HELM) $(MOSQUITTO) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
@@ -69,6 +70,10 @@ $(VENV): pyproject.toml
 
 $(HELM): | $(VENV)
 	$(BIN)/python tools/install.py .tools/helm 'kubernetes-helm>=4.2,<5'
+	touch $@
+
+$(MOSQUITTO): | $(VENV)
+	$(BIN)/python tools/install.py .tools/mosquitto mosquitto
 	touch $@
 
 $(PROMETHEUS): | $(VENV)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from daqmill.components.conditions.readings import ReadingsSink
 from daqmill.components.execution.guard import Guard
 from daqmill.components.histograms import HistogramSink
 from daqmill.components.model import run_number
@@ -82,13 +83,15 @@ class Plan:
         return sinks
 
     def sinks(self, run: RunInfo, states: Mapping[str, Any]) -> dict[str, Sink]:
-        """Open the processors and histograms."""
+        """Open the processors, the histograms and the file of live readings."""
         config = self.graph.config
         sinks: dict[str, Sink] = {}
         for node in self.graph.nodes:
             if isinstance(node, ProcessorNode):
                 key = f"processors/{node.name}"
                 sinks[key] = ProcessorSink(node, config, run, states.get(key))
+        if any(condition.channels for condition in config.conditions.values()):
+            sinks["readings"] = ReadingsSink(run.directory, states.get("readings"))
         if config.histograms:
             sinks["histograms"] = HistogramSink(
                 config.histograms, run.directory, states.get("histograms")

@@ -4,8 +4,9 @@ from datetime import datetime
 from fractions import Fraction
 from math import isfinite, prod
 from typing import Annotated, Any, Literal, Self, TypeAlias
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from daqmill.config.settings import as_text
 from daqmill.rows import END, START
@@ -19,7 +20,15 @@ MAX_BINS = 20_000_000
 # This is far longer than sound code takes for one event, and short enough to find a hang within a
 # minute.
 TIMEOUT_PICOSECONDS = 10 * SECOND
+# Every slice carries the values of all live channels, so a condition has at most this many.
+MAX_CHANNELS = 256
+# The name of a process variable must fit into one datagram of a search.
+_MAX_CHANNEL_CHARACTERS = 500
 
+Channels: TypeAlias = Annotated[
+    dict[Name, Annotated[str, Field(min_length=1, max_length=_MAX_CHANNEL_CHARACTERS)]],
+    Field(min_length=1, max_length=MAX_CHANNELS),
+]
 Select: TypeAlias = str | tuple[str, ...]
 # A range of keys is a time, or an integer when building by number. It is converted when the
 # components are planned, because a replay takes its kind of key from the recorded run.
@@ -154,12 +163,34 @@ class Histogram(Section):
         return self
 
 
+def _mqtt_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.password is not None:
+        raise ValueError("the run would store the password; put it in DAQMILL_MQTT_PASSWORD")
+    if url.scheme not in ("mqtt", "mqtts") or not url.hostname or url.port == 0:
+        raise ValueError('write it like "mqtt://localhost:1883"')
+    return text
+
+
 class Condition(Section):
     """A condition divides the run into intervals, each of which lasts until the next one begins.
-    Give exactly one of `url`, `kind` and `every`."""
+    Give exactly one of `url`, `epics`, `mqtt`, `kind` and `every`."""
 
     url: ConfigPath | None = None
     """A CSV log that has one row for each interval."""
+    epics: Channels | None = None
+    """The EPICS process variables to follow, each under the name that components use for it."""
+    mqtt: Channels | None = None
+    """The MQTT topics to follow, each under the name that components use for it. `"TOPIC#FIELD"`
+    takes one field of a JSON object."""
+    broker: Annotated[str, AfterValidator(_mqtt_url)] | None = None
+    """The MQTT broker, as `"mqtt://USER@HOST:PORT"` or with `mqtts://`. The user and the port are
+    optional, and the password is in the variable `DAQMILL_MQTT_PASSWORD`."""
+    timeout: Duration | None = None
+    """A live channel that has had no update for this long has no value. It is required with
+    `mqtt`."""
+    recorded: ConfigPath | None = None
+    """The directory of an earlier run. Its stored readings are used, in place of live ones."""
     kind: (
         Annotated[Literal["begin of run", "spill on", "scaler", "slow control", "other"], AnyCase]
         | None
@@ -189,9 +220,34 @@ class Condition(Section):
 
     @model_validator(mode="after")
     def _intervals_come_from_one_key(self) -> Self:
-        if [self.url, self.kind, self.every].count(None) != 2:
-            raise ValueError("give one of `url`, `kind` and `every`")
+        given = (self.url, self.epics, self.mqtt, self.kind, self.every)
+        if sum(each is not None for each in given) != 1:
+            raise ValueError("give one of `url`, `epics`, `mqtt`, `kind` and `every`")
         return self
+
+    @model_validator(mode="after")
+    def _live_keys_fit(self) -> Self:
+        if not self.channels and (self.timeout or self.recorded):
+            raise ValueError("`timeout` and `recorded` apply only with `epics` or `mqtt`")
+        if self.channels and self.max_age is not None:
+            raise ValueError("`max_age` does not apply to live channels; give them a `timeout`")
+        if bool(self.mqtt) != bool(self.broker):
+            raise ValueError("`mqtt` and `broker` must be given together")
+        if self.mqtt and not self.timeout:
+            raise ValueError(
+                "`timeout` is missing; MQTT does not tell when a publisher has died, so say how "
+                'long a value holds, such as "30 s"'
+            )
+        for name, text in self.channels.items():
+            topic = text.partition("#")[0]
+            if self.mqtt and (not topic or "+" in topic or text.endswith("#")):
+                raise ValueError(f"mqtt.{name} must be one topic, without the wildcards + and #")
+        return self
+
+    @property
+    def channels(self) -> dict[str, str]:
+        """The process variable or topic of each live channel, by its name."""
+        return self.epics or self.mqtt or {}
 
 
 def _settings_as_text(given: Any) -> Any:

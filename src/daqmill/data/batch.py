@@ -118,6 +118,7 @@ class Batch:
     absent: tuple[tuple[int, int, int], ...] = ()
     changes: str = ""  # the changes of parameters in the run so far, as JSON
     trigger_faults: tuple[TriggerFault, ...] = ()
+    readings: str = ""  # those of live conditions within reach, each as a line of JSON
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
         """The column `missing` for events that last from `key` up to `until`, both sorted."""

@@ -67,12 +67,14 @@ class HistogramCounts:
 
 @dataclass
 class ConditionCounts:
-    """The signs that a log of conditions does not cover the data."""
+    """The signs that a condition does not cover the data."""
 
     unreadable: int = 0  # slices for which the log could not be read
     half_written: int = 0  # slices for which its last line was not yet whole
     early: int = 0  # events before its first reading
     late: int = 0  # events long after its last reading
+    # By live channel and cause, the events or timeslices for which it had no value.
+    lacking: dict[str, int] = field(default_factory=dict)
 
 
 _GROUPS = {

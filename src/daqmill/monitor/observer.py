@@ -138,6 +138,7 @@ class Observer:
         status |= {
             "absent": raw["absent"],
             "disk": raw.get("disk") if raw["busy"] else None,
+            "conditions": raw.get("conditions", {}) if raw["busy"] else {},
             "broker_connected": self._bus.connected,
             "rates": {key: rates.get((TAP, key), 0.0) for key in main_counts(None)},
             "stalled_seconds": self._stalled_seconds(raw, now),

@@ -110,6 +110,9 @@ def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[s
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
         yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
+    for name, reading in status.get("conditions", {}).items():
+        if lacking := ", ".join(f"{each} ({cause})" for each, cause in reading["lacking"].items()):
+            yield f"condition {name}", f"Condition {name} has no value of {lacking}."
     if rates["incomplete"]:
         yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
     if rates["set_aside"]:

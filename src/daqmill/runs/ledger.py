@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -38,6 +38,9 @@ _TO_VERSION_1 = (
 _TO_VERSION_2 = (
     "ALTER TABLE runs ADD COLUMN counts TEXT",
     "ALTER TABLE runs ADD COLUMN changes TEXT",
+    """CREATE TABLE readings (
+        run INTEGER, condition TEXT, key INTEGER, line TEXT, PRIMARY KEY (run, condition, key)
+    ) WITHOUT ROWID""",
 )
 
 
@@ -213,6 +216,25 @@ class Ledger:
             self._db.execute("PRAGMA synchronous = FULL")
             self.update(run, changes=changes)
             self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def add_readings(
+        self, run: int, readings: Iterable[tuple[str, int, str]], keep_from: Mapping[str, int]
+    ) -> None:
+        """Record readings of live conditions, and forget each condition's below `keep_from`."""
+        with self._transaction():
+            self._db.executemany(
+                "DELETE FROM readings WHERE run = ? AND condition = ? AND key < ?",
+                [(run, *each) for each in keep_from.items()],
+            )
+            self._db.executemany(
+                "REPLACE INTO readings VALUES (?, ?, ?, ?)", [(run, *each) for each in readings]
+            )
+
+    def readings(self, run: int) -> list[tuple[str, int, str]]:
+        """Return the condition, the key and the line of each reading that is kept, in key order."""
+        with self._errors():
+            query = "SELECT condition, key, line FROM readings WHERE run = ? ORDER BY key"
+            return self._db.execute(query, (run,)).fetchall()
 
     def add_cut(self, run: int, cut: Cut, committed: int) -> None:
         """Record a cut, and forget those that end at or before the key `committed`."""

@@ -88,7 +88,8 @@ class Atp(worker.Worker):
             rows = ([rows for part in parts for rows in part.blocks] for parts in shares)
             run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
         contents = assemble(config, run, assign.slice.start, assign.slice.end, shares)
-        return replace(contents, batch=replace(contents.batch, changes=assign.changes))
+        batch = replace(contents.batch, changes=assign.changes, readings=assign.readings)
+        return replace(contents, batch=batch)
 
     def passed_on(self, slice_: pb.Slice) -> None:
         self.outbox.send(CONTROLLER, reply=pb.Reply(slice=slice_))

@@ -153,12 +153,14 @@ class Triggers(_message.Message):
     def __init__(self, since: _Optional[int] = ..., until: _Optional[int] = ..., number_at_since: _Optional[int] = ..., first: _Optional[int] = ..., newest: _Optional[int] = ...) -> None: ...
 
 class Assign(_message.Message):
-    __slots__ = ("slice", "changes")
+    __slots__ = ("slice", "changes", "readings")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    READINGS_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     changes: str
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., changes: _Optional[str] = ...) -> None: ...
+    readings: str
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., changes: _Optional[str] = ..., readings: _Optional[str] = ...) -> None: ...
 
 class DataRequest(_message.Message):
     __slots__ = ("slice",)

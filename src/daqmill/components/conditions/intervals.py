@@ -1,4 +1,4 @@
-"""Levels whose rows are intervals of keys: the run, a grid, a log, or slow events in the data."""
+"""Levels whose rows are intervals of keys: the run, a grid, readings, or slow events."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import awkward as ak
 import numpy as np
 
+from daqmill.components.conditions.readings import records_of
 from daqmill.components.execution.guard import ComponentError, Guard
 from daqmill.components.execution.inputs import shifted
 from daqmill.components.execution.slice_state import SliceState
@@ -23,6 +24,8 @@ from daqmill.config.components import Condition, Factory
 from daqmill.config.schema import Config
 from daqmill.data import arrays
 from daqmill.data.batch import Table
+from daqmill.data.counts import increase
+from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, START, Kind
@@ -67,7 +70,7 @@ def collection_names(node: ConditionNode, config: Config, built: list[str]) -> l
         raise ConfigError(f"{node.where}.kind: hits have no kinds; give a log's `url` instead")
     if section.url:
         return list(_log_file(section, node.where, config).read().columns.column_names)
-    return list(built) if section.kind else []
+    return list(built) if section.kind else list(section.channels)
 
 
 def _log_file(section: Condition, where: str, config: Config) -> "LogFile":
@@ -79,7 +82,7 @@ def _log_file(section: Condition, where: str, config: Config) -> "LogFile":
 
 @factory(native=True, fallible=False)
 def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
-    """An event's row of a log, with None for an empty cell.
+    """An event's reading, with None for an empty cell.
 
     A column has no type until it has a value, since a log may grow.
     """
@@ -91,12 +94,12 @@ def _reading(**columns: ak.Array) -> dict[str, ak.Array]:
 
 
 def reading_factories(graph: Graph, components: list[ComponentNode]) -> list[FactoryNode]:
-    """Factories that give each event its row of each log, unless a component has that name."""
+    """Factories that give each event its reading of each condition, unless their name is taken."""
     config, nodes = graph.config, []
     level = "event" if "event" in graph.levels else config.build.level
     taken = {name for n in components for name in (n.name, *n.outputs.values())}
     for name, condition in config.conditions.items():
-        if condition.url and name not in taken:
+        if (condition.url or condition.channels) and name not in taken:
             where = f"conditions.{name}"
             inputs = {column: f"{name}.{column}" for column in graph.levels[name].raw}
             section = Factory(use=f"{__name__}:_reading", level=level, inputs=inputs)
@@ -121,7 +124,12 @@ class ConditionStep:
 
     def __call__(self, state: SliceState, guard: Guard) -> None:
         name, batch = self._node.name, state.batch
-        table, until = self._rows_of_log(state, self._log) if self._log else self._intervals(state)
+        if self._log:
+            table, until = self._rows_of_log(state, self._log)
+        elif self._node.section and self._node.section.channels:
+            table, until = self._live_readings(state, list(self._node.section.channels))
+        else:
+            table, until = self._intervals(state)
         # An event that is exactly `max_age` old is still within the interval.
         for length in (self._every, self._max_age and self._max_age + 1):
             until = np.minimum(until, shifted(table.key, length)) if length else until
@@ -147,6 +155,26 @@ class ConditionStep:
             cells = np.unique(earliest[:, None] + np.arange((latest - earliest).max(initial=0) + 1))
             table = Table.of(cells * self._every, sources)
         return table, np.append(table.key[1:], END)[: len(table)]
+
+    def _live_readings(self, state: SliceState, channels: list[str]) -> tuple[Table, I64]:
+        """The readings that the slice carries. When one ends is not known, so each ends at END."""
+        records, level = records_of(state.batch, self._node.name), self._config.build.level
+        key = np.array([record["key"] for record in records], np.int64)
+        columns = {
+            name: ak.Array(np.array([each["values"].get(name, np.nan) for each in records], float))
+            for name in channels
+        }
+        # A timeslice counts as lacking a value if any part of it does.
+        own = state.tables[level].key[state.own_rows(level)]
+        first = np.searchsorted(key, own, "right") - 1
+        stop = np.searchsorted(key, shifted(own, self._span))
+        for name, cause in {each for record in records for each in record["lacking"].items()}:
+            before = offsets_of([record["lacking"].get(name) == cause for record in records])
+            if name in channels and (count := np.count_nonzero(before[stop] > before[first])):
+                lacking = state.counts.condition(self._node.name).lacking
+                increase(lacking, f"{name} ({cause})", int(count))
+        table = Table.of(key, len(self._config.sources), collections=columns)
+        return table, np.full(len(key), END)
 
     def _rows_of_log(self, state: SliceState, file: "_GrowingLog") -> tuple[Table, I64]:
         """The readings that the slice needs, and the key up to which each holds."""

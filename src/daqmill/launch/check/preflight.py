@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from daqmill.building.followers import OWN_TIME
+from daqmill.components.conditions.live import check_live_conditions
 from daqmill.components.model import run_number
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.components.planning.fields import check_fields, own_fields
@@ -34,6 +35,7 @@ def check(config: Config) -> Plan:
     _check_leader(config)
     _check_files_differ(config)
     check_clocks(config)
+    check_live_conditions(config)
     _check_one_acquisition(config)
     existing = next(path for path in (config.output, *config.output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):

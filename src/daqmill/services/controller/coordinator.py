@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from daqmill.components.conditions.live import LiveConditions
 from daqmill.engine.service import (
     ALL,
     CONTROLLER,
@@ -29,6 +30,7 @@ from daqmill.services.controller.changes import ParameterChanges
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.live_services import LiveServices
+from daqmill.services.controller.readings import ConditionReadings
 from daqmill.services.controller.source_positions import SourcePositions
 from daqmill.services.protocol import HEARTBEAT_SECONDS, seb_of
 from daqmill.wire import messages_pb2 as pb
@@ -57,6 +59,8 @@ class OpenedRun:
     ledger: Ledger
     entry: RunRecord
     cuts: list[Cut]
+    conditions: LiveConditions
+    readings: list[tuple[str, int, str]]  # those that an earlier controller has recorded
     at: float = field(default_factory=time.time)
 
 
@@ -72,6 +76,9 @@ class RunCoordinator:
             SliceCutter(config, self._reach),
         )
         self.changes = ParameterChanges(context, opened.ledger, entry, self._outbox)
+        self._readings = ConditionReadings(
+            opened.conditions, opened.readings, opened.ledger, self._reach, self._outbox
+        )
         self._sebs = {seb_of(name): name for name in config.sources}
         self.live_services = LiveServices(context)  # of those that have taken up this run
         self._dispatcher = SliceDispatcher(self.live_services, context.plan)
@@ -119,6 +126,7 @@ class RunCoordinator:
             "run": self.number,
             "terms": MessageToDict(self._state.terms),
             "seconds": now - self._began,
+            "conditions": self._readings.status(),
             "gauges": self._dispatcher.totals | gauges,
         }
 
@@ -218,6 +226,7 @@ class RunCoordinator:
             return
         if ticked:
             self._dispatcher.retry_lost_slices(now)
+            self._readings.sample_if_due()
         absent = self.live_services.absent
         if ticked:
             self._check_absence_and_jam(absent)
@@ -227,6 +236,7 @@ class RunCoordinator:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
                 assign = pb.Assign(slice=slice_, changes=self.changes.text)
+                assign.readings = self._readings.for_slice(slice_)
                 self._outbox.send(slice_.route[0], assign=assign)
 
     def _check_absence_and_jam(self, absent: list[str]) -> None:
@@ -268,7 +278,10 @@ class RunCoordinator:
             self._record(pb.State(end=end), end=end)
         elif self.changes.is_ready and not (ends or self._cutter.finished):
             self._write(*self.changes.next_write(self._cutter.end_key(self._free_key)))
-        elif self._dispatcher.has_room:
+        elif self._readings.has_news(self._sources) and not self._cutter.finished:
+            lead = self._sources.live_lead
+            self._write(*self._readings.next_write(self._cutter.key, lead, self._committed))
+        elif self._dispatcher.has_room and self._readings.allows_cuts:
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
                 if reason := self._sources.mismatch():

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from daqmill.components.conditions.live import LiveConditions
 from daqmill.disk.directories import lock, remove_state, run_directory, state_directory
 from daqmill.engine.service import (
     CONTROLLER,
@@ -208,6 +209,7 @@ class RunControl:
         ]
         if context.claim and sources:
             self._held.enter_context(closing(context.claim(sources, entry is None)))
+        conditions = self._held.enter_context(closing(LiveConditions(context.config)))
         if entry is None:
             entry = ledger.begin(
                 self._context.config, None if terms is None else json_format.MessageToJson(terms)
@@ -218,7 +220,12 @@ class RunControl:
             lock(directory / "controller.lock", "another controller has this run")
         )
         return OpenedRun(
-            context, ledger, ledger.entry(entry.number), ledger.take_cuts(entry.number)
+            context,
+            ledger,
+            ledger.entry(entry.number),
+            ledger.take_cuts(entry.number),
+            conditions,
+            ledger.readings(entry.number),
         )
 
     def _opened(self, command: Command | None, opened: OpenedRun | Exception | None) -> None:

@@ -99,6 +99,11 @@ class SourcePositions:
         return max((min(a.key, a.top + 1) for a in live if a.HasField("top")), default=START)
 
     @property
+    def caught_up(self) -> bool:
+        """Whether any live source is being read as fast as it sends."""
+        return any(source.latest.HasField("top_age") for source in self._all.values())
+
+    @property
     def stop_at(self) -> int | None:
         """The key before which the run must not end, once every SEB has answered the stop."""
         if self._not_stopped:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from daqmill.components.conditions import intervals
+from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
 from daqmill.services.tap.in_step import step_warnings
 from daqmill.services.tap.origins import early_dates
@@ -35,3 +36,6 @@ def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
         for cause, text in intervals.WARNINGS.items():
             if counts.get(cause):
                 yield f"conditions.{name}: {text}"
+        for channel, count in counts.get("lacking", {}).items():
+            level = as_recorded(config).build.level
+            yield f"conditions.{name}: {count:,} {level}s have no value of {channel}"
