@@ -8,6 +8,8 @@ MOSQUITTO := .tools/mosquitto/installed
 HELM := .tools/helm/installed
 IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
+# The tests start hundreds of interpreters, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(CURDIR)/.tools/prometheus/bin:$(PATH)
 
 .PHONY: image test-cluster run stack up down dashboards docs test lint proto simulate chaos fuzz bench

@@ -207,3 +207,18 @@ def test_a_resource_that_numba_cannot_take_fails_the_run():
 
     with pytest.raises(daqmill.RunError, match="Numba"):
         daqmill.call(f, x=[5], geometry=object())
+
+
+def plain_python(energy):
+    return int(str(energy)[::-1])
+
+
+def test_a_block_in_object_mode_finds_the_globals_of_its_file():
+    @daqmill.factory(compiled=True)
+    def reversed_digits(hits) -> int:
+        energy = hits[0].energy
+        with numba.objmode(found="int64"):
+            found = plain_python(energy) + len(json.dumps(None))
+        return found + 1
+
+    assert daqmill.call(reversed_digits, hits=[[{"energy": 12}]]).to_list() == [26]

@@ -9,6 +9,7 @@ Their own cached code, which may be out of date, is not used. And their names ho
 the linker cannot confuse them with another version that the same process has loaded.
 """
 
+import builtins
 import dis
 import enum
 import os
@@ -75,11 +76,17 @@ class Snapshot:
             self._parts.append(
                 xxhash.xxh3_128_hexdigest(file.read_bytes() if file.exists() else b"")
             )
+        if "objmode" in self._attributes:
+            self.unknown.append("object mode")
         for argument in arguments:
             self._add_argument(argument)
         self.digest = xxhash.xxh3_128_hexdigest(repr(self._parts).encode())
         for copy in self.function, *(helper.py_func for helper, _ in self._helpers):
             copy.__qualname__ = f"{self.digest}.{copy.__qualname__}"
+            if self.unknown:
+                # Object mode looks globals up in a function's module, or in the function if it
+                # has none. Only code that is cached needs a module.
+                copy.__module__ = None
         for helper, signatures in self._helpers:
             for signature in signatures:
                 helper.compile(signature)
@@ -130,7 +137,8 @@ class Snapshot:
         # When Numba loads cached code it imports that code's module, so the copy is of this one.
         cells = tuple(CellType() for _ in function.__closure__ or ())
         name, defaults = function.__name__, function.__defaults__
-        copy = FunctionType(function.__code__, {"__name__": __name__}, name, defaults, cells)
+        scope = {"__name__": __name__, "__builtins__": builtins}
+        copy = FunctionType(function.__code__, scope, name, defaults, cells)
         copy.__qualname__, copy.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
         return copy
 
