@@ -255,7 +255,7 @@ def test_at_a_stop_the_item_that_a_module_has_in_hand_is_delivered():
 def test_losses_that_a_module_reports_reach_the_seb():
     chunks = read(alone("lossy"))
     assert sum(chunk.lost for chunk in chunks) == 3
-    assert [gap for chunk in chunks for gap in chunk.gaps] == ["module lossy: the cable was out"]
+    assert [gap for chunk in chunks for gap in chunk.gaps] == ["module only: the cable was out"]
 
 
 def test_after_a_restart_there_is_a_gap_and_rows_are_not_repeated():
@@ -289,8 +289,8 @@ def test_an_exception_fails_the_run_with_the_name_and_traceback(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (alone("cancelled", error="cancel"), "(?s)cancelled failed.*CancelledError"),
-        (alone("cancelled", error="close"), "(?s)cancelled failed.*GeneratorExit"),
+        (alone("cancelled", error="cancel"), "(?s)only failed.*CancelledError"),
+        (alone("cancelled", error="close"), "(?s)only failed.*GeneratorExit"),
         (alone("give", rows={"number": [1], "valeu": [1]}), "valeu.*value"),
         (alone("give", rows={"number": [1], "value": [-1]}), "value = -1.*u4"),
         (alone("give", rows={"number": [1.5], "value": [1]}), "number = 1.5"),

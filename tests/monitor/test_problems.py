@@ -20,6 +20,7 @@ GOOD = {
     "absent": [],
     "stalled_seconds": 0.1,
     "sources": {"a": SOURCE, "b": SOURCE},
+    "modules": {},
     "rates": main_counts(None),
     "summary": {"causes": {"failed": 3}, "components": {"fit": {"failed": 3}}},
     "disk": {"free": 10**11, "size": 10**12},

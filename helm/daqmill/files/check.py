@@ -43,7 +43,7 @@ def idle(control: Control) -> None:
         status = status_once(control, 10, ("ready", "failed"))
     except Unreachable:
         return  # The upgrade may be what mends the controller.
-    if status["state"] in ("running", "paused", "draining"):
+    if status["state"] in ("starting", "running", "paused", "draining"):
         sys.exit(f"this upgrade would restart the SEBs during run {status['run']}; stop it first")
 
 

@@ -31,12 +31,14 @@ def by_time(
     witnesses = silences.witnesses(list(rates.values()), start, end)
     for index, report in reports.items():
         ranges = known = absent_ranges(report.get("outages", ()))
+        excused = report.pop("excused", ())  # the keys at which devices were starting or stopping
         if rates:
             own, watermark = rates[index], given[index][-1]
             others = [each for each in witnesses if each is not own]
-            silent, late = silences.silences(own, others, watermark), list[Range]()
+            silent = silences.without(silences.silences(own, others, watermark), excused)
+            late = list[Range]()
             if not own.total or start <= own.settled_at:
-                late = silences.late_start(own, others, watermark)
+                late = silences.without(silences.late_start(own, others, watermark), excused)
                 pieces = silences.without(late, known)
                 report["late_start"] = [_piece(a, b, STEADY_HITS, unix) for a, b in pieces]
                 if report.get("timed_out_at_start") and not late:

@@ -19,7 +19,7 @@ app = typer.Typer(
 # `--help` lists the commands in this order.
 for _command in (
     *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
-    *(control.start, control.stop, control.pause, control.resume, control.scale),
+    *(control.start, control.stop, control.pause, control.resume, control.call, control.scale),
     *(control.change, scan.scan, control.status, control.runs),
     *(unattended.hooks, unattended.alarm),
 ):

@@ -1,4 +1,4 @@
-"""Run control: `daqmill start`, `stop`, `pause`, `resume`, `scale`, `status` and `runs`."""
+"""Run control: `daqmill start`, `stop`, `pause`, `resume`, `call`, `scale`, `status` and `runs`."""
 
 import json
 import sys
@@ -80,6 +80,22 @@ def change(
 ) -> None:
     """Change parameters of components during the run. All take effect at one key."""
     print(f"the change holds from key {_control(url).change(settings)} on")
+
+
+def call(
+    module: Annotated[str | None, typer.Argument(metavar="[MODULE]")] = None,
+    command: Annotated[str | None, typer.Argument(metavar="[COMMAND]")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
+    url: Url = None,
+) -> None:
+    """Have a module carry out a command, and print its result. Without a command, list them."""
+    control = _control(url)
+    if module is None or command is None:
+        from daqmill.cli.status import commands_text
+
+        print(commands_text(control.status()["modules"], module))
+    elif (result := control.call(module, command, *arguments or ())) is not None:
+        print(json.dumps(result))
 
 
 def scale(

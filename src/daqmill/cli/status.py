@@ -5,9 +5,11 @@ from typing import Any
 
 import typer
 
+from daqmill.errors import ConfigError, suggest
 from daqmill.runs.formatting import (
     HEALTH_LABELS,
     SOURCE_COLUMNS,
+    arguments_text,
     count_title,
     duration_text,
     main_counts,
@@ -18,6 +20,7 @@ from daqmill.runs.formatting import (
     run_title,
     source_figures,
     time_text,
+    values_text,
 )
 
 
@@ -43,6 +46,11 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
         (name, str(p["workers"]), f"{p['occupancy']:.0%}") for name, p in status["pools"].items()
     ]
     lines += ["", table_text(SOURCE_COLUMNS, sources)]
+    modules = [
+        (name, module["state"], printable(values_text(module["values"])))
+        for name, module in status["modules"].items()
+    ]
+    lines += ["", table_text(("module", "state", "values"), modules)] if modules else []
     lines += ["", table_text(("pool", "workers", "busy"), pools), ""]
     for problem in open_problems(status):
         line = (
@@ -50,6 +58,21 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
         )
         lines.append(typer.style(line, fg="red", bold=True) if colour else line)
     return "\n".join(lines if open_problems(status) else [*lines, "no problems"])
+
+
+def commands_text(modules: dict[str, Any], only: str | None) -> str:
+    """The commands of all modules, or `only` of one."""
+    if only is not None and only not in modules:
+        raise ConfigError(f"there is no module {only!r}; {suggest(only, modules)}")
+    rows = [
+        (name, command, printable(arguments_text(about["arguments"])), printable(about["help"]))
+        for name, module in modules.items()
+        for command, about in module["commands"].items()
+        if only in (None, name)
+    ]
+    return (
+        table_text(("module", "command", "arguments", "meaning"), rows) if rows else "no commands"
+    )
 
 
 def runs_text(entries: list[dict[str, Any]]) -> str:

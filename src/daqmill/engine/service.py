@@ -58,6 +58,16 @@ class Command:
 
 
 @dataclass(frozen=True)
+class ModuleCall:
+    """A command for a module, which the controller passes on."""
+
+    module: str
+    command: str
+    arguments: dict[str, Any] | list[str]  # values by name, or texts such as "volts=50"
+    answer: Callable[[str, Exception | None], None]  # gets the result as JSON, or a refusal
+
+
+@dataclass(frozen=True)
 class Died:
     """The event that the supervisor has seen the process of these services end."""
 
@@ -81,7 +91,7 @@ class Exit:
     left: bool = False  # the engine sets this if the services were told to leave
 
 
-Event: TypeAlias = Message | Done | Command | Died | Signal
+Event: TypeAlias = Message | Done | Command | ModuleCall | Died | Signal
 Instruction: TypeAlias = Message | Task | Exit
 
 

@@ -7,7 +7,8 @@ So they all stay in the main process, with three exceptions.
    processes has one worker of every such pool.
 2. A crash or hang of user code must not take a live source's SEB with it. If user code remains in
    the main process of a live run, the controller and the SEBs move to a process without any.
-3. For the same reason, an SEB that runs modules does not share its process with another SEB.
+3. For the same reason, an SEB that runs modules does not share its process with another SEB,
+   and a module without ports has a process to itself.
 """
 
 from collections import Counter
@@ -38,6 +39,7 @@ def without_broker(config: Config, plan: Plan) -> list[list[str]]:
     ]
     apart = [f"seb:{name}" for name in config.sources if wire_source(config, name) is not None]
     apart = apart if len(config.sources) > 1 else []
+    apart += [role for role in needed if role.startswith("device:")]
     main = [role for role in needed if role not in plain and role not in apart]
     others = [*([role] for role in apart), *workers]
     compiled = any(role not in plain for role, _ in user_code)

@@ -11,7 +11,8 @@ from daqmill.config.schema import Config
 from daqmill.engine.cores import usable_cores
 from daqmill.engine.service import Service
 from daqmill.errors import ConfigError, suggest
-from daqmill.services import atp, controller, seb, tap, worker
+from daqmill.modules.placement import modules_without_ports
+from daqmill.services import atp, controller, device, seb, tap, worker
 from daqmill.services.context import ServiceContext
 
 # With a broker each mapper is a process, also where no user code gains by that.
@@ -20,6 +21,7 @@ _MOST_MAPPERS_BY_DEFAULT = 4
 _SERVICES: dict[str, Callable[[ServiceContext], Service]] = {
     "controller": controller.create,
     "seb": seb.create,
+    "device": device.create,
     "atp": atp.create,
     "tap": tap.create,
 }
@@ -36,6 +38,7 @@ def needed(config: Config, plan: Plan, defaults: Mapping[str, int] | None = None
     `defaults` has the sizes of the pools for which `replicas` gives none. Others get one worker.
     """
     roles = ["controller", *(f"seb:{name}" for name in config.sources)]
+    roles += [f"device:{name}" for name in modules_without_ports(config)]
     defaults = defaults or {"mapper": min(usable_cores(), _MOST_MAPPERS_BY_DEFAULT)}
     for pool in dict.fromkeys(stage.pool for stage in plan.stages):
         count = config.replicas.get(pool, defaults.get(pool, 1))
@@ -46,10 +49,13 @@ def needed(config: Config, plan: Plan, defaults: Mapping[str, int] | None = None
 def expand(names: list[str], config: Config, plan: Plan, spares: bool = False) -> list[str]:
     """Check `names`. `seb` stands for the SEBs of all sources, and `all` for every service.
 
+    `device` stands for the services of all modules without ports.
     With `spares`, workers that no stage needs are allowed: a chart cannot tell which those are.
     """
     known, roles = needed(config, plan), []
     groups = {"all": known, "seb": [role for role in known if role.startswith("seb:")]}
+    if devices := [role for role in known if role.startswith("device:")]:
+        groups["device"] = devices
     if spares:
         pools = [factory.pool for factory in config.factories.values()]
         pools += [stop.pool for stop in config.stages or ()]

@@ -47,8 +47,8 @@ log = logging.getLogger(__name__)
 RESTART_INTERVAL_SECONDS = 0.5
 # A bad event costs two deaths before it is set aside. Ten times that is no longer bad luck.
 MAX_DEATHS_WITHOUT_COMMIT = 20
-# A process exits within milliseconds of its run's end, unless its user code hangs.
-_EXIT_TIMEOUT_SECONDS = 1
+# A process exits within milliseconds of its run's end, but a module gets 3 s to close.
+_EXIT_TIMEOUT_SECONDS = 4
 # The libraries import these only with the first slice. The supervisor imports them while it waits
 # for the check, so that no process has to when it starts or restarts.
 _IMPORTED_ON_FIRST_USE = ("numpy.ma", "pyarrow.compute")
@@ -145,6 +145,12 @@ class Supervisor:
         """Tell the controller to stop the run. Repeat it, since the controller may be restarted."""
         if child := self.processes[0].child:
             child.send_signal(signal.SIGINT)
+
+    def dismiss(self) -> None:
+        """Tell all services to leave, so that their modules are closed, and wait for them."""
+        for child in (process.child for process in self.processes if process.child):
+            child.send_signal(signal.SIGTERM)
+        self.wait_for_exits()
 
     def wait_for_exits(self) -> None:
         """After the run's end, let the other processes exit, so that what they printed is shown."""

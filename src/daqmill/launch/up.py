@@ -47,6 +47,7 @@ def keep_up(
                 _list_targets(targets_file(config), listed := targets)
             try:
                 if supervisor.poll() and stop.is_set():
+                    supervisor.dismiss()
                     return
             except (ConfigError, RunError) as error:
                 if not ready or isinstance(error, RunAbandoned):

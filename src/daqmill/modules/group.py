@@ -1,18 +1,21 @@
 """The modules of one source, from their start to the end of their threads."""
 
+import asyncio
 import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from daqmill.errors import RunError
 from daqmill.modules.asynchronous import AsynchronousHost, run_together
-from daqmill.modules.host import GroupState, Host
-from daqmill.modules.ports import PortQueue
-from daqmill.modules.synchronous import SynchronousHost
+from daqmill.modules.host import CurrentRun, GroupState, Host, PublishedValues
+from daqmill.modules.ports import LooseQueue, PortQueue
+from daqmill.modules.synchronous import CallableHost, FunctionHost
 from daqmill.modules.wiring import ModuleWiring, PortName
 
 _log = logging.getLogger(__name__)
@@ -22,40 +25,82 @@ _log = logging.getLogger(__name__)
 _END_SECONDS = 3
 
 
+@dataclass(frozen=True)
+class GroupOptions:
+    """What the modules of a group get from the service that runs them."""
+
+    directory: Path
+    held: Collection[str] = ()  # the modules that handle no data until they are started
+    runs: Mapping[str, CurrentRun] = field(default_factory=dict)  # by module
+    values: Mapping[str, PublishedValues] = field(default_factory=dict)  # where each publishes
+
+
 class ModuleGroup:
-    """The running modules of one source. `prepare` converts each item that the source is sent."""
+    """The running modules of one source, or one module that runs alone.
+
+    `prepare` converts each item that the source is sent.
+    """
 
     def __init__(
-        self, wiring: ModuleWiring, directory: Path, prepare: Callable[[Any], Any]
+        self, wiring: ModuleWiring, options: GroupOptions, prepare: Callable[[Any], Any]
     ) -> None:
-        self.where = f"module {wiring.source_reads.module}"
-        self._state, self._changed = GroupState(directory, self._wake_all), threading.Condition()
+        self.wiring, last = wiring, wiring.source_reads
+        self.is_alone = last is None
+        self.where = f"module {last.module if last else min(wiring.modules)}"
+        self._state = GroupState(options.directory, self._wake_all)
+        self._changed = threading.Condition()
         self._finish_deadline: float | None = None
+        self._close_deadline: float | None = None
         self._failure_reported = False
-        queues = {
-            PortName(name, port): PortQueue(module.table.queue)
+        queues: dict[PortName, PortQueue] = {
+            PortName(name, port): (PortQueue if last else LooseQueue)(module.table.queue)
             for name, module in wiring.modules.items()
             for port in module.outputs
         }
-        self._to_source = queues[wiring.source_reads]
+        for name, module in wiring.modules.items():
+            for port in (PortName(name, port) for port in module.inputs):
+                queues[port] = queues[wiring.senders[port]] if last else LooseQueue(1)
+        self._to_source = queues[last] if last else LooseQueue(1)
         self._to_source.prepare = prepare
         self._to_source.watchers.append(self._wake_source)
-        self._hosts: list[Host] = []
+        self.hosts: dict[str, Host] = {}
         self._threads: list[threading.Thread] = []
-        tasks_by_thread = defaultdict(list)
-        for name, module in wiring.modules.items():
-            inputs = {port: queues[wiring.senders[PortName(name, port)]] for port in module.inputs}
-            outputs = {port: queues[PortName(name, port)] for port in module.outputs}
-            kind = SynchronousHost if module.synchronous else AsynchronousHost
-            self._hosts.append(host := kind(name, self._state, inputs, outputs))
-            if isinstance(host, AsynchronousHost):
-                tasks_by_thread[module.table.thread or name].append(host.run(module))
-            else:
-                self._add_thread(name, host.run, module)
-        for name, tasks in tasks_by_thread.items():
-            self._add_thread(name, run_together, tasks)
+        self._make_hosts(queues, options)
         for thread in self._threads:
             thread.start()
+
+    def _make_hosts(self, queues: Mapping[PortName, PortQueue], options: GroupOptions) -> None:
+        loops = defaultdict[str, asyncio.AbstractEventLoop](asyncio.new_event_loop)
+        tasks_by_thread = defaultdict(list)
+        for name, module in self.wiring.modules.items():
+            inputs = {port: queues[PortName(name, port)] for port in module.inputs}
+            outputs = {port: queues[PortName(name, port)] for port in module.outputs}
+            values, held = options.values.get(name, {}), name in options.held
+            arguments = (module, name, self._state, inputs, outputs, values, held)
+            if module.is_class:
+                thread = module.table.thread or name
+                kind = CallableHost if module.synchronous else AsynchronousHost
+                self.hosts[name] = class_host = kind(loops[thread], *arguments)
+                tasks_by_thread[thread].append(class_host.serve())
+            else:
+                self.hosts[name] = function_host = FunctionHost(*arguments)
+                self._add_thread(name, function_host.serve)
+            self.hosts[name].run = options.runs.get(name)
+        for name, tasks in tasks_by_thread.items():
+            self._add_thread(name, partial(run_together, loops[name], tasks))
+
+    @property
+    def failure(self) -> str:
+        return self._state.failure or ""
+
+    @property
+    def closed(self) -> bool:
+        return self._state.closed
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether all its modules still run, and none of them hangs."""
+        return not self._state.closing and not any(h.ended or h.stuck for h in self.hosts.values())
 
     def take(self, seconds: float) -> Any:
         """The next item for the source, or None if none comes within `seconds`."""
@@ -67,7 +112,8 @@ class ModuleGroup:
     @property
     def ended(self) -> bool:
         """Whether the source has had everything, as have the modules without outputs."""
-        done = self._to_source.exhausted and all(h.ended or h.outputs for h in self._hosts)
+        hosts = self.hosts.values()
+        done = self._to_source.exhausted and all(h.ports_ended or h.outputs for h in hosts)
         return done and self._state.failure is None
 
     def take_losses(self) -> tuple[int, tuple[str, ...]]:
@@ -90,33 +136,35 @@ class ModuleGroup:
         """
         if self._finish_deadline is None:
             self._finish_deadline = time.monotonic() + _END_SECONDS
-            for host in self._hosts:
+            for host in self.hosts.values():
                 if not host.inputs:
                     host.finish()
         return not self.ended and time.monotonic() < self._finish_deadline
 
     def close(self) -> None:
         """Stop all modules, and wait for their threads."""
-        self._state.closing = True
+        if self._close_deadline is None:
+            hangs = all(host.stuck for host in self.hosts.values())
+            self._close_deadline = time.monotonic() + (0 if hangs else _END_SECONDS)
+        self._state.closing = self._state.closed = True
         self._wake_all()
-        deadline = time.monotonic() + _END_SECONDS
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+            thread.join(max(self._close_deadline - time.monotonic(), 0))
             if thread.is_alive():
                 _log.warning("%s does not stop; give its blocking calls a timeout", thread.name)
         if self._state.failure is not None and not self._failure_reported:
             _log.error("%s", self._state.failure)
         self._failure_reported = True
 
-    def _add_thread(self, name: str, run: Callable[[Any], Any], argument: Any) -> None:
+    def _add_thread(self, name: str, run: Callable[[], None]) -> None:
         # It is a daemon, so that a module that hangs cannot keep the process alive.
-        self._threads.append(threading.Thread(None, run, f"module {name}", [argument], daemon=True))
+        self._threads.append(threading.Thread(None, run, f"module {name}", daemon=True))
 
     def _wake_source(self) -> None:
         with self._changed:
             self._changed.notify()
 
     def _wake_all(self) -> None:
-        for host in self._hosts:
+        for host in self.hosts.values():
             host.wake()
         self._wake_source()

@@ -47,6 +47,13 @@ class PortQueue:
             watcher()
 
 
+class LooseQueue(PortQueue):
+    """The queue of a port that is connected to nothing, between runs. It drops what it is sent."""
+
+    def put(self, item: Any) -> None:
+        pass
+
+
 @dataclass(frozen=True, eq=False)
 class InPort:
     """An input of a module."""

@@ -11,8 +11,9 @@ from daqmill.config.schema import Config
 from daqmill.data.kernel import U8
 from daqmill.errors import RunError
 from daqmill.modules.buffers import pieces, read_only
-from daqmill.modules.group import ModuleGroup
+from daqmill.modules.group import GroupOptions, ModuleGroup
 from daqmill.modules.source import ModuleSource
+from daqmill.modules.transitions import RunTransitions
 from daqmill.modules.wiring import wire_source
 from daqmill.rows import Rows
 from daqmill.sources.connections import Connection
@@ -22,16 +23,24 @@ from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, finish
 from daqmill.sources.stream import WAIT_SECONDS, restart_gaps
 
 
-def open_source(config: Config, name: str, position: Any = None) -> Reader:
-    """A reader of the source `name`. If the source has modules, they are started."""
+def open_source(
+    config: Config, name: str, position: Any = None, transitions: RunTransitions | None = None
+) -> Reader:
+    """A reader of the source `name`. If the source has modules, they are made.
+
+    In a run, its `transitions` make them, so that they can be steered.
+    """
     source = config.sources[name]
     if (wiring := wire_source(config, name)) is None:
         return source.open(position)
+    prepare = source.rows_from if isinstance(source, ModuleSource) else _bytes_from
+    if transitions is None:
+        group = ModuleGroup(wiring, GroupOptions(config.directory), prepare)
+    else:
+        group = transitions.for_source(wiring, prepare)
     if isinstance(source, ModuleSource):
-        group = ModuleGroup(wiring, config.directory, source.rows_from)
         return _ModuleReader(group, _RowReader(group, source.template(), position), position)
     assert isinstance(source, EncodedSource)
-    group = ModuleGroup(wiring, config.directory, _bytes_from)
     decoded = source.open_on(_ModuleConnection(group), group.where, position)
     return _ModuleReader(group, decoded, position)
 

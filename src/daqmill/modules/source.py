@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from daqmill.config.modules import CALL_TIMEOUT_PICOSECONDS
 from daqmill.modules.buffers import pieces
 from daqmill.rows import Rows
-from daqmill.section import Name
+from daqmill.section import Listed, Name
 from daqmill.sources.address import module_of
 from daqmill.sources.source import Reader, Source
+from daqmill.units import Duration
 
 _FieldType = Annotated[
     Literal["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"],
@@ -32,6 +34,10 @@ class ModuleSource(Source):
     """Instead of `use`: "module://name", which names the last of several in `[modules.*]`."""
     fields: Annotated[dict[_FieldName, _FieldType], Field(max_length=1024)]
     """The fields of a row. The key is `time`, or `number` when building by number."""
+    starts_after: Annotated[tuple[str, ...], Listed] = ()
+    """With `use`: the modules or sources that start before this one. It stops before they do."""
+    call_timeout: Duration = CALL_TIMEOUT_PICOSECONDS
+    """With `use`: how long a transition or a command of the module may take."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -39,6 +45,8 @@ class ModuleSource(Source):
             raise ValueError('give either use = "file.py:name" or url = "module://name"')
         if self.url and self.model_extra:
             raise ValueError(f"unknown key {min(self.model_extra)!r}; parameters go in [modules]")
+        if self.url and (keys := self.model_fields_set & {"starts_after", "call_timeout"}):
+            raise ValueError(f"{min(keys)!r} belongs in the module's table in [modules]")
         kind, _ = self.fields.get(self._by, "f8")
         if kind == "f":
             raise ValueError(f"fields: building by {self._by} needs an integer called {self._by!r}")

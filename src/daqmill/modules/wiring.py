@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from daqmill.config.modules import Module
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
-from daqmill.modules.declaration import ModuleCode, load_module
-from daqmill.modules.source import ModuleSource
-from daqmill.sources.address import module_of
+from daqmill.modules.declaration import ModuleCode
+from daqmill.modules.placement import (
+    connected,
+    last_module,
+    load_table,
+    own_module,
+    upstream_modules,
+)
 
 
 class PortName(NamedTuple):
@@ -29,36 +33,31 @@ class ModuleWiring:
 
     modules: Mapping[str, ModuleCode]
     senders: Mapping[PortName, PortName]  # for each input, the output that it reads
-    source_reads: PortName
+    source_reads: PortName | None  # None for a module that runs alone
 
 
 def wire_source(config: Config, name: str) -> ModuleWiring | None:
     """The wiring of the source `name`, or None if it has no modules. Raises ConfigError."""
-    source, key = config.sources[name], f"sources.{name}"
-    if isinstance(source, ModuleSource) and source.use:
-        table = Module.model_construct(None, use=source.use, **(source.model_extra or {}))
-        module = load_module(table, config.directory, key, ModuleSource.model_fields)
+    key = f"sources.{name}"
+    if own := own_module(config, name):
+        module = load_table(key, own[1], config.directory)
         if module.inputs or len(module.outputs) != 1:
             raise ConfigError(
                 f"{key}.use: the module must have one output and no input; wire others in [modules]"
             )
-        output = PortName(source.use.rpartition(":")[2], module.outputs[0])
-        return ModuleWiring({output.module: module}, {}, output)
-    reference = module_of(str(getattr(source, "url", "")))
+        return ModuleWiring({own[0]: module}, {}, PortName(own[0], module.outputs[0]))
+    reference = last_module(config.sources[name])
     return None if reference is None else _wire(config, reference, f"{key}.url")
 
 
 def _wire(config: Config, reference: str, key: str) -> ModuleWiring:
     """Only the code of this source's modules is loaded, as others may need another host."""
-    upstream = {
-        name: {sender.partition(".")[0] for sender in table.inputs.values()}
-        for name, table in config.modules.items()
-    }
-    connected = _connected(reference.partition(".")[0], upstream)
+    upstream = upstream_modules(config)
+    own = connected(reference.partition(".")[0], upstream)
     modules = {
-        name: load_module(table, config.directory, f"modules.{name}", Module.model_fields)
+        name: load_table(f"modules.{name}", table, config.directory)
         for name, table in config.modules.items()
-        if name in connected
+        if name in own
     }
     readers: dict[PortName, str] = {}
 
@@ -86,14 +85,6 @@ def _wire(config: Config, reference: str, key: str) -> ModuleWiring:
     except CycleError as error:
         raise ConfigError(f"modules: {' -> '.join(error.args[1])} is a circle") from None
     return ModuleWiring(modules, senders, source_reads)
-
-
-def _connected(first: str, upstream: Mapping[str, set[str]]) -> set[str]:
-    """The modules that can be reached from `first`, with or against the flow of data."""
-    found, links = {first}, [{name, *senders} for name, senders in upstream.items()]
-    while more := {name for link in links if link & found for name in link} - found:
-        found |= more
-    return found
 
 
 def _output(reference: str, outputs: list[str], key: str) -> PortName:

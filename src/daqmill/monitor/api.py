@@ -3,12 +3,12 @@
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal, Protocol
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from daqmill.config.schema import MAX_REPLICAS
 from daqmill.engine.loop import Engine
-from daqmill.engine.service import CONTROLLER, TAP, Command
+from daqmill.engine.service import CONTROLLER, TAP, Command, ModuleCall
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.monitor.observer import Observer
 from daqmill.services.run_options import apply_run_options
@@ -67,6 +67,14 @@ class ScaleRequest(_RequestBody):
     replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 
 
+class CallRequest(_RequestBody):
+    """A command for a module. Its arguments are values by name, or texts such as "volts=50"."""
+
+    module: Annotated[str, Field(max_length=100)]
+    command: Annotated[str, Field(max_length=100)]
+    arguments: dict[str, Any] | list[str] = {}
+
+
 def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRouter:
     router = APIRouter()
 
@@ -111,6 +119,17 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
     @router.post("/api/change")
     def change(body: ChangeRequest) -> Any:
         return command("change", StartRequest(settings=body.settings).terms())
+
+    @router.post("/api/call")
+    def call(body: CallRequest) -> Response:
+        answer = Future[str]()
+
+        def answered(result: str, refusal: Exception | None) -> None:
+            return answer.set_exception(refusal) if refusal else answer.set_result(result)
+
+        engine.signal(CONTROLLER, ModuleCall(body.module, body.command, body.arguments, answered))
+        # The controller answers within a time that follows from the module's `call_timeout`.
+        return Response(f'{{"result": {answer.result()}}}', media_type="application/json")
 
     @router.post("/api/scale")
     def scale(body: ScaleRequest) -> Any:

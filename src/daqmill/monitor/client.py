@@ -88,6 +88,16 @@ class Control:
 
         return int(self.request("POST", "change", {"settings": as_text(settings)})["key"])
 
+    def call(self, module: str, command: str, /, *texts: str, **arguments: Any) -> Any:
+        """Have a module carry out one of its commands, and return the result.
+
+        Give the arguments as keywords or, as on the command line, as texts such as "volts=50".
+        """
+        if texts and arguments:
+            raise ConfigError(f"{module}.{command}: give all its arguments as keywords")
+        body = {"module": module, "command": command, "arguments": [*texts] or arguments}
+        return self.request("POST", "call", body, patient=True)["result"]
+
     def scale(self, pool: str, replicas: int) -> None:
         """Set the number of workers in a pool."""
         self.request("POST", "scale", {"pool": pool, "replicas": replicas})
@@ -178,8 +188,13 @@ class Control:
     def _command(self, verb: str, body: dict[str, Any]) -> int:
         return int(self.request("POST", verb, body)["run"])
 
-    def request(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any:
-        """Send a request to /api/`name`, and return the JSON of its answer."""
+    def request(
+        self, method: str, name: str, body: dict[str, Any] | None = None, patient: bool = False
+    ) -> Any:
+        """Send a request to /api/`name`, and return the JSON of its answer.
+
+        If it is `patient`, it waits for the answer without a timeout.
+        """
         token = self._token or access.find_token(self.host, self.port)
         if not token.isascii() or not token.isprintable():
             raise ConfigError("DAQMILL_TOKEN: the token must be printable ASCII")
@@ -187,9 +202,11 @@ class Control:
         where = f"{self.host}:{self.port}"
         try:
             with closing(
-                self._connection_type(self.host, self.port, timeout=self._timeout)
+                self._connection_type(
+                    self.host, self.port, timeout=None if patient else self._timeout
+                )
             ) as connection:
-                text = None if body is None else json.dumps(body)
+                text = None if body is None else json.dumps(body, default=_as_json)
                 connection.request(method, f"{self._path}/api/{name}", text, headers)
                 response = connection.getresponse()
                 answer = json.load(response)
@@ -202,3 +219,10 @@ class Control:
             return answer
         errors = {400: ConfigError, 401: ConfigError, 413: ConfigError, 503: Unreachable}
         raise errors.get(response.status, RunError)(answer.get("detail", response.reason))
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's numbers and arrays in the types that JSON has."""
+    if not hasattr(value, "tolist"):
+        raise ConfigError(f"a request cannot hold a {type(value).__name__}")
+    return value.tolist()

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from daqmill.engine.service import CONTROLLER, TAP
 
-STATES = ("idle", "ready", "running", "paused", "draining", "failed")
+STATES = ("idle", "ready", "starting", "running", "paused", "draining", "failed")
 
 # The help text of each metric, by its name after `daqmill_`. Names in `_total` are counters.
 HELP = {
@@ -38,6 +38,7 @@ HELP = {
     "state": "1 for the state of run control, and 0 for the others.",
     "run_number": "The number of the current run, or else of the last.",
     "absent_services": "Needed services and pools that send no heartbeat.",
+    "module_value": "A number that a module has published.",
     "slices_in_flight": "Slices that are cut and not yet committed.",
     "slice_latency_seconds": "Time from the cut of a slice to its commit.",
     "commit_age_seconds": "Time since the last commit.",
@@ -119,6 +120,10 @@ def _controller_samples(status: Mapping[str, Any]) -> Iterator[_Sample]:
     for state in STATES:
         yield "state", {"state": state}, state == status["state"]
     yield "absent_services", {}, len(status["absent"])
+    for module, report in status["modules"].items():
+        for name, value in report["values"].items():
+            if isinstance(value, int | float):
+                yield "module_value", {"module": module, "name": name}, value
     if status["run"] is None:
         return
     gauges = status["gauges"]

@@ -146,6 +146,7 @@ class Observer:
                 name: self._source(name, raw, rates, now) for name in self.context.config.sources
             },
             "pools": self._pools(raw["services"], rates),
+            "modules": raw["modules"],
             "summary": summary,
         }
         return status

@@ -16,6 +16,7 @@ from daqmill.runs.formatting import (
     HEALTH_LABELS,
     SOURCE_COLUMNS,
     STATE_TONES,
+    arguments_text,
     duration_text,
     main_level,
     open_problems,
@@ -24,6 +25,7 @@ from daqmill.runs.formatting import (
     run_title,
     source_figures,
     time_text,
+    values_text,
 )
 
 _MEDIA_TYPES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
@@ -89,6 +91,8 @@ class StatusPage:
             "banner": _banner(status),
             "tiles": _tiles(status),
             "chain": self._chain(status),
+            "modules": _modules(status),
+            "commands": _commands(status),
             "since": join([note]),
             "figures": join(figures or [tag("p", "These appear with the first run.")]),
             "problems": _problems(status),
@@ -173,6 +177,7 @@ def _banner(status: Mapping[str, Any]) -> Html:
     text = {
         "idle": "The services are starting a run." if status["busy"] else "Waiting for services.",
         "ready": "No data are being taken. All services are ready for a run.",
+        "starting": "The devices are being configured and started.",
         "running": "Taking data. No problems.",
         "paused": "No data are being taken: the sources are not read until you resume.",
         "draining": "The run is ending: what was read is being written.",
@@ -197,6 +202,33 @@ def _source_row(name: str, source: Mapping[str, Any]) -> tuple[object, ...]:
     meter = tag("meter", value=round(source["fill"], 2), low=0.6, high=0.9, optimum=0)
     *rates, fill = source_figures(source)
     return name, _badge(*HEALTH_LABELS[source["health"]]), *rates, join([meter, f" {fill}"])
+
+
+def _modules(status: Mapping[str, Any]) -> Html:
+    tones = {"running": "good", "failed": "bad", "down": "bad"}
+    rows = [
+        (
+            name,
+            _badge(each["state"], tones.get(each["state"], "plain")),
+            values_text(each["values"]),
+        )
+        for name, each in status["modules"].items()
+    ]
+    return table(("module", "state", "values"), rows) if rows else Html()
+
+
+def _commands(status: Mapping[str, Any]) -> Html:
+    """The options of the list from which a command is chosen."""
+    return join(
+        tag(
+            "option",
+            f"{name} {command}({arguments_text(about['arguments'])})",
+            value=f"{name} {command}",
+            title=about["help"],
+        )
+        for name, module in status["modules"].items()
+        for command, about in module["commands"].items()
+    )
 
 
 def _box(name: str, job: str, lines: list[str], absent: list[str]) -> Html:

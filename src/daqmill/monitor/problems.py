@@ -80,7 +80,13 @@ def _service_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name in status["absent"]:
         role, _, which = name.partition(".")
         who = f"SEB of source {which}" if role == "seb" else f"{role} service {which}".rstrip()
-        yield f"absent {name}", f"The {who} does not answer. Building waits for it."
+        if role == "device":
+            yield f"absent {name}", f"The service of module {which} does not answer."
+        else:
+            yield f"absent {name}", f"The {who} does not answer. Building waits for it."
+    for name, module in status["modules"].items():
+        if module["failure"] and module["failure"] not in status["failure"]:
+            yield f"module {name}", f"A module does not work: {module['failure']}"
 
 
 def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -19,7 +19,7 @@ HEALTH_LABELS = {
 }
 SOURCE_COLUMNS = ("source", "health", "rows", "data", "buffer")
 # The states of run control in which a run is open.
-ACTIVE_STATES = ("running", "paused", "draining")
+ACTIVE_STATES = ("starting", "running", "paused", "draining")
 # The tone of each state of run control, and of each status of a run.
 STATE_TONES = {
     "running": "good",
@@ -28,7 +28,7 @@ STATE_TONES = {
     "ready": "plain",
     "failed": "bad",
 }
-STATE_TONES |= dict.fromkeys(("paused", "draining", "degraded"), "warn")
+STATE_TONES |= dict.fromkeys(("starting", "paused", "draining", "degraded"), "warn")
 # The columns of each table of counts, and the titles of those whose keys would not do.
 _TABLES = {
     "source": ("read", "built", "missing", "set_aside", "unclaimed", "after_end", "lost"),
@@ -144,6 +144,20 @@ def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
         f"{time_text(began)} to {time_text(ended, date=False) if ended else 'now'}" if began else ""
     )
     return keys or ("" if times else f"at {key_text(first, by_time)}"), times
+
+
+def values_text(values: Mapping[str, Any]) -> str:
+    """Return the values that a module has published, as one line."""
+    texts = (f"{value:.6g}" if isinstance(value, float) else value for value in values.values())
+    return ", ".join(f"{name} = {text}" for name, text in zip(values, texts, strict=True))
+
+
+def arguments_text(arguments: Mapping[str, Any]) -> str:
+    """Return the arguments of a module's command, such as "volts: float, step: int = 5"."""
+    return ", ".join(
+        f"{name}: {about['type']}" + (f" = {about['default']}" if "default" in about else "")
+        for name, about in arguments.items()
+    )
 
 
 def printable(text: str) -> str:

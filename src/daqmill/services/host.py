@@ -29,6 +29,11 @@ class RunHandler:
 
     pool = ""  # the pool for which it takes new slices, if it does
 
+    @property
+    def has_opened(self) -> bool:
+        """Whether it has made the modules that it makes in this run."""
+        return True
+
     def receive(self, envelope: Envelope, payload: Any) -> None:
         """Act on a message of this run. After a failure, only State messages still arrive."""
 

@@ -5,24 +5,31 @@ They come over the network, so they may never name code or a path, or change the
 
 import copy
 import re
-from pathlib import Path
 from typing import Any
 
+from daqmill.components.model.code import find, signature_of
+from daqmill.components.model.path_types import takes_paths_or_code
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.config.load import validate
 from daqmill.config.schema import Config
 from daqmill.config.settings import Setting
 from daqmill.errors import ConfigError, suggest
-from daqmill.section import fold_case, value_of
+from daqmill.modules import transport
+from daqmill.modules.placement import place_modules
+from daqmill.section import find_key, fold_case, value_of
 from daqmill.wire.messages_pb2 import Terms
 
 # The options travel with the messages that start a run, and are kept in the ledger, so they must
 # stay small. A character takes up to 4 bytes.
 MAX_TEXT_CHARACTERS = 2000
-_COMPONENTS = "factories|triggers|unfolders|folders|processors|resources"
-_WIRING = "use|inputs|outputs|level|parent|child|pool"
-_SETTABLE_KEY = re.compile(
-    rf"({_COMPONENTS})\.[\w-]+\.(?!({_WIRING})$)\w+"
+# These tables have a `use`, and their other keys are parameters of that code.
+_WITH_CODE = "factories|triggers|unfolders|folders|processors|resources|modules|sources"
+_MAY_BE_PARAMETER = re.compile(rf"({_WITH_CODE})\.[\w-]+\.\w+")
+# These are the keys that can be set, besides the parameters of code.
+_OWN_KEY = re.compile(
+    r"(factories|triggers|unfolders|folders|processors|resources)\.[\w-]+\."
+    r"(?!(use|inputs|outputs|level|parent|child|pool)$)\w+"
+    r"|(modules|sources)\.[\w-]+\.call_timeout"
     r"|sources\.[\w-]+\.(offset|disorder|timeout|role|events|rate|seed)"
     r"|histograms\.[\w-]+\.(bins|range|select)"
     r"|outputs\.[\w-]+\.(select|max_size|max_time)"
@@ -30,6 +37,8 @@ _SETTABLE_KEY = re.compile(
 )
 # This matches numbers, quantities and words, alone or in lists. None can name a directory.
 _PLAIN_VALUE = re.compile(r"""([\w\s,+"'\[\]-]|(?<=\d)[./](?=\d))*""")
+# Code may use a text parameter as a file's name. Such text must not lead out of its directory.
+_LEADS_ELSEWHERE = re.compile(r"^\s*[/~]|(^|/)\.\.(/|$)|://")
 
 
 def apply_run_options(
@@ -47,44 +56,104 @@ def apply_run_options(
             f"the comment and settings of a run are limited to {MAX_TEXT_CHARACTERS} characters"
         )
     tables: dict[str, Any] = copy.deepcopy(config.given)
-    keys = [setting.partition("=")[0].strip() for setting in terms.settings]
-    for key, setting in zip(keys, terms.settings, strict=True):
-        if not _SETTABLE_KEY.fullmatch(fold_case(key)) or not _PLAIN_VALUE.fullmatch(
-            setting.partition("=")[2]
-        ):
-            raise ConfigError(_not_settable(key))
-        Setting.parse(setting).apply_to(tables)
-    sources = value_of(tables, "sources")
-    for name in set(terms.without):
-        if name not in config.sources:
-            raise ConfigError(f"there is no source {name!r}; {suggest(name, config.sources)}")
+    keys = [_apply(text, config, tables) for text in terms.settings]
+    if terms.without:
+        _leave_out(set(terms.without), config, tables)
+    config = validate(tables, config.directory, started)
+    changed = {tuple(fold_case(key).split(".")[:2]) for key in keys}
+    for module in place_modules(config).values() if changed else ():
+        is_changed = tuple(fold_case(module.key).split(".")) in changed
+        if is_changed and _code(module.table.use, config, module.key) is not None:
+            module.load(config.directory)
+    return config, compile_plan(config)
+
+
+def _apply(text: str, config: Config, tables: dict[str, Any]) -> str:
+    """Put a setting into `tables` if run control may make it, and return its key."""
+    key, _, written = (part.strip() for part in text.partition("="))
+    setting = Setting.parse(text)
+    if (table := _table_of_parameter(key, config)) is None:
+        allowed = bool(_OWN_KEY.fullmatch(fold_case(key)) and _PLAIN_VALUE.fullmatch(written))
+    elif (target := _code(table.use, config, key)) is None:
+        allowed = True
+    else:
+        name = fold_case(key.rpartition(".")[2])
+        declared = [each for each in signature_of(target, key) if fold_case(each.name) == name]
+        if any(each.annotation is str for each in declared) and not isinstance(setting.value, str):
+            setting = Setting(key, written)  # Text stays text, even if it looks like a list.
+        allowed = target is not transport.read and not any(map(takes_paths_or_code, declared))
+    if not allowed or _leads_elsewhere(setting.value):
+        raise ConfigError(_not_settable(key))
+    setting.apply_to(tables)
+    return key
+
+
+def _table_of_parameter(key: str, config: Config) -> Any:
+    """The table whose code has the parameter `key`, or None if that is not a parameter's key."""
+    if not _MAY_BE_PARAMETER.fullmatch(fold_case(key)):
+        return None
+    group, name, parameter = key.split(".")
+    tables = getattr(config, fold_case(group))
+    if name not in tables:
+        raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, tables)}")
+    is_own_key = fold_case(parameter) in type(tables[name]).model_fields
+    return None if is_own_key or not getattr(tables[name], "use", None) else tables[name]
+
+
+def _code(use: str, config: Config, key: str) -> Any:
+    """What `use` names, or None if it cannot be imported here.
+
+    A module's libraries may be only on the host that runs it, which then makes the checks.
+    """
+    try:
+        return find(use, config.directory, key)
+    except ConfigError:
+        return None
+
+
+def _leads_elsewhere(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _leads_elsewhere([*value, *value.values()])
+    if isinstance(value, list):
+        return any(map(_leads_elsewhere, value))
+    return isinstance(value, str) and bool(_LEADS_ELSEWHERE.search(value))
+
+
+def _leave_out(names: set[str], config: Config, tables: dict[str, Any]) -> None:
+    """Remove these sources with their modules, and these modules without ports."""
+    placed, sources = place_modules(config), value_of(tables, "sources")
+    known = {*config.sources, *(name for name, each in placed.items() if each.source is None)}
+    for name in sorted(names - known):
+        raise ConfigError(f"there is no source {name!r}; {suggest(name, known)}")
+    for name in names & config.sources.keys():
         del sources[name]
     if not sources:
         raise ConfigError("--without: a run needs at least one source")
-    config = validate(tables, config.directory, started)
-    plan = compile_plan(config)
-    for key in keys:
-        if _is_path(key, plan):
-            raise ConfigError(_not_settable(key))
-    return config, plan
+    gone = {name for name, each in placed.items() if (each.source or name) in names}
 
+    def still_there(name: str) -> list[str]:
+        """A module that is left out passes its place in the order on to those before it."""
+        if name not in (gone if name in config.modules else names):
+            return [name]
+        left_out = (
+            [name] if name in config.modules else [m for m in gone if placed[m].source == name]
+        )
+        return [
+            n for m in left_out for each in placed[m].table.starts_after for n in still_there(each)
+        ]
 
-def _is_path(key: str, plan: Plan) -> bool:
-    """Whether `key` names a parameter that the user's code declares as a path."""
-    *_, name, parameter = key.split(".")
-    codes = [node.code for node in plan.graph.components if node.name == name]
-    codes += [code for resource, code in plan.graph.resources.items() if resource == name]
-    values = (
-        p.value
-        for c in codes
-        for n, p in c.parameters.items()
-        if fold_case(n) == fold_case(parameter)
-    )
-    return any(isinstance(value, Path) for value in values)
+    for name, module in placed.items():
+        group, _, own_name = module.key.partition(".")
+        if name in gone:
+            value_of(tables, group).pop(own_name, None)
+        elif module.table.starts_after:
+            table = value_of(tables, group)[own_name]
+            earlier = [n for each in module.table.starts_after for n in still_there(each)]
+            table[find_key(table, "starts_after")] = earlier
 
 
 def _not_settable(key: str) -> str:
     return (
-        f"{key}: run control sets parameters to numbers, quantities and words, never code, paths "
+        f"{key}: run control sets parameters to numbers and text, never to code, paths "
         "or wiring; change the configuration file and restart the services"
     )

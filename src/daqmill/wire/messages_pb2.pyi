@@ -17,7 +17,7 @@ FINISHED: Step
 SETTLED: Step
 
 class Envelope(_message.Message):
-    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written", "trigger_request", "triggers")
+    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written", "trigger_request", "triggers", "turn_taken", "module_report", "call", "call_result")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,10 @@ class Envelope(_message.Message):
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_REQUEST_FIELD_NUMBER: _ClassVar[int]
     TRIGGERS_FIELD_NUMBER: _ClassVar[int]
+    TURN_TAKEN_FIELD_NUMBER: _ClassVar[int]
+    MODULE_REPORT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    CALL_RESULT_FIELD_NUMBER: _ClassVar[int]
     run: Run
     sender: str
     payload: Payload
@@ -58,7 +62,11 @@ class Envelope(_message.Message):
     written: Written
     trigger_request: TriggerRequest
     triggers: Triggers
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., trigger_request: _Optional[_Union[TriggerRequest, _Mapping]] = ..., triggers: _Optional[_Union[Triggers, _Mapping]] = ...) -> None: ...
+    turn_taken: TurnTaken
+    module_report: ModuleReport
+    call: Call
+    call_result: CallResult
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., trigger_request: _Optional[_Union[TriggerRequest, _Mapping]] = ..., triggers: _Optional[_Union[Triggers, _Mapping]] = ..., turn_taken: _Optional[_Union[TurnTaken, _Mapping]] = ..., module_report: _Optional[_Union[ModuleReport, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., call_result: _Optional[_Union[CallResult, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("number", "started")
@@ -85,7 +93,7 @@ class Slice(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Announce(_message.Message):
-    __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed", "quiet")
+    __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed", "quiet", "ready_for")
     KEY_FIELD_NUMBER: _ClassVar[int]
     MARKS_FROM_FIELD_NUMBER: _ClassVar[int]
     MARK_KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +108,7 @@ class Announce(_message.Message):
     TOP_AGE_FIELD_NUMBER: _ClassVar[int]
     UNKEYED_FIELD_NUMBER: _ClassVar[int]
     QUIET_FIELD_NUMBER: _ClassVar[int]
+    READY_FOR_FIELD_NUMBER: _ClassVar[int]
     key: int
     marks_from: int
     mark_keys: _containers.RepeatedScalarFieldContainer[int]
@@ -114,7 +123,8 @@ class Announce(_message.Message):
     top_age: float
     unkeyed: bool
     quiet: float
-    def __init__(self, key: _Optional[int] = ..., marks_from: _Optional[int] = ..., mark_keys: _Optional[_Iterable[int]] = ..., mark_bytes: _Optional[_Iterable[int]] = ..., first: _Optional[int] = ..., top: _Optional[int] = ..., bottom: _Optional[int] = ..., full: _Optional[bool] = ..., flushed: _Optional[int] = ..., stop_at: _Optional[int] = ..., keyless: _Optional[bool] = ..., top_age: _Optional[float] = ..., unkeyed: _Optional[bool] = ..., quiet: _Optional[float] = ...) -> None: ...
+    ready_for: int
+    def __init__(self, key: _Optional[int] = ..., marks_from: _Optional[int] = ..., mark_keys: _Optional[_Iterable[int]] = ..., mark_bytes: _Optional[_Iterable[int]] = ..., first: _Optional[int] = ..., top: _Optional[int] = ..., bottom: _Optional[int] = ..., full: _Optional[bool] = ..., flushed: _Optional[int] = ..., stop_at: _Optional[int] = ..., keyless: _Optional[bool] = ..., top_age: _Optional[float] = ..., unkeyed: _Optional[bool] = ..., quiet: _Optional[float] = ..., ready_for: _Optional[int] = ...) -> None: ...
 
 class Acknowledge(_message.Message):
     __slots__ = ("heard", "lead", "pressed", "others", "in_outage")
@@ -276,7 +286,7 @@ class Written(_message.Message):
     def __init__(self, process: _Optional[str] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., states: _Optional[str] = ..., step: _Optional[_Union[Step, str]] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("phase", "anchor", "end", "failure", "terms", "pauses")
+    __slots__ = ("phase", "anchor", "end", "failure", "terms", "pauses", "turn", "has_devices")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RUNNING: _ClassVar[State.Phase]
@@ -293,13 +303,93 @@ class State(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    HAS_DEVICES_FIELD_NUMBER: _ClassVar[int]
     phase: State.Phase
     anchor: Anchor
     end: int
     failure: str
     terms: Terms
     pauses: int
-    def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., pauses: _Optional[int] = ...) -> None: ...
+    turn: Turn
+    has_devices: bool
+    def __init__(self, phase: _Optional[_Union[State.Phase, str]] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., end: _Optional[int] = ..., failure: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., pauses: _Optional[int] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., has_devices: _Optional[bool] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("stage", "step")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Turn.Stage]
+        OPENING: _ClassVar[Turn.Stage]
+        CONFIGURING: _ClassVar[Turn.Stage]
+        CONNECTING: _ClassVar[Turn.Stage]
+        STARTING: _ClassVar[Turn.Stage]
+        STARTED: _ClassVar[Turn.Stage]
+        STOP_ANNOUNCED: _ClassVar[Turn.Stage]
+        STOPPING: _ClassVar[Turn.Stage]
+        STOPPED: _ClassVar[Turn.Stage]
+    NONE: Turn.Stage
+    OPENING: Turn.Stage
+    CONFIGURING: Turn.Stage
+    CONNECTING: Turn.Stage
+    STARTING: Turn.Stage
+    STARTED: Turn.Stage
+    STOP_ANNOUNCED: Turn.Stage
+    STOPPING: Turn.Stage
+    STOPPED: Turn.Stage
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    stage: Turn.Stage
+    step: int
+    def __init__(self, stage: _Optional[_Union[Turn.Stage, str]] = ..., step: _Optional[int] = ...) -> None: ...
+
+class TurnTaken(_message.Message):
+    __slots__ = ("turn", "failure", "has_devices")
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HAS_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    turn: Turn
+    failure: str
+    has_devices: bool
+    def __init__(self, turn: _Optional[_Union[Turn, _Mapping]] = ..., failure: _Optional[str] = ..., has_devices: _Optional[bool] = ...) -> None: ...
+
+class ModuleReport(_message.Message):
+    __slots__ = ("process", "clock", "modules")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    clock: float
+    modules: str
+    def __init__(self, process: _Optional[str] = ..., clock: _Optional[float] = ..., modules: _Optional[str] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("id", "process", "clock", "module", "command", "arguments")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    process: str
+    clock: float
+    module: str
+    command: str
+    arguments: str
+    def __init__(self, id: _Optional[str] = ..., process: _Optional[str] = ..., clock: _Optional[float] = ..., module: _Optional[str] = ..., command: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+
+class CallResult(_message.Message):
+    __slots__ = ("id", "result", "failure", "wrong")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WRONG_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    result: str
+    failure: str
+    wrong: bool
+    def __init__(self, id: _Optional[str] = ..., result: _Optional[str] = ..., failure: _Optional[str] = ..., wrong: _Optional[bool] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("type", "comment", "events", "seconds", "settings", "without", "scan", "step")

@@ -34,13 +34,17 @@ function showMessage(id, text) {
 
 function show(page) {
   document.title = page.title;
+  const chosen = byId("commands").value;
   for (const [id, html] of Object.entries(page.parts)) {
     if (shown[id] !== html) byId(id).innerHTML = shown[id] = html;
   }
+  // The list changes while a module is down. That must not choose another command unseen.
+  if (chosen) byId("commands").value = chosen;
+  byId("call").hidden = !page.parts.commands;
   byId("start").disabled = byId("terms").hidden = page.busy;
   byId("pause").disabled = page.state !== "running";
   byId("resume").disabled = page.state !== "paused";
-  byId("stop").disabled = !["running", "paused"].includes(page.state);
+  byId("stop").disabled = !["starting", "running", "paused"].includes(page.state);
   byId("restore").hidden = !page.parts.since;
   if (String(latest?.sources) !== String(page.sources)) {
     byId("without").replaceChildren("leave out: ", ...page.sources.map(sourceCheckbox));
@@ -98,6 +102,17 @@ byId("control").onsubmit = async (event) => {
   });
   // A limit or a left-out source must not slip into the next run unseen.
   if (started) event.target.reset();
+};
+byId("call").onsubmit = async (event) => {
+  event.preventDefault();
+  const form = new FormData(event.target), [module, command] = (form.get("command") ?? "").split(" ");
+  const texts = form.get("arguments").split("\n").map((line) => line.trim()).filter(Boolean);
+  const body = JSON.stringify({ module, command, arguments: texts });
+  byId("result").value = "…";
+  byId("result").value = await request("call", { method: "POST", body }).then(
+    ({ result }) => (result === null ? "Done." : `Done: ${JSON.stringify(result)}`),
+    (error) => `Failed: ${error.message}`,
+  );
 };
 byId("login").onsubmit = (event) => {
   event.preventDefault();

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord, ledger_counts
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.changes import ParameterChanges
 from daqmill.services.controller.cutter import SliceCutter
+from daqmill.services.controller.device_sequence import DeviceSequence
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.live_services import LiveServices
 from daqmill.services.controller.readings import ConditionReadings
@@ -100,6 +101,15 @@ class RunCoordinator:
         for cut in opened.cuts:
             self._cutter.skip_to(cut.end, cut.last)
             self._dispatcher.add(cut, now)
+        self._devices = DeviceSequence(
+            config, entry.draining, entry.end is not None or self._cutter.finished, now
+        )
+        self._state.turn.CopyFrom(self._devices.turn)
+        self._final_status = ""  # that which the tap has given
+        self._device_failures: list[str] = []  # those that came before the last slice was cut
+        # A new run's time limit counts from the start of its last device.
+        self._limit_began, self._is_new = self._began, entry.anchor_source is None
+        self.has_started = not self._devices.starting
         if entry.status != RUNNING:
             self._state.failure, self._events = entry.failure, entry.events or 0
             self._end(entry.status)
@@ -114,7 +124,7 @@ class RunCoordinator:
     def phase(self) -> str:
         if self._stop_wanted or self._ending or self._state.phase != pb.State.RUNNING:
             return "draining"
-        return "paused" if self._pause_wanted else "running"
+        return "paused" if self._pause_wanted else "running" if self.has_started else "starting"
 
     def status(self) -> dict[str, Any]:
         now = self._outbox.now
@@ -157,9 +167,13 @@ class RunCoordinator:
             case "heartbeat":
                 self._dispatcher.heartbeat(sender, envelope.heartbeat, now)
                 if envelope.heartbeat.failure:
+                    self._devices.service_failed(sender)
                     self._fail(envelope.heartbeat.failure)
+            case "turn_taken":
+                self._devices.turn_taken(sender, envelope.turn_taken, now)
             case "announce" if sender in self._sebs:
                 name = self._sebs[sender]
+                self._devices.source_at(sender, envelope.announce.ready_for)
                 self._cutter.add(self._sources.announce(name, envelope.announce, now))
                 if self._sources.misses(name):
                     self._acknowledge([name])
@@ -178,8 +192,7 @@ class RunCoordinator:
             if cuts := self._dispatcher.commit(committed.key, self._outbox.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
             self._flush_wanted = True
-        if committed.status:
-            self._end(committed.status)
+        self._final_status = self._final_status or committed.status
 
     @property
     def _flushed(self) -> int:
@@ -211,6 +224,12 @@ class RunCoordinator:
     def _advance(self, ticked: bool) -> None:
         """Do what is due after any event."""
         now = self._outbox.now
+        self._steer_devices()
+        if self._final_status:
+            if self._devices.at_rest:
+                self._end(self._final_status)
+                return
+            self._devices.stop()
         if now >= self._next_beat:
             self._next_beat = now + HEARTBEAT_SECONDS
             self._outbox.send(ALL, state=self._state)
@@ -221,7 +240,7 @@ class RunCoordinator:
         elif ticked:
             self._acknowledge(self._narrow)
         if self._state.phase == pb.State.FAILED:
-            if now > self._failed_at + _CLOSING_SECONDS:
+            if now > self._failed_at + _CLOSING_SECONDS and self._devices.at_rest:
                 self._end("failed")
             return
         if ticked:
@@ -232,12 +251,47 @@ class RunCoordinator:
             self._check_absence_and_jam(absent)
         if not self._recording:
             self._decide(ticked)
-        if not absent and self._committed is not None:
+        if self.live_services.can_build and self._committed is not None:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
                 assign = pb.Assign(slice=slice_, changes=self.changes.text)
                 assign.readings = self._readings.for_slice(slice_)
                 self._outbox.send(slice_.route[0], assign=assign)
+
+    def _steer_devices(self) -> None:
+        """Call the next turn as soon as the last is taken, without waiting for a heartbeat."""
+        devices, state, now = self._devices, self._state, self._outbox.now
+        if state.turn.stage == pb.Turn.NONE:
+            return
+        read_out = self._sources.frontier == END
+        if state.phase == pb.State.DRAINING or (read_out and not devices.starting):
+            devices.stop()
+        elif devices.stopping and self._live and not read_out:
+            self.stop()  # An earlier controller has stopped the devices, so no more data will come.
+        addresses = devices.advance(now, failed=state.phase == pb.State.FAILED)
+        state.turn.CopyFrom(devices.turn)
+        state.has_devices = devices.has_devices
+        for address in dict.fromkeys(addresses):
+            self._outbox.send(address, state=state)
+        if not self.has_started and state.turn.stage == pb.Turn.STARTED:
+            self.has_started = True
+            self._limit_began = now if self._is_new else self._began
+        if state.phase == pb.State.FAILED or not self._cutter.finished:
+            self._take_device_failures()
+        elif self._device_failures and not (len(self._dispatcher) or self._recording):
+            self._fail("")
+
+    def _take_device_failures(self) -> None:
+        """A device's failure stops the run. The run fails once what was read has been written."""
+        for failure in self._devices.failures[len(self._device_failures) :]:
+            self._device_failures.append(failure)
+            if self._state.phase == pb.State.FAILED:
+                self._state.failure = _joined([self._state.failure, failure])
+            elif self._state.HasField("anchor"):
+                log.error("the run is being stopped, because %s", failure)
+                self.stop()
+            else:
+                self._fail("")
 
     def _check_absence_and_jam(self, absent: list[str]) -> None:
         now = self._outbox.now
@@ -261,7 +315,10 @@ class RunCoordinator:
         """Take the next decision. Each is written to the ledger before any service hears of it."""
         state, now = self._state, self._outbox.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
-        if 0 < state.terms.events <= self._events or 0 < state.terms.seconds <= now - self._began:
+        seconds = now - self._limit_began
+        if self.has_started and (
+            0 < state.terms.events <= self._events or 0 < state.terms.seconds <= seconds
+        ):
             self.stop()
         if self._stop_wanted and not draining:
             self._record(pb.State(phase=pb.State.DRAINING), draining=True)
@@ -281,13 +338,28 @@ class RunCoordinator:
         elif self._readings.has_news(self._sources) and not self._cutter.finished:
             lead = self._sources.live_lead
             self._write(*self._readings.next_write(self._cutter.key, lead, self._committed))
-        elif self._dispatcher.has_room and self._readings.allows_cuts:
+        elif (
+            self._dispatcher.has_room
+            and self._readings.allows_cuts
+            and not self._last_slice_must_wait
+        ):
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
                 if reason := self._sources.mismatch():
                     raise RunError(reason)
+                if self._device_failures:  # A last slice would make the tap end the run as sound.
+                    if cut.start == cut.end:
+                        return
+                    cut = replace(cut, last=False)
                 add = partial(self._ledger.add_cut, self.number, cut, self._committed)
                 self._write(add, partial(self._dispatcher.add, cut, now))
+
+    @property
+    def _last_slice_must_wait(self) -> bool:
+        """When all sources have ended, the devices are stopped before the run can end."""
+        if self._sources.frontier < END or self._state.HasField("end"):
+            return False
+        return not self._devices.at_rest or bool(self._device_failures)
 
     def _record(self, news: pb.State, **columns: Any) -> None:
         def publish() -> None:
@@ -307,7 +379,8 @@ class RunCoordinator:
 
     def _fail(self, reason: str) -> None:
         if self._state.phase != pb.State.FAILED and not self._ending:
-            self._state.phase, self._state.failure = pb.State.FAILED, reason
+            self._state.phase = pb.State.FAILED
+            self._state.failure = _joined([*self._device_failures, reason])
             self._failed_at, self._next_beat = self._outbox.now, 0.0
 
     def _end(self, status: str) -> None:
@@ -330,3 +403,11 @@ class RunCoordinator:
         self._ending = True
         self.changes.refuse_waiting()
         self._outbox.work("ledger", close, closed)
+
+
+def _joined(failures: list[str]) -> str:
+    """One text for several failures. A module's failure may be reported in two ways."""
+    text = ""
+    for failure in failures:
+        text += "" if failure in text else f"\n{failure}"
+    return text.removeprefix("\n")

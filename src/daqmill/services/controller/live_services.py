@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from daqmill.engine.service import TAP
+from daqmill.modules.placement import modules_without_ports
 from daqmill.services.context import ServiceContext
-from daqmill.services.protocol import ABSENT_AFTER_SECONDS, seb_of, taps
+from daqmill.services.protocol import ABSENT_AFTER_SECONDS, device_of, seb_of, taps
 
 
 class LiveService(NamedTuple):
@@ -25,6 +26,7 @@ class LiveServices:
         # The pool of each stop of a slice.
         self.stops = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
         self._needed = [*map(seb_of, config.sources), *taps(config)]
+        self._devices = [*map(device_of, modules_without_ports(config))]
         self.members: dict[str, LiveService] = {}  # by address
         self._count()
 
@@ -52,4 +54,6 @@ class LiveServices:
         sizes = Counter(member.pool for member in self.members.values() if member.pool)
         absent = [name for name in self._needed if name not in self.members]
         self.absent = list(dict.fromkeys(absent + [p for p in self.stops if p not in sizes]))
+        self.can_build = not self.absent  # Building does not need the devices.
+        self.absent += [name for name in self._devices if name not in self.members]
         self.largest_pool = max(sizes.values(), default=1)

@@ -19,6 +19,7 @@ from daqmill.engine.service import (
     Exit,
     Instruction,
     Message,
+    ModuleCall,
     Outbox,
     Signal,
     ignore,
@@ -28,11 +29,16 @@ from daqmill.runs.ledger import RUNNING, Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
 from daqmill.services.controller.live_services import LiveService, LiveServices
-from daqmill.services.protocol import seb_of
+from daqmill.services.controller.module_board import ModuleBoard
+from daqmill.services.protocol import device_of, seb_of
 from daqmill.services.run_options import apply_run_options
 from daqmill.wire import messages_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+# `start` is answered when the devices have started, or after this long, before its caller gives up.
+_START_ANSWER_SECONDS = 60
+_OF_MODULES = ("module_report", "call_result")
 
 
 class RunControl:
@@ -48,6 +54,8 @@ class RunControl:
         self._context, self._outbox = context, Outbox(CONTROLLER)
         self._live_services = LiveServices(context)  # whatever run they follow
         self._coordinator: RunCoordinator | None = None
+        self._modules = ModuleBoard(context.config, self._outbox)
+        self._start: tuple[Command, float] | None = None  # it is unanswered, and came at that time
         self._last: RunCoordinator | None = None
         self._failure = ""
         self._stop_wanted = self._leaving = self._closing = False
@@ -59,8 +67,13 @@ class RunControl:
         self._outbox.now = now
         if isinstance(event, Message) and event.envelope.HasField("heartbeat"):
             self._hear(event.envelope)
+        elif isinstance(event, Message) and event.envelope.WhichOneof("body") in _OF_MODULES:
+            self._modules.receive(event.envelope)
+        elif isinstance(event, ModuleCall):
+            self._modules.call(event)
         elif event is Signal.TICK:
             self._live_services.expire(now)
+            self._modules.tick()
         elif isinstance(event, Died):
             self._live_services.forget(event.addresses)
         elif isinstance(event, Command):
@@ -101,6 +114,7 @@ class RunControl:
             "failure": self._failure,
             "absent": absent,
             "services": {name: dict(each.gauges) for name, each in members},
+            "modules": self._modules.status(),
             "run": None,
         }
         return status | (latest.status() if latest else {})
@@ -121,6 +135,10 @@ class RunControl:
         if self._stop_wanted:
             coordinator.stop()
         instructions = coordinator.handle(event, now)
+        if self._start and (
+            coordinator.has_started or now > self._start[1] + _START_ANSWER_SECONDS
+        ):
+            self._answer_start()
         for ending in [i for i in instructions if isinstance(i, Exit)]:
             instructions.remove(ending)
             if self._context.run_controlled:
@@ -138,6 +156,10 @@ class RunControl:
 
     def _closed(self, ending: Exit, _: None) -> None:
         self._opening = self._closing = False
+        run = self._last.number if self._last else None
+        self._answer_start(
+            RunError(f"run {run} failed: {ending.failure}") if ending.failure else None
+        )
         if not self._context.run_controlled or self._leaving:
             self._outbox.exit(ending.status, ending.failure)
 
@@ -145,9 +167,9 @@ class RunControl:
         coordinator, state = self._coordinator, self.status()["state"]
         allowed = {
             "start": ("idle", "ready", "failed") if not coordinator and not self._opening else (),
-            "stop": ("running", "paused", "draining"),
-            "pause": ("running", "paused"),
-            "resume": ("running", "paused"),
+            "stop": ("starting", "running", "paused", "draining"),
+            "pause": ("starting", "running", "paused"),
+            "resume": ("starting", "running", "paused"),
             "change": ("running", "paused"),
         }
         if state not in allowed[command.verb] or self._leaving:
@@ -171,6 +193,11 @@ class RunControl:
         latest = self._coordinator or self._last
         run = latest.number if latest else None
         self._outbox.work("answer", partial(command.answer, run, refusal), ignore)
+
+    def _answer_start(self, refusal: Exception | None = None) -> None:
+        if self._start is not None:
+            self._answer(self._start[0], refusal)
+            self._start = None
 
     def _open(
         self, terms: pb.Terms | None, absent: list[str] | None = None
@@ -199,7 +226,10 @@ class RunControl:
         if terms is not None:
             config, plan = apply_run_options(context.config, terms)
             context = replace(context, config=config, plan=plan, terms=terms)
-            if missing := set(absent) - set(map(seb_of, terms.without)):
+            if missing := set(absent) - {
+                *map(seb_of, terms.without),
+                *map(device_of, terms.without),
+            }:
                 raise RunError(f"cannot start: nothing was heard from {', '.join(sorted(missing))}")
         # A file may be read by any number of runs, but under run control a source has one owner.
         sources = [
@@ -230,6 +260,7 @@ class RunControl:
 
     def _opened(self, command: Command | None, opened: OpenedRun | Exception | None) -> None:
         self._opening = False
+        self._start = (command, self._outbox.now) if command else None
         if isinstance(opened, OpenedRun):
             self._failure = ""
             if self._context.run_controlled:
@@ -241,5 +272,5 @@ class RunControl:
             self._outbox.exit("failed", str(opened))
         elif opened and command is None:
             self._failure = str(opened)
-        if command is not None:
-            self._answer(command, opened if isinstance(opened, Exception) else None)
+        if self._coordinator is None:
+            self._answer_start(opened if isinstance(opened, Exception) else None)

@@ -7,6 +7,7 @@ services know only times, so it translates each key that comes or goes, by the l
 from typing import Any
 
 from daqmill.engine.service import Outbox
+from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import seb_of
@@ -25,8 +26,10 @@ _LATEST_TIME = END - MARGIN_KEYS
 class FollowerSeb(Seb):
     """An SEB whose own keys are trigger numbers, while those of the run are times."""
 
-    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        super().__init__(context, outbox)
+    def __init__(
+        self, context: ServiceContext, outbox: Outbox, transitions: RunTransitions | None
+    ) -> None:
+        super().__init__(context, outbox, transitions)
         assert context.config.leader
         self._leader = context.config.leader
         self._table = TriggerTable()

@@ -5,6 +5,7 @@ from typing import Any
 
 from daqmill.data.kernel import I64
 from daqmill.engine.service import Outbox
+from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.seb.numbering import first_state
@@ -22,8 +23,10 @@ _DISORDER_SECONDS = 1.0
 class LeaderSeb(Seb):
     """An SEB that also keeps the table of its source's triggers, until they are flushed."""
 
-    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        super().__init__(context, outbox)
+    def __init__(
+        self, context: ServiceContext, outbox: Outbox, transitions: RunTransitions | None
+    ) -> None:
+        super().__init__(context, outbox, transitions)
         self._table, self._numbering_state = TriggerTable(), first_state()
         # The time of every row, with its unwrapped number and with its raw number.
         self._numbers: list[tuple[I64, I64]] = []

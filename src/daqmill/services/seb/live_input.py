@@ -9,6 +9,7 @@ from daqmill.config.schema import Config
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 from daqmill.modules.readers import open_source
+from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import START
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.reads import ReadRequest
@@ -50,7 +51,9 @@ class LiveInput:
         directory: Path,
         sorter: Sorter,
         holder: SocketHolder | None,
+        transitions: RunTransitions | None,
     ) -> None:
+        self._transitions, self.opened, self.listening = transitions, False, False
         self._config, self._name, self._source = config, name, config.sources[name]
         self._directory, self._sorter, self._holder = directory, sorter, holder
         share_bytes = max(config.buffer(name) // _READS_PER_BUFFER, 1)
@@ -129,8 +132,11 @@ class LiveInput:
         chunk = reader.read(self.read_bytes)
         if request.finish and not (chunk.backlog or finish(reader)):
             chunk = replace(chunk, last=True)
-        if request.stopping and not (self._status and self._status[0]):
-            chunk = replace(chunk, down="")  # A front end may close once the run is stopped.
+        # A client first tries to connect in its second read.
+        connected = self.opened and not chunk.down
+        self.opened, self.listening = True, connected or getattr(self._source, "listen", False)
+        if request.may_be_down and not (self._status and self._status[0]):
+            chunk = replace(chunk, down="")
         floor = request.floor if request.floor > self._sorter.watermark else START
         before, self._read_at = self._read_at, self._source.now()
         arrival = request.arrival._replace(at=self._read_at, away=self._read_at - before)
@@ -143,7 +149,7 @@ class LiveInput:
         if isinstance(self._source, EncodedSource) and not self._source.is_fed_by_module:
             reader = self._source.open_live(self._position, self._ring, self._holder)
         else:
-            reader = open_source(self._config, self._name, self._position)
+            reader = open_source(self._config, self._name, self._position, self._transitions)
         if not opened_before:
             write_whole(self._opened, _BOOT_ID.read_bytes())
         return reader

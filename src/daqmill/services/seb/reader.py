@@ -12,6 +12,7 @@ import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.disk.directories import lock, run_directory, state_directory
+from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
@@ -38,7 +39,13 @@ class SourceReader:
     """
 
     def __init__(
-        self, config: Config, name: str, run: int, reach: int, holder: SocketHolder | None = None
+        self,
+        config: Config,
+        name: str,
+        run: int,
+        reach: int,
+        holder: SocketHolder | None = None,
+        transitions: RunTransitions | None = None,
     ) -> None:
         self._holder = holder
         self._config, self._source = config, config.sources[name]
@@ -67,7 +74,9 @@ class SourceReader:
         self._down = False
         self._input: FileInput | LiveInput
         if self._source.live:
-            self._input = LiveInput(config, name, self._directory, self._sorter, holder)
+            self._input = LiveInput(
+                config, name, self._directory, self._sorter, holder, transitions
+            )
             if self._input.rebooted:
                 self._sorter.report = self._sorter.report | {"rebooted": True}
         else:
@@ -99,6 +108,8 @@ class SourceReader:
             down=self._down,
             replayed=self._replaying and not self._ended,
             triggers=triggers,
+            opened=isinstance(self._input, LiveInput) and self._input.opened,
+            listening=isinstance(self._input, LiveInput) and self._input.listening,
         )
 
     def _next_chunk(self, request: ReadRequest) -> ReceivedChunk | None:

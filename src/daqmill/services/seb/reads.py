@@ -18,6 +18,7 @@ class ReadRequest:
     floor: int = START  # the watermark may be raised to this key
     arrival: Arrival = field(default_factory=Arrival)  # the reader adds the time to it
     stopping: bool = False  # the run has been asked to stop
+    may_be_down: bool = False  # the run is starting or stopping, so a front end need not be there
     settle: bool = False  # no row may wait for later rows to confirm it
     finish: bool = False  # the SEB waits no longer for a live source
     replay_only: bool = False  # the run needs no further rows, apart from those in the spool
@@ -37,3 +38,5 @@ class ReadResult:
     down: bool  # a live source is not connected
     replayed: bool  # this read came from the spool, which may hold more
     triggers: NumberingProgress | None = None  # of a leader
+    opened: bool = False  # a live source has been opened
+    listening: bool = False  # it would also receive whatever its front end sent now

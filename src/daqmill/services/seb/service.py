@@ -8,11 +8,13 @@ from typing import Any
 from daqmill.building.records import as_records
 from daqmill.data.batch import AFTER_END, Aside
 from daqmill.engine.service import CONTROLLER, Outbox, ignore
+from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
+from daqmill.services.seb.device_watch import DeviceWatch
 from daqmill.services.seb.reader import SourceReader
 from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.silence import SilenceTimer
@@ -41,11 +43,15 @@ class Seb(RunHandler):
     from those only for a follower. The methods at the end are for a leader or follower to extend.
     """
 
-    def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
+    def __init__(
+        self, context: ServiceContext, outbox: Outbox, transitions: RunTransitions | None = None
+    ) -> None:
         config, self._name, self._outbox = context.config, context.name, outbox
         self._context, self._live = context, config.sources[context.name].live
         self._capacity, self._reach = config.buffer(self._name), context.plan.reach
         self._silence = SilenceTimer(config, self._name)
+        self._transitions, self._devices = transitions, DeviceWatch(outbox.now)
+        self._old_read = False  # the read in hand takes a closed connection for an outage
         self._reader: SourceReader | None = None
         self._opening: SourceReader | None = None  # the same, as the read lane knows it
         self._buffer = RowBuffer(config.slice_size, False, [], START)
@@ -67,7 +73,7 @@ class Seb(RunHandler):
     def _open(self) -> SourceReader:
         config, holder = self._context.config, self._context.socket_holders.get(self._name)
         self._opening = SourceReader(
-            config, self._name, self._outbox.run.number, self._reach, holder
+            config, self._name, self._outbox.run.number, self._reach, holder, self._transitions
         )
         return self._opening
 
@@ -78,6 +84,11 @@ class Seb(RunHandler):
         )
         self._free()
         self._read()
+
+    @property
+    def has_opened(self) -> bool:
+        reading = self._reading
+        return bool(reading and (reading.opened or reading.ended)) or self._state.HasField("end")
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
@@ -139,9 +150,12 @@ class Seb(RunHandler):
         self._state.MergeFrom(state)
         self._state.ClearField("terms")
         self._state.phase, self._state.pauses = max(phase, state.phase), max(pauses, state.pauses)
-        if state.phase > phase:
-            self._stop = self._stop or StopProgress()
-            self._answer_stop()
+        stage, top = self._devices.stage, self._latest.top if self._latest else None
+        self._devices.follow(state, self._outbox.now, top, self._heard_at)
+        if state.phase > phase or self._devices.stage > stage:
+            if self._state.phase != pb.State.RUNNING and self._devices.at_rest:
+                self._stop = self._stop or StopProgress()
+                self._answer_stop()
             self._announce()
 
     @property
@@ -167,8 +181,13 @@ class Seb(RunHandler):
         if self._full and not (enough or (ready and anchor is not None)):
             return
         request = ReadRequest(
-            anchor, self._buffer.flushed, stopping=bool(self._stop), replay_only=enough
+            anchor,
+            self._buffer.flushed,
+            stopping=bool(self._stop),
+            replay_only=enough,
+            may_be_down=bool(self._stop) or self._devices.in_transition,
         )
+        self._old_read = not request.may_be_down
         if self._live and reading and not reading.replayed and not enough:
             request = self._live_request(request)
         self._busy, then = True, partial(self._on_read, self._outbox.now, self._stop)
@@ -194,7 +213,9 @@ class Seb(RunHandler):
 
     def _on_read(self, began: float, stop: StopProgress | None, reading: ReadResult) -> None:
         self._busy, self._reading, seconds = False, reading, self._outbox.now - began
-        self._heard_at = self._outbox.now if reading.heard else self._heard_at
+        if reading.heard:
+            self._heard_at = self._outbox.now
+            self._devices.rows_came(self._heard_at)
         for self._latest in reading.steps:
             self._buffer.add(self._latest)
         self._took(reading)
@@ -214,7 +235,13 @@ class Seb(RunHandler):
     def _announced_state(self) -> tuple[object, ...]:
         start = self._reading and (self._reading.first, self._reading.keyless)
         top = self._live and self._latest and self._latest.top
-        return self._watermark, self._full, self._stop_at, start, top
+        return self._watermark, self._full, self._stop_at, start, top, self._ready_for
+
+    @property
+    def _ready_for(self) -> int:
+        return self._devices.ready_for(
+            self._reading, self._busy and self._old_read, self._outbox.now
+        )
 
     def _answer_stop(self) -> None:
         """Fix the key before which the run must not end.
@@ -234,7 +261,9 @@ class Seb(RunHandler):
         if self._reading is None:
             return
         self._announced = (self._outbox.now, self._announced_state())
-        self._outbox.send(CONTROLLER, announce=self._announcement())
+        announce = self._announcement()
+        announce.ready_for = self._ready_for
+        self._outbox.send(CONTROLLER, announce=announce)
         self._heard = max(self._heard, self._watermark)  # unless an Acknowledge says otherwise
 
     def _announcement(self) -> pb.Announce:
@@ -384,7 +413,9 @@ class Seb(RunHandler):
         # What the others give after the end of the run makes no outage.
         ends = self._state.HasField("end") and self._live
         heard = min(self._watermark, self._state.end if ends else END)
-        return self._latest.report | {"rates": (*self._latest.rates.near(start, end), heard)}
+        report = self._latest.report | {"rates": (*self._latest.rates.near(start, end), heard)}
+        excused = self._devices.excused(self._latest.bottom) if self._live else []
+        return report | {"excused": excused} if excused else report
 
     def _more_to_save(self) -> dict[str, Any]:
         return {}
