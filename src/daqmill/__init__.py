@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from daqmill.errors import RunError as RunError
     from daqmill.launch.run import run as run
     from daqmill.monitor.client import Control as Control
+    from daqmill.runs.following import follow as follow
     from daqmill.runs.reading import Run as Run
     from daqmill.runs.reading import open as open
     from daqmill.units import Duration as Duration
@@ -33,6 +34,7 @@ _HOMES = {
     "Duration": "daqmill.units",
     "Random": "daqmill.components.model.randomness",
     "Run": "daqmill.runs.reading",
+    "follow": "daqmill.runs.following",
     "open": "daqmill.runs.reading",
     "ConfigError": "daqmill.errors",
     "RunError": "daqmill.errors",

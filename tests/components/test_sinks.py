@@ -7,6 +7,7 @@ import pytest
 from daqmill.components import histograms
 from daqmill.components.processors import states
 from daqmill.errors import RunError
+from daqmill.runs.histograms import committed_histograms
 from daqmill.runs.info import run_info
 from tests.components.chain import GAP, chain, hits
 
@@ -47,7 +48,7 @@ def test_histograms_are_exact_after_restarts_and_readable_meanwhile(
     run = chain(tmp_path, unfolders=GAP, triggers=triggers, histograms=HISTOGRAMS)
     result = run(hits(TIMES), hits([]), cuts=CUTS, sent=True)
     seen = [
-        histograms.committed(run.config.histograms, tmp_path, state)
+        committed_histograms(run.config.histograms, tmp_path, state)
         for state in tap(run, tmp_path, result.batches, "histograms")
     ]
     totals = [found["before"].sum(flow=True) for found in seen]
@@ -70,7 +71,7 @@ def test_a_histogram_pairs_a_number_an_event_with_each_hit_and_skips_none(tmp_pa
     )
     batches = run(hits([0, 1, 50], energy=[1, 2, 3]), hits([])).batches
     *_, state = tap(run, tmp_path, batches, "histograms")
-    counts = histograms.committed(run.config.histograms, tmp_path, state)["h"].values(flow=True)
+    counts = committed_histograms(run.config.histograms, tmp_path, state)["h"].values(flow=True)
     assert (np.argwhere(counts) - 1).tolist() == [[2, 1], [2, 2]]
 
 

@@ -61,7 +61,7 @@ def _contents(
 ) -> tuple[str, Iterator[dict[str, Any]]]:
     """A title, and the records in `path`. Reading them adds any damage in a file to `damage`."""
     from daqmill.formats.recognise import recognise
-    from daqmill.runs import journal, raw_files, reading, set_aside, table_files
+    from daqmill.runs import histograms, journal, raw_files, reading, set_aside, table_files
     from daqmill.runs.set_aside_reading import SetAsideReader
 
     if path.is_dir() or (path.name == set_aside.NAME and reading.is_run(path.parent)):
@@ -82,7 +82,7 @@ def _contents(
     if path.name.endswith(set_aside.NAME):
         records = SetAsideReader(path, path.stat().st_size).records()
         return f"{path}: data that were set aside", islice(records, skip, None)
-    if path.name in (reading.SUMMARY, journal.NAME, reading.HISTOGRAMS):
+    if path.name in (reading.SUMMARY, journal.NAME, histograms.HISTOGRAMS):
         raise ConfigError(
             f"{path}: holds no events; name its directory, or see report.html beside it"
         )

@@ -75,19 +75,28 @@ class SpoolReader:
         # All spools of 0.1.0 have Arrow's header, and they keep it when their run is resumed.
         self.has_arrow_header = self._data[: len(ARROW_HEADER)] == ARROW_HEADER
         self.end = 0  # where the spool ends, once `slices` has read all of it
+        self.position = (0, 0)  # where its last stream begins if that is still open, and `end`
 
-    def slices(self) -> Iterator[SpooledSlice]:
-        """Yield the slices without copying them. What follows a closed spool's end is ignored."""
+    def slices(self, after: tuple[int, int] = (0, 0)) -> Iterator[SpooledSlice]:
+        """Yield the slices without copying them. What follows a closed spool's end is ignored.
+
+        With the `position` of an earlier reader as `after`, only the later slices are read.
+        """
         data, source = self._data, pa.BufferReader(self._data)
         at, stream, ended, sizes = len(ARROW_HEADER), None, False, [0, 0, 0]
         if self._format and not self.has_arrow_header:
             at = len(self._format.blank_header)
+        stream_at, at = after[0], after[1] or at
+        if stream_at:  # The dictionaries of a stream are read with its first batch.
+            source.seek(stream_at)
+            (stream := pa.ipc.open_stream(source)).read_next_batch()
         while True:
             head = data[at : at + _MARKER.size]
             if head.startswith(END_OF_STREAM):
                 at, stream, ended = at + len(END_OF_STREAM), None, True
             elif head.startswith(_MESSAGE):
                 source.seek(at)
+                stream_at = stream_at if stream else at
                 stream, ended = stream or pa.ipc.open_stream(source), False
                 batch = stream.read_next_batch()
                 (events, index_bytes, data_bytes), sizes = sizes, [0, 0, 0]
@@ -99,7 +108,7 @@ class SpoolReader:
                 _, _, *sizes = _MARKER.unpack(head)
                 at, ended = at + _MARKER.size + -(at + _MARKER.size) % _ALIGNMENT_BYTES, False
             elif at == self._size if self._size else ended:
-                self.end = at
+                self.end, self.position = at, (stream_at if stream else 0, at)
                 return
             else:
                 raise RunError(f"{self._name}: is damaged or cut short at byte {at:,}")

@@ -8,7 +8,8 @@ from typing import Any
 from daqmill.outputs.checksums import checksum_of
 from daqmill.outputs.closed import ARCHIVED, noted_checksum
 from daqmill.runs import set_aside
-from daqmill.runs.reading import HISTOGRAMS, part_of
+from daqmill.runs.histograms import HISTOGRAMS
+from daqmill.runs.reading import part_of
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,16 @@ from daqmill.sources.source import Chunk, Source, source_of
 CHUNK_BYTES = 16 << 20
 
 
-def chunks(source: Source, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
-    with closing(source.open()) as reader:
+@dataclass
+class RawPosition:
+    """How far a file has been read: the offset in its unpacked bytes, and the decoder's state."""
+
+    offset: int = 0
+    state: Any = None
+
+
+def chunks(source: Source, size: int = CHUNK_BYTES, position: Any = None) -> Iterator[Chunk]:
+    with closing(source.open(position)) as reader:
         while not (chunk := reader.read(size)).last:
             yield chunk
         yield chunk
@@ -58,9 +67,16 @@ def key_bits(section: type[Source], format: str) -> int:
 
 
 def read_raw(
-    section: type[Source], format: str, path: Path, size: int | None
+    section: type[Source],
+    format: str,
+    path: Path,
+    size: int | None,
+    position: RawPosition | None = None,
 ) -> Iterator[pa.Table]:
-    """Read a file that daqmill wrote, or its first `size` bytes. Any damage raises RunError."""
+    """Read a file that daqmill wrote, or its first `size` bytes. Any damage raises RunError.
+
+    Reading begins at `position`, which is moved to `size` once that is reached.
+    """
 
     class Prefix(section):  # type: ignore[misc,valid-type]
         """The format, with everything after `size` bytes ignored."""
@@ -73,10 +89,14 @@ def read_raw(
             return super().decode(window, state)
 
     source = source_of(section if size is None else Prefix, format, path, "number")
-    for chunk in chunks(source):
+    start = position and {"file": str(path), "done": False} | vars(position)
+    for chunk in chunks(source, position=start):
         # Damage without bytes is a fault in the compression, which may lie after the prefix.
         passed = size is not None and chunk.position["offset"] >= size
         for damage in chunk.damage:
             if damage.raw or not passed:
                 raise RunError(damage.detail)
         yield rows_to_arrow(source, chunk.rows)
+        if position and size and passed:
+            position.offset, position.state = size, chunk.position["state"]
+            return

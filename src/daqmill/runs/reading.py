@@ -13,7 +13,9 @@ import awkward as ak
 import pyarrow as pa
 
 from daqmill import plugins
+from daqmill.config.components import Histogram
 from daqmill.data.metadata import TableMetadata
+from daqmill.disk.durable import lost_file_error
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.outputs import archived
 from daqmill.outputs.columns import no_events, to_events
@@ -22,11 +24,11 @@ from daqmill.outputs.schemas import concatenate
 from daqmill.outputs.spool import TableOutput
 from daqmill.outputs.spool_file import SpoolReader
 from daqmill.runs import journal, merging, raw_files, set_aside, table_files
+from daqmill.runs.histograms import HISTOGRAMS, committed_histograms, read_histograms
 from daqmill.runs.set_aside_reading import SetAsideReader
 from daqmill.sources.source import Source
 
 SUMMARY = "summary.json"
-HISTOGRAMS = "histograms.root"
 _PART = re.compile(r"([\w-]+(?:\.\d+)?)-(\d{4,})\.[a-z].*")
 
 
@@ -36,9 +38,14 @@ def is_run(directory: Path) -> bool:
 
 def open(path: str | PathLike[str]) -> "Run":
     """Open the run in a run directory, or the latest run in an output directory."""
+    return Run(find_run(path))
+
+
+def find_run(path: str | PathLike[str]) -> Path:
+    """Return the directory of the run that `open` takes. Raises ConfigError if there is none."""
     directory = Path(path).expanduser().absolute()
     if is_run(directory):
-        return Run(directory)
+        return directory
     if directory.is_file():
         raise ConfigError(
             f"{directory}: is a file; name its run directory, or read it with uproot or pyarrow"
@@ -47,20 +54,13 @@ def open(path: str | PathLike[str]) -> "Run":
     if not runs:
         why = "holds no run" if directory.is_dir() else "no such directory"
         raise ConfigError(f"{directory}: {why}; name a directory such as out or out/run-000001")
-    return Run(max(runs, key=lambda run: int(run.name[4:])))
+    return max(runs, key=lambda run: int(run.name[4:]))
 
 
 def part_of(path: Path) -> tuple[str, int] | None:
     """Return the series and the number of a file that is named like a part."""
     match = _PART.fullmatch(path.name)
     return (match[1], int(match[2])) if match else None
-
-
-def read_histograms(directory: Path) -> dict[str, Any]:
-    import uproot
-
-    with (directory / HISTOGRAMS).open("rb") as stream, uproot.open(stream) as file:
-        return {name: histogram.to_hist() for name, histogram in file.items(cycle=False)}
 
 
 class Run:
@@ -125,18 +125,12 @@ class Run:
         self, series: str, number: int, columns: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:
         """Read one file. The tables have those `columns` that the file has, and may have more."""
-        name, last = series.partition(".")[0], self._last_part(series)
-        if self._sink_states and last:
-            suffix = self._sink_states[f"outputs/{series}"]["suffix"]
-            path = part_path(self.folder, series, number, suffix)
-        else:
-            path = self._whole_parts(series)[number]
-        open_part = last if last and last.number == number else None
+        name, (path, open_part) = series.partition(".")[0], self._locate(series, number)
         if format := self.table_format(name):
             read = partial(_read_tables, format, part=open_part, columns=columns)
         else:
             section, raw = self._raw_format(name), self.outputs[name]["format"]
-            read = partial(_read_raw, section, raw, part=open_part)
+            read = partial(read_raw_part, section, raw, part=open_part)
         return archived.read_part(path, read)
 
     def table_format(self, name: str) -> type[TableOutput] | None:
@@ -234,15 +228,27 @@ class Run:
 
     @cached_property
     def histograms(self) -> dict[str, Any]:
-        """The histograms by name, as `hist.Hist`."""
-        if (self.folder / HISTOGRAMS).exists():
-            return read_histograms(self.folder)
-        if self.summary["configuration"]["histograms"]:
-            raise RunError(
-                f"{self.folder}: histograms are saved when a run ends, and this one is "
-                f"{self.summary['status']}; if it has stopped, `daqmill run --resume` ends it"
-            )
-        return {}
+        """The histograms by name, as `hist.Hist`. They may be newer than the rest of the run."""
+        state = (self._sink_states or {}).get("histograms")
+        if state is None:
+            return read_histograms(self.folder) if (self.folder / HISTOGRAMS).exists() else {}
+        tables = self.summary["configuration"]["histograms"]
+        sections = {name: Histogram.model_validate(table) for name, table in tables.items()}
+        while True:
+            try:
+                return committed_histograms(sections, self.folder, state)
+            except FileNotFoundError as error:
+                older, record = state, journal.last_record(self.folder)
+                if (state := record["sinks"]["histograms"] if record else older) == older:
+                    raise lost_file_error(Path(error.filename)) from None
+
+    def _locate(self, series: str, number: int) -> tuple[Path, Part | None]:
+        """Return a part's final path and, if the part is still open, how far it is committed."""
+        if not (self._sink_states and (last := self._last_part(series))):
+            return self._whole_parts(series)[number], None
+        suffix = self._sink_states[f"outputs/{series}"]["suffix"]
+        path = part_path(self.folder, series, number, suffix)
+        return path, last if last.number == number else None
 
     def _last_part(self, series: str) -> Part | None:
         state = (self._sink_states or {}).get(f"outputs/{series}")
@@ -278,15 +284,19 @@ def _read_tables(
         yield table
 
 
-def _read_raw(
-    section: type[Source], format: str, path: Path, part: Part | None
+def read_raw_part(
+    section: type[Source],
+    format: str,
+    path: Path,
+    part: Part | None,
+    position: raw_files.RawPosition | None = None,
 ) -> Iterator[pa.Table]:
     size = part.content if part else None
     try:
-        rest = raw_files.read_raw(section, format, growing_path(path), size)
+        rest = raw_files.read_raw(section, format, growing_path(path), size, position)
         yield next(rest)
     except (RunError, FileNotFoundError):
         if growing_path(path).exists():
             raise
-        rest = raw_files.read_raw(section, format, path, size)
+        rest = raw_files.read_raw(section, format, path, size, position)
     yield from rest

@@ -5,6 +5,6 @@ not the number of bins. The names below are those that the tap uses.
 """
 
 from daqmill.components.histograms.pictures import picture
-from daqmill.components.histograms.sink import HistogramSink, committed
+from daqmill.components.histograms.sink import HistogramSink
 
-__all__ = ["HistogramSink", "committed", "picture"]
+__all__ = ["HistogramSink", "picture"]

@@ -11,7 +11,7 @@ import numpy as np
 from daqmill.components.execution import inputs
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import SliceState
-from daqmill.components.histograms.bins import as_pairs, shape
+from daqmill.components.histograms.bins import as_pairs
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import (
     HistogramNode,
@@ -23,6 +23,7 @@ from daqmill.data import arrays
 from daqmill.data.kernel import I64
 from daqmill.errors import RunError, suggest
 from daqmill.rows import PHYSICS
+from daqmill.runs.histograms import shape
 
 # Pairs grow as the square of the hits. This many take about 100 MB while they are counted.
 _PAIRS_AT_ONCE = 1 << 21

@@ -22,6 +22,7 @@ from daqmill.rows import END, START
 from daqmill.runs import journal, set_aside
 from daqmill.runs.closed_files import list_files
 from daqmill.runs.formatting import main_counts
+from daqmill.runs.histograms import committed_histograms
 from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.runs.journal import Journal
 from daqmill.runs.reading import part_of
@@ -238,7 +239,7 @@ class Committer:
         if "histograms" not in record["sinks"]:
             return {}
         sections, state = self._plan.graph.config.histograms, record["sinks"]["histograms"]
-        found = histograms.committed(sections, self._run.directory, state)
+        found = committed_histograms(sections, self._run.directory, state)
         return self._drawable({n: h.values(flow=True).astype(np.int64) for n, h in found.items()})
 
     def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
