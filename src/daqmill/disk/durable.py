@@ -1,7 +1,9 @@
 """Ways to write files so that they survive the death of their writer, or of the machine."""
 
 import os
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,9 @@ from daqmill.errors import RunError
 
 # One system call writes at most this many buffers.
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
+# The disk is set to work after each step of this size. A step is long beside the cost of that
+# call, and short beside a commit.
+_STEP_BYTES = 8 << 20
 
 
 def sync_path(path: Path) -> None:
@@ -44,16 +49,22 @@ def size_of(pieces: Iterable[Any]) -> int:
 
 def write_at(descriptor: int, pieces: Iterable[Any], at: int) -> int:
     """Write contiguous buffers end to end from the offset `at`, and return where they end."""
+    return max(_write_in_steps(descriptor, pieces, at), default=at)
+
+
+def _write_in_steps(descriptor: int, pieces: Iterable[Any], at: int) -> Iterator[int]:
+    """Do what `write_at` does, and yield the offset that each system call has reached."""
     views = [view for piece in pieces if (view := memoryview(piece)).nbytes]
-    first = 0
-    while first < len(views):
-        written = os.pwritev(descriptor, views[first : first + _IOV_MAX], at)
-        at += written
-        while written and written >= views[first].nbytes:
-            written, first = written - views[first].nbytes, first + 1
-        if written:
-            views[first] = views[first].cast("B")[written:]
-    return at
+    starts = list(accumulate((view.nbytes for view in views), initial=at))
+    while at < starts[-1]:
+        first = bisect_right(starts, at) - 1
+        end = min(at + _STEP_BYTES, starts[min(first + _IOV_MAX, len(views))])
+        last = bisect_left(starts, end) - 1
+        step = views[first : last + 1]
+        step[-1] = step[-1].cast("B")[: end - starts[last]]
+        step[0] = step[0].cast("B")[at - starts[first] :]
+        at += os.pwritev(descriptor, step, at)
+        yield at
 
 
 def lost_file_error(path: Path) -> RunError:
@@ -71,6 +82,7 @@ class GrowingFile:
         if size and (not path.exists() or path.stat().st_size < size):
             raise lost_file_error(path)
         self.path, self.size = path, size
+        self._handed_over = size  # how far the disk has been asked to write
         # Without O_APPEND, a write would fill a file that was cut short with zeros, and hide that.
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._dirty = self._new = True
@@ -79,11 +91,24 @@ class GrowingFile:
     def append(self, *pieces: Any) -> None:
         """Write contiguous buffers. If that fails, none of them stays in the file."""
         self._dirty, length = True, os.fstat(self._descriptor).st_size
+        end = self.size
         try:
-            self.size = write_at(self._descriptor, pieces, self.size)
+            for end in _write_in_steps(self._descriptor, pieces, self.size):
+                if end - self._handed_over >= _STEP_BYTES:
+                    self._start_write_back(end)
         except OSError:
             os.ftruncate(self._descriptor, length)
             raise
+        self.size = end
+
+    def _start_write_back(self, end: int) -> None:
+        """Have the disk write while more is appended, so that `sync` finds little left to do.
+
+        On Linux this advice starts the writing of new pages. It also frees those that are written,
+        so that the same few serve again. Nothing but speed depends on it.
+        """
+        os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
+        self._handed_over = end
 
     def _is_intact(self) -> bool:
         """Return whether `path` still names this file, and its length is as written."""
