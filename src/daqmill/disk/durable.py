@@ -104,11 +104,11 @@ class GrowingFile:
     def _start_write_back(self, end: int) -> None:
         """Have the disk write while more is appended, so that `sync` finds little left to do.
 
-        On Linux this advice starts the writing of new pages. It also frees those that are written,
-        so that the same few serve again. Nothing but speed depends on it.
+        On Linux this advice starts the writing of new pages, which stay cached because they are
+        not written yet. Nothing but speed depends on it.
         """
-        os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
-        self._handed_over = end
+        start, self._handed_over = self._handed_over, end
+        os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def _is_intact(self) -> bool:
         """Return whether `path` still names this file, and its length is as written."""

@@ -3,6 +3,7 @@
 The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at which a tap writes.
 """
 
+import os
 from pathlib import Path
 from typing import IO
 
@@ -50,13 +51,17 @@ class PartChecksums:
     from one thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parts_are_read_again: bool = False) -> None:
+        self._parts_are_read_again = parts_are_read_again
         self._prefixes: dict[Path, _PrefixHash] = {}
 
     def follow(self, growing: Path, size: int) -> None:
         """Hash a growing part up to `size`."""
         with growing.open("rb", buffering=0) as file:
             self._prefixes.setdefault(growing, _PrefixHash()).extend(file, size)
+            if not self._parts_are_read_again:
+                # The same few pages then serve for the whole run, which is quicker than new ones.
+                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
 
     def finish(self, growing: Path, final: Path) -> str:
         """Return the checksum of the file that was made from a part.

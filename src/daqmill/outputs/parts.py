@@ -140,7 +140,8 @@ class FileSink:
         self._next_to_seal = self._checks_made = 0
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
-        self._checksums = PartChecksums()  # Only the sealer's thread uses it.
+        # Only the sealer's thread uses this.
+        self._checksums = PartChecksums(parts_are_read_again=bool(self._encoder.convert))
 
         self._check_parts(range(self._part.number))
         for path in self._directory.glob(f"{name}-*.{self._suffix}.part"):
