@@ -11,7 +11,7 @@ import pytest
 import daqmill
 from daqmill.cli.scan import parse_values
 from daqmill.monitor.scan import steps_of
-from tools.harness.stack import COMMAND, wait_for
+from tools.harness.stack import COMMAND
 
 PRESCALE = "triggers.odd.prescale"
 
@@ -88,26 +88,26 @@ def test_a_failed_run_ends_the_scan_and_is_taken_again(up):
     assert [entry["status"] for entry in up.control.runs()[-3:]] == ["complete", "failed", "failed"]
 
 
-@pytest.mark.parametrize("how", ["interrupt", "stop", "kill"])
-def test_a_scan_goes_on_where_it_was_ended(up, how):
-    """The second run is slow, and is paused long before its limit."""
+def test_a_scan_goes_on_after_ctrl_c_a_stop_and_a_kill(up):
+    """Each time, the second run is paused long before its limit. Only a kill leaves it open."""
     rates = [f"sources.{name}.rate=2000,100" for name in "ab"]
     options = ["scan", *rates, "--together", "--events", "80", "--json"]
     first = 1 + max([0, *(entry["run"] for entry in up.control.runs())])
-    arguments = [COMMAND, *options, "--url", up.url]
-    with subprocess.Popen(arguments, env=up.environment, stdout=subprocess.PIPE) as process:
-        wait_for(lambda: up.control.status()["run"] == first + 1)
-        up.control.pause()
-        if how == "stop":
-            up.control.stop()
-        else:
-            process.send_signal(signal.SIGINT if how == "interrupt" else signal.SIGKILL)
-        printed = process.communicate()[0]
-    assert process.returncode == {"interrupt": 130, "stop": 1, "kill": -9}[how]
-    if how == "kill":
-        up.control.resume()
-    else:
-        assert [row["run"] for row in json.loads(printed)] == [first]
+    for attempt, (ending, status) in enumerate(
+        [(signal.SIGINT, 130), (None, 1), (signal.SIGKILL, -9)]
+    ):
+        arguments = [COMMAND, *options, "--url", up.url, *["--resume"] * (attempt > 0)]
+        with subprocess.Popen(arguments, env=up.environment, stdout=subprocess.PIPE) as process:
+            up.when(lambda now, run=first + 1 + attempt: now["run"] == run)
+            up.control.pause()
+            if ending:
+                process.send_signal(ending)
+            else:
+                up.control.stop()
+            printed = process.communicate()[0]
+        assert process.returncode == status
+        assert ending == signal.SIGKILL or [row["run"] for row in json.loads(printed)] == [first]
+    up.control.resume()
     rows = json.loads(up.command(*options, "--resume").stdout)
-    assert [row["run"] for row in rows] == [first, first + (1 if how == "kill" else 2)]
+    assert [row["run"] for row in rows] == [first, first + 3]
     assert all(row["events"] >= 80 for row in rows)
