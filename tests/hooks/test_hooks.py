@@ -12,7 +12,7 @@ from daqmill.hooks.calling import load_hook
 from daqmill.launch.hook_process import make_remaining_calls
 from daqmill.runs.closed_files import closed_file
 from tools.harness.shifts import Up
-from tools.harness.stack import Stack, command, wait_for, write_config
+from tools.harness.stack import USER_CODE, Stack, command, wait_for, write_config
 
 HOOKS = Path(__file__).with_name("user_hooks.py")
 EVENTS = 4000
@@ -117,6 +117,16 @@ def test_hooks_go_on_under_run_control_when_their_process_is_killed(tmp_path, br
     parts = {name for name in run.summary["files"] if not name.startswith("set-aside")}
     assert {entry[1] for entry in entries(tmp_path)[:-1]} == parts
     verify(run.folder, run.summary)
+
+
+def test_services_without_a_supervisor_call_hooks_and_send_alarms(tmp_path, broker, webhook):
+    config = tables(tmp_path, logbook=logbook(tmp_path)) | {"partition": "hooks-serve"}
+    config["alarms"] = {"channels": "SHIFT_CHAT"}
+    faulty = {"use": f"{USER_CODE}:faulty", "inputs": ["keys"], "how": "raise"}
+    path = write_config(tmp_path, config | {"factories": {"faulty": faulty}})
+    assert command("serve", "all", path, "--broker", broker).returncode == 1
+    assert entries(tmp_path) == [["ended", 1, "failed", 0]]
+    assert webhook.alarms == [("began", "failure of run 1")]
 
 
 def test_the_archive_never_writes_over_another_run_or_trusts_a_wrong_copy(tmp_path):

@@ -2,18 +2,20 @@ import logging
 import signal
 import socket
 from itertools import count
+from pathlib import Path
 
 import psutil
 import pytest
 
 import daqmill
 from daqmill.config.load import load
-from daqmill.monitor.alarms import Alarms
+from daqmill.monitor.alarms import Alarms, raise_without_controller
 from daqmill.monitor.channels import open_channel
 from tools.harness.shifts import Up, fetch
 from tools.harness.stack import USER_CODE, Stack, command, wait_for, write_config
 from tools.harness.webhook import SECRET
 
+DEVICES = Path(__file__).parents[1] / "modules/devices.py"
 OUTAGE = {"outage of source b": "Source b is silent."}
 
 
@@ -123,6 +125,26 @@ def test_a_failed_run_is_sent_and_the_next_run_ends_that_alarm(tmp_path, webhook
     assert "faulty" in webhook.bodies[0]["text"]
     daqmill.run(sound)
     assert webhook.alarms[1:] == [("ended", "failure of run 1")]
+
+
+def test_a_supervisor_sends_a_failure_only_if_the_controller_has_not(tmp_path, webhook):
+    for _ in range(2):
+        raise_without_controller(load(tables() | {"output": tmp_path}), {"failure": "It died."})
+    assert webhook.alarms == [("began", "failure")]
+
+
+def test_a_value_that_leaves_its_range_is_sent_between_runs(tmp_path, webhook):
+    config = tables(delay="100 ms", ranges={"hv": {"volts": {"max": 50}}}, ignore="absent")
+    with pytest.raises(daqmill.ConfigError, match=r"alarms\.ranges.*hv"):
+        daqmill.run(config | {"output": tmp_path})
+    with Up(tmp_path, config | {"modules": {"hv": {"use": f"{DEVICES}:Supply"}}}) as up:
+        up.control.wait(up.start())
+        up.control.call("hv", "ramp", volts=80)
+        wait_for(lambda: webhook.alarms)
+        up.control.call("hv", "ramp", volts=20)
+        wait_for(lambda: len(webhook.alarms) > 1)
+    assert webhook.alarms == [("began", "value hv.volts"), ("ended", "value hv.volts")]
+    assert "80" in webhook.bodies[0]["text"]
 
 
 def test_a_channel_that_hangs_does_not_hold_up_the_run(tmp_path, webhook):

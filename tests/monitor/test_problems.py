@@ -42,6 +42,7 @@ def of_b(**keys):
         ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "beam"),
         (of_b(health="quiet", outage=True), "b is not connected"),
         ({"failure": "no disk"}, "failed: no disk"),
+        ({"modules": {"hv": {"failure": "no reply"}}}, "module.*no reply"),
         (of_b(health="full"), "source b.*full"),
         (of_b(lost_rate=2), "Source b.*losing"),
         ({"absent": ["seb.b"]}, "SEB.*source b"),
@@ -74,6 +75,25 @@ def test_each_fault_is_one_problem_in_plain_words(change, words):
 )
 def test_a_problem_is_over_only_if_the_status_can_tell(key, change, is_undecided):
     assert problems.is_undecided(GOOD | change, key) == is_undecided
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "is_undecided"),
+    [
+        ({"current": 1}, None, False),
+        ({"current": 2.5}, None, False),
+        ({"current": 0.5}, "value", False),
+        ({"current": 3}, "value", False),
+        ({"current": None}, "unknown", True),
+        ({"current": "tripped"}, "unknown", True),
+        ({}, "unknown", True),
+    ],
+)
+def test_a_value_must_be_a_number_in_its_range(values, kind, is_undecided):
+    config = load(TABLES | {"alarms": {"ranges": {"hv": {"current": {"min": 1, "max": 2.5}}}}})
+    status = GOOD | {"modules": {"hv": {"state": "running", "failure": "", "values": values}}}
+    assert [*map(problems.kind_of, problems.find(status, config))] == [kind] * bool(kind)
+    assert problems.is_undecided(status, "value hv.current") == is_undecided
 
 
 def test_a_problem_is_remembered_with_its_last_words():

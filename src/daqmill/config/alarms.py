@@ -1,11 +1,11 @@
 """The table that says which problems are sent to people, and where."""
 
 import re
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, FiniteFloat, model_validator
 
-from daqmill.section import AnyCase, Listed, Section
+from daqmill.section import AnyCase, Listed, Name, Section
 from daqmill.units import SECOND, Duration, Size
 
 ProblemKind: TypeAlias = Literal[
@@ -13,6 +13,8 @@ ProblemKind: TypeAlias = Literal[
     "outage",
     "disk",
     "value",
+    "unknown",
+    "module",
     "hook",
     "lost",
     "stalled",
@@ -35,10 +37,19 @@ def _variable_name(text: str) -> str:
     return text
 
 
-def _low_then_high(limits: tuple[float, float]) -> tuple[float, float]:
-    if not limits[0] <= limits[1]:
-        raise ValueError("must be [low, high], with low not above high")
-    return limits
+class ValueRange(Section):
+    """The range in which a module's value must stay. Both ends belong to it."""
+
+    min: FiniteFloat | None = None
+    max: FiniteFloat | None = None
+
+    @model_validator(mode="after")
+    def _holds_a_value(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` must not be above `max`")
+        return self
 
 
 class AlarmSettings(Section):
@@ -55,3 +66,6 @@ class AlarmSettings(Section):
     disk_free: Size | None = None
     """Less free space than this on the output's disk is a problem. The default is 5% of the
     disk."""
+    ranges: dict[Name, dict[str, ValueRange]] = {}
+    """The ranges of values that modules publish, as `MODULE.VALUE = { min = 0, max = 2.5 }`. One
+    end may be left out."""

@@ -20,7 +20,7 @@ _LOW_DISK_FRACTION = 0.05
 # The log keeps this many past problems, which fit on a screen.
 _PAST_PROBLEMS_KEPT = 30
 # Problems of these kinds often pass by themselves, as when a service restarts or the beam pauses.
-PASSING_KINDS = ("stalled", "quiet", "full", "absent", "broker", "aside", "incomplete")
+PASSING_KINDS = ("unknown", "stalled", "quiet", "full", "absent", "broker", "aside", "incomplete")
 
 
 def find(status: Mapping[str, Any], config: Config) -> dict[str, str]:
@@ -29,6 +29,7 @@ def find(status: Mapping[str, Any], config: Config) -> dict[str, str]:
     The first word of a key is the problem's kind, and the last names what has the problem.
     """
     found = [*_service_problems(status), *_source_problems(status), *_run_problems(status, config)]
+    found += _value_problems(status, config)
     return of_failure(status["run"], status["failure"]) | dict(found)
 
 
@@ -43,6 +44,12 @@ def is_undecided(status: Mapping[str, Any], key: str) -> bool:
         return status["disk"] is None
     if kind in ("failure", "broker"):
         return False
+    subject = key.rpartition(" ")[2]
+    if kind in ("value", "unknown"):
+        module, _, name = subject.partition(".")
+        return module in status["modules"] and _number(status, module, name) is None
+    if kind == "module":
+        return subject in status["modules"] and status["modules"][subject]["state"] == "down"
     if kind == "absent":
         return not status["broker_connected"]
     if state not in ACTIVE_STATES:
@@ -50,7 +57,7 @@ def is_undecided(status: Mapping[str, Any], key: str) -> bool:
     if state == "paused" or status["absent"] or not status["broker_connected"]:
         return True
     # A source that has sent nothing since is not well again, whichever word it gets now.
-    source = status["sources"].get(key.rpartition(" ")[2]) if kind in ("outage", "quiet") else None
+    source = status["sources"].get(subject) if kind in ("outage", "quiet") else None
     return bool(source and source["health"] in ("silent", "quiet", "waiting"))
 
 
@@ -110,6 +117,25 @@ def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if source["lost_rate"]:
             text = f"Source {name} is losing data before they reach its buffer."
             yield f"lost data of source {name}", text
+
+
+def _value_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
+    for module, ranges in config.alarms.ranges.items() if config.alarms else ():
+        for name, allowed in ranges.items():
+            which = f"{module}.{name}"
+            if (value := _number(status, module, name)) is None:
+                if status["state"] == "running":  # Between runs there may be nothing to measure.
+                    text = f"{which} has a range, but the module has published no such number."
+                    yield f"unknown value {which}", text
+            elif allowed.min is not None and value < allowed.min:
+                yield f"value {which}", f"{which} is {value:g}, which is below {allowed.min:g}."
+            elif allowed.max is not None and value > allowed.max:
+                yield f"value {which}", f"{which} is {value:g}, which is above {allowed.max:g}."
+
+
+def _number(status: Mapping[str, Any], module: str, name: str) -> float | None:
+    value = status["modules"].get(module, {}).get("values", {}).get(name)
+    return value if isinstance(value, int | float) else None
 
 
 def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Everything that can be checked before a run."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,13 @@ from daqmill.components.conditions.live import check_live_conditions
 from daqmill.components.model import run_number
 from daqmill.components.plan import Plan, compile_plan
 from daqmill.components.planning.fields import check_fields, own_fields
+from daqmill.config.alarms import AlarmSettings
 from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
-from daqmill.errors import ConfigError
+from daqmill.errors import ConfigError, suggest
 from daqmill.hooks.calling import load_hook
 from daqmill.modules.check import check_modules
+from daqmill.modules.placement import place_modules
 from daqmill.monitor.channels import open_channel
 from daqmill.rows import TRIGGER_KEY
 from daqmill.sources import files
@@ -42,12 +45,19 @@ def check(config: Config) -> Plan:
         raise ConfigError(f"output: {existing} is not a directory that can be written to")
     for name in config.hooks:
         load_hook(config, name)
-    for variable in config.alarms.channels if config.alarms else ():
-        open_channel(variable)
+    if config.alarms:
+        _check_alarms(config.alarms, place_modules(config))
     plan = compile_plan(config)
     check_fields(plan.graph)
     run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))
     return plan
+
+
+def _check_alarms(alarms: AlarmSettings, modules: Collection[str]) -> None:
+    for variable in alarms.channels:
+        open_channel(variable)
+    for name in (name for name in alarms.ranges if name not in modules):
+        raise ConfigError(f"alarms.ranges: there is no module {name!r}; {suggest(name, modules)}")
 
 
 def _check_sources(config: Config) -> None:
