@@ -1,4 +1,4 @@
-"""The delay until the page shows a hit or a dead source, and the cost of watching a run."""
+"""The delays of the page and of a start with devices, and the cost of watching a run."""
 
 import json
 import socket
@@ -21,6 +21,23 @@ SOURCE_TIMEOUT_SECONDS = 2
 ENTRIES_SCRIPT = (
     "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"
 )
+
+DEVICE_CODE = """
+import time
+import numpy as np
+from daqmill.modules import Host
+
+class Device:
+    def configure(self, run): pass
+    def start(self, run): pass
+    def stop(self, run): pass
+
+def trigger_unit(host: Host):
+    host.publish(began=time.monotonic())
+    while True:
+        yield {"time": np.full(10, time.monotonic_ns())}
+        host.sleep("5 ms")
+"""
 
 
 class FrontEnd(threading.Thread):
@@ -145,5 +162,46 @@ def cost(directory, _scale):
         print(f"one page and Prometheus take {share:.1%} of a core")
 
 
+def devices(directory, _scale):
+    """Start a chain of ten devices, of which the last is the source. Each has its own process."""
+    (directory / "devices.py").write_text(DEVICE_CODE)
+    names = [f"device{number}" for number in range(9)]
+    modules = {
+        name: {"use": "devices.py:Device", "starts_after": names[:index][-1:]}
+        for index, name in enumerate(names)
+    }
+    unit = {"format": "module", "use": "devices.py:trigger_unit", "starts_after": names[-1]}
+    tables = {
+        "build": {"by": "time"},
+        "modules": modules,
+        "sources": {"unit": unit | {"fields": {"time": "u8"}, "tick": "1 ns"}},
+        "outputs": {"slices": {"format": "arrow", "level": "timeslice"}},
+    }
+    with LocalBroker() as broker:
+        for title, options in ("no broker", ()), ("RabbitMQ", ("--broker", broker.url)):
+            with Up(directory, tables, *options, quiet=True) as up:
+                delays = np.array([_start_delays(up) for _ in range(4)])
+            for what, seconds in zip(("sent", "committed"), delays.T, strict=True):
+                print(
+                    f"{title}: data are {what} {np.median(seconds):.2f} s after `start`, "
+                    f"at worst {max(seconds):.2f} s"
+                )
+
+
+def _start_delays(up):
+    """The seconds until the last device sends, and until the status shows committed rows."""
+    began = time.monotonic()
+    run = up.start()
+
+    def has_rows(status):
+        summary = status["summary"]
+        return summary and summary["run"] == run and summary["sources"]["unit"]["built"]
+
+    up.when(has_rows)
+    committed = time.monotonic() - began
+    up.control.wait(up.control.stop())
+    return up.control.status()["modules"]["unit"]["values"]["began"] - began, committed
+
+
 if __name__ == "__main__":
-    measure_groups(__doc__, live, cost)
+    measure_groups(__doc__, live, cost, devices)

@@ -17,8 +17,8 @@ settings: []
 input: {}
 log: text  # or json
 
-# These values apply to every service. `controller`, `tap`, `seb`, `sources` and `workers` take the
-# same keys, and override them.
+# These values apply to every service. `controller`, `tap`, `seb`, `sources`, `device`, `devices`
+# and `workers` take the same keys, and override them.
 services:
   # There is no CPU limit, because a throttled service misses its heartbeats, and its work is then
   # done again by another.
@@ -55,6 +55,12 @@ seb:
 # A source that listens also needs `expose: {type, nodePort, annotations, from}`. Add `port` and
 # `protocol` to that if a module listens in place of the source.
 sources: {}
+# Each module without ports, such as the driver of a power supply, has a pod. These values apply to
+# all of them. Its volume only records whether the device has been started.
+device:
+  storage: {size: 1Gi}
+# The values of single such modules, by name. They override those of `device`.
+devices: {}
 # The values of each pool of workers, under atp, unfolder, mapper, folder or the name of your own
 # pool. Each also takes either `replicas` or `autoscale: {min, max}`.
 workers: {}

@@ -129,6 +129,19 @@ def test_the_hook_refuses_a_missing_file_unless_the_seb_has_a_volume_of_its_own(
     assert own_volume or re.search(r"(?s)sources\.a: .*--set input\.", result.stderr)
 
 
+def test_each_module_without_ports_has_a_pod_that_can_be_placed(tmp_path):
+    config = """build.by = "time"
+    sources.card = { format = "records", url = "module://unzip", fields.time = "u8", tick = "1 ns" }
+    modules.link = { use = "read", url = "tcp://crate:5000" }
+    modules.unzip = { use = "crate.py:inflate", Inputs = { packed = "link.out" } }
+    modules.High_voltage = { use = "supply.py:Supply" }
+    """
+    objects = render(config=config, devices={"High_voltage": {"nodeSelector": {"rack": "3"}}})
+    loaded, found = configuration(objects, tmp_path), pods(objects)
+    assert sorted(found) == sorted(roles.needed(loaded, compile_plan(loaded)))
+    assert found["device:High_voltage"]["nodeSelector"] == {"rack": "3"}
+
+
 def test_every_service_sees_a_run_that_is_replayed():
     config = 'build.by = "time"\nsources.old = { format = "run", url = "run-000007" }'
     for pod in pods(render(config=config, input={"nfs": {"server": "a", "path": "/"}})).values():

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import threading
 import time
@@ -35,6 +36,8 @@ class Supply:
             raise RunError("the fuse has blown")
         if self.fault == f"{name} hangs":
             threading.Event().wait()
+        if self.fault == f"{name} dies" and not run.resumed:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def configure(self, run):
         self.step("configure", run)

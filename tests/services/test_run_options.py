@@ -1,4 +1,8 @@
+import sys
+from pathlib import Path
+
 import pytest
+from pydantic import ImportString
 
 from daqmill.config.load import load
 from daqmill.config.settings import as_text
@@ -30,6 +34,7 @@ def test_options_are_resolved_afresh_and_leave_the_configuration_as_it_was():
         ("factories.f.USE", "gap"),
         ("Factories.f.Level", "event"),
         ("factories.f.field", "../x"),
+        ("factories.f.field", "/x"),
         ("factories.f", {"use": "gap"}),
         ("sources.a.URL", "other"),
         ("Output", "elsewhere"),
@@ -38,3 +43,37 @@ def test_options_are_resolved_afresh_and_leave_the_configuration_as_it_was():
 def test_code_paths_and_wiring_are_refused_in_any_letter_case(key, value):
     with pytest.raises(ConfigError, match=f"^{key}: run control"):
         apply_run_options(load(TABLES), Terms(settings=as_text({key: value})))
+
+
+def scaled(
+    hits,
+    *,
+    label: str = "",
+    tables: dict[str, list[Path]] | None = None,
+    law: ImportString | None = None,
+):
+    return hits
+
+
+OWN_CODE = TABLES | {"factories": {"f": {"use": f"{__name__}:scaled", "level": "timeslice"}}}
+
+
+@pytest.mark.parametrize("text", ["mV/ns, [a] (b) {c}", "[1, 2]", "5", "a..b"])
+def test_a_text_parameter_takes_any_text_that_is_not_a_path(text):
+    changed, _ = apply_run_options(load(OWN_CODE), Terms(settings=[f"factories.f.label={text}"]))
+    assert changed.factories["f"].model_extra == {"label": text}
+
+
+@pytest.mark.parametrize("setting", ['factories.f.tables={a = ["b"]}', "factories.f.law=this"])
+def test_paths_and_imports_are_refused_wherever_the_annotation_has_them(setting):
+    with pytest.raises(ConfigError, match=f"^{setting.partition('=')[0]}: run control"):
+        apply_run_options(load(OWN_CODE), Terms(settings=[setting]))
+    assert "this" not in sys.modules
+
+
+def test_the_url_of_the_built_in_module_cannot_be_set():
+    card = {"format": "records", "url": "module://link", "fields": {"time": "u8"}, "tick": "1 ns"}
+    link = {"use": "read", "url": "data"}
+    config = load({"build": {"by": "time"}, "sources": {"a": card}, "modules": {"link": link}})
+    with pytest.raises(ConfigError, match=r"^modules.link.url: run control"):
+        apply_run_options(config, Terms(settings=["modules.link.url=other"]))

@@ -2,7 +2,7 @@
 This template gives, as JSON, what the chart reads from the run configuration:
   files     the text of each file, by its path beside the configuration
   settings  the --set options of all services
-  services  each workload's part, role and merged values, and its pool, source or port
+  services  each workload's part, role and merged values, and its pool, source, device or port
   replays   whether the source gives whole events, whose files every service looks at
   checksum  a value that changes with anything that the services of one run must agree on
 */}}
@@ -55,6 +55,17 @@ This template gives, as JSON, what the chart reads from the run configuration:
     {{- $settings = append $settings (printf "%s=/input/%s" $key $url) -}}
   {{- end -}}
   {{- $services = append $services $service -}}
+{{- end -}}
+
+{{- $devices := include "daqmill.devices" $top | fromJsonArray -}}
+{{- range $name, $_ := .Values.devices -}}
+  {{- if not (has $name $devices) -}}
+    {{- fail (printf "devices.%s: the configuration has no such module without ports" $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $devices -}}
+  {{- $own := list $.Values.device (get $.Values.devices . | default dict) -}}
+  {{- $services = append $services (dict "part" (print "device-" .) "role" (print "device:" .) "device" . "own" $own) -}}
 {{- end -}}
 
 {{- $pools := include "daqmill.pools" $top | fromJsonArray -}}
@@ -115,6 +126,27 @@ This template gives, as JSON, what the chart reads from the run configuration:
     {{- fail (printf "input: namespace %s has no claim %q; `kubectl get pvc` lists those that it has" $namespace .) -}}
   {{- end -}}
 {{- end -}}
+{{- end -}}
+
+{{/* Gives the modules without ports: those that have no inputs, and that nothing reads. */}}
+{{- define "daqmill.devices" -}}
+{{- $wired := list -}}
+{{- range .sources -}}
+  {{- $url := (include "daqmill.lower" . | fromJson).url | default "" | toString -}}
+  {{- if hasPrefix "module://" (lower $url) -}}
+    {{- $wired = append $wired (substr 9 (len $url) $url | splitList "." | first) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $name, $table := .modules -}}
+  {{- range (include "daqmill.lower" $table | fromJson).inputs -}}
+    {{- $wired = concat $wired (list $name (toString . | splitList "." | first)) -}}
+  {{- end -}}
+{{- end -}}
+{{- $devices := list -}}
+{{- range $name, $_ := .modules -}}
+  {{- if not (has $name $wired) -}}{{- $devices = append $devices $name -}}{{- end -}}
+{{- end -}}
+{{- toJson $devices -}}
 {{- end -}}
 
 {{/* Gives the pools that may have work. Only daqmill knows which do, and the others stay idle. */}}

@@ -2,10 +2,10 @@
 {{- $experiment := include "daqmill.experiment" . | fromJson }}
 {{- $values := .Values.services }}
 {{- $name := include "daqmill.name" (list $ "preflight") }}
-{{- /* An SEB with a volume or image of its own may have files that this pod cannot see. */}}
+{{- /* An SEB or a device with a volume or image of its own may have files that this pod cannot see. */}}
 {{- $check := "whole" }}
 {{- range $experiment.services }}
-{{- if and .source (or (ne (toJson .values.volumes) (toJson $values.volumes)) (ne .values.image ($values.image | default (include "daqmill.image" $)))) }}
+{{- if and (or .source .device) (or (ne (toJson .values.volumes) (toJson $values.volumes)) (ne .values.image ($values.image | default (include "daqmill.image" $)))) }}
 {{- $check = "wiring" }}
 {{- end }}
 {{- end }}

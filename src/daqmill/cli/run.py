@@ -103,8 +103,9 @@ def serve(
         list[str],
         typer.Argument(
             metavar="ROLE...",
-            help="The services to run: controller, seb, seb:SOURCE, atp, unfolder, mapper, "
-            "mapper:POOL, folder, tap; with several taps also tap:0, tap:1 and so on.",
+            help="The services to run: controller, seb, seb:SOURCE, device, device:MODULE, "
+            "atp, unfolder, mapper, mapper:POOL, folder, tap; with several taps also tap:0, "
+            "tap:1 and so on.",
         ),
     ],
     config: ConfigFile,

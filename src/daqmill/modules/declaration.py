@@ -64,9 +64,11 @@ class ModuleCode:
     def waits_for_its_turn(self, ordered: bool) -> bool:
         """Whether its loop or its `on_ready` begins only when the module is started.
 
-        `ordered` says whether `starts_after` gives it a place among the other modules.
+        `ordered` says whether `starts_after` gives it a place among the other modules. The built-in
+        `read` never waits, since it has to listen before any device starts.
         """
-        return (self.has_ports or not self.is_class) and (ordered or bool(self.transitions))
+        takes_part = self.code.is_user_code and (ordered or bool(self.transitions))
+        return takes_part and (self.has_ports or not self.is_class)
 
     def is_same_as(self, other: "ModuleCode") -> bool:
         """Whether it has the same code and parameters."""

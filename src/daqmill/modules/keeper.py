@@ -107,8 +107,8 @@ class ModuleKeeper:
         """The state, the published values and the commands of each module, as JSON."""
         return {
             name: {
-                "state": "failed" if (failure := self.failure(name)) else self.states[name],
-                "failure": failure,
+                "state": self._state(name),
+                "failure": self.failure(name),
                 "values": {
                     key: None if isinstance(value, float) and not math.isfinite(value) else value
                     for key, value in self._values[name].copy().items()
@@ -117,6 +117,12 @@ class ModuleKeeper:
             }
             for name in self.placed
         }
+
+    def _state(self, name: str) -> str:
+        group, state = self._groups.get(name), self.states[name]
+        if self.failure(name):
+            return "failed"
+        return "idle" if group and group.closed and state != "failed" else state
 
     def close(self) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.data.kernel import U8
-from daqmill.errors import RunError
+from daqmill.errors import ConfigError, RunError
 from daqmill.modules.buffers import pieces, read_only
 from daqmill.modules.group import GroupOptions, ModuleGroup
 from daqmill.modules.source import ModuleSource
@@ -35,6 +35,8 @@ def open_source(
         return source.open(position)
     prepare = source.rows_from if isinstance(source, ModuleSource) else _bytes_from
     if transitions is None:
+        for device in (module for module in wiring.modules.values() if module.transitions):
+            raise ConfigError(f"{device.key}: is a device, so it can be read only in a run")
         group = ModuleGroup(wiring, GroupOptions(config.directory), prepare)
     else:
         group = transitions.for_source(wiring, prepare)

@@ -8,6 +8,7 @@ from typing import Any
 from daqmill.config.schema import Config
 from daqmill.disk.directories import run_directory, state_directory
 from daqmill.errors import RunError
+from daqmill.modules import transport
 from daqmill.modules.declaration import ModuleCode
 from daqmill.modules.group import GroupOptions, ModuleGroup
 from daqmill.modules.host import CallTimeout, CurrentRun, Host
@@ -64,7 +65,13 @@ class RunTransitions:
         held = [name for name in wiring.modules if self._is_held(name)]
         runs = {name: self._details(name) for name in wiring.modules}
         options = GroupOptions(self._config.directory, held, runs)
-        return self._keeper.for_source(wiring, options, prepare)
+        group = self._keeper.for_source(wiring, options, prepare)
+        for name, code in wiring.modules.items():
+            if name not in self.devices:
+                self._keeper.states[name] = "running"
+            if code.code.target is transport.read:  # The source is open only once this listens.
+                group.hosts[name].begin(code.timeout_seconds)
+        return group
 
     def take(self, name: str, transition: str) -> None:
         """Make the transition "configure", "start" or "stop". Raises RunError."""
@@ -131,7 +138,7 @@ class RunTransitions:
             if host not in self._configured:
                 self._configure(name)
             host.transition("stop", code.timeout_seconds)
-        elif self._is_held(name) and code.code.is_user_code and not code.inputs:
+        elif self._is_held(name) and not code.inputs:
             host.end(code.timeout_seconds)
             if group.failure:
                 raise RunError(group.failure)
