@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill.components.execution.per_event.snapshot import Snapshot
+from daqmill.components.execution.per_event.snapshot import FunctionSnapshot
 from daqmill.components.model.code import find
 from tests.components.chain import GAP, chain, hits
 
@@ -104,7 +104,7 @@ def function(source, **values):
 
 
 def digest(used, argument=0):
-    snapshot = Snapshot(function("def f(x): return used.gain", used=used), [argument], "")
+    snapshot = FunctionSnapshot(function("def f(x): return used.gain", used=used), [argument], "")
     return None if snapshot.unknown else snapshot.digest
 
 

@@ -124,7 +124,7 @@ class _ConnectionLost(Exception):
     """A connection or channel has ended, for the reason that is its cause."""
 
 
-class _Session:
+class _BrokerSession:
     """Connections on the running loop. The session ends when any of them or their channels does."""
 
     def __init__(self) -> None:
@@ -185,7 +185,7 @@ class BrokerConnection:
         self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
         self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_MAX_WAITING_MESSAGES)
         self._woken, self._locked_since, self._warned = False, 0.0, False
-        self._session, self.connected = _Session(), threading.Event()
+        self._session, self.connected = _BrokerSession(), threading.Event()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="broker", daemon=True)
@@ -221,7 +221,7 @@ class BrokerConnection:
     async def _stay_connected(self) -> None:
         settings = parameters(self._url)
         while True:
-            self._session = _Session()
+            self._session = _BrokerSession()
             try:
                 await self._serve(self._session, settings)
             # pika may have read on, past the answer that was awaited, to the connection's end.
@@ -233,7 +233,7 @@ class BrokerConnection:
             await asyncio.sleep(_RECONNECT_SECONDS)
             self._outbox.clear()
 
-    async def _serve(self, session: _Session, settings: pika.URLParameters) -> None:
+    async def _serve(self, session: _BrokerSession, settings: pika.URLParameters) -> None:
         # An alarm blocks connections that publish, and the broker does not notice their end.
         self._publisher, consumer = await session.channel(settings), await session.channel(settings)
         consumer.add_on_cancel_callback(lambda _: session.done(ConnectionResetError()))

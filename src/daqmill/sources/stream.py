@@ -27,7 +27,7 @@ def restart_gaps(where: str, position: Any) -> tuple[str, ...]:
 
 
 @dataclass
-class _Position:
+class _StreamPosition:
     """All that a successor needs to continue a stream at the exact byte."""
 
     session: str
@@ -76,10 +76,10 @@ class StreamReader:
         self._continued = session.continued
         self._gaps = () if session.continued else restart_gaps(where, position)
         if session.continued:
-            self._at = _Position(**position)
+            self._at = _StreamPosition(**position)
         else:
             state, file = (position["state"], position.get("file", 0)) if position else (None, 0)
-            self._at = _Position(session.name, state, file, offset=-connection.greeting_bytes)
+            self._at = _StreamPosition(session.name, state, file, offset=-connection.greeting_bytes)
 
     def read(self, size: int) -> Chunk:
         if self._file is None:

@@ -28,7 +28,7 @@ _SO_MEMINFO, _MEMINFO_WAITING, _MEMINFO_DROPPED = 55, 0, 8
 
 
 @dataclass
-class _Position:
+class _DatagramPosition:
     """All that a successor needs to continue with the next datagram."""
 
     session: str
@@ -51,9 +51,9 @@ class UdpReader:
         self._logged: set[str] = set()
         self._gaps = () if session.continued else restart_gaps(self._where, position)
         if session.continued:
-            self._at = _Position(**position)
+            self._at = _DatagramPosition(**position)
         else:
-            self._at = _Position(session.name, position["state"] if position else None)
+            self._at = _DatagramPosition(session.name, position["state"] if position else None)
         self._socket = session.inherit_socket("socket") or address.bind(socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BYTES)
         self._queue = DatagramQueue(self._socket, session.inherit("queue"))

@@ -13,7 +13,7 @@ import numpy as np
 
 from daqmill.components.execution.per_event.event_random import EventRandom
 from daqmill.components.execution.per_event.results import ResultType
-from daqmill.components.execution.per_event.snapshot import Snapshot
+from daqmill.components.execution.per_event.snapshot import FunctionSnapshot
 from daqmill.components.model.randomness import Random
 from daqmill.data.arrays import Layout
 from daqmill.errors import RunError, one_line
@@ -123,7 +123,10 @@ class CompiledLoop:
         Each entry of the cache has a name of its own and one signature. So processes that write it
         at the same time write the same, and Numba replaces each file in one step.
         """
-        code, snapshot = self._function.__code__, Snapshot(self._function, arguments, source)
+        code, snapshot = (
+            self._function.__code__,
+            FunctionSnapshot(self._function, arguments, source),
+        )
         tree = ast.parse(source)
         # The loop is said to lie at the function's first line, which is where its errors belong.
         for node in ast.walk(tree):

@@ -52,7 +52,7 @@ _PLAIN_TYPES = (
 )
 
 
-class Snapshot:
+class FunctionSnapshot:
     """A function as it is now, made ready for one list of arguments.
 
     `function` is the copy, for Numba to compile. `digest` changes whenever its machine code would,
