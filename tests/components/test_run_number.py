@@ -12,7 +12,8 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.launch.check import preflight
 from daqmill.sources.decoder import Window
 from tests.components.chain import GAP, chain, hits
-from tests.formats import lmd_bytes, test_hld
+from tests.formats import lmd_bytes
+from tests.formats.hld import test_source_and_output as hld
 from tests.formats.prdf_bytes import buffer, event, frame, packet
 
 CODE = """
@@ -102,6 +103,27 @@ def test_code_that_reads_an_unclear_number_is_told_from_code_that_is_wrong(tmp_p
     assert "rnu" in run("wrong").asides[0].detail
 
 
+@pytest.mark.parametrize("keys", ["child.keys", "parent.keys"])
+def test_a_join_that_reads_an_unclear_number_is_told_so(tmp_path, keys):
+    code = f"""
+    @daqmill.unfolder(inputs=("{"keys" if keys == "child.keys" else "slow.keys"}",))
+    def reads(parent, child, index):
+        return daqmill.Next.CHILD if {keys}.run else daqmill.Next.PARENT
+    def seen(hv): return hv
+    """
+    (tmp_path / "hv.csv").write_text("time,hv\n0,1\n")
+    started = chain(
+        tmp_path,
+        code,
+        unfolders=GAP | {"join": {"use": "reads", "parent": "slow"}},
+        conditions={"slow": {"url": "hv.csv"}},
+        factories={"seen": {"use": "seen", "inputs": ["slow.hv"]}},
+    )
+    assert started(hits([0]), hits([])).column("seen") == [1]
+    with pytest.raises(RunError, match=r"^unfolders.join: .*`run_number`"):
+        started(hits([0]), hits([]), run=None)
+
+
 def test_a_stream_has_the_number_that_its_events_state_for_as_long_as_they_agree(tmp_path):
     source = {"format": "prdf", "url": "tcp://127.0.0.1:1"}
     config = validate({"build": {"by": "number"}, "sources": {"crate": source}}, tmp_path)
@@ -119,7 +141,7 @@ def test_a_long_compressed_prdf_buffer_states_its_run(tmp_path):
 
 @pytest.mark.parametrize("order", "<>")
 def test_hld_events_state_their_run(tmp_path, order):
-    content = test_hld.event(test_hld.subevent(1), test_hld.subevent(1, id=2), order=order)
+    content = hld.event(hld.subevent(1), hld.subevent(1, id=2), order=order)
     assert numbers(tmp_path, files(tmp_path, "hld", a=content)) == [5]
 
 

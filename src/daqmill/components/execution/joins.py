@@ -64,6 +64,15 @@ class JoinStep(ComponentStep[JoinNode]):
         offered = arrays.spanned(np.maximum(first, 0), stop, arrays.records(**parent))
         return {"parents": offered, "child": arrays.records(**child)}
 
+    def _with_any_run_number(self, gathered: Mapping[str, Any]) -> dict[str, Any]:
+        """A join's inputs are fields of the child or of the parents, and so are its `keys`."""
+        given = dict(gathered)
+        for argument, wanted in self.node.inputs.items():
+            if wanted.name == "keys":
+                owner = "parents" if wanted.level == self.node.condition else "child"
+                given[owner] = ak.with_field(given[owner], 0, (argument, "run"))
+        return given
+
     def __call__(self, state: SliceState, guard: Guard) -> None:
         made, called = self.run(state, guard)
         [(own, name)] = self.node.outputs.items()
