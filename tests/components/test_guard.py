@@ -25,5 +25,12 @@ def test_each_row_either_gives_its_result_or_its_traceback(rows, bad):
 
 
 def test_many_failures_in_a_row_fail_the_run():
-    with pytest.raises(RunError, match="it failed on 100 events in a row"):
+    with pytest.raises(RunError, match="^it .* 100 events"):
         Guard().run("it", 10**6, failing_on(set(range(50, 200))), 10)
+
+
+def test_a_failure_names_the_error_that_was_raised_and_not_the_one_that_caused_it():
+    def call(first, stop):
+        raise ValueError("no gain\nfor channel 3") from KeyError(3)
+
+    assert Guard().run("it", 1, call, 1).failures[0].error == "ValueError: no gain"

@@ -86,6 +86,7 @@ class Aside:
     origin: str  # the name of the source, or of the component that failed
     detail: str  # for people: the file and byte offset, or the traceback
     data: ak.Array  # one record for each row or event, or with the damaged bytes as `raw`
+    error: str = ""  # if a component failed: its error in one line, for the summary
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ _PIECES_AFTER_A_DEATH = 128
 _CALL_SECONDS = 0.5
 # The first timed call is small, because nothing is known yet of how slow the code is.
 _FIRST_CALL_ROWS = 4
+# An error's message may hold a whole array. The summary quotes about two lines of a terminal.
+_ERROR_CHARACTERS = 200
 
 # A component's name, and the start and stop of the rows of a call.
 Call = tuple[str, int, int]
@@ -34,6 +36,7 @@ class Failure:
     """Why user code failed on an event."""
 
     detail: str  # the traceback, or how the process died
+    error: str  # the error's type and the start of its message, or how the process died
     cause: str  # one short line that is the same for all events that fail in the same way
 
     @classmethod
@@ -43,7 +46,16 @@ class Failure:
             if not frame.f_globals.get("__name__", "").startswith("daqmill."):
                 cause += f", {Path(frame.f_code.co_filename).name}, line {line}"
                 break
-        return cls(user_traceback(error), cause)
+        # This gives a text even if the `__str__` of the user's exception raises.
+        message = str(traceback.TracebackException.from_exception(error, limit=0))
+        line = ": ".join([type(error).__name__, *message.strip().splitlines()[:1]])
+        return cls(user_traceback(error), line[:_ERROR_CHARACTERS], cause)
+
+    @classmethod
+    def of_death(cls, reason: str) -> "Failure":
+        """`reason` is a line that says how the process died, which its stack may follow."""
+        line = reason.splitlines()[0]
+        return cls(reason, line, line)
 
 
 class RepeatedFailure(ComponentError):
@@ -101,7 +113,7 @@ class Guard:
                 first, stop = pending.pop()
                 failure: Failure | None
                 if reason := self.deaths.get((name, first, stop)):
-                    failure, pieces = Failure(reason, reason.splitlines()[0]), _PIECES_AFTER_A_DEATH
+                    failure, pieces = Failure.of_death(reason), _PIECES_AFTER_A_DEATH
                 else:
                     failure, pieces = self._attempt((name, first, stop), call, timeout, outcome), 2
                 if failure is None:

@@ -92,19 +92,20 @@ class SliceState:
         level, own = node.level, self.own_rows(node.level)
         if not self.graph.levels[level].is_counted:
             raise ComponentError(f"{node.where} failed:\n{next(iter(failures.values())).detail}")
-        rows_by_trace = defaultdict(list)
+        rows_by_failure = defaultdict(list)
         for row, failure in failures.items():
             if own.start <= row < own.stop:  # A neighbour is reported by its own slice.
-                rows_by_trace[failure.detail].append(row)
+                rows_by_failure[failure].append(row)
         table = self.tables[level]
-        for trace, rows in rows_by_trace.items():
+        for failure, rows in rows_by_failure.items():
             self.counts.component(node.name).failed += len(rows)
-            self._set_aside(node, level, np.array(rows), trace)
+            self._set_aside(node, level, np.array(rows), failure)
             # A child of a timeslice may hold hits of the next one, which are saved nowhere else.
             for name in self.levels_below(level) if level == TIMESLICE else ():
                 mine = np.flatnonzero(np.isin(self.tables[name].parents[level], table.entry[rows]))
                 if len(mine) and self.graph.levels[name].ancestors == (level,):
-                    self._set_aside(node, name, mine, f"Its {level} failed:\n{trace}")
+                    detail = f"Its {level} failed:\n{failure.detail}"
+                    self._set_aside(node, name, mine, replace(failure, detail=detail))
         entries = table.entry[list(failures)]
         for name in (*self.levels_below(level), level):
             rows_of = self.tables[name]
@@ -112,7 +113,7 @@ class SliceState:
             self.counts.level(name).failed += int(np.count_nonzero(failed[self.own_rows(name)]))
             self.set_table(name, rows_of.where(~failed))
 
-    def _set_aside(self, node: Node, level: str, rows: I64, detail: str) -> None:
+    def _set_aside(self, node: Node, level: str, rows: I64, failure: Failure) -> None:
         table = self.tables[level]
         raw = {
             name: layout_of(table.collections[name][rows]).to_packed()
@@ -120,7 +121,7 @@ class SliceState:
             if name in table.collections
         }
         data = ak.Array(records(key=table.key[rows], **raw))
-        self.asides.append(Aside("failed", node.name, detail, data))
+        self.asides.append(Aside("failed", node.name, failure.detail, data, failure.error))
 
     def finish(self) -> None:
         """After the last stage, count the events, and keep those that a sink selects."""

@@ -28,12 +28,6 @@ VERSION = 2
 _STRAY_CAUSES = ("late", "wild")
 
 
-def _error_line(detail: str) -> str:
-    """The line of a traceback that names the error."""
-    lines = (line for line in detail.splitlines() if not line.startswith((" ", "Traceback")))
-    return next(lines, "")[:200]
-
-
 def run_setup(config: Config) -> dict[str, Any]:
     """The entries of the summary that do not change during a run."""
     packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
@@ -94,7 +88,7 @@ class RunTotals:
             if aside.cause == "failed":
                 streak = self._streaks.get(aside.origin, (0, ""))[0]
                 self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
-                self._errors.setdefault(aside.origin, _error_line(aside.detail))
+                self._errors.setdefault(aside.origin, aside.error)
             elif aside.cause != "damaged":
                 counts.source(aside.origin).set_aside += len(aside.data)
                 if aside.cause not in _STRAY_CAUSES:
