@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
+# This ends the message of a failure that the user can mend. `daqmill convert` keeps no run that
+# could be resumed, and leaves it out.
+RESUME_ADVICE = ". What was committed is safe, and `daqmill run --resume` then goes on from there"
+
 
 class _Foreseen(Exception):
     """An error whose message says all that the user needs to know."""

@@ -173,3 +173,11 @@ def test_a_full_disk_fails_the_run_and_resume_finishes_it(tmp_path, small_disk):
     resumed = daqmill.run(config, resume=True)
     assert resumed.summary["status"] == "complete"
     assert resumed.table().equals(daqmill.run(config, settings=[f"output={tmp_path}"]).table())
+
+
+def test_convert_on_a_full_disk_does_not_advise_to_resume(tmp_path, small_disk):
+    tables = experiment("number", events=100_000) | {"triggers": {}, "factories": {}}
+    taken = daqmill.run(write_config(tmp_path, tables))
+    result = command("convert", taken.folder, small_disk / "events.arrow")
+    assert (result.returncode, list(small_disk.iterdir())) == (1, [])
+    assert "No space left" in result.stderr and "--resume" not in result.stderr

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from daqmill.cli.options import EXIT_DEGRADED, Settings
-from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.errors import RESUME_ADVICE, ConfigError, RunError, suggest
 
 
 def convert(
@@ -48,10 +48,7 @@ def convert(
         config = load(tables | {"output": output}, settings or ())
         directory, failure = take_run(config, None, False, progress)
         if failure:
-            raise RunError(
-                f"{target} was not written: {failure}\n"
-                "`daqmill convert` keeps no run that could be resumed; repeat the command instead."
-            )
+            raise RunError(f"{target} was not written: {failure.removesuffix(RESUME_ADVICE)}")
         summary, parts = Run(directory).summary, list(directory.glob("events[-.]*"))
         if summary["stopped_at"] is not None:
             raise RunError(f"{target} was not written: the run was stopped before its input ended")

@@ -16,7 +16,7 @@ import xxhash
 
 from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
-from daqmill.errors import RunError, refuse_newer
+from daqmill.errors import RESUME_ADVICE, RunError, refuse_newer
 
 VERSION = 1
 NAME = "input-files.json"
@@ -158,5 +158,5 @@ def _checksum(path: Path) -> str:
 def _refusal(path: Path, change: str, remedy: str = "restore it") -> RunError:
     return RunError(
         f"{path}: this input file {change} since the run began; "
-        f"{remedy} and use `daqmill run --resume`, or start a new run"
+        f"start a new run, or {remedy}{RESUME_ADVICE}"
     )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from daqmill.disk.durable import lost_file_error
-from daqmill.errors import RunError
+from daqmill.errors import RESUME_ADVICE, RunError
 
 
 @contextmanager
@@ -20,6 +20,6 @@ def writing(directory: Path) -> Iterator[None]:
         disk = next(path for path in (directory, *directory.parents) if path.is_mount())
         raise RunError(
             f"cannot write {error.filename or directory}: {error.strerror} (the disk at {disk} "
-            f"has {shutil.disk_usage(disk).free // 10**6} MB free). What was committed is "
-            "safe; `daqmill run --resume` goes on from there"
+            f"has {shutil.disk_usage(disk).free // 10**6} MB free); "
+            f"make writing possible again{RESUME_ADVICE}"
         ) from None
