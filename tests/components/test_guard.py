@@ -25,7 +25,7 @@ def test_each_row_either_gives_its_result_or_its_traceback(rows, bad):
 
 
 def test_many_failures_in_a_row_fail_the_run():
-    with pytest.raises(RunError, match="^it .* 100 events"):
+    with pytest.raises(RunError, match=r"^it .* 100 events"):
         Guard().run("it", 10**6, failing_on(set(range(50, 200))), 10)
 
 

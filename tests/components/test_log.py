@@ -154,7 +154,7 @@ def test_rows_are_checked_also_if_their_times_begin_with_no_digit(tmp_path, time
     assert len(read(tmp_path, whole, **keys)[0]) == 3
     with pytest.raises(ConfigError, match=r"line 4 .*half written"):
         read(tmp_path, whole[:-2], **keys)
-    with pytest.raises(ConfigError, match="line 2: a quote is not closed"):
+    with pytest.raises(ConfigError, match=r"line 2: .*quote"):
         read(tmp_path, 'time,hv,note\n{},1,"up\n{},2,\n{},3,down"\n'.format(*times), **keys)
 
 

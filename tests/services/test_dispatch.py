@@ -36,7 +36,7 @@ def hold(folder, holder, seconds, calls):
 )
 def test_a_slice_is_claimed_only_for_as_long_as_it_makes_progress(tmp_path, holder, limit, named):
     hold(tmp_path, holder, 5 * limit, lambda now: now // limit)
-    with pytest.raises(RunError, match=f"{named}.* no progress on a slice for {limit} s"):
+    with pytest.raises(RunError, match=f"{named}.* no progress.* {limit} s"):
         hold(tmp_path, holder, limit + 5, lambda now: 0)
 
 

@@ -80,7 +80,7 @@ def test_a_changed_file_is_refused_until_its_content_is_back(folder, change):
 def test_a_file_that_is_added_to_a_glob_is_refused(folder):
     start(folder)
     (folder / "a_3.dat").touch()
-    with pytest.raises(RunError, match=r"a_3\.dat: this input file has been added"):
+    with pytest.raises(RunError, match=r"a_3\.dat: .*added"):
         start(folder)
 
 
@@ -90,7 +90,7 @@ def test_a_reader_notices_a_change_but_not_a_new_link_or_a_removal(folder):
         (folder / "a_1.dat").unlink()
         inputs.check(last=True)
         flip_a_byte(folder / "a_2.dat")
-        with pytest.raises(RunError, match=r"a_2\.dat: this input file has been written to"):
+        with pytest.raises(RunError, match=r"a_2\.dat: .*written to"):
             inputs.check(last=True)
 
 

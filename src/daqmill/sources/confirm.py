@@ -1,7 +1,8 @@
 """The first step from raw counters to keys: a reading that jumps needs later readings to agree.
 
 Readings wait here until enough others follow them, so the verdicts do not depend on where the
-reads of a source end.
+reads of a source end. This step also follows the counter through the wraps that its readings show.
+The wraps that pass unseen are counted in the next step, `services/seb/unwrap.py`.
 """
 
 from dataclasses import dataclass

@@ -27,6 +27,7 @@ from daqmill.units import SECOND
 
 _log = logging.getLogger(__name__)
 
+# This much of a file's start holds its header and first events, and is read in no time.
 HEAD_BYTES = 64 << 10
 # A read may give only a header, or the end of an event from the file before.
 _HEAD_READS = 4

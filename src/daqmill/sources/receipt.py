@@ -21,7 +21,7 @@ _IOVEC_ADDRESS, _IOVEC_COUNT = 2, 3
 # alone, so one store can both clear the size and say which read the next size will belong to.
 RESULT, TARGET_ADDRESS, TARGET_BYTES = 7, 8, 9
 
-_SPLICE_F_NONBLOCK = 2
+_SPLICE_F_NONBLOCK = 2  # as Linux defines it in <fcntl.h>
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _int, _pointer = ctypes.c_int, ctypes.c_void_p

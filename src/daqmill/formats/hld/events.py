@@ -21,6 +21,7 @@ from daqmill.sources.decoder import (
     word_at,
 )
 
+# The format fixes the sizes of its headers.
 EVENT_HEADER_WORDS = 8
 SUBEVENT_HEADER_WORDS = 4
 EVENT_BYTES, SUBEVENT_BYTES = 4 * EVENT_HEADER_WORDS, 4 * SUBEVENT_HEADER_WORDS
@@ -32,6 +33,7 @@ SIZE_WORD, DECODING_WORD, ID_WORD = 0, 1, 2
 TRIGGER_WORD = 3  # A subevent has its trigger number above its 8-bit trigger tag.
 SEQUENCE_WORD, DATE_WORD, TIME_WORD, RUN_NUMBER_WORD = 3, 4, 5, 6  # These are an event's.
 
+# The decoding word of an event whose subevents are aligned to 8 bytes.
 EVENT_DECODING = 0x00030001
 # The top byte of a decoding word is zero, so a larger value shows the other byte order.
 MAX_DECODING = 0xFFFFFF

@@ -20,6 +20,7 @@ from daqmill.rows import (
 )
 from daqmill.sources.decoder import word_at
 
+# The format fixes the sizes of its headers.
 EVENT_HEADER_WORDS = 8
 FRAME_HEADER_WORDS = 8
 PACKET_HEADER_WORDS = 6

@@ -11,7 +11,7 @@ from daqmill.units import SECOND, time_text
 
 
 class OutageLog:
-    """The list of one source's outages.
+    """The outages of one source that its SEB has seen.
 
     The list is replaced and never changed, because reports and checkpoints share it.
     """

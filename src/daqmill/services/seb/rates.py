@@ -12,6 +12,7 @@ from daqmill.building.silences import FEWEST_HITS, POINT, STEADY_HITS, Points, R
 from daqmill.data.kernel import I64, Out, kernel
 from daqmill.rows import END, START
 
+# Hits within one microsecond count as one. 2**20 ps is near enough, and a shift is quick.
 _MICROSECOND_BITS = 20
 # Of hits at random times, somewhat more than this share are over half a mean step apart.
 _RANDOM_SHARE_APART = 0.5

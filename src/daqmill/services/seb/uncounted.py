@@ -9,9 +9,10 @@ from daqmill.sources.counter import Counter
 
 
 class UncountedEvents:
-    """Places each such event among the numbered rows that were read before it.
+    """Gives keys to the events that the trigger counter does not number, such as scaler events.
 
-    The event keeps its own number only if that is near theirs.
+    Each is placed among the numbered rows that were read before it. It keeps its own number only
+    if that is near theirs.
     """
 
     def __init__(self, counter: Counter, top: int, verdict: int) -> None:

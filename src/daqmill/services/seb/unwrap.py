@@ -1,8 +1,9 @@
 """The second step from raw counters to keys: how often has the counter wrapped?
 
-Confirmed values go on from each other, and for a file that is all the evidence. A live counter may
-have wrapped unseen wherever its values have a gap. Its rows wait here until the time of their
-arrival leaves exactly one count of wraps. If it leaves none or several, their keys are unknown.
+The first step, `sources/confirm.py`, has added the wraps that the readings themselves show, and a
+file offers no other evidence. A live counter may also have wrapped unseen, wherever its values have
+a gap. Its rows wait here until the time of their arrival leaves exactly one count of wraps. If it
+leaves none or several, their keys are unknown.
 """
 
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ _NUMBERS_APART = 2**32
 
 
 class KeyBreak(NamedTuple):
-    """A place at which a source's keys stop following from each other."""
+    """A place at which a source's counter was reset, or its wraps could not be counted."""
 
     cause: Cause
     first: int  # the keys between the rows before it and those after it
