@@ -70,7 +70,7 @@ class JoinStep(ComponentStep[JoinNode]):
         for argument, wanted in self.node.inputs.items():
             if wanted.name == "keys":
                 owner = "parents" if wanted.level == self.node.condition else "child"
-                given[owner] = ak.with_field(given[owner], 0, (argument, "run"))
+                given[owner] = ak.with_field(given[owner], 0, (argument, "run"), highlevel=False)
         return given
 
     def __call__(self, state: SliceState, guard: Guard) -> None:
