@@ -13,6 +13,7 @@ from daqmill.config.load import load
 from daqmill.errors import RunError
 from daqmill.runs import input_files
 from daqmill.runs.input_files import InputFiles
+from daqmill.runs.journal import last_record
 from tests.formats import lmd_bytes, test_podio
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World
@@ -143,7 +144,8 @@ def test_fragments_that_change_in_their_mapped_file_are_never_committed(tmp_path
     world = World(load(tables))
 
     def change():
-        if any(tmp_path.glob("out/*/*.part")):
+        committed = last_record(tmp_path / "out/run-000001")
+        if committed and committed["summary"]["events"]:
             with path.open("r+b") as file:
                 file.write(bytes(path.stat().st_size))
         else:
