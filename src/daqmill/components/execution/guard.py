@@ -48,8 +48,8 @@ class Failure:
                 break
         # This gives a text even if the `__str__` of the user's exception raises.
         message = str(traceback.TracebackException.from_exception(error, limit=0))
-        line = ": ".join([type(error).__name__, *message.strip().splitlines()[:1]])
-        return cls(user_traceback(error), line[:_ERROR_CHARACTERS], cause)
+        text = ": ".join([type(error).__name__, *message.strip().splitlines()[:1]])
+        return cls(user_traceback(error), text[:_ERROR_CHARACTERS], cause)
 
     @classmethod
     def of_death(cls, reason: str) -> "Failure":
