@@ -1,5 +1,6 @@
 """The built-in hook `archive`, which copies a run's files to another place."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from pydantic import AfterValidator
 from daqmill.components.model.declare import hook
 from daqmill.disk.durable import sync_path
 from daqmill.errors import RunError
-from daqmill.outputs.archived import note_archived
+from daqmill.outputs.archived import fetched, note_archived
 from daqmill.outputs.checksums import checksum_of
 from daqmill.outputs.closed import ARCHIVED
 from daqmill.outputs.parts import growing_path
@@ -37,10 +38,11 @@ def _directory_or_url(text: str) -> str | Path:
     if "::" in text.partition("://")[0] or parts.scheme == "memory":
         raise ValueError("it must name storage that lasts, and not memory or a cache")
     try:
-        fsspec.get_filesystem_class(parts.scheme)
+        file_system = fsspec.get_filesystem_class(parts.scheme)
     except ImportError as error:
         raise ValueError(f"{parts.scheme}:// needs another package: {error}") from None
-    return text
+    # As a Path, a relative directory is taken from the configuration's, wherever daqmill runs.
+    return Path(text.partition("://")[2]) if file_system is LocalFileSystem else text
 
 
 @hook
@@ -65,19 +67,21 @@ class Archive:
 
     def closed(self, run: Run, file: ClosedFile) -> None:
         self._claim(run)
-        self._copy(run, file.path, file.xxh128)
-        # The copy of a run that failed has its open part, which would hide the whole one.
-        stale = f"{self._root}/{run.folder.name}/{growing_path(file.path).name}"
-        if self._storage.exists(stale):
-            self._storage.rm_file(stale)
+        self._copy_part(run, file)
         if self._delete:
             url = f"{self._url}/{run.folder.name}/{file.path.name}"
             note_archived(file.path, url, file.size, file.xxh128)
 
     def ended(self, run: Run) -> None:
-        """Copy all but the parts. The summary comes last, so that it marks a whole copy."""
+        """Copy all that the archive lacks. The summary comes last, and marks a whole copy."""
         self._claim(run)
         parts, listed = set(closed_parts(run.folder, run.outputs)), run.summary.get("files", {})
+        # A part may have gone to an earlier `url`, or to a disk that has since been replaced.
+        entries = self._storage.ls(f"{self._root}/{run.folder.name}", detail=True)
+        sizes = {Path(entry["name"]).name: entry["size"] for entry in entries}
+        for file in (closed_file(run.folder / name, listed) for name in sorted(parts)):
+            if sizes.get(file.path.name) != file.size:
+                self._copy_part(run, file)
         for path in sorted(run.folder.rglob("*")):
             top = path.relative_to(run.folder).parts[0]
             left_out = top in parts or top in (SUMMARY, ARCHIVED) or top.startswith(".")
@@ -106,8 +110,17 @@ class Archive:
         storage.pipe_file(path, owner)
         self._sync(path)
 
-    def _copy(self, run: Run, path: Path, xxh128: str) -> None:
-        name = path.relative_to(run.folder.parent).as_posix()
+    def _copy_part(self, run: Run, file: ClosedFile) -> None:
+        with nullcontext(file.path) if file.path.exists() else fetched(file.path) as content:
+            self._copy(run, file.path, file.xxh128, content)
+        # The copy of a run that failed has its open part, which would hide the whole one.
+        stale = f"{self._root}/{run.folder.name}/{growing_path(file.path).name}"
+        if self._storage.exists(stale):
+            self._storage.rm_file(stale)
+
+    def _copy(self, run: Run, path: Path, xxh128: str, content: Path | None = None) -> None:
+        """Copy the run's file `path`, whose bytes may be in `content`, and verify the copy."""
+        name, path = path.relative_to(run.folder.parent).as_posix(), content or path
         storage, target = self._storage, f"{self._root}/{name}"
         storage.makedirs(target.rpartition("/")[0], exist_ok=True)
         storage.put_file(str(path), target)

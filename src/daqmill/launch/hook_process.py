@@ -64,6 +64,7 @@ class _HookScheduler:
         self._config, self._watch = config, ParentWatch()
         self._hooks = {name: _HookState() for name in config.hooks}
         self._over: set[Path] = set()  # the runs that need not be looked at again
+        self._unreadable: set[Path] = set()  # the runs that have been reported as such
         self._alarms = Alarms(config, "hooks")
 
     def run(self, told_to_finish: int) -> dict[str, str]:
@@ -116,9 +117,10 @@ class _HookScheduler:
                 calls = RunCalls(self._config, directory)
                 calls.delete_archived_parts()
             except (OSError, ValueError, KeyError) as error:
-                if directory.is_dir():
-                    log.warning("the hooks leave out %s: %s", directory, one_line(error))
-                self._over.add(directory)
+                # The fault may pass, as on a network disk, so the run is looked at again.
+                if directory.is_dir() and directory not in self._unreadable:
+                    log.warning("the hooks leave out %s for now: %s", directory, one_line(error))
+                self._unreadable.add(directory)
                 continue
             if calls.are_over:
                 self._over.add(directory)

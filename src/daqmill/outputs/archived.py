@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -41,9 +42,16 @@ def read_part(path: Path, read: Callable[[Path], Iterator[T]]) -> Iterator[T]:
         del first  # It may be large.
         yield from items
         return
+    with fetched(path) as copy:
+        yield from read(copy)
+
+
+@contextmanager
+def fetched(path: Path) -> Iterator[Path]:
+    """Give a verified temporary copy of a part that was moved. Raises RunError."""
     with TemporaryDirectory(prefix="daqmill-") as directory:
         _fetch(path, copy := Path(directory, path.name))
-        yield from read(copy)
+        yield copy
 
 
 def _fetch(path: Path, copy: Path) -> None:
