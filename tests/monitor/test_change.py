@@ -1,6 +1,7 @@
 """Changing a parameter during a run, on real services, and repeating that in a replay."""
 
 import json
+import socket
 
 import numpy as np
 import pytest
@@ -58,3 +59,28 @@ def test_changes_hold_from_their_keys_through_a_kill_and_in_replays(tmp_path):
         for column in "key", "marked", "triggers":
             assert found[column].tolist() == events[column].tolist()
         assert again.summary["changes"] == run.summary["changes"]
+
+
+def test_changes_and_live_conditions_do_not_wait_for_the_first_data(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as front_end, socket.socket() as no_broker:
+        no_broker.bind(("127.0.0.1", 0))
+        source = {"format": "records", "url": f"tcp://127.0.0.1:{front_end.getsockname()[1]}"}
+        hall = {"mqtt": {"t": "t"}, "broker": f"mqtt://127.0.0.1:{no_broker.getsockname()[1]}"}
+        tables = {
+            "build": {"by": "number"},
+            "sources": {"a": source | {"fields": {"number": "<u8"}}},
+            "conditions": {"hall": hall | {"timeout": "1 h"}},
+            "factories": {"marked": {"use": f"{USER_CODE}:marked"}},
+            "outputs": {"events": {"format": "arrow"}},
+        }
+        with Up(tmp_path, tables) as up:
+            up.start()
+            assert up.control.change({MARK: 1}) < 0
+            status = up.when(lambda status: status["conditions"])
+            assert [*status["conditions"]["hall"]["lacking"]] == ["t"]
+            with front_end.accept()[0] as connection:
+                connection.sendall(np.arange(100, dtype="<u8").tobytes())
+                wait_for(up.events)
+                run = up.finish()
+    assert run.events.marked.tolist() == [1] * 100
+    assert run.events.hall.t.tolist() == [None] * 100

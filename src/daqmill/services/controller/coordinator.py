@@ -315,6 +315,9 @@ class RunCoordinator:
         """Take the next decision. Each is written to the ledger before any service hears of it."""
         state, now = self._state, self._outbox.now
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
+        # The anchor comes with the first data. Changes and readings do not wait for that.
+        anchored = state.HasField("anchor")
+        seeks_anchor = not anchored and (ticked or self._sources.all_begun)
         seconds = now - self._limit_began
         if self.has_started and (
             0 < state.terms.events <= self._events or 0 < state.terms.seconds <= seconds
@@ -324,13 +327,12 @@ class RunCoordinator:
             self._record(pb.State(phase=pb.State.DRAINING), draining=True)
         elif self._pause_wanted != state.pauses % 2:
             self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
-        elif not state.HasField("anchor"):
-            if (ticked or self._sources.all_begun) and (anchor := self._sources.anchor(now)):
-                news = pb.State(anchor=anchor)
-                self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
+        elif seeks_anchor and (anchor := self._sources.anchor(now)):
+            news = pb.State(anchor=anchor)
+            self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
         elif self._committed is None:
             return
-        elif draining and not ends and (stop_at := self._sources.stop_at) is not None:
+        elif anchored and draining and not ends and (stop_at := self._sources.stop_at) is not None:
             end = END if self._cutter.finished else self._cutter.end_key(stop_at + self._reach)
             self._record(pb.State(end=end), end=end)
         elif self.changes.is_ready and not (ends or self._cutter.finished):
@@ -339,7 +341,8 @@ class RunCoordinator:
             lead = self._sources.live_lead
             self._write(*self._readings.next_write(self._cutter.key, lead, self._committed))
         elif (
-            self._dispatcher.has_room
+            anchored
+            and self._dispatcher.has_room
             and self._readings.allows_cuts
             and not self._last_slice_must_wait
         ):
