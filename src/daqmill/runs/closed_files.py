@@ -11,6 +11,9 @@ from daqmill.runs import set_aside
 from daqmill.runs.histograms import HISTOGRAMS
 from daqmill.runs.reading import part_of
 
+# This file has the readings of the live conditions.
+READINGS = "conditions.jsonl"
+
 
 @dataclass(frozen=True)
 class ClosedFile:
@@ -45,7 +48,8 @@ def list_files(directory: Path, outputs: Container[str], finished: bool) -> dict
     """Return the summary's `files`. Only a run that has `finished` has closed more than parts."""
     files = [closed_file(directory / name, {}) for name in closed_parts(directory, outputs)]
     asides = directory / set_aside.NAME
-    for path in (directory / HISTOGRAMS, asides, set_aside.bulk_path(asides)) if finished else ():
+    others = (directory / HISTOGRAMS, directory / READINGS, asides, set_aside.bulk_path(asides))
+    for path in others if finished else ():
         if path.exists():
             files.append(ClosedFile(path, path.stat().st_size, checksum_of(path)))
     return {file.path.name: {"size": file.size, "xxh128": file.xxh128} for file in files}

@@ -6,9 +6,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -166,6 +168,7 @@ def test_events_get_the_live_values_or_none_and_a_replay_gets_the_same(tmp_path,
     assert [value for value, _ in groupby(degrees)][:4] == [20.5, 21, None, 22]
     assert sum(lacking.values()) == hv.count(None)
     assert any("beam" in text and "not connected" in text for text in run.summary["warnings"])
+    assert "conditions.jsonl" in run.summary["files"]
     lines = map(json.loads, (run.folder / "conditions.jsonl").read_text().splitlines())
     stored = {
         each["key"]: each["values"].get("hv") for each in lines if each["condition"] == "beam"
@@ -209,6 +212,28 @@ def test_a_variable_that_is_absent_an_array_or_invalid_has_no_value(ioc):
     ioc.set(1300, severity=1)
     becomes(live, hv=1300, **others)
     live.receivers["slow"].close()
+
+
+def test_a_value_that_comes_while_the_connection_is_looked_at_is_kept(ioc):
+    receiver = LiveConditions(configured(epics={"hv": "TEST:NO"})).receivers["slow"]
+    subscription = SimpleNamespace(pv=SimpleNamespace(name="TEST:NO"))
+    response = SimpleNamespace(data=[7], metadata=SimpleNamespace(severity=0))
+    update = threading.Thread(target=receiver._on_update, args=(subscription, response))
+
+    class ConnectsJustAfterItIsAsked:
+        @property
+        def connected(self):
+            if update.ident:
+                return True
+            update.start()
+            update.join(0.1)
+            return False
+
+    receiver._variables["hv"] = ConnectsJustAfterItIsAsked()
+    receiver.sample()
+    update.join()
+    assert receiver.sample() == {"hv": 7}
+    receiver.close()
 
 
 def test_a_silent_publisher_and_a_refused_login_give_no_value(mosquitto):

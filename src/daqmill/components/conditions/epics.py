@@ -1,5 +1,6 @@
 """The receiver of a condition from EPICS Channel Access. It needs the extra `epics`."""
 
+import threading
 from typing import Any
 
 from caproto import AlarmSeverity, ChannelType
@@ -16,6 +17,8 @@ class EpicsReceiver:
 
     def __init__(self, section: Condition) -> None:
         self._channels, self._latest = section.channels, LatestValues(section)
+        # An IOC sends a steady value only once, so an outdated NOT_CONNECTED must not replace it.
+        self._lock = threading.Lock()
         self._context = Context(client_name="daqmill")
         variables = self._context.get_pvs(*self._channels.values())
         self._variables = dict(zip(self._channels, variables, strict=True))
@@ -28,13 +31,15 @@ class EpicsReceiver:
             value = _INVALID
         for name, variable in self._channels.items():
             if variable == subscription.pv.name:
-                self._latest.set(name, value)
+                with self._lock:
+                    self._latest.set(name, value)
 
     def sample(self) -> Sample:
         # An IOC sends each value again when it is back, which replaces the cause.
         for name, variable in self._variables.items():
-            if not variable.connected:
-                self._latest.set(name, NOT_CONNECTED)
+            with self._lock:
+                if not variable.connected:
+                    self._latest.set(name, NOT_CONNECTED)
         return self._latest.sample()
 
     def close(self) -> None:

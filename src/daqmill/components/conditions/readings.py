@@ -15,8 +15,8 @@ from daqmill.config.components import Condition
 from daqmill.data.batch import Batch
 from daqmill.disk.durable import GrowingFile
 from daqmill.errors import ConfigError, refuse_newer, suggest
+from daqmill.runs.closed_files import READINGS
 
-NAME = "conditions.jsonl"
 VERSION = 1
 
 
@@ -49,7 +49,7 @@ def records_of(batch: Batch, condition: str) -> list[dict[str, Any]]:
 def recorded(name: str, section: Condition) -> Iterator[Reading]:
     """The readings that the run which `recorded` names has stored. Raises ConfigError."""
     assert section.recorded
-    path, where, names = section.recorded / NAME, f"conditions.{name}.recorded", set[str]()
+    path, where, names = section.recorded / READINGS, f"conditions.{name}.recorded", set[str]()
     try:
         with path.open() as lines:
             for line in lines:
@@ -74,7 +74,7 @@ class ReadingsSink:
     """Stores each reading that a slice has seen, once, and commits it together with the events."""
 
     def __init__(self, directory: Path, state: Any) -> None:
-        self._file = GrowingFile(directory / NAME, state["size"] if state else 0)
+        self._file = GrowingFile(directory / READINGS, state["size"] if state else 0)
         self._last_keys: dict[str, int] = dict(state["last_keys"]) if state else {}
 
     def prepare(self, batch: Batch) -> str:
