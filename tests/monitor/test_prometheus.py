@@ -46,12 +46,15 @@ def test_each_alert_fires_and_stays_quiet():
 def test_the_names_follow_the_rules_of_prometheus(up):
     up.start()
     wait_for(up.events)
-    text = fetch(up.url, "/metrics")[1]
-    assert [name for name in HELP if f"# HELP daqmill_{name} " not in text] == []
-    result = subprocess.run(
-        ["promtool", "check", "metrics"], input=text, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    targets = json.loads(next(up.output.glob("*.targets.json")).read_text())[0]["targets"]
+    texts = [fetch(target, "/metrics")[1] for target in targets]
+    absent = [name for name in HELP if not any(f"# HELP daqmill_{name} " in t for t in texts)]
+    assert absent == ["module_value"]  # this experiment has no module
+    for text in texts:
+        result = subprocess.run(
+            ["promtool", "check", "metrics"], input=text, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
 
 
 def test_a_service_is_alive_but_not_ready_without_its_broker(tmp_path):
