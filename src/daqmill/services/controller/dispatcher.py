@@ -200,5 +200,5 @@ class SliceDispatcher:
         beside = f"{pool}.{before.partition('.')[2]}"
         return min(
             workers,
-            key=lambda name: (load[name], name != beside, self._last_given.get(name, START), name),
+            key=lambda name: (load[name], self._last_given.get(name, START), name != beside, name),
         )
