@@ -41,8 +41,8 @@ def by_time(
                 late = silences.without(silences.late_start(own, others, watermark), excused)
                 pieces = silences.without(late, known)
                 report["late_start"] = [_piece(a, b, STEADY_HITS, unix) for a, b in pieces]
-                if report.get("timed_out_at_start") and not late:
-                    late = silences.before_first_hit(own, others, watermark)
+                if report.get("timed_out_at_start"):
+                    late += silences.while_rate_is_unknown(own, watermark)
             report["silent"] = [
                 _piece(max(a, start), min(b, end), STEADY_HITS, unix, a < start, b >= end)
                 for a, b in silences.without(silent, known)

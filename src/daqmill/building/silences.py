@@ -99,18 +99,17 @@ def witnesses(rates: Sequence[Rates], start: int, end: int) -> list[Rates]:
 def late_start(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
     """The outages before its first hit."""
     if not own.total:
-        return before_first_hit(own, others, watermark)
+        return _outages(None, others, START, watermark, START)
     first = int(own.points["key"][0]) - _PARTICLE_PICOSECONDS
     earlier = [other for other in others if other.count_at(first) >= _MISSED_HITS]
     return _outages(own, earlier, START, first, own.settled_at) if earlier else []
 
 
-def before_first_hit(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
-    """As long as its rate is unknown, it is missing wherever others have many hits before it."""
+def while_rate_is_unknown(own: Rates, watermark: int) -> list[Range]:
+    """All keys before its first hit, unless its hits already show how often it gives one."""
     if own.total and own.usual(START):
         return []
-    first = int(own.points["key"][0]) - _PARTICLE_PICOSECONDS if own.total else watermark
-    return _outages(None, others, START, first, START)
+    return [(START, int(own.points["key"][0]) - _PARTICLE_PICOSECONDS if own.total else watermark)]
 
 
 def silences(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:

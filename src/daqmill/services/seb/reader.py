@@ -19,7 +19,7 @@ from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
 from daqmill.services.seb.numbering import Numbering, first_state
 from daqmill.services.seb.reads import ReadRequest, ReadResult
-from daqmill.services.seb.sorter import ReceivedChunk, SortedChunk, Sorter
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, ReceivedChunk, SortedChunk, Sorter
 from daqmill.sources.confirm import FIRST_ROWS
 from daqmill.sources.counter import Counter
 from daqmill.sources.holder import SocketHolder
@@ -103,7 +103,7 @@ class SourceReader:
             keyless=self._keyless,
             heard=received is not None and len(received.chunk.rows) > 0,
             backlog=received.chunk.backlog if received else 0,
-            unsorted=sum(each.chunk.rows.nbytes for each in self._unsorted),
+            unsorted=sum(each.chunk.rows.nbytes + OVERHEAD_BYTES for each in self._unsorted),
             ended=self._ended,
             down=self._down,
             replayed=self._replaying and not self._ended,

@@ -47,6 +47,8 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         yield from (
             f"{name}: {text}" for text in _of_source(source, by_time and "follows" not in source)
         )
+        if "follows" in source:
+            yield from (f"{name}: {text}" for text in _of_follower(source, summary["sources"]))
         if slip_mixes_events(source, config):
             yield f"{name}: {slip_text(source['slip'])}"
     for name, level in summary["levels"].items():
@@ -78,14 +80,21 @@ def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
             "those got nothing from its followers; it must give one row for each trigger. If its "
             "numbers only wrapped, set its `number_bits`"
         )
-    if orphans := source.get("without_trigger"):
+    # By time, events name a source as missing only during its outages.
+    if (missing := source["missing"]) and not by_time:
+        advice = "" if outages else '; if it may skip triggers, set its role = "optional"'
+        yield f"it is missing from {missing:,} event{'s' * (missing > 1)}{advice}"
+
+
+def _of_follower(source: Mapping[str, Any], sources: Mapping[str, Any]) -> Iterator[str]:
+    # Rows past the end of the run have no trigger either, unless the leader has such rows too.
+    stranded = source["after_end"] * (
+        source["live"] and not sources[source["follows"]]["after_end"]
+    )
+    if orphans := source.get("without_trigger", 0) + stranded:
         yield (
             f"{source['follows']} has no trigger for {orphans:,} of its rows, so they are in no "
             "event; if its numbers are off, `daqmill check --offsets` shows the `offset` to set"
         )
     if repeated := source.get("repeated"):
         yield f"it gave more than one readout for {repeated:,} triggers"
-    # By time, events name a source as missing only during its outages.
-    if (missing := source["missing"]) and not by_time:
-        advice = "" if outages else '; if it may skip triggers, set its role = "optional"'
-        yield f"it is missing from {missing:,} event{'s' * (missing > 1)}{advice}"
