@@ -160,7 +160,10 @@ def _rate_beside(own: Rates, other: Rates, since: int, until: int, usual_at: int
     silence = min(until, other.top) - max(since, began)
     if bursts and steady and len(pauses) > 1 and silence < _LONGER_PAUSE * int(pauses.max()):
         return 0.0
-    return own.apart * (rate or (own.total >= FEWEST_HITS) * own.total / since_start)
+    hits = float(own.total)
+    if (earlier := own.count_at(since)) >= FEWEST_HITS:  # the silence is no measure of its rate
+        hits, since_start = earlier, max(since - min(began, int(keys[0])), 1)
+    return own.apart * (rate or (hits >= FEWEST_HITS) * hits / since_start)
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:
