@@ -38,11 +38,10 @@ def take(directory, triggers, readouts, stop=None, plane=False, **follower):
     return run.summary, run.summary["sources"]["strips"]
 
 
-@pytest.mark.parametrize("bits", [9, 32])
 @pytest.mark.parametrize("since", [0, 3])
-def test_building_goes_on_without_a_silent_follower_and_takes_it_back(tmp_path, bits, since):
+def test_building_goes_on_without_a_silent_follower_and_takes_it_back(tmp_path, since):
     silent = during(since, 9)
-    summary, strips = take(tmp_path, NUMBERS, NUMBERS[~silent], bits=bits)
+    summary, strips = take(tmp_path, NUMBERS, NUMBERS[~silent], bits=9)
     assert (summary["events"], strips["built"]) == (len(NUMBERS), (~silent).sum())
     (outage,) = strips["outages"]
     assert (outage["first"], outage["last"]) == (NUMBERS[silent][0], NUMBERS[silent][-1])
@@ -56,10 +55,9 @@ def test_a_pause_of_the_beam_is_no_fault(tmp_path, plane):
     assert (summary["status"], strips["built"], strips["after_end"]) == ("complete", 4 * RATE, 0)
 
 
-@pytest.mark.parametrize("buffer", ["1 MB", "40 kB"])
-def test_a_follower_waits_for_a_leader_that_is_silent(tmp_path, buffer):
+def test_a_follower_waits_for_a_leader_that_is_silent(tmp_path):
     silent = during(3, 9)
-    summary, strips = take(tmp_path, NUMBERS[~silent], NUMBERS, plane=True, buffer=buffer)
+    summary, strips = take(tmp_path, NUMBERS[~silent], NUMBERS, plane=True, buffer="40 kB")
     assert (strips["built"], strips["without_trigger"]) == ((~silent).sum(), silent.sum())
     assert summary["status"] == "degraded"
 

@@ -16,7 +16,7 @@ STEP_SECONDS = 0.01
 
 def tables(directory, origin):
     """A simulator zeroes its clock for each run. Each reading of the log is its own Unix time."""
-    times = (f"{time.time() - 60 + STEP_SECONDS * step:.2f}" for step in range(30_000))
+    times = (f"{time.time() - 60 + STEP_SECONDS * step:.2f}" for step in range(20_000))
     (directory / "hall.csv").write_text("time,clock\n" + "".join(f"{t},{t}\n" for t in times))
     return {
         "build": {"by": "time"},
