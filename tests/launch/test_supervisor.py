@@ -36,7 +36,7 @@ def with_a_dying_processor(directory):
 
 
 def test_a_process_that_keeps_dying_fails_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("daqmill.launch.supervisor.MAX_DEATHS_WITHOUT_COMMIT", 3)
+    monkeypatch.setattr("daqmill.launch.restart_rule.MAX_DEATHS_WITHOUT_COMMIT", 3)
     with pytest.raises(daqmill.RunError, match=r"3 times.*exit status 7"):
         daqmill.run(write_config(tmp_path, with_a_dying_processor(tmp_path)))
 

@@ -7,24 +7,21 @@ services run in a child, and this process holds their sockets and restarts the c
 import logging
 import signal
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 
 from daqmill.config.schema import Config
 from daqmill.engine.parent_watch import ParentWatch
 from daqmill.engine.service import Exit
 from daqmill.errors import RunError
 from daqmill.launch.children import STOP_SIGNALS, ChildProcess
+from daqmill.launch.restart_rule import RESTART_INTERVAL_SECONDS, DeathCount
 from daqmill.launch.socket_holders import SocketHolders, socket_holders
-from daqmill.launch.supervisor import MAX_DEATHS_WITHOUT_COMMIT, RESTART_INTERVAL_SECONDS
+from daqmill.services.seb import checkpoint
 
 log = logging.getLogger(__name__)
-
-# This process does not see the commits, so it gives up on a child that dies too often in this time.
-# The time is long enough for that many starts, even if each takes a few seconds.
-_DEATHS_SECONDS = 120
 
 
 def serve_with_parent(
@@ -38,13 +35,17 @@ def serve_with_parent(
     with socket_holders(config, sources) as holders:
         if not holders:
             return serve(holders)
-        return _keep_alive(f"serve {' '.join(names)}", lambda: asdict(serve(holders)))
+        # A pod cannot see the journal, but an SEB saves its checkpoint only after a commit.
+        last_commit = partial(checkpoint.times_saved, config.output, sources)
+        return _keep_alive(f"serve {' '.join(names)}", lambda: asdict(serve(holders)), last_commit)
 
 
-def _keep_alive(title: str, call: Callable[[], dict[str, str]]) -> Exit:
+def _keep_alive(
+    title: str, call: Callable[[], dict[str, str]], last_commit: Callable[[], object]
+) -> Exit:
     child: ChildProcess | None = None
     signals: list[int] = []
-    deaths: deque[float] = deque(maxlen=MAX_DEATHS_WITHOUT_COMMIT)
+    deaths = DeathCount(title)
 
     def pass_on(number: int, _: object) -> None:
         signals.append(number)
@@ -63,13 +64,9 @@ def _keep_alive(title: str, call: Callable[[], dict[str, str]]) -> Exit:
                 result = child.result()
             if result is not None:
                 return Exit(**result)
-            deaths.append(time.monotonic())
             if signals:
                 raise RunError(f"`{title}` died while it was ending ({child.cause_of_death})")
-            if len(deaths) == deaths.maxlen and deaths[-1] < deaths[0] + _DEATHS_SECONDS:
-                raise RunError(
-                    f"`{title}` died {len(deaths)} times within {_DEATHS_SECONDS} s "
-                    f"({child.cause_of_death})"
-                )
+            if failure := deaths.add(last_commit(), child.cause_of_death):
+                raise RunError(failure)
             log.warning("`%s` died (%s); restarting it", title, child.cause_of_death)
             time.sleep(max(started + RESTART_INTERVAL_SECONDS - time.monotonic(), 0))

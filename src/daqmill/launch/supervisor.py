@@ -30,6 +30,7 @@ from daqmill.launch import layout, roles
 from daqmill.launch.check import preflight
 from daqmill.launch.children import POLL_SECONDS, ChildProcess
 from daqmill.launch.hook_process import HookProcess, calling_hooks
+from daqmill.launch.restart_rule import RESTART_INTERVAL_SECONDS, DeathCount
 from daqmill.launch.serve import network_for, serve
 from daqmill.launch.socket_holders import SocketHolders, socket_holders
 from daqmill.launch.supervisor_pipe import SupervisorPipe
@@ -43,10 +44,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The least time between two starts of one process, so that one that cannot start takes little CPU.
-RESTART_INTERVAL_SECONDS = 0.5
-# A bad event costs two deaths before it is set aside. Ten times that is no longer bad luck.
-MAX_DEATHS_WITHOUT_COMMIT = 20
 # A process exits within milliseconds of its run's end, but a module gets 3 s to close.
 _EXIT_TIMEOUT_SECONDS = 4
 # The libraries import these only with the first slice. The supervisor imports them while it waits
@@ -65,9 +62,10 @@ class ServiceProcess:
     child: ChildProcess | None = None
     started: float = -math.inf
     leaving: bool = False  # it is no longer needed, and is not started again
-    deaths: int = 0  # since `last_commit`
-    last_commit: tuple[int, int | None] | None = None  # the run and its key at the latest death
     name: str = field(default_factory=roles.new_process_name)
+
+    def __post_init__(self) -> None:
+        self.deaths = DeathCount(self.title)
 
     @property
     def addresses(self) -> list[str]:
@@ -206,12 +204,7 @@ class Supervisor:
                 return
             record = last_record(run_directory(self._config.output, entry.number))
             commit = (entry.number, record["key"] if record else None)
-            process.deaths = process.deaths + 1 if commit == process.last_commit else 1
-            process.last_commit = commit
-            if process.deaths >= MAX_DEATHS_WITHOUT_COMMIT:
-                failure = (
-                    f"`{process.title}` died {process.deaths} times without a commit ({cause})"
-                )
+            if failure := process.deaths.add(commit, cause):
                 self._kill_all()
                 ended = time.time_ns() // 1000
                 ledger.update(entry.number, status="failed", failure=failure, ended=ended)

@@ -1,12 +1,15 @@
 """An SEB's checkpoint file, and the conversion of checkpoints and spool records of version 1."""
 
 import io
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from daqmill.building.silences import POINT
+from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 from daqmill.rows import END, START
@@ -30,6 +33,20 @@ _VERSION_1_COUNTER_FIELDS = (
     "bottom",
     "worst",
 )
+
+
+def path_of(run: Path, source: str) -> Path:
+    """The checkpoint of a source in a run directory. The SEB's other files lie beside it."""
+    return state_directory(run) / f"seb-{source}" / "checkpoint"
+
+
+def times_saved(output: Path, sources: list[str]) -> set[int]:
+    """When the checkpoints of these sources were last saved, in all unfinished runs."""
+    times = set()
+    for run, source in product(output.glob("run-*"), sources):
+        with suppress(FileNotFoundError):
+            times.add(path_of(run, source).stat().st_mtime_ns)
+    return times
 
 
 def save(path: Path, saved: dict[str, Any], live: bool) -> None:

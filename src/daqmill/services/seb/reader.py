@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.config.schema import Config
-from daqmill.disk.directories import lock, run_directory, state_directory
+from daqmill.disk.directories import lock, run_directory
 from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
@@ -49,12 +49,12 @@ class SourceReader:
     ) -> None:
         self._holder = holder
         self._config, self._source = config, config.sources[name]
-        self._directory = state_directory(run_directory(config.output, run)) / f"seb-{name}"
+        self._checkpoint = checkpoint.path_of(run_directory(config.output, run), name)
+        self._directory = self._checkpoint.parent
         self._directory.mkdir(parents=True, exist_ok=True)
         self._lock = lock(self._directory / "lock", f"another SEB reads source {name}")
         self._saving = threading.Lock()
         self.template, self.began = self._source.template(), time.time()
-        self._checkpoint = self._directory / "checkpoint"
         self._counter = Counter(self._source, name)
         saved = checkpoint.load(self._checkpoint, self._counter, self._source.live)
         self.recalled: list[Rows] = saved["recalled"]
