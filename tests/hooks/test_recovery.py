@@ -9,6 +9,7 @@ from daqmill.config.load import load
 from daqmill.engine.parent_watch import ParentWatch
 from daqmill.hooks.archive import Archive
 from daqmill.hooks.calling import load_hook
+from daqmill.launch.check.preflight import check
 from daqmill.launch.hook_process import HookProcess
 from daqmill.runs.closed_files import closed_file
 from tests.hooks.test_hooks import EVENTS, entries, logbook, tables, verify
@@ -29,6 +30,17 @@ def test_an_archive_with_a_summary_is_whole_although_parts_went_to_an_earlier_ur
     with pytest.raises(daqmill.RunError, match=moved.path.name):
         Archive(url=tmp_path / "third").ended(run)
     assert not (tmp_path / "third/run-000001/summary.json").exists()
+
+
+def test_a_glob_that_misses_the_parts_which_were_moved_is_refused(tmp_path):
+    run = daqmill.run(tables(tmp_path))
+    first = closed_file(run.folder / "raw-0000.lmd", run.summary["files"])
+    Archive(url=tmp_path / "archive", delete=True).closed(run, first)
+    source = {"format": "lmd", "url": str(run.folder / "raw-*.lmd")}
+    check(replay := load(tables(tmp_path) | {"sources": {"a": source}}))
+    first.path.unlink()
+    with pytest.raises(daqmill.ConfigError, match=r"sources\.a\.url.*raw-0000"):
+        check(replay)
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])

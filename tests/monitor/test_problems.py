@@ -18,6 +18,7 @@ GOOD = {
     "failure": "",
     "broker_connected": True,
     "absent": [],
+    "conditions": {},
     "stalled_seconds": 0.1,
     "sources": {"a": SOURCE, "b": SOURCE},
     "modules": {},
@@ -94,6 +95,24 @@ def test_a_value_must_be_a_number_in_its_range(values, kind, is_undecided):
     status = GOOD | {"modules": {"hv": {"state": "running", "failure": "", "values": values}}}
     assert [*map(problems.kind_of, problems.find(status, config))] == [kind] * bool(kind)
     assert problems.is_undecided(status, "value hv.current") == is_undecided
+
+
+def test_each_channel_of_a_live_condition_has_problems_of_its_own():
+    ranges = {"beam": {"current": {"min": 1}, "hv": {"max": 5}}}
+    conditions = {"beam": {"epics": dict.fromkeys(["current", "hv", "misspelt"], "PV")}}
+    config = load(TABLES | {"conditions": conditions, "alarms": {"ranges": ranges}})
+    lacking = dict.fromkeys(["hv", "misspelt"], "not connected")
+    status = GOOD | {"conditions": {"beam": {"values": {"current": 0.5}, "lacking": lacking}}}
+    found = problems.find(status, config)
+    assert [*found] == [
+        "unknown value beam.hv",
+        "unknown value beam.misspelt",
+        "value beam.current",
+    ]
+    assert "not connected" in found["unknown value beam.hv"]
+    assert problems.is_undecided(status, "value beam.hv")
+    assert not problems.is_undecided(status, "unknown value beam.current")
+    assert not problems.is_undecided(GOOD | {"state": "ready", "busy": False}, "value beam.hv")
 
 
 def test_a_problem_is_remembered_with_its_last_words():

@@ -38,7 +38,7 @@ def _variable_name(text: str) -> str:
 
 
 class ValueRange(Section):
-    """The range in which a module's value must stay. Both ends belong to it."""
+    """The range in which a value must stay. Both ends belong to it."""
 
     min: FiniteFloat | None = None
     max: FiniteFloat | None = None
@@ -67,5 +67,5 @@ class AlarmSettings(Section):
     """Less free space than this on the output's disk is a problem. The default is 5% of the
     disk."""
     ranges: dict[Name, dict[str, ValueRange]] = {}
-    """The ranges of values that modules publish, as `MODULE.VALUE = { min = 0, max = 2.5 }`. One
-    end may be left out."""
+    """The ranges of the values of modules and of live conditions, as
+    `NAME.VALUE = { min = 0, max = 2.5 }`. One end may be left out."""

@@ -46,8 +46,10 @@ def is_undecided(status: Mapping[str, Any], key: str) -> bool:
         return False
     subject = key.rpartition(" ")[2]
     if kind in ("value", "unknown"):
-        module, _, name = subject.partition(".")
-        return module in status["modules"] and _number(status, module, name) is None
+        # A module outlasts its runs, but a live condition is connected only during one.
+        owner, _, name = subject.partition(".")
+        may_return = owner in status["modules"] or bool(status["busy"])
+        return may_return and _number(status, owner, name) is None
     if kind == "module":
         return subject in status["modules"] and status["modules"][subject]["state"] == "down"
     if kind == "absent":
@@ -120,11 +122,17 @@ def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _value_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
-    for module, ranges in config.alarms.ranges.items() if config.alarms else ():
+    """Each channel has a key of its own, so that a misspelt one hides the loss of no other."""
+    for owner, reading in status["conditions"].items():
+        for name, cause in reading["lacking"].items():
+            text = f"Condition {owner} has no value of {name} ({cause})."
+            yield f"unknown value {owner}.{name}", text
+    for owner, ranges in config.alarms.ranges.items() if config.alarms else ():
         for name, allowed in ranges.items():
-            which = f"{module}.{name}"
-            if (value := _number(status, module, name)) is None:
-                if status["state"] == "running":  # Between runs there may be nothing to measure.
+            which = f"{owner}.{name}"
+            if (value := _number(status, owner, name)) is None:
+                # Between runs there may be nothing to measure.
+                if status["state"] == "running" and owner not in config.conditions:
                     text = f"{which} has a range, but the module has published no such number."
                     yield f"unknown value {which}", text
             elif allowed.min is not None and value < allowed.min:
@@ -133,8 +141,10 @@ def _value_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple
                 yield f"value {which}", f"{which} is {value:g}, which is above {allowed.max:g}."
 
 
-def _number(status: Mapping[str, Any], module: str, name: str) -> float | None:
-    value = status["modules"].get(module, {}).get("values", {}).get(name)
+def _number(status: Mapping[str, Any], owner: str, name: str) -> float | None:
+    """The latest value of that name which a module or a live condition has, if it is a number."""
+    entry = status["modules"].get(owner) or status["conditions"].get(owner, {})
+    value = entry.get("values", {}).get(name)
     return value if isinstance(value, int | float) else None
 
 
@@ -142,9 +152,6 @@ def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[s
     rates, summary, disk = status["rates"], status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
         yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
-    for name, reading in status.get("conditions", {}).items():
-        if lacking := ", ".join(f"{each} ({cause})" for each, cause in reading["lacking"].items()):
-            yield f"condition {name}", f"Condition {name} has no value of {lacking}."
     if rates["incomplete"]:
         yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
     if rates["set_aside"]:

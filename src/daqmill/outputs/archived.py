@@ -10,7 +10,7 @@ from typing import TypeVar
 from daqmill.disk.durable import sync_path, write_whole
 from daqmill.errors import RunError, one_line, refuse_newer
 from daqmill.outputs.checksums import checksum_of
-from daqmill.outputs.closed import archive_note_path
+from daqmill.outputs.closed import ARCHIVED, archive_note_path
 
 T = TypeVar("T")
 
@@ -24,6 +24,12 @@ def note_archived(path: Path, url: str, size: int, xxh128: str) -> None:
     sync_path(path.parent)
     entries = {"version": VERSION, "url": url, "size": size, "xxh128": xxh128}
     write_whole(note, f"{json.dumps(entries)}\n".encode())
+
+
+def moved_parts(directory: Path, pattern: str) -> list[Path]:
+    """Return the parts whose names match a glob, and that only an archive still has."""
+    paths = (directory / note.stem for note in (directory / ARCHIVED).glob(f"{pattern}.json"))
+    return sorted(path for path in paths if not path.exists())
 
 
 def read_part(path: Path, read: Callable[[Path], Iterator[T]]) -> Iterator[T]:

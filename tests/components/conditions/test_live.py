@@ -22,6 +22,7 @@ from daqmill.components.conditions.live import LiveConditions
 from daqmill.components.conditions.mqtt import number_in
 from daqmill.config.load import load
 from daqmill.launch.broker import free_ports
+from daqmill.launch.check.preflight import check
 from tools.harness.shifts import Up, crates
 from tools.harness.stack import wait_for
 
@@ -123,6 +124,7 @@ def test_events_get_the_live_values_or_none_and_a_replay_gets_the_same(tmp_path,
     }
     hall = {"mqtt": {"degrees": "hall#air.degrees"}, "broker": mosquitto.url, "timeout": "1 h"}
     tables["conditions"] = {"beam": {"epics": {"hv": "TEST:HV"}}, "hall": hall}
+    tables["alarms"] = {"ranges": {"beam": {"hv": {"min": 1450}}}}
     mosquitto.set("hall", '{"air": {"degrees": 20.5}}')
 
     def take_events_with(hv, degrees):
@@ -143,7 +145,7 @@ def test_events_get_the_live_values_or_none_and_a_replay_gets_the_same(tmp_path,
         take_events_with(1500, 20.5)
         ioc.set(1400)
         mosquitto.set("hall", '{"air": {"degrees": 21}}')
-        take_events_with(1400, 21)
+        assert any("beam.hv is 1400" in text for text in take_events_with(1400, 21))
         ioc.kill()
         mosquitto.kill()
         problems = " ".join(take_events_with(None, None))
@@ -201,6 +203,12 @@ def configured(**condition):
 
 def becomes(conditions, **sample):
     wait_for(lambda: conditions.sample()["slow"] == sample, 20)
+
+
+def test_a_range_must_name_a_channel():
+    tables = crates() | {"conditions": {"slow": {"epics": {"current": "TEST:NO"}}}}
+    with pytest.raises(daqmill.ConfigError, match=r"alarms\.ranges\.slow.*'current'"):
+        check(load(tables | {"alarms": {"ranges": {"slow": {"curent": {"max": 1}}}}}))
 
 
 def test_a_variable_that_is_absent_an_array_or_invalid_has_no_value(ioc):

@@ -1,7 +1,7 @@
 """Everything that can be checked before a run."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,14 @@ from daqmill.components.plan import Plan, compile_plan
 from daqmill.components.planning.fields import check_fields, own_fields
 from daqmill.config.alarms import AlarmSettings
 from daqmill.config.clocks import check_clocks
+from daqmill.config.components import Condition
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
 from daqmill.hooks.calling import load_hook
 from daqmill.modules.check import check_modules
 from daqmill.modules.placement import place_modules
 from daqmill.monitor.channels import open_channel
+from daqmill.outputs.archived import moved_parts
 from daqmill.rows import TRIGGER_KEY
 from daqmill.sources import files
 from daqmill.sources.confirm import FIRST_ROWS, first_value
@@ -37,6 +39,7 @@ def check(config: Config) -> Plan:
     _check_sources(config)
     _check_leader(config)
     _check_files_differ(config)
+    _check_no_file_was_archived(config)
     check_clocks(config)
     check_live_conditions(config)
     _check_one_acquisition(config)
@@ -46,18 +49,28 @@ def check(config: Config) -> Plan:
     for name in config.hooks:
         load_hook(config, name)
     if config.alarms:
-        _check_alarms(config.alarms, place_modules(config))
+        _check_alarms(config.alarms, place_modules(config), config.conditions)
     plan = compile_plan(config)
     check_fields(plan.graph)
     run_number.check(config, plan.graph, (node for stage in plan.stages for node in stage.nodes))
     return plan
 
 
-def _check_alarms(alarms: AlarmSettings, modules: Collection[str]) -> None:
+def _check_alarms(
+    alarms: AlarmSettings, modules: Collection[str], conditions: Mapping[str, Condition]
+) -> None:
     for variable in alarms.channels:
         open_channel(variable)
-    for name in (name for name in alarms.ranges if name not in modules):
-        raise ConfigError(f"alarms.ranges: there is no module {name!r}; {suggest(name, modules)}")
+    live = {name: section.channels for name, section in conditions.items() if section.channels}
+    for owner, ranges in alarms.ranges.items():
+        if owner in modules:
+            continue
+        if owner not in live:
+            fix = suggest(owner, [*modules, *live])
+            raise ConfigError(f"alarms.ranges: {owner!r} is no module or live condition; {fix}")
+        for name in ranges.keys() - live[owner].keys():
+            fix = suggest(name, live[owner])
+            raise ConfigError(f"alarms.ranges.{owner}: there is no channel {name!r}; {fix}")
 
 
 def _check_sources(config: Config) -> None:
@@ -113,6 +126,18 @@ def _check_files_differ(config: Config) -> None:
                     raise ConfigError(
                         f"sources.{name}.url: {other} reads {path} too; correct one of the two "
                         "or, to read it twice, name a link to it"
+                    )
+
+
+def _check_no_file_was_archived(config: Config) -> None:
+    """Refuse a glob that finds only some of a run's parts, because the others have been moved."""
+    for name, source in config.sources.items():
+        if isinstance(source, EncodedSource) and not source.live:
+            for directory in {path.parent for path in files.find(config.directory, source.url)}:
+                for path in moved_parts(directory, Path(source.url).name):
+                    raise ConfigError(
+                        f"sources.{name}.url: {path} was moved to an archive, so its data would "
+                        "be left out; name the files in the archive"
                     )
 
 
