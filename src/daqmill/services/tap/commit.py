@@ -38,6 +38,7 @@ from daqmill.wire.payloads import SliceContents
 
 # Live histograms are renewed so seldom that this takes at most this share of a core.
 _VIEW_CORE_SHARE = 0.005
+# A new run starts from this, in place of the last record of its journal.
 _NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": None}
 
 
@@ -76,7 +77,7 @@ class Committer:
         self._setup = run_setup(context.config)
 
     def open(self) -> pb.Committed:
-        """Go back to the last commit."""
+        """Open the journal and the sinks, and undo all that came after the last commit."""
         with writing(self._run.directory):
             self._run.directory.mkdir(parents=True, exist_ok=True)
             self._journal = Journal(self._run.directory)
@@ -178,7 +179,7 @@ class Committer:
         last = self._journal.last if self._journal else None
         self.close()
         if last is not None and not self._status:
-            with contextlib.suppress(Exception):  # the disk may have failed, and a plot may too
+            with contextlib.suppress(Exception):  # The disk may have failed, and so may a plot.
                 self._write_summary(last["summary"] | {"status": "failed", "failure": reason})
                 self._write_report(self._summary, self._committed_pictures(last))
         return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")

@@ -4,14 +4,16 @@ from typing import Any
 
 # This many points fill a chart, and keep a record of the journal small.
 _MOST_POINTS = 120
+# The first distance between two points. Live data are committed in bursts, which a short step would
+# show as changes of rate, while a run on files may be over in a second.
+_LIVE_STEP_SECONDS, _FILE_STEP_SECONDS = 2.0, 0.1
 
 
 class CountHistory:
     """Points in time, each with its seconds and the events built and accepted until then."""
 
     def __init__(self, saved: dict[str, Any] | None, live: bool) -> None:
-        # Live data are committed in bursts, which a short step would show as changes of rate.
-        saved = saved or {"step": 2.0 if live else 0.1, "points": []}
+        saved = saved or {"step": _LIVE_STEP_SECONDS if live else _FILE_STEP_SECONDS, "points": []}
         self._step: float = saved["step"]
         self._points: list[list[float]] = saved["points"]
 

@@ -1,4 +1,4 @@
-"""Keeps a copy of the user's code with the run that it ran on."""
+"""The copy of the user's code that is kept with the run that it ran on."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ NAME = "code"
 
 
 def keep_code(config: Config, directory: Path) -> None:
-    """The files and modules that `use` names, and what those files import from beside them."""
+    """Copy the files and modules that `use` names, and what those import from beside them."""
     homes = {use.rpartition(":")[0] for use in config.uses} - {"", "__main__"}
     files = {
         (config.directory / Path(h).expanduser()).resolve() for h in homes if h.endswith(".py")
@@ -30,13 +30,14 @@ def keep_code(config: Config, directory: Path) -> None:
     texts = {target: path.read_bytes() for target, path in copies.items() if path.is_file()}
     # A resumed run may have other code, and then keeps both.
     places = (directory / (NAME if n == 1 else f"{NAME}-{n}") for n in count(1))
-    place = next(place for place in places if _agrees(place, texts))
+    place = next(place for place in places if _has_same_code(place, texts))
     for target, text in texts.items():
         if not (copy := place / target).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             write_whole(copy, text)
 
 
-def _agrees(place: Path, texts: dict[Path, bytes]) -> bool:
+def _has_same_code(place: Path, texts: dict[Path, bytes]) -> bool:
+    """Return whether the copies that are already in `place` have these contents."""
     kept = [target for target in texts if (place / target).exists()]
     return all((place / target).read_bytes() == texts[target] for target in kept)
