@@ -171,6 +171,7 @@ def devices(directory, _scale):
         for index, name in enumerate(names)
     }
     unit = {"format": "module", "use": "devices.py:trigger_unit", "starts_after": names[-1]}
+    unit["disorder"] = "10 ms"  # By default, a live source's rows wait a second for late ones.
     tables = {
         "build": {"by": "time"},
         "modules": modules,

@@ -88,6 +88,29 @@ class Sender:
         note(self.host, "stop")
 
 
+class Server:
+    """A front end that listens only once it is configured, and needs its client at the start."""
+
+    def __init__(self, host: Host, *, port: int):
+        self.host, self.port = host, port
+
+    def configure(self, run):
+        self.host.sleep("500 ms")
+        self.listener = socket.create_server(("127.0.0.1", self.port))
+
+    def start(self, run):
+        self.listener.setblocking(False)
+        self.client, _ = self.listener.accept()
+        self.client.sendall(np.arange(100, dtype="<u8"))
+        note(self.host, "start")
+
+    def stop(self, run):
+        self.client.sendall(np.arange(100, 200, dtype="<u8"))
+        self.client.close()
+        self.listener.close()
+        self.host.sleep("300 ms")
+
+
 class TriggerUnit:
     """A device with a loop. It is slow to start, and takes a moment to stop."""
 

@@ -106,6 +106,7 @@ def test_a_device_that_cannot_start_is_named_and_later_ones_never_start(up, faul
         up.control.start(settings={"modules.hv.fault": fault})
     assert calls(up.config.parent) == expected
     assert up.control.status()["state"] == "failed"
+    assert up.control.call("hv", "ramp", volts=0)["volts"] == 0
 
 
 @pytest.mark.parametrize("how", ["in its stop", "in the middle"])
@@ -207,6 +208,20 @@ def test_a_device_that_is_killed_in_its_stop_is_stopped_by_its_successor(up):
     up.control.stop()
     assert_sound(up.opened(up.control.wait(number)["run"]).summary)
     assert calls(up.config.parent) == [*STARTS, *STOPS, "hv configure resumed", "hv stop resumed"]
+
+
+def test_a_front_end_need_not_be_there_before_it_is_configured_or_after_it_has_stopped(tmp_path):
+    (port,) = free_ports(1)
+    card = {"format": "records", "url": f"tcp://127.0.0.1:{port}", "timeout": "100 ms"}
+    tables = {
+        "build": {"by": "number"},
+        "sources": {"card": card | {"fields": {"number": "<u4", "rest": "<u4"}}},
+        "modules": {"card": use("Server", port=port)},
+    }
+    with Stack(write_config(tmp_path, tables)) as stack:
+        wait_for(lambda: calls(tmp_path) or stack.process.poll() is not None)
+        assert stack.stop() == 0
+    assert daqmill.open(stack.folder).summary["events"] == 200
 
 
 def test_ctrl_c_stops_the_devices_of_services_on_a_broker(tmp_path, broker):

@@ -83,9 +83,8 @@ class AsynchronousHost(Host):
 
     def transition(self, name: str, seconds: float | None) -> None:
         # Even without the method, this waits until the class has been constructed.
-        self._request(
-            name, {"run": self.run} if name in self._module.transitions else None, seconds
-        )
+        arguments = {"run": self.run} if name in self._module.transitions else None
+        self._request(name, arguments, seconds)
 
     def call(self, command: str, arguments: Mapping[str, Any], seconds: float) -> Any:
         if (outcome := self._request(command, arguments, seconds)).done():

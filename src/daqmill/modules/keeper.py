@@ -86,14 +86,16 @@ class ModuleKeeper:
     def call(self, name: str, command: str, given: Mapping[str, Any] | list[str]) -> str:
         """Carry out a command, and return its result as JSON. Raises ConfigError or RunError."""
         group, where = self._groups.get(name), f"{name}.{command}"
-        lasts = group and not group.closed and not group.hosts[name].ended
+        # A module that hangs is given up only between runs, when no `stop` is due to it.
+        hangs = group and group.hosts[name].stuck and self.states[name] in ("idle", "failed")
+        lasts = group and not (group.closed or group.hosts[name].ended or hangs)
         code = group.wiring.modules[name] if group and lasts else self.load(name, self.placed[name])
         if command not in code.commands:
             choices = suggest(command, code.commands)
             raise ConfigError(f"module {name} has no command {command!r}; {choices}")
         arguments = code.commands[command].checked(given, where)
         if group and group.is_alone and not lasts:
-            group.close()  # The module has ended or failed, and a new one takes the command.
+            group.close()  # The module has ended, failed or hung, and a new one takes the command.
         host = self.current(name, code).hosts[name]
         result = host.call(command, arguments, code.timeout_seconds)
         return result_as_json(result, where)

@@ -78,10 +78,9 @@ class RunTransitions:
         states, (during, after) = self._keeper.states, _STATES[transition]
         if name not in self._hung:
             states[name] = during
+        make = {"configure": self._configure, "start": self._start, "stop": self._stop}[transition]
         try:
-            {"configure": self._configure, "start": self._start, "stop": self._stop}[transition](
-                name
-            )
+            make(name)
         except RunError as error:
             states[name] = "failed"
             if isinstance(error, CallTimeout):
