@@ -51,8 +51,10 @@ def strips_of(directory, numbers, number_type="<u4"):
     return records(directory / "strips.bin", number=(number_type, numbers), adc=("<u4", numbers))
 
 
-@pytest.mark.parametrize("format", ["lmd", "hld", "prdf"])
-def test_a_raw_format_follows(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "output"), [("lmd", "arrow"), ("hld", "parquet"), ("prdf", "root")]
+)
+def test_a_raw_format_follows(tmp_path, format, output):
     simulator = {"format": "simulator", "events": 500, "size": "8 B", "max_size": "40 B"}
     taken = daqmill.run(
         {
@@ -63,7 +65,8 @@ def test_a_raw_format_follows(tmp_path, format):
         }
     )
     strips, numbers = {"format": format, "url": f"{taken.folder}/*.{format}"}, np.arange(1, 501)
-    run = daqmill.run(beam(tmp_path, numbers // 2 * 100, numbers, strips))
+    tables = beam(tmp_path, numbers // 2 * 100, numbers, strips)
+    run = daqmill.run(tables, settings={"outputs.events.format": output})
     assert (run.summary["status"], run.summary["warnings"]) == ("complete", [])
     assert run.events.strips.words.to_list() == taken.events.fragments.words.to_list()
     assert run.events.tlu.number.to_list() == numbers[:, None].tolist()
