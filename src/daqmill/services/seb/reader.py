@@ -103,7 +103,10 @@ class SourceReader:
             keyless=self._keyless,
             heard=received is not None and len(received.chunk.rows) > 0,
             backlog=received.chunk.backlog if received else 0,
-            unsorted=sum(each.chunk.rows.nbytes + OVERHEAD_BYTES for each in self._unsorted),
+            unsorted=sum(
+                each.chunk.rows.nbytes + OVERHEAD_BYTES * bool(len(each.chunk.rows))
+                for each in self._unsorted
+            ),
             ended=self._ended,
             down=self._down,
             replayed=self._replaying and not self._ended,
