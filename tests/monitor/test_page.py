@@ -100,7 +100,7 @@ def test_the_page_asks_for_the_token_and_shows_refusals(page, up):
     page.click("summary")
     page.fill("[name=settings]", "factories.size.use=evil.py:size")
     page.click("#start")
-    expect(page.locator("#refusal")).to_contain_text("never code, paths")
+    expect(page.locator("#refusal")).to_contain_text("factories.size.use")
     assert not up.control.status()["busy"]
 
 
