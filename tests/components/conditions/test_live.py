@@ -1,5 +1,6 @@
 """Live conditions from a real IOC and a real Mosquitto, which are both confined to loopback."""
 
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from paho.mqtt import publish
 
@@ -242,6 +244,25 @@ def test_a_value_that_comes_while_the_connection_is_looked_at_is_kept(ioc):
     update.join()
     assert receiver.sample() == {"hv": 7}
     receiver.close()
+
+
+def test_the_connections_of_earlier_runs_leave_no_descriptors_open(ioc, mosquitto):
+    mosquitto.set("t", "7")
+    hall = {"mqtt": {"t": "t"}, "broker": mosquitto.url, "timeout": "1 h"}
+    config = load(crates() | {"conditions": {"slow": {"epics": {"hv": "TEST:HV"}}, "hall": hall}})
+
+    def descriptors_after_a_run():
+        live = LiveConditions(config)
+        wait_for(lambda: live.sample() == {"slow": {"hv": 1500}, "hall": {"t": 7}})
+        live.close()
+        wait_for(lambda: all(thread.name != "conditions" for thread in threading.enumerate()))
+        return psutil.Process().num_fds()
+
+    gc.disable()
+    try:
+        assert descriptors_after_a_run() >= descriptors_after_a_run()
+    finally:
+        gc.enable()
 
 
 def test_a_silent_publisher_and_a_refused_login_give_no_value(mosquitto):
