@@ -7,7 +7,7 @@ from daqmill.rows import END
 from daqmill.runs.ledger import Cut
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.dispatcher import SliceDispatcher
-from daqmill.services.controller.live_services import LiveServices
+from daqmill.services.controller.running_services import RunningServices
 from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.wire.messages_pb2 import Heartbeat
 from tests.components.chain import configure
@@ -18,7 +18,7 @@ def hold(folder, holder, seconds, calls):
     factories = {"f": {"use": "f", "timeout": "2 s"}}
     config = configure(folder, "def f(keys): return keys.key", by="number", factories=factories)
     plan = compile_plan(config)
-    dispatch = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan)
+    dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
     pools = {"atp.1": "atp", "mapper.1": "mapper", TAP: ""}
     dispatch.add(Cut(0, 9, False, 1), 0)
     for now in range(seconds):
@@ -54,7 +54,7 @@ def test_a_death_costs_at_once_the_slices_that_had_yet_to_pass_it(tmp_path, hold
     factories = {"f": {"use": "f"}}
     config = configure(tmp_path, "def f(keys): return keys.key", by="number", factories=factories)
     plan = compile_plan(config)
-    dispatch = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan)
+    dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
     pools = {"atp.1": "atp", "mapper.0": "mapper", "mapper.1": "mapper", "mapper.2": "mapper"}
     for name, pool in pools.items():
         dispatch.heartbeat(name, Heartbeat(pool=pool), 0)

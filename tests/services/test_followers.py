@@ -15,7 +15,7 @@ from daqmill.errors import ConfigError
 from daqmill.launch.check import preflight
 from daqmill.launch.check.offsets import offset_advice
 from daqmill.rows import END, Rows
-from daqmill.services.seb.numbering import AFTER_RESET, UNNUMBERED, Numbering, first_state
+from daqmill.services.seb.numbering import AFTER_RESET, UNNUMBERED, TriggerNumbering, first_state
 from daqmill.units import SECOND
 
 NANOSECOND = 1000
@@ -165,7 +165,7 @@ def test_what_cannot_follow_is_refused(tmp_path, settings, message):
 
 
 def numbered(raw, bits=16, cuts=(), apart=NANOSECOND):
-    numbering, found = Numbering(bits, first_state()), []
+    numbering, found = TriggerNumbering(bits, first_state()), []
     rows = Rows(np.arange(len(raw)) * apart, np.array([(n,) for n in raw], [("number", "u8")]))
     edges = [0, *sorted(cuts), len(raw)]
     for start, stop in pairwise(edges):

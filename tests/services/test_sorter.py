@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.rows import END, Kind
-from daqmill.services.seb.arrival import Arrival
-from daqmill.services.seb.sorter import ReceivedChunk, Sorter
+from daqmill.services.seb.arrival import ChunkArrival
+from daqmill.services.seb.sorter import KeyPipeline, ReceivedChunk
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
 from tests.simulation.scripted import Clock, Readout, configure
@@ -25,15 +25,15 @@ def folder(tmp_path_factory):
 def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
     """With `restarts`, each chunk goes to a new sorter, which has only the stored checkpoint."""
     config = configure(folder, by, {"a": keys} | ({} if alone else {"b": keys}))
-    sorter, steps = Sorter(config, "a", 0, None), []
+    sorter, steps = KeyPipeline(config, "a", 0, None), []
     sorter.start(None, 0, Fraction(1))
     for index, readouts in enumerate([*chunks, []]):
         chunk = Chunk(config.sources["a"].rows(readouts), index, index == len(chunks))
         steps.append(
-            sorter.feed(ReceivedChunk(chunk, arrival=Arrival(1) if "clock" in keys else None))
+            sorter.feed(ReceivedChunk(chunk, arrival=ChunkArrival(1) if "clock" in keys else None))
         )
         if restarts:
-            sorter = Sorter(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
+            sorter = KeyPipeline(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
     return steps
 
 

@@ -15,7 +15,7 @@ from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import Cut
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.dispatcher import SliceDispatcher
-from daqmill.services.controller.live_services import LiveServices
+from daqmill.services.controller.running_services import RunningServices
 from daqmill.services.tap.commit import Committer
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
@@ -45,7 +45,10 @@ def test_a_new_epoch_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypa
 def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 3})
     plan = preflight.check(config)
-    dispatch, turns = SliceDispatcher(LiveServices(ServiceContext(config, plan)), plan), Counter()
+    dispatch, turns = (
+        SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan),
+        Counter(),
+    )
     dispatch.heartbeat("atp.1", pb.Heartbeat(pool="atp"), 0)
     for writer in "tap.0", "tap.1", "tap.2":
         dispatch.heartbeat(writer, pb.Heartbeat(pool=TAP), 0)

@@ -13,7 +13,7 @@ from daqmill.disk.durable import GrowingFile
 from daqmill.engine import segments
 from daqmill.rows import END
 from daqmill.services.controller.coordinator import RunCoordinator
-from daqmill.services.seb.arrival import ArrivalClock
+from daqmill.services.seb.arrival import ExpectedCounterClock
 from daqmill.services.seb.service import Seb
 from daqmill.services.seb.stop import StopProgress
 from daqmill.services.tap import summary
@@ -168,7 +168,7 @@ def take_every_silence_for_an_outage(monkeypatch):
 
 
 def ignore_the_time_of_arrival(monkeypatch):
-    monkeypatch.setattr(ArrivalClock, "interval", lambda *_: None)
+    monkeypatch.setattr(ExpectedCounterClock, "interval", lambda *_: None)
 
 
 def give_no_reason(monkeypatch):

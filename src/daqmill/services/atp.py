@@ -34,7 +34,7 @@ class _PartialSlice:
         return all(len(self.parts[seb]) == count for seb, count in self.counts.items())
 
 
-class Atp(worker.Worker):
+class Atp(worker.StageWorker):
     """The worker of the first stage, which gets its slices in parts from the SEBs."""
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:

@@ -21,9 +21,9 @@ from daqmill.errors import ConfigError, explain
 from daqmill.modules.keeper import ModuleKeeper
 from daqmill.modules.placement import place_modules
 from daqmill.services.context import ServiceContext
+from daqmill.services.device_transitions import BeginWork, DeviceTransitionHandler
 from daqmill.services.host import RunHandler, ServiceHost
 from daqmill.services.protocol import HEARTBEAT_SECONDS, service_of
-from daqmill.services.turn_taker import BeginWork, TurnTaker
 from daqmill.units import SECOND
 from daqmill.wire import messages_pb2 as pb
 
@@ -49,8 +49,8 @@ class ModuleService:
         self.address, self._keeper = address, ModuleKeeper(context.config, own)
         self._begin, self._closing_queue = begin, closing_queue
         self._host, self._outbox = ServiceHost(address, context, self._take_up), Outbox(address)
-        self._calls = _Calls(self._keeper, self._outbox)
-        self._turns: TurnTaker | None = None
+        self._calls = _CommandCalls(self._keeper, self._outbox)
+        self._turns: DeviceTransitionHandler | None = None
         self._next_report, self._closing = 0.0, False
         if context.run_controlled:
             self._outbox.work("devices", self._keeper.begin, ignore)
@@ -86,7 +86,9 @@ class ModuleService:
         ]
 
     def _take_up(self, context: ServiceContext, outbox: Outbox) -> RunHandler:
-        self._turns = TurnTaker(context, outbox, self._keeper, self._begin, self._closing_queue)
+        self._turns = DeviceTransitionHandler(
+            context, outbox, self._keeper, self._begin, self._closing_queue
+        )
         return self._turns
 
     def _report(self) -> None:
@@ -97,7 +99,7 @@ class ModuleService:
         self._calls.forget_old_results()
 
 
-class _Calls:
+class _CommandCalls:
     """The commands that a service has been sent. Each runs at most once, however often it comes.
 
     A call names this process and a recent time on its clock. A successor therefore refuses it, and

@@ -22,7 +22,7 @@ SANDBOX_FROM_ATTEMPT = 2
 _LEAVE_AFTER_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
-class Worker(RunHandler):
+class StageWorker(RunHandler):
     """A service that runs a stage on each slice that it gets, and sends it to the next stop."""
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
@@ -105,5 +105,5 @@ class Worker(RunHandler):
         self.outbox.work("close", self._sandbox.close, then)
 
 
-def create(context: ServiceContext, handler: type[Worker] = Worker) -> Service:
+def create(context: ServiceContext, handler: type[StageWorker] = StageWorker) -> Service:
     return ServiceHost(f"{context.name}.{context.replica}", context, handler)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.kernel import I64, U8, Bool, Out, kernel
-from daqmill.sources.confirm import BREAK, Confirm, Limits
+from daqmill.sources.counter.unwrap import BREAK, CounterUnwrapper, Limits
 
 # A copy is recognised among this many earlier datagrams. A network repeats one promptly, if at all.
 _RECENT_DATAGRAMS = 64
@@ -30,7 +30,7 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
         state = {"recent": recent, "confirm": None, "count": [None, 0], "lost": 0}
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
-    confirm = Confirm(Limits(bits, far=1, jump=1), state["confirm"])
+    confirm = CounterUnwrapper(Limits(bits, far=1, jump=1), state["confirm"])
     count = _count_lost(
         *confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, *state["count"]
     )

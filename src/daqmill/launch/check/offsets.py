@@ -8,8 +8,8 @@ import numpy as np
 from daqmill.config.schema import Config
 from daqmill.data.kernel import I64
 from daqmill.modules.readers import open_source
-from daqmill.sources.confirm import BREAK, Confirm
-from daqmill.sources.counter import Counter
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import BREAK, CounterUnwrapper
 
 # So many rows of each source show even a weak peak, and are searched within seconds.
 _SAMPLE_ROWS = 500_000
@@ -133,5 +133,5 @@ def _samples(config: Config) -> tuple[dict[str, I64], I64]:
 def _confirmed_keys(counter: Counter, raw: I64) -> I64:
     if len(raw):
         counter.first_value(raw)
-    values, verdicts = Confirm(counter.limits).feed(raw, final=True)
+    values, verdicts = CounterUnwrapper(counter.limits).feed(raw, final=True)
     return np.sort(counter.keys(values[verdicts <= BREAK]))

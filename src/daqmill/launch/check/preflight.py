@@ -23,8 +23,8 @@ from daqmill.monitor.channels import open_channel
 from daqmill.outputs.archived import moved_parts
 from daqmill.rows import TRIGGER_KEY
 from daqmill.sources import files
-from daqmill.sources.confirm import FIRST_ROWS, first_value
-from daqmill.sources.counter import Counter
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import FIRST_ROWS, first_value
 from daqmill.sources.encoded import EncodedSource
 
 # A narrow counter may begin a file below the file before only because it has wrapped. That is taken

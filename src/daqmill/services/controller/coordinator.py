@@ -30,8 +30,8 @@ from daqmill.services.controller.changes import ParameterChanges
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.device_sequence import DeviceSequence
 from daqmill.services.controller.dispatcher import SliceDispatcher
-from daqmill.services.controller.live_services import LiveServices
 from daqmill.services.controller.readings import ConditionReadings
+from daqmill.services.controller.running_services import RunningServices
 from daqmill.services.controller.source_positions import SourcePositions
 from daqmill.services.protocol import HEARTBEAT_SECONDS, seb_of
 from daqmill.wire import messages_pb2 as pb
@@ -81,8 +81,8 @@ class RunCoordinator:
             opened.conditions, opened.readings, opened.ledger, self._reach, self._outbox
         )
         self._sebs = {seb_of(name): name for name in config.sources}
-        self.live_services = LiveServices(context)  # of those that have taken up this run
-        self._dispatcher = SliceDispatcher(self.live_services, context.plan)
+        self.running_services = RunningServices(context)  # of those that have taken up this run
+        self._dispatcher = SliceDispatcher(self.running_services, context.plan)
         self._live = [name for name, source in config.sources.items() if source.live]
         # Their wraps are counted by the others' trigger numbers, which soon go out of date.
         numbered = self._live if config.build.by == "number" else []
@@ -208,7 +208,9 @@ class RunCoordinator:
 
     def _flush(self) -> None:
         self._flush_wanted = False
-        self._next_flush = self._outbox.now + len(self.live_services.members) / _FLUSHES_PER_SECOND
+        self._next_flush = (
+            self._outbox.now + len(self.running_services.members) / _FLUSHES_PER_SECOND
+        )
         if self._committed is not None:
             self._outbox.send(ALL, flush=pb.Flush(key=self._flushed, committed=self._committed))
 
@@ -246,12 +248,12 @@ class RunCoordinator:
         if ticked:
             self._dispatcher.retry_lost_slices(now)
             self._readings.sample_if_due()
-        absent = self.live_services.absent
+        absent = self.running_services.absent
         if ticked:
             self._check_absence_and_jam(absent)
         if not self._recording:
             self._decide(ticked)
-        if self.live_services.can_build and self._committed is not None:
+        if self.running_services.can_build and self._committed is not None:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
                 assign = pb.Assign(slice=slice_, changes=self.changes.text)

@@ -12,7 +12,7 @@ from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.rows import START
 from daqmill.runs.ledger import Cut
-from daqmill.services.controller.live_services import LiveService, LiveServices
+from daqmill.services.controller.running_services import RunningService, RunningServices
 from daqmill.services.protocol import PROGRESS_GAUGE
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
@@ -60,8 +60,8 @@ def _stall_seconds(nodes: Iterable[ComponentNode], least: int) -> float:
 class SliceDispatcher:
     """Gives each slice a route through the workers, and a new one if the slice is lost."""
 
-    def __init__(self, live_services: LiveServices, plan: Plan) -> None:
-        self._live_services, self._plan = live_services, plan
+    def __init__(self, running_services: RunningServices, plan: Plan) -> None:
+        self._running_services, self._plan = running_services, plan
         self._flights: dict[int, _SliceInFlight] = {}
         self._last_given: dict[
             str, int
@@ -75,23 +75,26 @@ class SliceDispatcher:
     @property
     def has_room(self) -> bool:
         """Whether another slice is needed to keep every stage and the largest pool busy."""
-        return len(self) < len(self._live_services.stops) + 2 + 2 * self._live_services.largest_pool
+        return (
+            len(self)
+            < len(self._running_services.stops) + 2 + 2 * self._running_services.largest_pool
+        )
 
     def add(self, cut: Cut, now: float) -> None:
         self._flights[cut.start] = _SliceInFlight(cut, cut.attempt, born=now)
 
     def heartbeat(self, sender: str, beat: Heartbeat, now: float) -> None:
-        before = self._live_services.members.get(sender)
+        before = self._running_services.members.get(sender)
         progressed = before is None or before.gauges.get(PROGRESS_GAUGE) != beat.gauges.get(
             PROGRESS_GAUGE
         )
-        self._live_services.hear(sender, LiveService(now, beat.pool, beat.gauges))
+        self._running_services.hear(sender, RunningService(now, beat.pool, beat.gauges))
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if progressed:
                 flight.moved = now
             if sender == TAP:
-                flight.claim(len(self._live_services.stops), now)
+                flight.claim(len(self._running_services.stops), now)
             elif sender in flight.route:
                 flight.claim(flight.route.index(sender), now)
 
@@ -102,7 +105,7 @@ class SliceDispatcher:
 
     def services_died(self, addresses: list[str]) -> None:
         """Give up at once the slices that these services had or were to get."""
-        self._live_services.forget(addresses)
+        self._running_services.forget(addresses)
         for flight in self._flights.values():
             # Until a later stop has claimed a slice, it may not have left the one before.
             ahead = [*flight.route, TAP][flight.claimed :]
@@ -123,13 +126,13 @@ class SliceDispatcher:
 
     def retry_lost_slices(self, now: float) -> None:
         """The one rule of recovery: a slice that nobody holds is assigned again."""
-        self._live_services.expire(now)
+        self._running_services.expire(now)
         self._check_progress(now)
         travel = (
             sum(flight.cut.size for flight in self._flights.values()) / _SLOWEST_BYTES_PER_SECOND
         )
         for flight in self._flights.values():
-            whole = all(name in self._live_services.members for name in flight.route)
+            whole = all(name in self._running_services.members for name in flight.route)
             limit = _LOST_SECONDS * (1 + min(flight.attempt, 8) / 4) + travel * whole
             if flight.route and now - flight.seen > limit:
                 self._retry(flight)
@@ -173,11 +176,11 @@ class SliceDispatcher:
             cut = flight.cut
             if not flight.route and cut.end <= below:
                 route: list[str] = []
-                for pool in self._live_services.stops:
+                for pool in self._running_services.stops:
                     route.append(self._most_available(pool, route[-1] if route else ""))
                 flight.route = route
                 flight.passed, flight.claimed, flight.seen, flight.moved = 0, 0, now, now
-                if self._live_services.stops[-1] == TAP:
+                if self._running_services.stops[-1] == TAP:
                     self._last_given[flight.route[-1]] = cut.end
                 yield Slice(
                     start=cut.start,
@@ -196,7 +199,9 @@ class SliceDispatcher:
         when it gets a slice.
         """
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
-        workers = (name for name, each in self._live_services.members.items() if each.pool == pool)
+        workers = (
+            name for name, each in self._running_services.members.items() if each.pool == pool
+        )
         beside = f"{pool}.{before.partition('.')[2]}"
         return min(
             workers,

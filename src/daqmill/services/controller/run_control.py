@@ -28,8 +28,8 @@ from daqmill.errors import ConfigError, RunError, explain
 from daqmill.runs.ledger import RUNNING, Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
-from daqmill.services.controller.live_services import LiveService, LiveServices
-from daqmill.services.controller.module_board import ModuleBoard
+from daqmill.services.controller.module_reports import ModuleReports
+from daqmill.services.controller.running_services import RunningService, RunningServices
 from daqmill.services.protocol import device_of, seb_of
 from daqmill.services.run_options import apply_run_options
 from daqmill.wire import messages_pb2 as pb
@@ -52,9 +52,9 @@ class RunControl:
 
     def __init__(self, context: ServiceContext) -> None:
         self._context, self._outbox = context, Outbox(CONTROLLER)
-        self._live_services = LiveServices(context)  # whatever run they follow
+        self._running_services = RunningServices(context)  # whatever run they follow
         self._coordinator: RunCoordinator | None = None
-        self._modules = ModuleBoard(context.config, self._outbox)
+        self._modules = ModuleReports(context.config, self._outbox)
         self._start: tuple[Command, float] | None = None  # it is unanswered, and came at that time
         self._last: RunCoordinator | None = None
         self._failure = ""
@@ -72,10 +72,10 @@ class RunControl:
         elif isinstance(event, ModuleCall):
             self._modules.call(event)
         elif event is Signal.TICK:
-            self._live_services.expire(now)
+            self._running_services.expire(now)
             self._modules.tick()
         elif isinstance(event, Died):
-            self._live_services.forget(event.addresses)
+            self._running_services.forget(event.addresses)
         elif isinstance(event, Command):
             self._obey(event)
         elif isinstance(event, Done) and self._outbox.owns(event):
@@ -98,15 +98,15 @@ class RunControl:
     def status(self) -> dict[str, Any]:
         """The state of run control as JSON, with the tap's view of the current or the last run."""
         config, latest = self._context.config, self._coordinator or self._last
-        absent = self._live_services.absent
+        absent = self._running_services.absent
         if self._coordinator:
             state = self._coordinator.phase
-            absent = [name for name in absent if name in self._coordinator.live_services.absent]
+            absent = [name for name in absent if name in self._coordinator.running_services.absent]
         elif self._closing:
             state = "draining"
         else:
             state = "failed" if self._failure else "idle" if absent or self._opening else "ready"
-        members = sorted(self._live_services.members.items())
+        members = sorted(self._running_services.members.items())
         status = {
             "partition": config.partition,
             "state": state,
@@ -121,8 +121,8 @@ class RunControl:
 
     def _hear(self, envelope: pb.Envelope) -> None:
         pool = envelope.sender.partition(".")[0]  # a heartbeat names none between runs
-        self._live_services.hear(
-            envelope.sender, LiveService(self._outbox.now, pool, envelope.heartbeat.gauges)
+        self._running_services.hear(
+            envelope.sender, RunningService(self._outbox.now, pool, envelope.heartbeat.gauges)
         )
         if self._coordinator is None and not self._opening and not envelope.heartbeat.idle:
             ended = Outbox(CONTROLLER, envelope.run)
@@ -180,7 +180,7 @@ class RunControl:
             self._answer(command)
         elif coordinator is None:
             self._opening = True
-            opening = partial(self._open, command.terms, self._live_services.absent)
+            opening = partial(self._open, command.terms, self._running_services.absent)
             self._outbox.work("ledger", opening, partial(self._opened, command))
         elif command.verb == "change":
             coordinator.changes.request(command)

@@ -16,7 +16,7 @@ _FAR_APART_TRIGGERS = 2**20
 
 
 @dataclass
-class _Position:
+class _SebPosition:
     """How far one SEB has come."""
 
     index: int
@@ -30,7 +30,7 @@ class SourcePositions:
 
     def __init__(self, config: Config, reach: int) -> None:
         self._config, self._stride = config, config.build.grid + 2 * reach
-        self._all = {name: _Position(index) for index, name in enumerate(config.sources)}
+        self._all = {name: _SebPosition(index) for index, name in enumerate(config.sources)}
         # The same keys as in `_all`: a loop over a thousand sources is too slow for a message.
         self._keys, self._heard = np.full((2, len(self._all)), START)
         self._not_begun, self._not_stopped = set(self._all), set(self._all)

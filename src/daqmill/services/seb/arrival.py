@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from daqmill.sources.counter import Counter
+from daqmill.sources.counter.keys import Counter
 from daqmill.units import SECOND
 
 # Rows, and news of the other sources, reach an SEB within about this time.
@@ -12,7 +12,7 @@ DELAY_SECONDS = 0.25
 _CHECK_SECONDS = 1.0
 
 
-class Arrival(NamedTuple):
+class ChunkArrival(NamedTuple):
     """The circumstances in which a live source's chunk was read."""
 
     at: float = 0.0  # Unix time
@@ -23,7 +23,7 @@ class Arrival(NamedTuple):
 
 
 @dataclass
-class ArrivalClock:
+class ExpectedCounterClock:
     """The clock that tells which value a live source's counter should have by now.
 
     By time, that is the wall clock. By number, it is the other sources' trigger number.
@@ -35,7 +35,9 @@ class ArrivalClock:
     on_time: bool | None = None  # False for a source that replays data, or sends them late
     counts_wraps: bool = False  # it was on time then, to within less than a wrap
 
-    def interval(self, counter: Counter, then: Arrival, now: Arrival) -> tuple[int, int] | None:
+    def interval(
+        self, counter: Counter, then: ChunkArrival, now: ChunkArrival
+    ) -> tuple[int, int] | None:
         """The ticks between which a row lies that was sent just before `then`."""
         if counter.by_time:
             if self.base is not None:
@@ -56,7 +58,7 @@ class ArrivalClock:
         slack = min(counter.limits.far, counter.wrap // 8)
         return low - slack, high + slack
 
-    def check(self, counter: Counter, arrival: Arrival, top: int) -> None:
+    def check(self, counter: Counter, arrival: ChunkArrival, top: int) -> None:
         """Compare the source with the clock, when it has come to `top` and no rows are waiting."""
         if self.checked_at is None:
             self.base, self.checked_at = (arrival.at, top), arrival.at

@@ -13,11 +13,11 @@ from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 from daqmill.rows import END, START
-from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.arrival import ChunkArrival
 from daqmill.services.seb.rates import RateLog
 from daqmill.services.seb.sorter import ReceivedChunk
-from daqmill.sources.confirm import Confirm
-from daqmill.sources.counter import Counter
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import CounterUnwrapper
 from daqmill.sources.outages import Cause, outage
 from daqmill.wire import codec, records
 
@@ -80,9 +80,9 @@ def spooled_input(record: tuple[Any, ...]) -> ReceivedChunk:
     """What a record of the spool stands for, in either version."""
     if len(record) == len(ReceivedChunk._fields):
         chunk, floor, arrival, *flags = record
-        return ReceivedChunk(chunk, floor, Arrival(*arrival), *flags)
+        return ReceivedChunk(chunk, floor, ChunkArrival(*arrival), *flags)
     chunk, floor, _, at, quiet, _ = record  # This is a record of version 1.
-    return ReceivedChunk(chunk, floor, Arrival(at, quiet))
+    return ReceivedChunk(chunk, floor, ChunkArrival(at, quiet))
 
 
 def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, A
         "report": report,
     }
     if read:
-        confirm = Confirm(counter.limits)
+        confirm = CounterUnwrapper(counter.limits)
         confirm.start(top, was["step"])
         confirm.go_on(top, bottom, read, was["worst"])
         now |= {"shift": 0, "top": top, "bottom": bottom, "count": read}

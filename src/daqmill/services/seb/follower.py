@@ -15,7 +15,7 @@ from daqmill.services.seb.reads import ReadResult
 from daqmill.services.seb.service import Seb
 from daqmill.services.seb.sorter import SortedChunk
 from daqmill.services.seb.triggers import TriggerTable
-from daqmill.sources.counter import MARGIN_KEYS
+from daqmill.sources.counter.keys import MARGIN_KEYS
 from daqmill.wire import messages_pb2 as pb
 
 # No row has a later time. Only the last slice goes beyond it, and owns the rows without a trigger

@@ -13,7 +13,7 @@ import numpy as np
 from daqmill.building.order import merge
 from daqmill.data.kernel import I64, Out, kernel
 from daqmill.rows import END, START, Rows
-from daqmill.sources.look_ahead import distance
+from daqmill.sources.counter.look_ahead import distance
 from daqmill.units import SECOND
 
 # These stand in place of a number that is not believed, and of all numbers after a reset.
@@ -90,7 +90,7 @@ def first_state() -> dict[str, Any]:
     return {"since": START, "first": None, "top": UNNUMBERED, "verdict": UNNUMBERED, "raw": START}
 
 
-class Numbering:
+class TriggerNumbering:
     """Gives each of a leader's rows its unwrapped trigger number, or says that it has none."""
 
     def __init__(self, bits: int, saved: dict[str, Any]) -> None:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from daqmill.rows import START, Rows
-from daqmill.services.seb.unwrap import KeyBreak
-from daqmill.sources.counter import Counter
+from daqmill.services.seb.missed_wraps import CounterDiscontinuity
+from daqmill.sources.counter.keys import Counter
 from daqmill.sources.outages import LISTED_OUTAGES, Cause, Outage, outage
 from daqmill.sources.source import Chunk, Source
 from daqmill.units import SECOND, time_text
@@ -61,7 +61,7 @@ class OutageLog:
         if (losses := self._source.losses(rows)) and len(keys := rows.key[losses[0]]):
             self._count(losses[1], len(keys), int(keys[0]), int(keys[-1]), at)
 
-    def add_break(self, found: KeyBreak, watermark: int, at: float | None) -> None:
+    def add_break(self, found: CounterDiscontinuity, watermark: int, at: float | None) -> None:
         first, ended = max(found.first, watermark), None if found.last is None else at
         detail = self._explain(found)
         self._add(outage(found.cause, detail, first, found.last, self._heard_at or at, ended))
@@ -95,7 +95,7 @@ class OutageLog:
             news["last"] = max(last, earlier["last"] or last)
         self._change(earlier, news if news["count"] > 0 else None)
 
-    def _explain(self, found: KeyBreak) -> str:
+    def _explain(self, found: CounterDiscontinuity) -> str:
         counter = self._counter
         source = f"sources.{counter.name}"
         if found.cause == Cause.KEY_UNKNOWN:

@@ -17,11 +17,11 @@ from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
-from daqmill.services.seb.numbering import Numbering, first_state
+from daqmill.services.seb.numbering import TriggerNumbering, first_state
 from daqmill.services.seb.reads import ReadRequest, ReadResult
-from daqmill.services.seb.sorter import OVERHEAD_BYTES, ReceivedChunk, SortedChunk, Sorter
-from daqmill.sources.confirm import FIRST_ROWS
-from daqmill.sources.counter import Counter
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, KeyPipeline, ReceivedChunk, SortedChunk
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import FIRST_ROWS
 from daqmill.sources.holder import SocketHolder
 from daqmill.sources.source import Chunk
 from daqmill.wire.messages_pb2 import Anchor
@@ -60,14 +60,14 @@ class SourceReader:
         self.recalled: list[Rows] = saved["recalled"]
         self.flushed: int = saved["flushed"]
         self._first: int | None = saved["first"]
-        self._sorter = Sorter(config, name, reach, saved["sorter"])
+        self._sorter = KeyPipeline(config, name, reach, saved["sorter"])
         self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
         # The rows may have both a number and a time. This is the width of the one that is no key.
         field = "number" if self._source.by_time else "time"
         has_field = field in (self.template.data.dtype.names or ())
         self.field_bits = bits = self._source.field_bits(field) if has_field else None
         leads = name == config.leader
-        self._numbering = Numbering(bits, self.numbering_state) if bits and leads else None
+        self._numbering = TriggerNumbering(bits, self.numbering_state) if bits and leads else None
         self._started = self._sorter.position is not None
         self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from daqmill.rows import START
-from daqmill.services.seb.arrival import Arrival
+from daqmill.services.seb.arrival import ChunkArrival
 from daqmill.services.seb.numbering import NumberingProgress
 from daqmill.services.seb.sorter import SortedChunk
 from daqmill.wire.messages_pb2 import Anchor
@@ -16,7 +16,7 @@ class ReadRequest:
     anchor: Anchor | None  # the first key of the run, once the controller has chosen it
     flushed: int  # all rows below this key are committed
     floor: int = START  # the watermark may be raised to this key
-    arrival: Arrival = field(default_factory=Arrival)  # the reader adds the time to it
+    arrival: ChunkArrival = field(default_factory=ChunkArrival)  # the reader adds the time to it
     stopping: bool = False  # the run has been asked to stop
     may_be_down: bool = False  # the run is starting or stopping, so a front end need not be there
     settle: bool = False  # no row may wait for later rows to confirm it

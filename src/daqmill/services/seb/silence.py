@@ -4,7 +4,7 @@ from collections import deque
 
 from daqmill.config.schema import Config
 from daqmill.rows import START
-from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
+from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Acknowledge
 
@@ -72,12 +72,12 @@ class SilenceTimer:
         """Whether building goes on without this source."""
         return self._left_behind > self._timeout
 
-    def arrival(self, now: float) -> Arrival:
+    def arrival(self, now: float) -> ChunkArrival:
         if not self._others or now > self._others[-1][0] + _NEWS_SECONDS:
-            return Arrival(quiet=self.quiet)
+            return ChunkArrival(quiet=self.quiet)
         heard_at, lead = self._others[-1]
         lead += int((now - heard_at) * SECOND) * self._by_time
-        return Arrival(quiet=self.quiet, lead=lead, earlier_lead=self._others[0][1])
+        return ChunkArrival(quiet=self.quiet, lead=lead, earlier_lead=self._others[0][1])
 
     def floor(self, unkeyed: bool) -> int:
         """The key that the watermark may be raised to."""

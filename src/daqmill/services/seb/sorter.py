@@ -1,4 +1,4 @@
-"""Takes a source's chunks through the three steps: confirm, unwrap and reorder."""
+"""Takes a source's chunks through three steps: unwrap, find missed wraps, and reorder."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,16 +14,16 @@ from daqmill.config.schema import Config
 from daqmill.data.batch import Aside
 from daqmill.data.kernel import I64, U8
 from daqmill.rows import END, START, Rows
-from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival
+from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
+from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFinder
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateLog
 from daqmill.services.seb.reorder import Reorderer
-from daqmill.services.seb.uncounted import UncountedEvents
-from daqmill.services.seb.unwrap import AFTER_RESET, UNKNOWN, Unwrapper
-from daqmill.sources import confirm
-from daqmill.sources.confirm import BREAK, GOOD, OUT_OF_RANGE, STRAY, Confirm
-from daqmill.sources.counter import Counter
-from daqmill.sources.look_ahead import FEWEST_ROWS
+from daqmill.services.seb.uncounted import UnnumberedEventKeys
+from daqmill.sources.counter import unwrap
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.look_ahead import FEWEST_ROWS
+from daqmill.sources.counter.unwrap import BREAK, GOOD, OUT_OF_RANGE, STRAY, CounterUnwrapper
 from daqmill.sources.source import Chunk
 from daqmill.wire.codec import lean
 
@@ -37,8 +37,8 @@ _WILD = "wild", "its key is far from those of the rows around it"
 _LATE = "late", "it came after later rows, by more than its source's `disorder`"
 _SET_ASIDE = {
     STRAY: _WILD,
-    confirm.LATE: _LATE,
-    confirm.WILD: _WILD,
+    unwrap.LATE: _LATE,
+    unwrap.WILD: _WILD,
     OUT_OF_RANGE: ("wild", "its raw key is out of range"),
     AFTER_RESET: ("reset", "its source's counter began again, unlike those of the others"),
     UNKNOWN: ("unknown_key", "it is not known how often its counter had wrapped"),
@@ -50,12 +50,12 @@ class ReceivedChunk(NamedTuple):
 
     chunk: Chunk
     floor: int = START  # the watermark may be raised to this key
-    arrival: Arrival | None = None
+    arrival: ChunkArrival | None = None
     restarted: bool = False  # the source was opened again for this chunk
     settle: bool = False  # no row is to wait for later ones
 
 
-class _UndecidedRows(NamedTuple):
+class _RowsAwaitingKeys(NamedTuple):
     """Rows that wait for later ones before they get a verdict."""
 
     rows: Rows
@@ -85,7 +85,7 @@ class SortedChunk:
     checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
 
 
-class Sorter:
+class KeyPipeline:
     """Turns the chunks of one source into sorted blocks of rows with their final keys.
 
     Its result depends on its inputs alone, so a restarted SEB that reads them again holds the same
@@ -96,10 +96,10 @@ class Sorter:
         self._source, self._name, saved = config.sources[name], name, saved or {}
         self._counter = counter = Counter(config.sources[name], name)
         alone, window = len(config.sources) == 1, config.buffer(name) // 2
-        self._confirm = Confirm(counter.limits, saved.get("confirm"))
+        self._unwrapper = CounterUnwrapper(counter.limits, saved.get("confirm"))
         # A follower's first number is placed by its leader's, however narrow that is.
         widest = Fraction(0) if self._source.follows else config.widest_wrap_keys
-        self._unwrap = Unwrapper(counter, alone, widest, saved.get("unwrap"))
+        self._missed_wraps = MissedWrapFinder(counter, alone, widest, saved.get("unwrap"))
         disorder = counter.disorder  # keys are rounded down, so one more may lie within it
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
@@ -107,8 +107,8 @@ class Sorter:
         self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
         self._most_waiting = window // 4
         self._stride = 1 if self._source.follows else config.build.grid + 2 * reach
-        self._waiting = [_UndecidedRows(*each) for each in saved.get("waiting", [])]
-        self._uncounted = UncountedEvents(counter, saved.get("top", 0), saved.get("fate", GOOD))
+        self._waiting = [_RowsAwaitingKeys(*each) for each in saved.get("waiting", [])]
+        self._uncounted = UnnumberedEventKeys(counter, saved.get("top", 0), saved.get("fate", GOOD))
         self._fed_at = 0.0  # when the latest live chunk was read
         self._bytes_read = 0  # by this process, for its rate
         self.position: Any = saved.get("position")
@@ -123,12 +123,12 @@ class Sorter:
         if not self._waiting or given.arrival is None:
             return False
         recent = self._fed_at <= self._waiting[-1].came + _BLOCK_SECONDS
-        return recent or given.settle or self._unwrap.waiting
+        return recent or given.settle or self._missed_wraps.waiting
 
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
         """`first` is the counter's first value, and `anchor` the first key of the run."""
-        self._unwrap.start(anchor, anchor_wrap)
-        start = anchor if first is None else self._counter.key(self._unwrap.placed(first))
+        self._missed_wraps.start(anchor, anchor_wrap)
+        start = anchor if first is None else self._counter.key(self._missed_wraps.placed(first))
         self._uncounted.top = start
 
     def forget(self, below: int) -> None:
@@ -147,14 +147,14 @@ class Sorter:
             self._place(rows, verdicts, at, blocks, asides)
         self._outages.after(chunk, self._next_key, at)
         self._advance(given)
-        self.position, span = chunk.position, self._unwrap.span
+        self.position, span = chunk.position, self._missed_wraps.span
         whole &= len(blocks) == 1 and len(blocks[0]) == len(chunk.rows)
         seen = (
-            {"worst_lateness": self._counter.key(self._confirm.worst) - self._counter.offset}
+            {"worst_lateness": self._counter.key(self._unwrapper.worst) - self._counter.offset}
             if span
             else {}
         )
-        seen |= {"on_time": self._unwrap.checked, "ended": chunk.last}
+        seen |= {"on_time": self._missed_wraps.checked, "ended": chunk.last}
         return SortedChunk(
             blocks,
             [chunk.rows.nbytes] if whole else [_bytes_of(block) for block in blocks],
@@ -164,8 +164,8 @@ class Sorter:
             span and span[1],
             span and span[0],
             [each.rows for each in self._waiting],
-            self._counter.by_time and self._unwrap.clock.on_time is False,
-            self._unwrap.ended,
+            self._counter.by_time and self._missed_wraps.clock.on_time is False,
+            self._missed_wraps.ended,
             self._bytes_read,
             chunk.progress,
             at,
@@ -177,14 +177,14 @@ class Sorter:
     @property
     def _next_key(self) -> int:
         """The lowest key that lies after all rows so far, and that no slice has yet."""
-        span = self._unwrap.span
+        span = self._missed_wraps.span
         return max(span[1] + 1 if span else START, self.watermark)
 
     def _checkpoint(self) -> dict[str, Any]:
         return {
             "position": self.position,
-            "confirm": self._confirm.save(),
-            "unwrap": self._unwrap.save(),
+            "confirm": self._unwrapper.save(),
+            "unwrap": self._missed_wraps.save(),
             "reorder": self._reorder.save(),
             "outages": self._outages.save(),
             "rates": self._rates and self._rates.save(),
@@ -216,28 +216,34 @@ class Sorter:
         chunk, arrival, at = given.chunk, given.arrival, given.arrival.at if given.arrival else 0
         counted = self._counter.counted(chunk.rows)
         raw, marks = chunk.rows.key if counted is None else chunk.rows.key[counted], None
-        on_time = arrival and len(raw) and self._unwrap.expects(int(raw[0]), arrival)
+        on_time = arrival and len(raw) and self._missed_wraps.expects(int(raw[0]), arrival)
         if on_time or chunk.resets:
             marks = np.zeros(len(raw), np.uint8)
             resets = chunk.resets if counted is None else counted.searchsorted(chunk.resets)
-            marks[:1] = confirm.ON_TIME if on_time else 0
-            marks[[row for row in resets if row < len(raw)]] = confirm.RESET
+            marks[:1] = unwrap.ON_TIME if on_time else 0
+            marks[[row for row in resets if row < len(raw)]] = unwrap.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
         full = (
             sum(_bytes_of(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
         )
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
-        overdue = (self._confirm.waiting,) * 2 if full else overdue
-        final = chunk.last or given.settle or (full and self._confirm.waiting < FEWEST_ROWS)
-        if self._confirm.waiting and self._confirm.first is not None and not self._unwrap.waiting:
-            final |= given.floor > self._unwrap.key(self._confirm.next_value) > self._next_key
+        overdue = (self._unwrapper.waiting,) * 2 if full else overdue
+        final = chunk.last or given.settle or (full and self._unwrapper.waiting < FEWEST_ROWS)
+        if (
+            self._unwrapper.waiting
+            and self._unwrapper.first is not None
+            and not self._missed_wraps.waiting
+        ):
+            final |= (
+                given.floor > self._missed_wraps.key(self._unwrapper.next_value) > self._next_key
+            )
         if len(chunk.rows):
-            self._waiting = [*self._waiting, _UndecidedRows(chunk.rows, at, counted)]
-        value, verdict = self._confirm.feed(raw, marks, overdue, final)
+            self._waiting = [*self._waiting, _RowsAwaitingKeys(chunk.rows, at, counted)]
+        value, verdict = self._unwrapper.feed(raw, marks, overdue, final)
         if arrival:
-            self._unwrap.hear(arrival, len(raw) > 0, chunk.backlog > 0)
-        key, verdict, breaks = self._unwrap.feed(
-            value, verdict, self._confirm, arrival, final or full
+            self._missed_wraps.hear(arrival, len(raw) > 0, chunk.backlog > 0)
+        key, verdict, breaks = self._missed_wraps.feed(
+            value, verdict, self._unwrapper, arrival, final or full
         )
         for found in breaks:
             self._outages.add_break(found, self.watermark, arrival and at)
@@ -246,7 +252,7 @@ class Sorter:
     def _overdue(self, now: float, seconds: float) -> int:
         """How many of the readings that are not yet confirmed have waited for this long."""
         recent = sum(len(rows) for rows, came, _ in self._waiting if now < came + seconds)
-        return max(self._confirm.waiting - recent, 0)
+        return max(self._unwrapper.waiting - recent, 0)
 
     def _decided(self, key: I64, verdict: U8) -> Iterator[tuple[Rows, U8]]:
         """The rows that these keys belong to, with those between them that are not counted."""
@@ -256,7 +262,9 @@ class Sorter:
             if count == total:
                 self._waiting = self._waiting[1:]
             elif stop := count if counted is None else int(counted[count]):
-                rest = _UndecidedRows(lean(rows[stop:]), came, self._counter.counted(rows[stop:]))
+                rest = _RowsAwaitingKeys(
+                    lean(rows[stop:]), came, self._counter.counted(rows[stop:])
+                )
                 rows, self._waiting = rows[:stop], [rest, *self._waiting[1:]]
             else:
                 return
@@ -291,7 +299,7 @@ class Sorter:
             return
         if self._rates:
             self._rates.add(rows.key)
-        late, rows = self._reorder.admit(rows, self._confirm.worst == 0, strays)
+        late, rows = self._reorder.admit(rows, self._unwrapper.worst == 0, strays)
         self._set_aside(late, *_LATE, asides)
         if len(rows):
             self._outages.rows_came(rows, at)
@@ -303,16 +311,18 @@ class Sorter:
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
             self._bytes_read += chunk.rows.nbytes
-        span = self._unwrap.span
-        if self._unwrap.waiting:
+        span = self._missed_wraps.span
+        if self._missed_wraps.waiting:
             floor = START
-        elif self._confirm.waiting and self._confirm.first is not None:
-            floor = min(floor, max(self._unwrap.key(self._confirm.next_value), self.watermark))
-        elif self._confirm.waiting:
+        elif self._unwrapper.waiting and self._unwrapper.first is not None:
+            floor = min(
+                floor, max(self._missed_wraps.key(self._unwrapper.next_value), self.watermark)
+            )
+        elif self._unwrapper.waiting:
             floor = START
         if floor > START and span is None:
             self.report = self.report | {"timed_out_at_start": True}
-        if self._unwrap.ended and given.arrival is None:
+        if self._missed_wraps.ended and given.arrival is None:
             # What is set aside leaves the buffer with a slice, so there have to be further slices.
             floor = self._next_key + self._stride
         self._reorder.advance(size, span and span[1], END if chunk.last else floor)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from daqmill.data.kernel import I64, U8
-from daqmill.services.seb.unwrap import AFTER_RESET
-from daqmill.sources.confirm import BREAK, GOOD
-from daqmill.sources.counter import Counter
+from daqmill.services.seb.missed_wraps import AFTER_RESET
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import BREAK, GOOD
 
 
-class UncountedEvents:
+class UnnumberedEventKeys:
     """Gives keys to the events that the trigger counter does not number, such as scaler events.
 
     Each is placed among the numbered rows that were read before it. It keeps its own number only

@@ -10,7 +10,7 @@ from daqmill.services.tap.drifts import OffsetTrack
 from daqmill.services.tap.slips import NumberComparison, TimeComparison
 
 
-class StepChecks:
+class InStepChecks:
     """Each source's comparisons with another. They begin when an ATP first pairs their rows."""
 
     def __init__(self, config: Config, saved: Mapping[str, Any]) -> None:

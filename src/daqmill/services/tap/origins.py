@@ -18,14 +18,16 @@ from daqmill.units import SECOND
 _HELD_SECONDS = 2.0
 
 
-class EarlyDate(NamedTuple):
+class OriginProblem(NamedTuple):
     """A live source whose first row is dated before its run began."""
 
     text: str  # names the key, and says what to set
     zeroed: bool  # its clock is nearer to zero than to what it should show
 
 
-def early_dates(config: Config, started: float, sources: Mapping[str, Any]) -> Iterator[EarlyDate]:
+def early_dates(
+    config: Config, started: float, sources: Mapping[str, Any]
+) -> Iterator[OriginProblem]:
     """`sources` has the sources' reports, and `started` is the Unix time of the run's start."""
     for name, source in config.sources.items():
         if not source.live or source.follows or "first" not in sources.get(name, ()):
@@ -38,7 +40,7 @@ def early_dates(config: Config, started: float, sources: Mapping[str, Any]) -> I
                     f"{key} dates the first row of {name} {early:,.0f} s before the run began; if "
                     f'its clock is zeroed for each run, set sources.{name}.origin = "start"'
                 )
-                yield EarlyDate(text, (first - source.total_offset) / SECOND < early)
+                yield OriginProblem(text, (first - source.total_offset) / SECOND < early)
 
 
 def check_origins(config: Config, started: float, sources: Mapping[str, Any]) -> None:

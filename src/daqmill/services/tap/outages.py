@@ -7,7 +7,7 @@ from typing import Any
 from daqmill.building.silences import STEADY_HITS, joined
 from daqmill.config.clocks import utc_origin
 from daqmill.config.schema import Config
-from daqmill.sources.counter import Counter
+from daqmill.sources.counter.keys import Counter
 from daqmill.sources.outages import LISTED_OUTAGES, Cause, Outage, absent_ranges, outage
 from daqmill.units import SECOND, time_text
 

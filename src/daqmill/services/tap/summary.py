@@ -15,7 +15,7 @@ from daqmill.data.batch import AFTER_END
 from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
-from daqmill.services.tap.in_step import StepChecks
+from daqmill.services.tap.in_step import InStepChecks
 from daqmill.services.tap.origins import check_origins
 from daqmill.services.tap.outages import RunOutages, add_silences
 from daqmill.services.tap.status import reasons
@@ -68,7 +68,7 @@ class RunTotals:
         self._stopped_at: int | None = saved.get("stopped_at")
         self._changes: str = saved.get("changes", "")
         self._outages = RunOutages(config)
-        self._steps = StepChecks(config, saved.get("steps", {}))
+        self._steps = InStepChecks(config, saved.get("steps", {}))
 
     def save(self) -> dict[str, Any]:
         failures = {"streaks": self._streaks, "errors": self._errors}

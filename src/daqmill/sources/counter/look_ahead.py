@@ -1,4 +1,4 @@
-"""What the readings after a jump say about it. The kernels of `confirm` decide by these."""
+"""What the readings after a jump say about it. The kernels of `unwrap.py` decide by these."""
 
 from daqmill.data.kernel import I64, inline, kernel
 

@@ -1,6 +1,6 @@
-"""The second step from raw counters to keys: how often has the counter wrapped?
+"""The second step from raw counters to keys: finds the wraps that no reading has shown.
 
-The first step, `sources/confirm.py`, has added the wraps that the readings themselves show, and a
+The first step, `sources/counter/unwrap.py`, has added the wraps that the readings show, and a
 file offers no other evidence. A live counter may also have wrapped unseen, wherever its values have
 a gap. Its rows wait here until the time of their arrival leaves exactly one count of wraps. If it
 leaves none or several, their keys are unknown.
@@ -13,9 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daqmill.data.kernel import I64, U8
-from daqmill.services.seb.arrival import DELAY_SECONDS, Arrival, ArrivalClock
-from daqmill.sources.confirm import BREAK, GOOD, JUMP, OUT_OF_RANGE, Confirm, is_near_zero
-from daqmill.sources.counter import Counter
+from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival, ExpectedCounterClock
+from daqmill.sources.counter.keys import Counter
+from daqmill.sources.counter.unwrap import (
+    BREAK,
+    GOOD,
+    JUMP,
+    OUT_OF_RANGE,
+    CounterUnwrapper,
+    is_near_zero,
+)
 from daqmill.sources.outages import Cause
 from daqmill.units import SECOND
 
@@ -32,7 +39,7 @@ _UNLIKELY, _AFTER_SILENCE, _AFTER_GAP = range(3)
 _NUMBERS_APART = 2**32
 
 
-class KeyBreak(NamedTuple):
+class CounterDiscontinuity(NamedTuple):
     """A place at which a source's counter was reset, or its wraps could not be counted."""
 
     cause: Cause
@@ -71,14 +78,14 @@ class _CounterState:
     bottom: int = 0
     count: int = 0
     ended: int = 0  # the verdict on all further rows
-    heard: Any = field(default_factory=Arrival)  # the latest chunk with rows
+    heard: Any = field(default_factory=ChunkArrival)  # the latest chunk with rows
     fresh: bool = False  # the SEB was waiting for that chunk
     silence: bool = False  # it ended a silence, and none of its rows has come here yet
     behind: bool = False  # more rows were waiting at the latest read
     unchecked: int | None = None  # `top` before a gap, that no clock has checked yet
 
 
-class Unwrapper:
+class MissedWrapFinder:
     """Adds to a source's confirmed values the wraps that passed unseen, and handles resets."""
 
     def __init__(self, counter: Counter, alone: bool, widest: Fraction, saved: Any) -> None:
@@ -87,7 +94,7 @@ class Unwrapper:
         saved = saved or {}
         self._state, self.clock = (
             _CounterState(**saved.get("now", {})),
-            ArrivalClock(**saved.get("clock", {})),
+            ExpectedCounterClock(**saved.get("clock", {})),
         )
         self._doubt = _SuspectedWraps(**saved["doubt"]) if saved.get("doubt") else None
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
@@ -132,7 +139,7 @@ class Unwrapper:
         """The key of a confirmed value, if no wraps turn out to be missing."""
         return self._counter.key(value + (self._state.shift or 0))
 
-    def expects(self, raw: int, arrival: Arrival) -> bool:
+    def expects(self, raw: int, arrival: ChunkArrival) -> bool:
         """Whether the clock has moved on since the last row, and agrees with this reading."""
         counter, state = self._counter, self._state
         if not state.count or not (interval := self.clock.interval(counter, arrival, arrival)):
@@ -142,7 +149,7 @@ class Unwrapper:
         silence = arrival.at > state.heard[0] + DELAY_SECONDS
         return fits and silence and low > state.top and 2 * (high - low) < counter.wrap
 
-    def hear(self, arrival: Arrival, rows: bool, behind: bool) -> None:
+    def hear(self, arrival: ChunkArrival, rows: bool, behind: bool) -> None:
         """Call this before a live chunk is fed. It may have `rows`, and may leave more `behind`."""
         state = self._state
         if rows:
@@ -152,35 +159,40 @@ class Unwrapper:
         state.behind = behind
 
     def feed(
-        self, value: I64, verdict: U8, confirm: Confirm, arrival: Arrival | None, hurry: bool
-    ) -> tuple[I64, U8, list[KeyBreak]]:
+        self,
+        value: I64,
+        verdict: U8,
+        unwrapper: CounterUnwrapper,
+        arrival: ChunkArrival | None,
+        hurry: bool,
+    ) -> tuple[I64, U8, list[CounterDiscontinuity]]:
         """The keys and verdicts of the next rows, as far as they are known now.
 
-        `value` and `verdict` come from `confirm`, and are changed. With `hurry`, no row waits.
+        `value` and `verdict` come from `unwrapper`, and are changed. With `hurry`, no row waits.
         """
-        state, breaks = self._state, list[KeyBreak]()
-        if state.shift is None and confirm.first is not None:
-            state.top = state.bottom = self.placed(confirm.first)
-            state.shift = state.top - confirm.first
+        state, breaks = self._state, list[CounterDiscontinuity]()
+        if state.shift is None and unwrapper.first is not None:
+            state.top = state.bottom = self.placed(unwrapper.first)
+            state.shift = state.top - unwrapper.first
         if state.shift:
             value += state.shift
         direct = True  # the rows that are passed on are just those that came
-        fresh = state.fresh and len(value) > 0 and not confirm.waiting
+        fresh = state.fresh and len(value) > 0 and not unwrapper.waiting
         if arrival is not None and self._counter.narrow and not state.ended:
             self._hold(value, verdict, arrival, fresh)
             if self._doubt is not None:
                 direct = False
                 value, verdict = self._release(self._doubt, arrival, hurry, breaks)
         if direct and len(value) and not (state.ended or verdict.any()):
-            lowest, highest = (each + (state.shift or 0) for each in confirm.span)
+            lowest, highest = (each + (state.shift or 0) for each in unwrapper.span)
             self._extend(lowest, highest, len(value))
         else:
             self._pass_on(value, verdict, breaks)
         if fresh and state.count and not self._doubt:
-            self.clock.check(self._counter, Arrival(*state.heard), state.top)
+            self.clock.check(self._counter, ChunkArrival(*state.heard), state.top)
         return self._counter.keys(value), verdict, breaks
 
-    def _hold(self, value: I64, verdict: U8, arrival: Arrival, fresh: bool) -> None:
+    def _hold(self, value: I64, verdict: U8, arrival: ChunkArrival, fresh: bool) -> None:
         """Let rows wait if they may lack a wrap, or follow a reset."""
         state = self._state
         if len(believed := value[verdict <= BREAK]):
@@ -212,8 +224,8 @@ class Unwrapper:
             gap[at[0]] *= _AFTER_GAP  # nothing ties a first row to any before it
         return gap
 
-    def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: Arrival) -> None:
-        state, heard, on_time = self._state, Arrival(*self._state.heard), self.clock.on_time
+    def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: ChunkArrival) -> None:
+        state, heard, on_time = self._state, ChunkArrival(*self._state.heard), self.clock.on_time
         before, passed = (state.top, False) if state.unchecked is None else (state.unchecked, True)
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
             state.unchecked = before if passed or _AFTER_GAP in gap else None
@@ -230,7 +242,11 @@ class Unwrapper:
             self._doubt, state.unchecked = _SuspectedWraps(before, passed, arrival.at), None
 
     def _release(
-        self, doubt: _SuspectedWraps, arrival: Arrival, hurry: bool, breaks: list[KeyBreak]
+        self,
+        doubt: _SuspectedWraps,
+        arrival: ChunkArrival,
+        hurry: bool,
+        breaks: list[CounterDiscontinuity],
     ) -> tuple[I64, U8]:
         """The rows that need not wait any longer, with any missed wraps added."""
         overdue = arrival.at > doubt.since + _WAIT_SECONDS
@@ -248,13 +264,13 @@ class Unwrapper:
         self,
         doubt: _SuspectedWraps,
         sample: _ClockSample,
-        arrival: Arrival,
+        arrival: ChunkArrival,
         overdue: bool,
-        breaks: list[KeyBreak],
+        breaks: list[CounterDiscontinuity],
     ) -> None:
         """Compare the sample with the clock. That settles the wraps, or asks for a new sample."""
         counter, wrap, value = self._counter, self._counter.wrap, sample.value
-        interval = self.clock.interval(counter, Arrival(*sample.arrival), arrival)
+        interval = self.clock.interval(counter, ChunkArrival(*sample.arrival), arrival)
         later = self.clock.interval(counter, arrival, arrival)
         top = int(self._value[self._verdict <= BREAK].max(initial=value))
         if not (interval and later) or self._state.behind or top - value > later[1] - interval[0]:
@@ -293,7 +309,12 @@ class Unwrapper:
         return self._verdict[at] == BREAK and is_near_zero(raw, self._counter.wrap)
 
     def _add_wraps(
-        self, ticks: int, doubt: _SuspectedWraps, first: int, last: int, breaks: list[KeyBreak]
+        self,
+        ticks: int,
+        doubt: _SuspectedWraps,
+        first: int,
+        last: int,
+        breaks: list[CounterDiscontinuity],
     ) -> None:
         """Add wraps that were missed before one of the waiting rows from `first` to `last`."""
         self._value[last:] += ticks
@@ -312,7 +333,7 @@ class Unwrapper:
         state.bottom = min(state.bottom, lowest) if state.count else lowest
         state.top, state.count = max(state.top, highest), state.count + count
 
-    def _pass_on(self, value: I64, verdict: U8, breaks: list[KeyBreak]) -> None:
+    def _pass_on(self, value: I64, verdict: U8, breaks: list[CounterDiscontinuity]) -> None:
         """Keep the rows after each reset apart from those before it."""
         state, counter, start = self._state, self._counter, 0
         for at in [*np.flatnonzero(verdict == BREAK).tolist(), len(value)]:
@@ -334,7 +355,7 @@ class Unwrapper:
             found = self._key_break(Cause.RESET, state.top, resumed, int(value[at]))
             breaks.append(found._replace(moved=counter.key(resumed) - found.value))
             value[at:] += moved
-            state.shift, self.clock = (state.shift or 0) + moved, ArrivalClock()
+            state.shift, self.clock = (state.shift or 0) + moved, ExpectedCounterClock()
         verdict[start:][verdict[start:] != OUT_OF_RANGE] = state.ended
 
     def _move_after_reset(self, value: int) -> int:
@@ -346,9 +367,11 @@ class Unwrapper:
         apart = self._state.top + 2 * max(counter.limits.far, counter.limits.disorder or 0) - value
         return max(-(-apart // unit) * unit, 0)
 
-    def _key_break(self, cause: Cause, top: int, resumed: int | None, value: int) -> KeyBreak:
+    def _key_break(
+        self, cause: Cause, top: int, resumed: int | None, value: int
+    ) -> CounterDiscontinuity:
         key = self._counter.key
-        return KeyBreak(
+        return CounterDiscontinuity(
             cause, key(top) + 1, None if resumed is None else key(resumed) - 1, key(value)
         )
 

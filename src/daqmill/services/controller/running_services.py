@@ -10,7 +10,7 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import ABSENT_AFTER_SECONDS, device_of, seb_of, taps
 
 
-class LiveService(NamedTuple):
+class RunningService(NamedTuple):
     """What the latest heartbeat of a service said, and when it came."""
 
     heard: float
@@ -18,7 +18,7 @@ class LiveService(NamedTuple):
     gauges: Mapping[str, float]
 
 
-class LiveServices:
+class RunningServices:
     """The services whose heartbeats arrive, and the names of those that are needed and absent."""
 
     def __init__(self, context: ServiceContext) -> None:
@@ -27,10 +27,10 @@ class LiveServices:
         self.stops = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
         self._needed = [*map(seb_of, config.sources), *taps(config)]
         self._devices = [*map(device_of, modules_without_ports(config))]
-        self.members: dict[str, LiveService] = {}  # by address
+        self.members: dict[str, RunningService] = {}  # by address
         self._count()
 
-    def hear(self, address: str, member: LiveService) -> None:
+    def hear(self, address: str, member: RunningService) -> None:
         before, self.members[address] = self.members.get(address), member
         if before is None or before.pool != member.pool:
             self._count()

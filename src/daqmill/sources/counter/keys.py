@@ -7,7 +7,7 @@ import numpy as np
 from daqmill.data.kernel import I64, Out, kernel
 from daqmill.errors import RunError
 from daqmill.rows import END, START, FragmentRows, Rows
-from daqmill.sources.confirm import Limits, first_value, nearest
+from daqmill.sources.counter.unwrap import Limits, first_value, nearest
 from daqmill.sources.source import Source
 from daqmill.units import SECOND
 

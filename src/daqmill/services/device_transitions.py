@@ -16,7 +16,7 @@ from daqmill.wire.messages_pb2 import Turn
 BeginWork: TypeAlias = Callable[[ServiceContext, Outbox, RunTransitions], RunHandler]
 
 
-class TurnTaker(RunHandler):
+class DeviceTransitionHandler(RunHandler):
     """The handler of a service with modules. It passes all else on to that of the service's work.
 
     A turn implies those before it. A service that is restarted in a run therefore catches up, and

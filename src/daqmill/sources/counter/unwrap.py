@@ -1,8 +1,8 @@
-"""The first step from raw counters to keys: a reading that jumps needs later readings to agree.
+"""The first step from raw counters to keys: unwraps a counter, and confirms its jumps.
 
-Readings wait here until enough others follow them, so the verdicts do not depend on where the
-reads of a source end. This step also follows the counter through the wraps that its readings show.
-The wraps that pass unseen are counted in the next step, `services/seb/unwrap.py`.
+The counter is followed through the wraps that its readings show. A reading that jumps waits here
+until enough others follow it, so the verdicts do not depend on where the reads of a source end. The
+wraps that pass unseen are counted in the next step, `services/seb/missed_wraps.py`.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daqmill.data.kernel import I64, U8, Out, inline, kernel
-from daqmill.sources.look_ahead import (
+from daqmill.sources.counter.look_ahead import (
     FEWEST_ROWS,
     distance,
     is_disorder,
@@ -281,11 +281,11 @@ def _confirm(
     return i
 
 
-class Confirm:
+class CounterUnwrapper:
     """Gives a verdict on each reading of a counter, and its value with the wraps that it shows.
 
     It follows the counter by the shortest way from one reading to the next. Whole wraps that pass
-    between two readings are left to the SEB's `Unwrapper`.
+    between two readings are left to the SEB's `MissedWrapFinder`.
     """
 
     def __init__(self, limits: Limits, saved: dict[str, Any] | None = None) -> None:
