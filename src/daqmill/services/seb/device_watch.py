@@ -1,5 +1,7 @@
 """What the starting and stopping of a run's devices mean for the SEB of one source."""
 
+from typing import NamedTuple
+
 from daqmill.building.silences import Range
 from daqmill.rows import END, START
 from daqmill.services.seb.arrival import DELAY_SECONDS
@@ -12,6 +14,14 @@ from daqmill.wire.messages_pb2 import State, Turn
 _CONNECT_SECONDS = 0.45
 
 
+class ExcusedKeys(NamedTuple):
+    """The keys at which a source's silence is no outage, as an SEB saves them for its successor."""
+
+    started: bool = False  # the devices have started, so `starting` is final
+    starting: Range | None = None
+    stopping: int | None = None  # the key from which the devices were being stopped
+
+
 class DeviceWatch:
     """An SEB's view of the devices' turns.
 
@@ -22,16 +32,15 @@ class DeviceWatch:
     def __init__(self, now: float) -> None:
         self.stage: int = Turn.NONE
         self._has_devices = False
-        self._saw_beginning: bool | None = None  # the run had no data yet when this SEB joined it
+        self._earlier, self._is_successor = ExcusedKeys(), False
         self._joined_at, self._reached_at = now, dict[int, float]()  # by stage
         self._first_rows_at: float | None = None
-        self._stopping_key = END
+        self._stopping_key: int | None = None
 
     def follow(self, state: State, now: float, top: int | None, heard_at: float) -> None:
         """Take in a State. The source's highest key is `top`, and its last rows came `heard_at`."""
-        if self._saw_beginning is None:
-            self._saw_beginning = not state.HasField("anchor")
-        if self.stage < Turn.STOP_ANNOUNCED <= state.turn.stage and top is not None:
+        begins_to_stop = self.stage < Turn.STOP_ANNOUNCED <= state.turn.stage
+        if begins_to_stop and top is not None and self._stopping_key is None:
             self._stopping_key = min(top + int((now - heard_at - DELAY_SECONDS) * SECOND), END)
         self.stage = max(self.stage, state.turn.stage)
         self._has_devices |= state.has_devices
@@ -60,21 +69,43 @@ class DeviceWatch:
         waited = now - self._reached_at.get(Turn.CONNECTING, now) > _CONNECT_SECONDS
         return Turn.CONNECTING if reading.listening or reading.ended or waited else Turn.OPENING
 
-    def excused(self, bottom: int | None) -> list[Range]:
+    def excused(self, bottom: int | None, top: int | None) -> list[Range]:
         """By time: the keys at which the devices were starting or stopping.
 
         They are reckoned by the clock from the source's own first key, `bottom`, and its last.
         """
         if not self._has_devices:
             return []
-        ranges = [(self._stopping_key, END)]
-        started_at = self._reached_at.get(Turn.STARTED)
-        if self._saw_beginning and started_at is None:
-            ranges.append((START, END))
-        elif self._saw_beginning and started_at and bottom is not None and self._first_rows_at:
-            since, until = self._joined_at - DELAY_SECONDS, started_at + DELAY_SECONDS
-            first, last = (
-                bottom + int((at - self._first_rows_at) * SECOND) for at in (since, until)
-            )
-            ranges.append((max(first, START), min(last, END)))
+        ranges = [starting] if (starting := self._starting(bottom)) else []
+        if self._stopping_key is not None:
+            ranges.append((self._stopping_key, END))
+        elif self.stage >= Turn.STOP_ANNOUNCED and top is not None:
+            # No SEB was there when the stop began, so the source's last row has to stand for that.
+            ranges.append((top, END))
         return ranges
+
+    def to_save(self, bottom: int | None, now: float) -> ExcusedKeys | None:
+        """What a successor could not find out for itself. It changes only a few times in a run."""
+        if not self._has_devices:
+            return None
+        started = now > self._reached_at.get(Turn.STARTED, now) + DELAY_SECONDS
+        if started or self._earlier.started:
+            return ExcusedKeys(True, self._starting(bottom), self._stopping_key)
+        return ExcusedKeys(False, None, self._stopping_key)
+
+    def take_over(self, earlier: ExcusedKeys) -> None:
+        """Go on with what the last SEB of this source has saved."""
+        self._earlier, self._has_devices, self._is_successor = earlier, True, True
+        if earlier.stopping is not None:
+            self._stopping_key = earlier.stopping
+
+    def _starting(self, bottom: int | None) -> Range | None:
+        if self._earlier.started:
+            return self._earlier.starting
+        if (started_at := self._reached_at.get(Turn.STARTED)) is None:
+            return START, END
+        if bottom is None or self._first_rows_at is None:
+            return None
+        since, until = self._joined_at - DELAY_SECONDS, started_at + DELAY_SECONDS
+        first, last = (bottom + int((at - self._first_rows_at) * SECOND) for at in (since, until))
+        return START if self._is_successor else max(first, START), min(last, END)

@@ -1,5 +1,6 @@
 """The part of an SEB that does I/O: it reads and sorts the source, and saves the checkpoint."""
 
+import json
 import shutil
 import threading
 import time
@@ -12,9 +13,11 @@ import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.disk.directories import lock, run_directory
+from daqmill.disk.durable import write_whole
 from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
+from daqmill.services.seb.device_watch import ExcusedKeys
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
 from daqmill.services.seb.numbering import TriggerNumbering, first_state
@@ -55,6 +58,10 @@ class SourceReader:
         self._lock = lock(self._directory / "lock", f"another SEB reads source {name}")
         self._saving = threading.Lock()
         self.template, self.began = self._source.template(), time.time()
+        self._excused_file, self.excused = self._directory / "excused", None
+        if self._excused_file.exists():
+            started, starting, stopping = json.loads(self._excused_file.read_text())
+            self.excused = ExcusedKeys(started, starting and tuple(starting), stopping)
         self._counter = Counter(self._source, name)
         saved = checkpoint.load(self._checkpoint, self._counter, self._source.live)
         self.recalled: list[Rows] = saved["recalled"]
@@ -182,6 +189,12 @@ class SourceReader:
         with self._saving:
             if not self._lock.closed:
                 checkpoint.save(self._checkpoint, saved, self._source.live)
+
+    def save_excused(self, excused: ExcusedKeys) -> None:
+        """This is apart from the checkpoint, since it must not wait for the next commit."""
+        with self._saving:
+            if not self._lock.closed:
+                write_whole(self._excused_file, json.dumps(excused).encode())
 
     def trim(self, sorter: dict[str, Any]) -> None:
         """Free the spool before a checkpoint that has been saved."""

@@ -14,7 +14,7 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
-from daqmill.services.seb.device_watch import DeviceWatch
+from daqmill.services.seb.device_watch import DeviceWatch, ExcusedKeys
 from daqmill.services.seb.reader import SourceReader
 from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.silence import SilenceTimer
@@ -51,6 +51,7 @@ class Seb(RunHandler):
         self._capacity, self._reach = config.buffer(self._name), context.plan.reach
         self._silence = SilenceTimer(config, self._name)
         self._transitions, self._devices = transitions, DeviceWatch(outbox.now)
+        self._excused: ExcusedKeys | None = None  # as last saved
         self._old_read = False  # the read in hand takes a closed connection for an outage
         self._reader: SourceReader | None = None
         self._opening: SourceReader | None = None  # the same, as the read lane knows it
@@ -82,6 +83,9 @@ class Seb(RunHandler):
         self._buffer = RowBuffer(
             slice_size, self._context.plan.needs_earlier_events, reader.recalled, reader.flushed
         )
+        if reader.excused:
+            self._excused = reader.excused
+            self._devices.take_over(reader.excused)
         self._free()
         self._read()
 
@@ -152,11 +156,19 @@ class Seb(RunHandler):
         self._state.phase, self._state.pauses = max(phase, state.phase), max(pauses, state.pauses)
         stage, top = self._devices.stage, self._latest.top if self._latest else None
         self._devices.follow(state, self._outbox.now, top, self._heard_at)
+        self._save_excused()
         if state.phase > phase or self._devices.stage > stage:
             if self._state.phase != pb.State.RUNNING and self._devices.at_rest:
                 self._stop = self._stop or StopProgress()
                 self._answer_stop()
             self._announce()
+
+    def _save_excused(self) -> None:
+        step, reader = self._latest, self._reader
+        excused = self._devices.to_save(step.bottom if step else None, self._outbox.now)
+        if self._live and reader and excused and excused != self._excused:
+            self._excused = excused
+            self._outbox.work("save", partial(reader.save_excused, excused), ignore)
 
     @property
     def _full(self) -> bool:
@@ -414,7 +426,7 @@ class Seb(RunHandler):
         ends = self._state.HasField("end") and self._live
         heard = min(self._watermark, self._state.end if ends else END)
         report = self._latest.report | {"rates": (*self._latest.rates.near(start, end), heard)}
-        excused = self._devices.excused(self._latest.bottom) if self._live else []
+        excused = self._devices.excused(self._latest.bottom, self._latest.top) if self._live else []
         return report | {"excused": excused} if excused else report
 
     def _more_to_save(self) -> dict[str, Any]:
