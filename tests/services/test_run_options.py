@@ -77,3 +77,13 @@ def test_the_url_of_the_built_in_module_cannot_be_set():
     config = load({"build": {"by": "time"}, "sources": {"a": card}, "modules": {"link": link}})
     with pytest.raises(ConfigError, match=r"^modules.link.url: run control"):
         apply_run_options(config, Terms(settings=["modules.link.url=other"]))
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [("sources.a.threshold", "modules.a.threshold"), ("sources.b.ofset", "'offset'")],
+)
+def test_a_key_that_a_source_lacks_is_refused_with_the_likely_one(key, hint):
+    config = load(TABLES | {"modules": {"a": {"use": "devices.py:TriggerUnit"}}})
+    with pytest.raises(ConfigError, match=f"^{key}: .*{hint}"):
+        apply_run_options(config, Terms(settings=[f"{key}=1"]))

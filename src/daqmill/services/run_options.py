@@ -97,7 +97,13 @@ def _table_of_parameter(key: str, config: Config) -> Any:
     if name not in tables:
         raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, tables)}")
     is_own_key = fold_case(parameter) in type(tables[name]).model_fields
-    return None if is_own_key or not getattr(tables[name], "use", None) else tables[name]
+    if is_own_key or getattr(tables[name], "use", None):
+        return None if is_own_key else tables[name]
+    # A front end often has both a source and a module, and the module has its parameters.
+    hint = suggest(parameter, type(tables[name]).model_fields)
+    if name in config.modules:
+        hint = f"to set a parameter of the module of that name, write modules.{name}.{parameter}"
+    raise ConfigError(f"{key}: source {name} has no key {parameter!r}; {hint}")
 
 
 def _code(use: str, config: Config, key: str) -> Any:
