@@ -28,7 +28,7 @@ class RunError(_Foreseen):
 
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name. It offers the nearest valid name, or all."""
-    names = sorted(valid)
+    names = sorted(set(valid))
     if nearest := get_close_matches(name.lower(), names, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(names)}" if names else "there are none"
