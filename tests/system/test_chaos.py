@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ import pytest
 
 import daqmill
 from daqmill.launch.broker import LocalBroker
+from tests.system.test_followers import FrontEnds
 from tools.harness.senders import Senders
 from tools.harness.shifts import Up, crates
 from tools.harness.stack import USER_CODE, Stack, experiment, wait_for, write_config
@@ -80,7 +81,7 @@ def faults(roles, rng):
 def strike_at_random(stack, broker, roles, rng):
     """Deal out one test's share of the faults, and return how many there were of each kind."""
     done = Counter()
-    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 2))):
+    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 3))):
         time.sleep(rng.uniform(0, 0.5))
         if target == "broker":
             strike_broker(broker, how, rng)
@@ -152,6 +153,24 @@ def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
     print(f"{done.total()} faults, {count} events sent, {run.summary['events']} written: {done}")
     senders.check(run, count)
     assert status == 0
+
+
+def test_chaos_gives_each_trigger_its_own_rows_of_a_follower(tmp_path):
+    rng = random.Random(f"followers {os.environ.get('SEED', 0)}")
+    roles = ["controller", "atp", "unfolder", "tap", "seb:tlu", "seb:strips"]
+    with LocalBroker() as broker, closing(FrontEnds(tmp_path)) as front_ends:
+        for source in front_ends.tables["sources"].values():
+            source["timeout"] = "1 h"
+        front_ends.start()
+        with Stack(write_config(tmp_path, front_ends.tables), "--broker", broker.url) as stack:
+            stack.wait_for_commits()
+            done = strike_at_random(stack, broker, roles, rng)
+            stack.wait_for_commits(2)
+            front_ends.finish()
+            stack.stop()
+        run = daqmill.open(stack.folder)
+        print(f"{done.total()} faults, {run.summary['events']} events: {done}")
+        front_ends.check(run)
 
 
 def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path):
