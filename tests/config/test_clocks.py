@@ -75,3 +75,14 @@ def test_a_run_shifts_each_hit_by_its_origin_and_its_offset(tmp_path):
     }
     (times,) = daqmill.run(tables).arrays().hits.time.to_list()
     assert times == [100, 200, 10**9 + 95, 10**9 + 195]
+
+
+def test_a_clock_beside_one_that_starts_with_the_run_is_told_of_that_origin():
+    unit = RECORDS | {"url": "tcp://unit:5000", "origin": "start"}
+    with pytest.raises(ConfigError, match=r'^sources.s1.origin: .*origin = "start"'):
+        check_clocks(configured(unit, COMPASS))
+
+
+def test_records_with_only_trigger_numbers_are_told_to_follow():
+    with pytest.raises(ConfigError, match=r"sources.s1.*`follows`"):
+        configured(RECORDS, {"format": "records", "url": "b.bin", "fields": {"number": "u2"}})

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from daqmill.config.schema import Config, earliest_origin
 from daqmill.errors import ConfigError
-from daqmill.sources.clocks import SHARED, instant_of
+from daqmill.sources.clocks import SHARED, START_OF_RUN, instant_of
 
 
 def run_origin(config: Config) -> datetime | None:
@@ -39,6 +39,12 @@ def check_clocks(config: Config) -> None:
             clocks.setdefault(source.counts_from or "an unknown time", name)
     if len(clocks) > 1:
         (one, first), (other, second) = sorted(clocks.items(), key=lambda c: c[0] != "a date")[:2]
+        if config.sources[first].origin == START_OF_RUN:
+            raise ConfigError(
+                f"sources.{second}.origin: {second} counts from {other}, but {first} from the "
+                'start of the run; set origin = "start" if its clock is zeroed then too, or else '
+                "the date and time of its zero"
+            )
         raise ConfigError(
             f"sources.{second}.origin: {second} counts from {other}, but {first} from {one}; "
             'give the date and time of each zero, or origin = "shared" if they share a clock'

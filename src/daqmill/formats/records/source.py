@@ -61,7 +61,9 @@ class RecordsSource(EncodedSource):
         key, record, header = self._by, self._record, self._header
         layout = header if key in header.names else record
         if key not in layout.names:
-            raise ValueError(f"fields: building by {key} needs a field called {key!r}")
+            numbered = "number" in (*record.names, *header.names)
+            hint = "; with only trigger numbers, set `follows` to the trigger unit" * numbered
+            raise ValueError(f"fields: building by {key} needs a field called {key!r}{hint}")
         if layout.kind(key) == "f":
             raise ValueError(f"fields: {key!r} must be an integer")
         if not record.size:
