@@ -1,6 +1,7 @@
 """examples/test_beam, against the true events of its simulation.
 
-The scan has two runs. With `WHOLE_SCAN=1` it has ten, and is also taken without kills.
+The scan has two runs. With `WHOLE_SCAN=1` it has ten, and is also taken without kills and over
+RabbitMQ.
 """
 
 import os
@@ -104,7 +105,7 @@ def assert_true_events(up, rows):
 
 
 @pytest.mark.parametrize("fate", ["undisturbed", "killed"] if WHOLE else ["killed"])
-@pytest.mark.parametrize("bus", ["local", "rabbitmq"])
+@pytest.mark.parametrize("bus", ["local", "rabbitmq"] if WHOLE else ["local"])
 def test_a_threshold_scan_gives_the_true_events(example, request, bus, fate):
     tables = tomllib.loads((example / "experiment.toml").read_text())
     tables["partition"] = f"test-{os.urandom(4).hex()}"
