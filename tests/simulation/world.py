@@ -142,8 +142,11 @@ class World:
         self.outage_until = self.clock.now + self.random.uniform(0.1, 2)
 
     def start(self, role):
+        # As under a supervisor, a restarted tap has the same name as before.
+        replica = "same" if role.startswith("tap") else ""
         process = Process(
-            role, roles.create(role, ServiceContext(self.config, self.plan, run=self.number))
+            role,
+            roles.create(role, ServiceContext(self.config, self.plan, run=self.number), replica),
         )
         self.processes[process.service.address] = process
         self.after(self.random.uniform(0, 0.01), self.tick, process)

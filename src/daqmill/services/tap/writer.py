@@ -1,5 +1,6 @@
 """Encodes the slices that reach it and appends them to its files, as the coordinator orders."""
 
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,7 +40,9 @@ class TapWriter(RunHandler):
     pool = TAP
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        self._outbox, self._process = outbox, context.replica
+        # A new value tells the coordinator that the files must be cut back to the last commit.
+        # The name of a service would not do, since it stays the same through a restart.
+        self._outbox, self._process = outbox, secrets.token_hex(8)
         self._files = WriterFiles(context, outbox.run)
         self._encoding_queues = cycle(f"encode {number}" for number in range(usable_cores()))
         # Enough to keep every core encoding, while it bounds the memory that encoded slices take.
