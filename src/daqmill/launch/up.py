@@ -46,7 +46,8 @@ def keep_up(
             if targets != listed:
                 _list_targets(targets_file(config), listed := targets)
             try:
-                if supervisor.poll() and stop.is_set():
+                # A controller that has left on SIGTERM is started again, and ends the run.
+                if (ending := supervisor.poll()) and not ending.left and stop.is_set():
                     supervisor.dismiss()
                     return
             except (ConfigError, RunError) as error:

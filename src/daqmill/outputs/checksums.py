@@ -4,8 +4,9 @@ The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at w
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import xxhash
 
@@ -25,9 +26,15 @@ class _PrefixHash:
         """Go on from the end of the prefix to `size`, or to the end of the file."""
         file.seek(self.size)
         while piece := file.read(int(min(_READ_BYTES, max(size - self.size, 0)))):
-            self.hash.update(piece)
-            self.head += piece[: SPOOL_HEADER_BYTES - len(self.head)]
-            self.size += len(piece)
+            self.add([piece])
+
+    def add(self, pieces: Iterable[Any]) -> None:
+        """Go on with these buffers."""
+        for view in filter(lambda view: view.nbytes, map(memoryview, pieces)):
+            self.hash.update(view)
+            if self.size < SPOOL_HEADER_BYTES:
+                self.head += view.cast("B")[: SPOOL_HEADER_BYTES - self.size]
+            self.size += view.nbytes
 
 
 def checksum_of(path: Path) -> str:
@@ -46,7 +53,7 @@ def _completed(prefix: _PrefixHash, path: Path) -> str:
 class PartChecksums:
     """The checksums of parts, which are taken while the parts grow.
 
-    The bytes are then still in the page cache, and little is left to do when the run ends. Nothing
+    The bytes are hashed from the buffers that are appended, so they need not be read back. Nothing
     is stored, so after a restart an open part is read again from its start. All calls must come
     from one thread.
     """
@@ -55,8 +62,17 @@ class PartChecksums:
         self._parts_are_read_again = parts_are_read_again
         self._prefixes: dict[Path, _PrefixHash] = {}
 
+    def add(self, growing: Path, offset: int, pieces: Iterable[Any]) -> None:
+        """Hash the buffers that are appended to a part at `offset`."""
+        prefix = self._prefixes.setdefault(growing, _PrefixHash())
+        if prefix.size < offset:
+            with growing.open("rb", buffering=0) as file:
+                prefix.extend(file, offset)
+        if prefix.size == offset:
+            prefix.add(pieces)
+
     def follow(self, growing: Path, size: int) -> None:
-        """Hash a growing part up to `size`."""
+        """Hash a part up to `size`, which is synced, and free its pages in the cache."""
         with growing.open("rb", buffering=0) as file:
             self._prefixes.setdefault(growing, _PrefixHash()).extend(file, size)
             if not self._parts_are_read_again:

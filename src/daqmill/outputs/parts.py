@@ -165,7 +165,9 @@ class FileSink:
             self._close_part()
         if slice_.events or (slice_.content_bytes and not self._begun):
             file = self._file or self._begin_part(slice_.first_key)
-            file.append(*self._encoder.place(slice_.encoded, file.size))
+            pieces = self._encoder.place(slice_.encoded, file.size)
+            self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
+            file.append(*pieces)
             self._part = replace(
                 self._part,
                 size=file.size,

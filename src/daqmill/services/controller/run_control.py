@@ -124,7 +124,9 @@ class RunControl:
         self._running_services.hear(
             envelope.sender, RunningService(self._outbox.now, pool, envelope.heartbeat.gauges)
         )
-        if self._coordinator is None and not self._opening and not envelope.heartbeat.idle:
+        # A controller that is leaving has no coordinator either, although the run goes on.
+        between_runs = self._coordinator is None and not (self._opening or self._leaving)
+        if between_runs and not envelope.heartbeat.idle:
             ended = Outbox(CONTROLLER, envelope.run)
             ended.send(envelope.sender, state=pb.State(phase=pb.State.ENDED))
             self._outbox.extend(ended.collect())
