@@ -47,6 +47,9 @@ class TapWriter(RunHandler):
         self._encoding_queues = cycle(f"encode {number}" for number in range(usable_cores()))
         # Enough to keep every core encoding, while it bounds the memory that encoded slices take.
         self._most_bytes_ahead = usable_cores() * context.config.slice_size
+        # Small slices share a sync. Large ones do not wait for each other, since the SEBs cannot
+        # read on until they are committed.
+        self._bytes_per_sync = context.config.slice_size // 2
         self._slices: dict[int, _HeldSlice] = {}  # by start
         self._committed, self._over = START, False
         self._begin_epoch(0)
@@ -82,6 +85,7 @@ class TapWriter(RunHandler):
         self._slices = {at: _HeldSlice(s.slice_, s.contents) for at, s in self._slices.items()}
         self._known: set[int] = set()  # the slices that the coordinator has heard of
         self._unsynced: pb.Slice | None = None  # the last slice appended since the last sync
+        self._unsynced_bytes = 0
         self._wanted_step, self._open, self._writing = pb.WRITING, False, False
 
     def _on_orders(self, orders: pb.Orders) -> None:
@@ -149,15 +153,16 @@ class TapWriter(RunHandler):
         encoded = []
         for held in due:
             follows = self._unsynced is None or self._unsynced.end == held.slice_.start
-            if held.encoded is None or not follows:
+            if held.encoded is None or not follows or self._unsynced_bytes > self._bytes_per_sync:
                 break
             encoded.append(held.encoded)
+            self._unsynced_bytes += held.slice_.size
             held.encoded, held.appended, self._unsynced = None, True, held.slice_
         if written.HasField("start"):  # the last state is not committed yet
             if encoded:
                 self._run_step(partial(self._files.append, encoded))
         elif self._unsynced is not None:
-            start, self._unsynced = self._unsynced.start, None
+            start, self._unsynced, self._unsynced_bytes = self._unsynced.start, None, 0
             self._run_step(partial(self._files.append_and_sync, encoded), start=start)
         elif self._wanted_step > written.step:
             call = self._files.finish if written.step == pb.WRITING else self._files.settle
