@@ -49,6 +49,11 @@ class Plan:
     given: Config  # `graph.config` differs from this in a replay
     changes: list[Change]  # those that the configuration gives; run control may add more
 
+    @property
+    def has_user_code(self) -> bool:
+        """Whether any component is not one of daqmill's own."""
+        return any(stage.has_user_code for stage in self.stages) or bool(self.given.processors)
+
     @cached_property
     def sees_run(self) -> bool:
         """Whether any component can ask for the run number."""

@@ -13,7 +13,7 @@ from daqmill.errors import RunError
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 # The disk is set to work after each step of this size. A step is long beside the cost of that
 # call, and short beside a commit.
-_STEP_BYTES = 8 << 20
+_STEP_BYTES = 16 << 20
 
 
 def sync_path(path: Path) -> None:

@@ -30,7 +30,7 @@ class _PrefixHash:
 
     def add(self, pieces: Iterable[Any]) -> None:
         """Go on with these buffers."""
-        for view in filter(lambda view: view.nbytes, map(memoryview, pieces)):
+        for view in (each for piece in pieces if (each := memoryview(piece)).nbytes):
             self.hash.update(view)
             if self.size < SPOOL_HEADER_BYTES:
                 self.head += view.cast("B")[: SPOOL_HEADER_BYTES - self.size]

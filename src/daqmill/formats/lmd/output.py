@@ -83,13 +83,15 @@ def _fragments(table: Table) -> Fragments:
     return Fragments.joined(found, len(table))
 
 
-def _interleaved(headers: U32, fragments: Fragments) -> list[U32]:
+def _interleaved(headers: U32, fragments: Fragments) -> list[memoryview]:
     """The pieces to write: each event's header, followed by its fragments where they lie."""
+    # Whoever writes or hashes a piece needs a memoryview, which is slow to make from an array.
+    blocks = [block.data for block in fragments.blocks]
     places = fragments.rows[["block", "start", "size"]].tolist()
-    words = [fragments.blocks[block][start : start + size] for block, start, size in places]
+    words = [blocks[block][start : start + size] for block, start, size in places]
     pieces = []
     for header, (first, stop) in zip(headers, pairwise(fragments.offsets.tolist()), strict=True):
-        pieces += [header, *words[first:stop]]
+        pieces += [header.data, *words[first:stop]]
     return pieces
 
 

@@ -74,7 +74,7 @@ class RunCoordinator:
         self._outbox = Outbox(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
         self._sources, self._cutter = (
             SourcePositions(config, self._reach),
-            SliceCutter(config, self._reach),
+            SliceCutter(config, self._reach, context.plan.has_user_code),
         )
         self.changes = ParameterChanges(context, opened.ledger, entry, self._outbox)
         self._readings = ConditionReadings(

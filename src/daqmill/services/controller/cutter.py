@@ -10,7 +10,7 @@ from daqmill.runs.ledger import Cut
 _LONGEST_WAIT_SECONDS = 0.05
 # A slice should take its slowest stage about this long, so that slow code is spread over workers.
 _SLICE_SECONDS = 0.25
-# The first slice is small, since nothing is known yet of the components' speed.
+# With user code the first slice is small, since nothing is known yet of that code's speed.
 _FIRST_BYTES = 256 << 10
 # Slices grow by at most this factor at a time, since a small one is timed only roughly.
 _GROWTH_FACTOR = 8
@@ -19,9 +19,9 @@ _GROWTH_FACTOR = 8
 class SliceCutter:
     """Cuts the keys into slices, by their bytes, their age, and how long earlier slices took."""
 
-    def __init__(self, config: Config, reach: int) -> None:
+    def __init__(self, config: Config, reach: int, has_user_code: bool) -> None:
         self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
-        self._target = min(self._most, _FIRST_BYTES)
+        self._target = min(self._most, _FIRST_BYTES) if has_user_code else self._most // 2 + 1
         self._marks: list[tuple[int, int]] = []
         self._gathered, self._last_time = 0, 0.0
         self.key = START  # where the next slice starts
