@@ -35,7 +35,7 @@ docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
 test: $(HELM) $(MOSQUITTO) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal  # many tests wait for timers, so three fit two cores
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
 	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster
@@ -56,7 +56,7 @@ simulate: $(VENV)  ## 10,000 seeds of the simulation
 	SEEDS=10000 $(BIN)/pytest -n 2 --timeout 0 tests/simulation
 
 chaos: $(RABBITMQ)  ## 200 faults, on real processes and a real broker
-	FAULTS=200 $(BIN)/pytest -s --timeout 0 tests/system/test_chaos.py
+	FAULTS=200 $(BIN)/pytest -n 2 -rP --timeout 0 tests/system/test_chaos.py
 
 fuzz: $(VENV)  ## the fuzz tests, for longer and with Numba's bounds checks
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.tools/bounds-checked \

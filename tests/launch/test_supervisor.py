@@ -1,11 +1,13 @@
 """The one rule for restarts, under `daqmill run` and `daqmill up`."""
 
+import os
+import signal
 from contextlib import suppress
 
 import pytest
 
 import daqmill
-from tools.harness.shifts import Up
+from tools.harness.shifts import Up, crates
 from tools.harness.stack import experiment, wait_for, write_config
 
 DYING = """
@@ -51,3 +53,12 @@ def test_up_fails_such_a_run_too_and_takes_the_next(tmp_path):
         failed, complete = up.control.runs()
     assert (failed["status"], complete["status"]) == ("failed", "complete")
     assert "exit status 7" in failed["failure"]
+
+
+def test_up_ends_its_run_when_all_its_processes_get_sigterm(tmp_path):
+    with Up(tmp_path, crates()) as up:
+        number = up.start()
+        wait_for(up.events)
+        os.killpg(up.process.pid, signal.SIGTERM)
+        assert up.process.wait(90) == 0
+    assert up.opened(number).summary["status"] in ("complete", "degraded")

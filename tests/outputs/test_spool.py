@@ -206,6 +206,15 @@ def test_a_resumed_part_goes_on_after_its_last_commit(tmp_path):
     assert daqmill.open(tap.finish()).events.x.to_list() == [1, 2.5]
 
 
+@pytest.mark.parametrize("format", ["arrow", "parquet", "root"])
+def test_a_resumed_part_still_refuses_types_that_do_not_fit_it(tmp_path, format):
+    tap = Tap(tmp_path, ["x"], events={"format": format})
+    tap.write(events(0, 1, collections={"x": ak.Array([1])})).commit()
+    tap.reopen("events")
+    with pytest.raises(daqmill.RunError, match="'x'"):
+        tap.write(events(1, 1, collections={"x": ak.Array([[1, 2]])}))
+
+
 @pytest.mark.parametrize(
     ("select", "entries"), [("pair", [0, 2, 3]), ("scaler", [2]), (["pair", "scaler"], [0, 2])]
 )

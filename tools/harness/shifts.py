@@ -62,7 +62,7 @@ class Up(Stack):
             try:
                 return self.control.start(**terms)
             except daqmill.RunError as error:
-                if "no word from" not in str(error):
+                if "nothing was heard from" not in str(error):
                     raise
                 time.sleep(0.2)
 

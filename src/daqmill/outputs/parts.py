@@ -52,6 +52,10 @@ class Encoder(ABC):
     # methods run. Otherwise it is called for one slice at a time, in order.
     parallel = False
 
+    def resume(self, growing: Path) -> None:
+        """Take note of an open part that an earlier encoder began, before more is appended."""
+        return
+
     def header(self, part: Part) -> bytes:
         return b""
 
@@ -149,6 +153,8 @@ class FileSink:
             if digits.isdigit() and int(digits) >= self._part.number + bool(self._part.size):
                 path.unlink()
         self._file = self._open() if self._part.size else None
+        if self._file:
+            self._encoder.resume(self._file.path)
         self.settle()
 
     def prepare(self, batch: Batch) -> Table | _EncodedSlice:

@@ -4,6 +4,7 @@ A part of a table grows as a spool, whose layout is in `spool_file.py`. When the
 spool becomes the final file by getting a footer, or else it is converted.
 """
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -132,6 +133,13 @@ class _SpoolEncoder(Encoder):
         # The opening of the part's last stream. It is empty in a new part, and unknown at a resume.
         self._opening: bytes | None = None
         self._schema: pa.Schema | None = None  # It can hold all slices so far.
+
+    def resume(self, growing: Path) -> None:
+        """Learn the part's types, so that a slice that does not fit them is still refused."""
+        with growing.open("rb") as file:
+            reader = SpoolReader(file, os.fstat(file.fileno()).st_size, self._output.group_format)
+        for slice_ in filter(len, reader.slices()):
+            self._schema = unify_schemas(self._schema, slice_.batch.schema)
 
     def header(self, part: Part) -> bytes:
         self._opening = b""
