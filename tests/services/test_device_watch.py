@@ -1,7 +1,7 @@
 """Which keys an SEB excuses as the devices' start and stop, also after it has been restarted."""
 
 from daqmill.rows import END, START
-from daqmill.services.seb.device_watch import DeviceWatch
+from daqmill.services.seb.device_watch import DeviceStartStopTimes
 from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import State, Turn
 
@@ -14,7 +14,7 @@ def hear(watch, stage, now, top=None, heard_at=0.0, has_devices=True):
 
 def started():
     """The devices take 2 s to start, and the source's key 0 comes after one of them."""
-    watch = DeviceWatch(0.0)
+    watch = DeviceStartStopTimes(0.0)
     hear(watch, Turn.OPENING, 0.0)
     watch.rows_came(1.0)
     hear(watch, Turn.STARTED, 2.0)
@@ -23,7 +23,7 @@ def started():
 
 def successor(saved, stage):
     """Its clock is another one, and its controller has not yet heard of the devices."""
-    watch = DeviceWatch(0.0)
+    watch = DeviceStartStopTimes(0.0)
     hear(watch, stage, 0.0, has_devices=False)
     watch.take_over(saved)
     watch.rows_came(0.0)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from daqmill.rows import END, Kind
 from daqmill.services.seb.arrival import ChunkArrival
-from daqmill.services.seb.sorter import KeyPipeline, ReceivedChunk
+from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
 from tests.simulation.scripted import Clock, Readout, configure
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
     """With `restarts`, each chunk goes to a new sorter, which has only the stored checkpoint."""
     config = configure(folder, by, {"a": keys} | ({} if alone else {"b": keys}))
-    sorter, steps = KeyPipeline(config, "a", 0, None), []
+    sorter, steps = ChunkSorter(config, "a", 0, None), []
     sorter.start(None, 0, Fraction(1))
     for index, readouts in enumerate([*chunks, []]):
         chunk = Chunk(config.sources["a"].rows(readouts), index, index == len(chunks))
@@ -33,7 +33,7 @@ def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
             sorter.feed(ReceivedChunk(chunk, arrival=ChunkArrival(1) if "clock" in keys else None))
         )
         if restarts:
-            sorter = KeyPipeline(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
+            sorter = ChunkSorter(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
     return steps
 
 

@@ -16,7 +16,7 @@ from daqmill.runs.ledger import Cut
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.running_services import RunningServices
-from daqmill.services.tap.commit import Committer
+from daqmill.services.tap.commit import JournalCommitter
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 from tests.simulation.scripted import configure
@@ -28,7 +28,7 @@ def test_a_new_epoch_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypa
         raise OSError(28, "No space left on device")
 
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 2})
-    committer = Committer(ServiceContext(config, preflight.check(config)), pb.Run(number=1))
+    committer = JournalCommitter(ServiceContext(config, preflight.check(config)), pb.Run(number=1))
     committer.open()
     before = last_record(run_directory(tmp_path, 1))
     parcel = SliceContents(Batch(1, START, 5, {}), {})

@@ -15,7 +15,7 @@ from daqmill.rows import END
 from daqmill.services.controller.coordinator import RunCoordinator
 from daqmill.services.seb.arrival import ExpectedCounterClock
 from daqmill.services.seb.service import Seb
-from daqmill.services.seb.stop import StopProgress
+from daqmill.services.seb.stop import BacklogAtStop
 from daqmill.services.tap import summary
 from daqmill.services.tap.coordinator import CommitCoordinator
 from tests.simulation import laws
@@ -147,7 +147,7 @@ def trust_a_writer_that_has_died(monkeypatch):
 
 
 def stop_without_reading_what_waits(monkeypatch):
-    monkeypatch.setattr(StopProgress, "has_keys", lambda self, step: True)
+    monkeypatch.setattr(BacklogAtStop, "has_keys", lambda self, step: True)
     monkeypatch.setattr(Seb, "_after_end", lambda self, end, step: ([], len_after(self, end, step)))
 
 

@@ -1,4 +1,4 @@
-"""The assembly and trigger processor: pulls a slice from every SEB, builds it, and triggers."""
+"""The assembly and trigger processor (ATP): the worker that builds a slice from all SEBs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

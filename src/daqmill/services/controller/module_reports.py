@@ -33,7 +33,7 @@ class _PendingCall:
     deadline: float
 
 
-class ModuleReports:
+class ModuleReportsAndCalls:
     """The latest report of each service with modules. It repeats each call until it is answered."""
 
     def __init__(self, config: Config, outbox: Outbox) -> None:

@@ -28,7 +28,7 @@ from daqmill.errors import ConfigError, RunError, explain
 from daqmill.runs.ledger import RUNNING, Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
-from daqmill.services.controller.module_reports import ModuleReports
+from daqmill.services.controller.module_reports import ModuleReportsAndCalls
 from daqmill.services.controller.running_services import RunningService, RunningServices
 from daqmill.services.protocol import device_of, seb_of
 from daqmill.services.run_options import apply_run_options
@@ -54,7 +54,7 @@ class RunControl:
         self._context, self._outbox = context, Outbox(CONTROLLER)
         self._running_services = RunningServices(context)  # whatever run they follow
         self._coordinator: RunCoordinator | None = None
-        self._modules = ModuleReports(context.config, self._outbox)
+        self._modules = ModuleReportsAndCalls(context.config, self._outbox)
         self._start: tuple[Command, float] | None = None  # it is unanswered, and came at that time
         self._last: RunCoordinator | None = None
         self._failure = ""

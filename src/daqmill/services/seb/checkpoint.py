@@ -14,7 +14,7 @@ from daqmill.disk.durable import write_whole
 from daqmill.errors import RunError
 from daqmill.rows import END, START
 from daqmill.services.seb.arrival import ChunkArrival
-from daqmill.services.seb.rates import RateLog
+from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.sorter import ReceivedChunk
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import CounterUnwrapper
@@ -119,7 +119,7 @@ def _sorter_from_version_1(old: dict[str, Any], counter: Counter) -> dict[str, A
         points = np.array(
             [(first, 1, 0, 0), (last, read + 1, read, read * read / (last - first))], POINT
         )
-        new |= {"confirm": confirm.save(), "rates": RateLog.after(points).save()}
+        new |= {"confirm": confirm.save(), "rates": RateChangeLog.after(points).save()}
         # Version 1 stored a huge `zero_at` for a counter that no clock had checked.
         if (zero_at := (old["turns"] or {}).get("zero_at", END)) < 1e17:
             new["unwrap"]["clock"] = {"base": (zero_at, counter.ticks(0)), "checked_at": zero_at}

@@ -14,7 +14,7 @@ from daqmill.wire.messages_pb2 import State, Turn
 _CONNECT_SECONDS = 0.45
 
 
-class ExcusedKeys(NamedTuple):
+class ExcusedSilences(NamedTuple):
     """The keys at which a source's silence is no outage, as an SEB saves them for its successor."""
 
     started: bool = False  # the devices have started, so `starting` is final
@@ -22,7 +22,7 @@ class ExcusedKeys(NamedTuple):
     stopping: int | None = None  # the key from which the devices were being stopped
 
 
-class DeviceWatch:
+class DeviceStartStopTimes:
     """An SEB's view of the devices' turns.
 
     The devices start and stop one after another. Meanwhile it is no outage that a front end is not
@@ -32,7 +32,7 @@ class DeviceWatch:
     def __init__(self, now: float) -> None:
         self.stage: int = Turn.NONE
         self._has_devices = False
-        self._earlier, self._is_successor = ExcusedKeys(), False
+        self._earlier, self._is_successor = ExcusedSilences(), False
         self._joined_at, self._reached_at = now, dict[int, float]()  # by stage
         self._first_rows_at: float | None = None
         self._stopping_key: int | None = None
@@ -84,16 +84,16 @@ class DeviceWatch:
             ranges.append((top, END))
         return ranges
 
-    def to_save(self, bottom: int | None, now: float) -> ExcusedKeys | None:
+    def to_save(self, bottom: int | None, now: float) -> ExcusedSilences | None:
         """What a successor could not find out for itself. It changes only a few times in a run."""
         if not self._has_devices:
             return None
         started = now > self._reached_at.get(Turn.STARTED, now) + DELAY_SECONDS
         if started or self._earlier.started:
-            return ExcusedKeys(True, self._starting(bottom), self._stopping_key)
-        return ExcusedKeys(False, None, self._stopping_key)
+            return ExcusedSilences(True, self._starting(bottom), self._stopping_key)
+        return ExcusedSilences(False, None, self._stopping_key)
 
-    def take_over(self, earlier: ExcusedKeys) -> None:
+    def take_over(self, earlier: ExcusedSilences) -> None:
         """Go on with what the last SEB of this source has saved."""
         self._earlier, self._has_devices, self._is_successor = earlier, True, True
         if earlier.stopping is not None:

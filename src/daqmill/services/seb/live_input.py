@@ -13,7 +13,7 @@ from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import START
 from daqmill.services.seb import checkpoint
 from daqmill.services.seb.reads import ReadRequest
-from daqmill.services.seb.sorter import KeyPipeline, ReceivedChunk
+from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
 from daqmill.services.seb.spool import Spool
 from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.holder import SocketHolder
@@ -49,7 +49,7 @@ class LiveInput:
         config: Config,
         name: str,
         directory: Path,
-        sorter: KeyPipeline,
+        sorter: ChunkSorter,
         holder: SocketHolder | None,
         transitions: RunTransitions | None,
     ) -> None:

@@ -70,7 +70,7 @@ class _SuspectedWraps:
 
 @dataclass
 class _CounterState:
-    """What the unwrapper knows of the counter. It is stored in the checkpoint."""
+    """What is known of the counter. It is stored in the checkpoint."""
 
     anchor: tuple[int, str] = (0, "0")  # the run's first key, and the wrap of its counter in keys
     shift: int | None = None  # the ticks that are added to confirmed values

@@ -104,7 +104,7 @@ def _follow(keys: I64, state: Out[_State], points: Out[Points], gaps: Out[I64]) 
     return added, edges
 
 
-class RateLog:
+class RateChangeLog:
     """A record of the keys at which a source's rate changed, and of its gaps.
 
     It follows the highest key so far, in the order of reading.

@@ -17,12 +17,12 @@ from daqmill.disk.durable import write_whole
 from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
-from daqmill.services.seb.device_watch import ExcusedKeys
+from daqmill.services.seb.device_watch import ExcusedSilences
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
 from daqmill.services.seb.numbering import TriggerNumbering, first_state
 from daqmill.services.seb.reads import ReadRequest, ReadResult
-from daqmill.services.seb.sorter import OVERHEAD_BYTES, KeyPipeline, ReceivedChunk, SortedChunk
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, ChunkSorter, ReceivedChunk, SortedChunk
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import FIRST_ROWS
 from daqmill.sources.holder import SocketHolder
@@ -61,13 +61,13 @@ class SourceReader:
         self._excused_file, self.excused = self._directory / "excused", None
         if self._excused_file.exists():
             started, starting, stopping = json.loads(self._excused_file.read_text())
-            self.excused = ExcusedKeys(started, starting and tuple(starting), stopping)
+            self.excused = ExcusedSilences(started, starting and tuple(starting), stopping)
         self._counter = Counter(self._source, name)
         saved = checkpoint.load(self._checkpoint, self._counter, self._source.live)
         self.recalled: list[Rows] = saved["recalled"]
         self.flushed: int = saved["flushed"]
         self._first: int | None = saved["first"]
-        self._sorter = KeyPipeline(config, name, reach, saved["sorter"])
+        self._sorter = ChunkSorter(config, name, reach, saved["sorter"])
         self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
         # The rows may have both a number and a time. This is the width of the one that is no key.
         field = "number" if self._source.by_time else "time"
@@ -190,7 +190,7 @@ class SourceReader:
             if not self._lock.closed:
                 checkpoint.save(self._checkpoint, saved, self._source.live)
 
-    def save_excused(self, excused: ExcusedKeys) -> None:
+    def save_excused(self, excused: ExcusedSilences) -> None:
         """This is apart from the checkpoint, since it must not wait for the next commit."""
         with self._saving:
             if not self._lock.closed:

@@ -14,12 +14,12 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
-from daqmill.services.seb.device_watch import DeviceWatch, ExcusedKeys
+from daqmill.services.seb.device_watch import DeviceStartStopTimes, ExcusedSilences
 from daqmill.services.seb.reader import SourceReader
 from daqmill.services.seb.reads import ReadRequest, ReadResult
 from daqmill.services.seb.silence import SilenceTimer
 from daqmill.services.seb.sorter import SortedChunk
-from daqmill.services.seb.stop import StopProgress
+from daqmill.services.seb.stop import BacklogAtStop
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SourceRows
 
@@ -50,8 +50,8 @@ class Seb(RunHandler):
         self._context, self._live = context, config.sources[context.name].live
         self._capacity, self._reach = config.buffer(self._name), context.plan.reach
         self._silence = SilenceTimer(config, self._name)
-        self._transitions, self._devices = transitions, DeviceWatch(outbox.now)
-        self._excused: ExcusedKeys | None = None  # as last saved
+        self._transitions, self._devices = transitions, DeviceStartStopTimes(outbox.now)
+        self._excused: ExcusedSilences | None = None  # as last saved
         self._old_read = False  # the read in hand takes a closed connection for an outage
         self._reader: SourceReader | None = None
         self._opening: SourceReader | None = None  # the same, as the read lane knows it
@@ -60,7 +60,7 @@ class Seb(RunHandler):
         self._latest: SortedChunk | None = None
         self._reading: ReadResult | None = None
         self._heard = self._flushed = START  # as the controller has heard, and as it has said
-        self._stop: StopProgress | None = None
+        self._stop: BacklogAtStop | None = None
         self._stop_at: int | None = None
         self._last_request: tuple[str, pb.Slice] | None = None  # it waits for the read in hand
         self._saving = self._in_outage = self._leaving = False
@@ -159,7 +159,7 @@ class Seb(RunHandler):
         self._save_excused()
         if state.phase > phase or self._devices.stage > stage:
             if self._state.phase != pb.State.RUNNING and self._devices.at_rest:
-                self._stop = self._stop or StopProgress()
+                self._stop = self._stop or BacklogAtStop()
                 self._answer_stop()
             self._announce()
 
@@ -223,7 +223,7 @@ class Seb(RunHandler):
     def _rows_are_overdue(self) -> bool:
         return bool(self._stop and self._stop.emptied) and self._silence.still > _SETTLE_SECONDS
 
-    def _on_read(self, began: float, stop: StopProgress | None, reading: ReadResult) -> None:
+    def _on_read(self, began: float, stop: BacklogAtStop | None, reading: ReadResult) -> None:
         self._busy, self._reading, seconds = False, reading, self._outbox.now - began
         if reading.heard:
             self._heard_at = self._outbox.now

@@ -17,9 +17,9 @@ from daqmill.rows import END, START, Rows
 from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
 from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFinder
 from daqmill.services.seb.outages import OutageLog
-from daqmill.services.seb.rates import RateLog
+from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.reorder import Reorderer
-from daqmill.services.seb.uncounted import UnnumberedEventKeys
+from daqmill.services.seb.uncounted import UncountedEventPlacer
 from daqmill.sources.counter import unwrap
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.look_ahead import FEWEST_ROWS
@@ -85,7 +85,7 @@ class SortedChunk:
     checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
 
 
-class KeyPipeline:
+class ChunkSorter:
     """Turns the chunks of one source into sorted blocks of rows with their final keys.
 
     Its result depends on its inputs alone, so a restarted SEB that reads them again holds the same
@@ -104,11 +104,13 @@ class KeyPipeline:
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
-        self._rates = RateLog(saved.get("rates")) if counter.by_time and not alone else None
+        self._rates = RateChangeLog(saved.get("rates")) if counter.by_time and not alone else None
         self._most_waiting = window // 4
         self._stride = 1 if self._source.follows else config.build.grid + 2 * reach
         self._waiting = [_RowsAwaitingKeys(*each) for each in saved.get("waiting", [])]
-        self._uncounted = UnnumberedEventKeys(counter, saved.get("top", 0), saved.get("fate", GOOD))
+        self._uncounted = UncountedEventPlacer(
+            counter, saved.get("top", 0), saved.get("fate", GOOD)
+        )
         self._fed_at = 0.0  # when the latest live chunk was read
         self._bytes_read = 0  # by this process, for its rate
         self.position: Any = saved.get("position")

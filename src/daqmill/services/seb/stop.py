@@ -5,7 +5,7 @@ from daqmill.services.seb.reads import ReadResult
 from daqmill.services.seb.sorter import SortedChunk
 
 
-class StopProgress:
+class BacklogAtStop:
     """How far an SEB is with reading what was waiting for it when the run was stopped.
 
     A sender may go on for ever, so no more is read than can have been waiting.

@@ -8,7 +8,7 @@ from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import BREAK, GOOD
 
 
-class UnnumberedEventKeys:
+class UncountedEventPlacer:
     """Gives keys to the events that the trigger counter does not number, such as scaler events.
 
     Each is placed among the numbered rows that were read before it. It keeps its own number only

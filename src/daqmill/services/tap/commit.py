@@ -59,7 +59,7 @@ def run_info(context: ServiceContext, run: pb.Run) -> RunInfo:
     return context.plan.run_info(run.number, directory, run.started / 1e6, controlled)
 
 
-class Committer:
+class JournalCommitter:
     """The journal and the summary of a run, and its sinks other than the outputs."""
 
     def __init__(self, context: ServiceContext, run: pb.Run) -> None:

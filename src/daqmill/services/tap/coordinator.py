@@ -15,7 +15,7 @@ from daqmill.engine.service import CONTROLLER, Outbox
 from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import taps
-from daqmill.services.tap.commit import Committer, PreparedSlice
+from daqmill.services.tap.commit import JournalCommitter, PreparedSlice
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
@@ -40,7 +40,7 @@ class CommitCoordinator:
     """The part of the tap that keeps the order of the slices and decides what is committed."""
 
     def __init__(self, context: ServiceContext, outbox: Outbox) -> None:
-        self._outbox, self._committer = outbox, Committer(context, outbox.run)
+        self._outbox, self._committer = outbox, JournalCommitter(context, outbox.run)
         addresses = taps(context.config)
         self._writers = addresses[1:] or addresses
         self._processes: dict[str, str] = {}  # by address, the writers that have been heard

@@ -18,7 +18,7 @@ from daqmill.units import SECOND
 _HELD_SECONDS = 2.0
 
 
-class OriginProblem(NamedTuple):
+class ClockOriginProblem(NamedTuple):
     """A live source whose first row is dated before its run began."""
 
     text: str  # names the key, and says what to set
@@ -27,7 +27,7 @@ class OriginProblem(NamedTuple):
 
 def early_dates(
     config: Config, started: float, sources: Mapping[str, Any]
-) -> Iterator[OriginProblem]:
+) -> Iterator[ClockOriginProblem]:
     """`sources` has the sources' reports, and `started` is the Unix time of the run's start."""
     for name, source in config.sources.items():
         if not source.live or source.follows or "first" not in sources.get(name, ()):
@@ -40,7 +40,7 @@ def early_dates(
                     f"{key} dates the first row of {name} {early:,.0f} s before the run began; if "
                     f'its clock is zeroed for each run, set sources.{name}.origin = "start"'
                 )
-                yield OriginProblem(text, (first - source.total_offset) / SECOND < early)
+                yield ClockOriginProblem(text, (first - source.total_offset) / SECOND < early)
 
 
 def check_origins(config: Config, started: float, sources: Mapping[str, Any]) -> None:

@@ -35,7 +35,7 @@ class Slip(TypedDict):
     by: int | None  # what its numbers lack from there on; None if no shift explains its times
 
 
-class _Clocks(NamedTuple):
+class _ClockRatio(NamedTuple):
     """How a source's clock runs against the other's. Times are in the source's own ticks."""
 
     ratio: float
@@ -58,7 +58,7 @@ class TimeComparison:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         self.slip: Slip | None = saved.get("slip")
-        self._clocks = _Clocks(*saved["clocks"]) if saved.get("clocks") else None
+        self._clocks = _ClockRatio(*saved["clocks"]) if saved.get("clocks") else None
         self._done: bool = saved.get("done", False)
         # The triggers that are not judged yet: their numbers, own times and the other's times.
         self._rest = [np.array(each, np.int64) for each in saved.get("rest", [[], [], []])]
@@ -112,7 +112,7 @@ class TimeComparison:
             ratio = ours.sum() / max(others.sum(), 1)
             error = _ERROR_FACTOR * abs(ours - ratio * others).max() + 2 * (1 + ratio)
             if error < _LARGEST_ERROR_SHARE * np.median(ours):
-                self._clocks = _Clocks(float(ratio), float(error), float(ours.sum()))
+                self._clocks = _ClockRatio(float(ratio), float(error), float(ours.sum()))
                 return 0 if start else shift
         return 0
 
@@ -130,7 +130,7 @@ def _shifted(own: F64, theirs: F64, shift: int, skip: int) -> tuple[F64, F64]:
     return own[:count], theirs[:count]
 
 
-def _shift_after(clocks: _Clocks, own: F64, theirs: F64) -> int:
+def _shift_after(clocks: _ClockRatio, own: F64, theirs: F64) -> int:
     """The shift that explains the triggers after the last good one, or else 0.
 
     The time since that trigger has to agree too, since a pulser's intervals agree with any shift.
