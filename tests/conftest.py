@@ -1,5 +1,6 @@
 import os
 import resource
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from daqmill.launch.broker import LocalBroker
 from tools.harness.webhook import Webhook
+
+# A background job of a shell ignores SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for tool in ("rabbitmq", "rclone"):
     os.environ["PATH"] = f"{Path(__file__).parents[1]}/.tools/{tool}/bin:{os.environ['PATH']}"

@@ -114,7 +114,7 @@ def test_a_payload_that_can_never_be_decoded_arrives_as_a_failure(peers, monkeyp
 
 
 def test_a_connection_that_ends_while_it_is_set_up_is_made_again(peers, monkeypatch):
-    outcome = amqp._Session.outcome
+    outcome = amqp._BrokerSession.outcome
 
     async def too_late(session):
         monkeypatch.undo()
@@ -122,7 +122,7 @@ def test_a_connection_that_ends_while_it_is_set_up_is_made_again(peers, monkeypa
         connection.close()
         return connection
 
-    monkeypatch.setattr(amqp._Session, "outcome", too_late)
+    monkeypatch.setattr(amqp._BrokerSession, "outcome", too_late)
     peer = peers("a")
     wait_for(lambda: peer.bus.connected or not peer.inbox.empty())
     assert peer.inbox.empty()

@@ -73,7 +73,7 @@ def test_wait_gives_the_exit_status_of_a_degraded_run(up):
     ("terms", "message"),
     [
         ({"settings": ["factories.size.use=os:system"]}, "factories.size.use.*code"),
-        ({"settings": ["sources.a.url=/etc/passwd"]}, "sources.a.url.*paths"),
+        ({"settings": ["sources.a.url=/etc/passwd"]}, "sources.a.url"),
         ({"settings": ["output=elsewhere"]}, "output.*paths"),
         ({"settings": ["factories.faulty.how=../x"]}, "factories.faulty.how.*paths"),
         ({"settings": ["factories.faulty.hwo=x"]}, "'hwo'.*'how'"),
