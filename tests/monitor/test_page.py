@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tools.harness.shifts import chromium, chromium_path
-from tools.harness.stack import wait_for
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"> & </td><b>bold</b>"
 expect.set_options(timeout=60_000)
@@ -34,11 +33,6 @@ def page(browser, up):
     assert all(url.startswith((f"{up.url}/", "file:")) for url in asked)
 
 
-def entries(page):
-    text = page.inner_text("[data-histogram=sizes] figcaption span")
-    return int(text.split()[0].replace(",", ""))
-
-
 def test_a_shifter_takes_a_run_from_the_page(page, up):
     page.goto(up.page)
     assert "token" not in page.url
@@ -48,9 +42,6 @@ def test_a_shifter_takes_a_run_from_the_page(page, up):
     expect(page.locator(".state")).to_have_text("running")
     expect(page.locator("#heading")).to_contain_text(HOSTILE)
     expect(page.locator("#chain .badge")).to_have_text(["sending", "sending"])
-    wait_for(lambda: entries(page) > 100)
-    page.check("#log")
-    expect(page.locator("[data-histogram=sizes]")).to_contain_text("log scale")
     page.click("#pause")
     expect(page.locator("#banner")).to_contain_text("No data are being taken")
     page.click("#resume")
@@ -58,14 +49,7 @@ def test_a_shifter_takes_a_run_from_the_page(page, up):
     expect(page.locator("#start")).to_be_enabled()
 
     run = up.opened(up.control.status()["run"])
-    total = run.histograms["sizes"].sum(flow=True)
     expect(page.locator("#events b")).to_have_text(f"{run.summary['events']:,}")
-    assert entries(page) == total
-    page.click("#reset")
-    expect(page.locator("#since")).to_contain_text("files keep everything")
-    assert entries(page) == 0
-    page.click("#restore")
-    wait_for(lambda: entries(page) == total)
     expect(page.locator("#runs tr").nth(1)).to_contain_text(HOSTILE)
     assert page.locator("img, i").count() == 0
 
@@ -75,9 +59,6 @@ def test_a_shifter_takes_a_run_from_the_page(page, up):
         assert page.inner_text(".state") == "COMPLETE"
         assert page.inner_text(".comment") == HOSTILE
         assert page.inner_text("#accepted b") == f"{run.summary['accepted']:,}"
-        assert entries(page) == total
-    page.check("#log")
-    expect(page.locator("[data-histogram=sizes]:visible")).to_contain_text("log scale")
 
 
 def test_a_dead_source_is_named_and_remembered(page, up):

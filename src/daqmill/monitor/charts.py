@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.kernel import I64
-from daqmill.monitor.markup import Html, tag
+from daqmill.monitor.markup import Html, join, static, tag
 from daqmill.runs.formatting import quantity_text
 
 # A chart's size and the edges of its plot, in SVG units. The margins leave room for the labels.
@@ -158,3 +158,15 @@ def rates(history: Sequence[Sequence[float]], level: str) -> Html:
         marks.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}", class_=f"line {kind}"))
         marks.append(_text(f"\N{EM DASH} {kind}", at, 12, "end", kind))
     return tag("figure", tag("figcaption", tag("b", f"{level} rate")), _plot(x, y, *marks))
+
+
+def report_policy() -> Html:
+    """The element that lets a report load nothing from elsewhere."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return tag("meta", http_equiv="Content-Security-Policy", content=policy)
+
+
+def in_report(pictures: Any) -> Html:
+    """The plots of a report."""
+    figures = rates(*pictures["rates"]), *histograms(pictures["histograms"], False)
+    return join([tag("style", static("plots/plots.css")), tag("div", *figures, class_="figures")])

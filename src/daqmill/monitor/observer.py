@@ -4,13 +4,10 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
-
-import numpy as np
 
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import CONTROLLER, TAP
@@ -32,19 +29,15 @@ _STARTUP_SECONDS = 5
 _MOST_RUNS = 1000
 # Rates are taken over 4 s, which evens out the commits and still shows a change soon.
 _SAMPLE_SECONDS, _RATE_SAMPLES = 0.5, 8
-# A flowing run commits more often than this, so a longer wait is drawn as a rate of zero.
-_IDLE_SECONDS = 2
 # A buffer that is filled to this fraction is reported as full, shortly before it holds up data.
 _FULL_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The status, histograms and history of counts at one moment."""
+    """The status at one moment."""
 
     status: dict[str, Any]  # as /api/status gives it
-    histograms: Mapping[str, Any]
-    history: list[list[float]]
 
 
 class Observer:
@@ -99,15 +92,7 @@ class Observer:
                 self._problem_log.update(found, time.time())
                 self._raise_alarms(status, found)
             status["problems"] = self._problem_log.entries()
-        history = np.reshape(raw.get("history", []), (-1, 3)).tolist()
-        # The tap adds points only when it commits; a pause must show as no rate.
-        if (
-            history
-            and raw["busy"]
-            and (idle := raw["gauges"]["commit_age_seconds"]) > _IDLE_SECONDS
-        ):
-            history = [*history, [history[-1][0] + idle, *history[-1][1:]]]
-        return Snapshot(status, raw.get("histograms", {}), history)
+        return Snapshot(status)
 
     def _keep_sampling(self) -> None:
         while not self._closing.wait(_SAMPLE_SECONDS):

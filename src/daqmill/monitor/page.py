@@ -1,6 +1,5 @@
 """The status page. Its parts are drawn here, and the browser only puts them in place."""
 
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,9 +7,9 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, JSONResponse
 
 from daqmill.disk.directories import run_directory
-from daqmill.monitor import charts, report
+from daqmill.monitor import report
 from daqmill.monitor.markup import Html, join, static, table, tag
-from daqmill.monitor.observer import Observer, Snapshot
+from daqmill.monitor.observer import Observer
 from daqmill.runs.formatting import (
     ACTIVE_STATES,
     HEALTH_LABELS,
@@ -18,7 +17,6 @@ from daqmill.runs.formatting import (
     STATE_TONES,
     arguments_text,
     duration_text,
-    main_level,
     open_problems,
     quantity_text,
     run_figures,
@@ -30,7 +28,11 @@ from daqmill.runs.formatting import (
 
 _MEDIA_TYPES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 # The page loads nothing from another site, and no other site may show it in a frame.
-_SECURITY_POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+# The plotting library writes styles of its own.
+_SECURITY_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; "
+    "form-action 'none'; frame-ancestors 'none'"
+)
 # The page lists this many runs, which fit on a screen.
 _RUNS_SHOWN = 15
 
@@ -41,8 +43,6 @@ class StatusPage:
     def __init__(self, observer: Observer, local: bool) -> None:
         """A link cannot carry the token, so reports are served only if the server is `local`."""
         self._observer, self._local, self._config = observer, local, observer.context.config
-        # Histograms are shown as their rise since this snapshot and its time, if there is one.
-        self._reset: tuple[Snapshot, float] | None = None
         self._runs: tuple[object, Html] = (None, Html())
 
     def routes(self) -> APIRouter:
@@ -50,8 +50,6 @@ class StatusPage:
         for name, kind in _MEDIA_TYPES.items():
             self._add_file(router, name, kind)
         router.add_api_route("/api/page", self._parts)
-        router.add_api_route("/api/histograms/reset", self._reset_histograms, methods=["POST"])
-        router.add_api_route("/api/histograms/restore", self._restore_histograms, methods=["POST"])
         router.add_api_route("/api/runs/{run}/report", self._report)
         return router
 
@@ -66,24 +64,8 @@ class StatusPage:
             return FileResponse(path)
         return JSONResponse({"detail": "the controller does not see this run's report"}, 404)
 
-    def _reset_histograms(self) -> None:
-        self._reset = self._observer.snapshot(), time.time()
-
-    def _restore_histograms(self) -> None:
-        self._reset = None
-
-    def _parts(self, log: bool = False) -> Response:
-        snapshot = self._observer.snapshot()
-        status, reset = snapshot.status, self._reset
-        pictures, note = snapshot.histograms, ""
-        if reset and reset[0].status["run"] == status["run"]:
-            pictures = {
-                name: _since(reset[0].histograms.get(name), p) for name, p in pictures.items()
-            }
-            note = f"since {time_text(reset[1], date=False)}; the run's files keep everything"
-        figures = list(charts.histograms(pictures, log))
-        if status["summary"]:
-            figures.insert(0, charts.rates(snapshot.history, main_level(status["summary"])))
+    def _parts(self) -> Response:
+        status = self._observer.snapshot().status
         if self._runs[0] != (run_state := (status["run"], status["busy"])):
             self._runs = run_state, self._past_runs()
         parts = {
@@ -93,8 +75,6 @@ class StatusPage:
             "chain": self._chain(status),
             "modules": _modules(status),
             "commands": _commands(status),
-            "since": join([note]),
-            "figures": join(figures or [tag("p", "These appear with the first run.")]),
             "problems": _problems(status),
             "runs": self._runs[1],
         }
@@ -144,13 +124,6 @@ class StatusPage:
             )
         head = ("run", "started", "length", "events", "result", "type", "comment", "")
         return table(head, rows) if rows else tag("p", "None yet.")
-
-
-def _since(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The entries that a histogram has gained since `before`."""
-    if before is None or before["entries"] > now["entries"]:
-        return now
-    return {**now, **{key: now[key] - before[key] for key in ("counts", "entries")}}
 
 
 def _badge(text: str, tone: str) -> Html:

@@ -1,7 +1,7 @@
 """A run's report.html, which a browser can show without any other file or a server."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from daqmill.runs.formatting import (
     count_title,
     duration_text,
     main_counts,
-    main_level,
     outage_ranges,
     quantity_text,
     run_title,
@@ -24,8 +23,6 @@ from daqmill.runs.formatting import (
 NAME = "report.html"
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
-    "style-src 'unsafe-inline'\">"
 )
 _VERDICTS = {
     "complete": "Everything that was read is accounted for, and nothing is missing.",
@@ -59,23 +56,16 @@ def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:
             yield [name, each["cause"], *outage_ranges(each, by_time and "follows" not in source)]
 
 
-def write(
-    directory: Path,
-    summary: Mapping[str, Any],
-    history: Sequence[Sequence[float]],
-    pictures: Mapping[str, Any],
-) -> None:
+def write(directory: Path, summary: Mapping[str, Any], pictures: Any) -> None:
     """Put the report into the directory of its run."""
-    write_whole(directory / NAME, render(summary, history, pictures).encode(errors="replace"))
+    write_whole(directory / NAME, render(summary, pictures).encode(errors="replace"))
 
 
-def render(
-    summary: Mapping[str, Any], history: Sequence[Sequence[float]], pictures: Mapping[str, Any]
-) -> str:
+def render(summary: Mapping[str, Any], pictures: Any) -> str:
     """The report of a run that has ended, as HTML."""
     status, terms, seconds = summary["status"], summary["terms"], summary["seconds"]
     title, tone = run_title(summary["run"], terms), STATE_TONES[status]
-    counts, level = main_counts(summary), main_level(summary)
+    counts = main_counts(summary)
     facts = f"started {time_text(summary['started'])}, took {duration_text(seconds)}"
     notes = [summary.get("failure") or _VERDICTS[status]]
     notes += [f"{count:,} set aside: {cause}" for cause, count in summary["causes"].items()]
@@ -89,12 +79,7 @@ def render(
     body.append(
         tiles(summary, {key: counts[key] / (seconds or 1) for key in ("events", "accepted")})
     )
-    body.append(tag("h2", "Rates and histograms"))
-    if pictures:
-        body += [Html('<input type="checkbox" id="log">'), tag("label", " log scale", for_="log")]
-    for kind, log in ("linear", False), ("logarithmic", True):
-        figures = charts.rates(history, level), *charts.histograms(pictures, log)
-        body.append(tag("div", *figures, class_=f"figures {kind}"))
+    body.append(charts.in_report(pictures))
     if outages := list(_outages(summary)):
         titles = ["source", "cause", "keys", "wall clock"]
         body += [tag("h2", "Outages"), table(titles, outages, "outages")]
@@ -105,5 +90,6 @@ def render(
     for name, tables in ("run control", terms), ("configuration", summary["configuration"]):
         text = json.dumps(tables, indent=2, ensure_ascii=False)
         body += [tag("details", tag("summary", name), tag("pre", text))] if tables else []
-    head = tag("head", _HEAD, tag("title", f"daqmill {title}"), tag("style", static("page.css")))
+    style = tag("style", static("page.css"))
+    head = tag("head", _HEAD, charts.report_policy(), tag("title", f"daqmill {title}"), style)
     return join([Html("<!doctype html>"), tag("html", head, tag("body", *body), lang="en")])

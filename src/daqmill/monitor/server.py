@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from daqmill.engine.loop import Bus, Engine
 from daqmill.errors import ConfigError, RunError
-from daqmill.monitor import access, api, metrics
+from daqmill.monitor import access, api, metrics, plot_routes
 from daqmill.monitor.api import Scaler
 from daqmill.monitor.observer import STATUS_TIMEOUT_SECONDS, Observer
 from daqmill.monitor.page import StatusPage
@@ -114,6 +114,7 @@ def serving(
         app.add_exception_handler(kind, _refusal)
     if observer:
         app.include_router(api.routes(observer, engine, scaler))
+        app.include_router(plot_routes.of_services(engine))
         app.include_router(StatusPage(observer, http.local).routes())
     server = uvicorn.Server(
         uvicorn.Config(

@@ -28,8 +28,8 @@ class ServiceContext:
     # This claims sources for the partition. Its second argument says whether the run is new.
     claim: Callable[[Sequence[str], bool], Closable] | None = None
     terms: Terms | None = None  # the current run's options, which `config` and `plan` include
-    # Gets the directory, the summary, the history and the histograms of a run that has ended.
-    write_report: Callable[[Path, Any, Any, Any], None] = lambda *_: None
+    # Gets the directory, the summary and the plots of a run that has ended.
+    write_report: Callable[[Path, Any, Any], None] = lambda *_: None
     # This forks sandboxes. It is there if a worker of this process can have user code.
     sandbox_server: ForkServer | None = None
     # By source: where a supervisor keeps the live sockets open while their SEB is replaced.

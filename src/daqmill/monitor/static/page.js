@@ -45,7 +45,6 @@ function show(page) {
   byId("pause").disabled = page.state !== "running";
   byId("resume").disabled = page.state !== "paused";
   byId("stop").disabled = !["starting", "running", "paused"].includes(page.state);
-  byId("restore").hidden = !page.parts.since;
   if (String(latest?.sources) !== String(page.sources)) {
     byId("without").replaceChildren("leave out: ", ...page.sources.map(sourceCheckbox));
   }
@@ -60,8 +59,8 @@ function sourceCheckbox(value) {
 
 async function refresh() {
   clearTimeout(timer);
-  const thisRefresh = ++refreshCount, query = `page?log=${byId("log").checked}`;
-  const page = await request(query, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
+  const thisRefresh = ++refreshCount;
+  const page = await request("page", { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
   if (thisRefresh !== refreshCount) return;
   document.body.classList.toggle("stale", !page);
   if (page) {
@@ -123,8 +122,6 @@ byId("login").onsubmit = (event) => {
 };
 byId("stop").onclick = () => confirm(`Stop run ${latest.run}?`) && command("stop");
 for (const id of ["pause", "resume"]) byId(id).onclick = () => command(id);
-for (const id of ["reset", "restore"]) byId(id).onclick = () => command(`histograms/${id}`);
-byId("log").onchange = refresh;
 addEventListener("hashchange", takeToken);
 takeToken();
 refresh();

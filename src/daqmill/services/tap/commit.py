@@ -21,7 +21,7 @@ from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.runs import journal, set_aside
 from daqmill.runs.closed_files import list_files
-from daqmill.runs.formatting import main_counts
+from daqmill.runs.formatting import main_counts, main_level
 from daqmill.runs.histograms import committed_histograms
 from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.runs.journal import Journal
@@ -232,9 +232,8 @@ class JournalCommitter:
         write_whole(self._summary_file, f"{text}\n".encode())
 
     def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
-        self._write_report_file(
-            self._run.directory, summary | self._setup, self._history.points(), pictures
-        )
+        plots = {"rates": (self._history.points(), main_level(summary)), "histograms": pictures}
+        self._write_report_file(self._run.directory, summary | self._setup, plots)
 
     def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
         if "histograms" not in record["sinks"]:
