@@ -9,12 +9,13 @@ import numpy as np
 from daqmill.building.order import merge
 from daqmill.building.records import records_of
 from daqmill.data.kernel import I64
+from daqmill.data.number_lists import joined_records
 from daqmill.rows import Rows
 
 
 def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tuple[I64, Any]:
     """The keys in order, and a record layout to match. Each block comes with its source's index."""
-    types = [rows.data.dtype for _, rows in blocks]
+    given, types = blocks, [rows.data.dtype for _, rows in blocks]
     blocks = [block for block in blocks if len(block[1])] or blocks[:1]
     key, order = merge([rows.key for _, rows in blocks])
 
@@ -30,8 +31,7 @@ def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tup
         columns[name] = arranged(np.concatenate([r.data[name] for _, r in blocks], dtype=common))
     nested = None
     if blocks[0][1].nested is not None:
-        nested = ak.concatenate([rows.nested for _, rows in blocks])
-        nested = nested if order is None else nested[order]
+        nested = joined_records([rows.nested for _, rows in given], order)
     return key, records_of(columns, nested)
 
 

@@ -6,6 +6,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.data.fragments import Fragments
+from daqmill.data.number_lists import packed
 from daqmill.rows import Rows
 
 
@@ -27,4 +28,4 @@ def as_records(rows: Rows) -> ak.Array:
     else:
         names, nested = list(rows.data.dtype.names or ()), rows.nested
     columns = {"key": rows.key} | {name: rows.data[name] for name in names}
-    return ak.copy(ak.to_packed(ak.Array(records_of(columns, nested))))
+    return ak.copy(packed(ak.Array(records_of(columns, nested))))

@@ -14,7 +14,7 @@ from daqmill.rows import FRAGMENT, FragmentRows
 
 
 def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
-    """The signature and code of `_memcpy(target, source, bytes)`, which takes addresses."""
+    """The signature and code of `memcpy(target, source, bytes)`, which takes addresses."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         target, source = (builder.inttoptr(a, cgutils.voidptr_t) for a in arguments[:2])
@@ -23,7 +23,7 @@ def _memcpy_signature(_context: Any, _target: Any, _source: Any, _size: Any) -> 
     return numba.void(numba.int64, numba.int64, numba.int64), generate
 
 
-_memcpy = numba.extending.intrinsic(_memcpy_signature)
+memcpy = numba.extending.intrinsic(_memcpy_signature)
 
 
 @inline
@@ -38,7 +38,7 @@ def copy_row(row: Any, framed: bool, address: int, length: int, target: int, roo
         size -= np.int64(row["head"]) + np.int64(row["tail"])
     if size < 0 or start + size > length or size > room:
         return -1
-    _memcpy(target, address + 4 * start, 4 * size)
+    memcpy(target, address + 4 * start, 4 * size)
     return int(size)
 
 

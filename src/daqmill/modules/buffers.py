@@ -5,10 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
+import awkward as ak
 import numpy as np
 from numpy.typing import NDArray
 
+from daqmill.data import arrays
 from daqmill.data.kernel import U8
+from daqmill.data.number_lists import lists_from
 
 
 class _PoolMemory(bytearray):
@@ -58,10 +61,21 @@ def read_only(item: Any) -> Any:
     if isinstance(item, bytes | bytearray | memoryview):
         return _read_only_array(np.frombuffer(item, np.uint8))
     if isinstance(item, Mapping):
-        return {name: _read_only_array(np.asarray(column)) for name, column in item.items()}
+        return {name: _read_only_column(column) for name, column in item.items()}
     raise TypeError(
         f"a port carries bytes, arrays, and dicts or lists of them, not {type(item).__name__}"
     )
+
+
+def _read_only_column(column: Any) -> Any:
+    """Lists of varying length become an Awkward array. Any other column becomes a NumPy array."""
+    is_sequence = isinstance(column, list | tuple) and column and np.ndim(column[0]) == 1
+    if (is_sequence and len({len(each) for each in column}) > 1) or (
+        isinstance(column, ak.Array) and column.ndim == 2
+    ):
+        offsets, numbers = arrays.lists(lists_from(column))
+        return ak.Array(arrays.listed(offsets, _read_only_array(numbers.data)))
+    return _read_only_array(np.asarray(column))
 
 
 def _read_only_array(array: NDArray[Any]) -> NDArray[Any]:

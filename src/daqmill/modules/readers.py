@@ -9,6 +9,7 @@ import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.data.kernel import U8
+from daqmill.data.number_lists import joined_records
 from daqmill.errors import ConfigError, RunError
 from daqmill.modules.buffers import pieces, read_only
 from daqmill.modules.group import GroupOptions, ModuleGroup
@@ -100,7 +101,8 @@ class _RowReader:
         rows = parts[-1]
         if len(parts) > 2:
             keys, data = [part.key for part in parts], [part.data for part in parts]
-            rows = Rows(np.concatenate(keys), np.concatenate(data))
+            nested = None if rows.nested is None else joined_records([p.nested for p in parts])
+            rows = Rows(np.concatenate(keys), np.concatenate(data), nested=nested)
         gaps, self._gaps = self._gaps, ()
         backlog = STREAM_BACKLOG_BYTES if size <= 0 else 0
         return Chunk(rows, {}, self._group.ended, gaps=gaps, backlog=backlog)

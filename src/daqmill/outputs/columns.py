@@ -12,6 +12,7 @@ from daqmill.data.batch import Collection, Flag, Table
 from daqmill.data.fragments import Fragments, offsets_of
 from daqmill.data.kernel import U8
 from daqmill.data.metadata import TableMetadata
+from daqmill.data.number_lists import packed
 from daqmill.errors import RunError
 from daqmill.outputs.schemas import field_of
 from daqmill.rows import Kind
@@ -58,7 +59,7 @@ def collection_to_arrow(collection: Collection) -> pa.Array:
     if not isinstance(collection, Fragments):
         if _is_plain(collection.layout):
             return _plain_to_arrow(collection.layout, 0, len(collection))
-        return ak.to_arrow(ak.to_packed(collection), extensionarray=False)
+        return ak.to_arrow(packed(collection), extensionarray=False)
     at = offsets_of(collection.payload_sizes())
     words = np.empty(at[-1], np.uint32)
     collection.gather(words, at, framed=False)

@@ -32,11 +32,16 @@ class ColumnTypes:
         self._is_number: dict[str, bool] = {}
         self._units: dict[str, str] = {}  # by column, what follows each of its numbers
 
+    @property
+    def mark(self) -> str:
+        """The decimal mark of the numbers so far."""
+        return self._mark or "."
+
     def convert(self, table: pa.Table, lines: I64, text_column: str) -> pa.Table:
         """Make each column of numbers float64, with NaN for no value. Others, and `text_column`,
         stay text."""
         names = sorted(table.column_names, key=lambda name: name == text_column)
-        cells = {name: Cells(self._without_unit(name, table[name]), lines) for name in names}
+        cells = {name: Cells(self.without_unit(name, table[name]), lines) for name in names}
         self._mark = self._mark or _decimal_mark(cells.values())
         return pa.table(
             {n: table[n] if n == text_column else self._typed(n, cells[n]) for n in names}
@@ -45,14 +50,14 @@ class ColumnTypes:
     def numbers(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
         """The cells in the spelling that Arrow can cast, with null for a cell that is not a
         number."""
-        mark = self._mark or "."
+        mark = self.mark
         text = pc.if_else(pc.match_substring_regex(text, _number_pattern(mark)), text, None)
         text = pc.replace_substring_regex(
             text, f"{_DIGIT_GROUP_SEPARATOR}|[{_OTHER_MARK[mark]}]", ""
         )
         return pc.replace_substring(text, mark, ".")
 
-    def _without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
+    def without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
         """Remove the unit from a column in which every value has the same one, like "22.5 °C"."""
         if name not in self._is_number:
             values = text.filter(~matches(text, _NO_VALUE))

@@ -25,12 +25,21 @@ def read_text(path: Path, limit_mib: int) -> str:
     if path.stat().st_size > limit_mib << 20:
         raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
     data = path.read_bytes()
+    return with_plain_characters(getincrementaldecoder(encoding_of(data))().decode(data))
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding of some text. Raises ValueError."""
     encoding = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding=None
     )["encoding"]
     if not encoding:
         raise ValueError("is not plain text in UTF-8, UTF-16 or Windows-1252; save it as CSV")
-    text = getincrementaldecoder(encoding)().decode(data)
+    return encoding
+
+
+def with_plain_characters(text: str) -> str:
+    """The text with plain line ends, minus signs and spaces."""
     for character, plain in _PLAIN_CHARACTERS.items():
         text = text.replace(character, plain)
     return text

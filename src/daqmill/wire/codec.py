@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from daqmill.data import counts
 from daqmill.data.batch import Aside, Batch, Table, TriggerFault
 from daqmill.data.fragments import Fragments, trimmed
+from daqmill.data.number_lists import packed
 from daqmill.rows import Rows
 from daqmill.sources.source import Chunk, Damage
 from daqmill.wire.messages_pb2 import Payload
@@ -106,7 +107,7 @@ def _put(value: Any, node: Value, frames: list[Frame]) -> None:
         node.array.shape.extend(value.shape)
         frames.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     elif isinstance(value, ak.Array):
-        form, length, buffers = ak.to_buffers(ak.to_packed(value))
+        form, length, buffers = ak.to_buffers(packed(value))
         node.nested.type = form.to_json()
         _put_all((length, buffers), node.nested, frames)
     elif isinstance(value, Mapping):

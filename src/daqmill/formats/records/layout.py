@@ -3,26 +3,32 @@
 import re
 from typing import Annotated, Any, NamedTuple
 
+import awkward as ak
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
+from daqmill.data import arrays
 from daqmill.data.kernel import U8
+from daqmill.rows import MAX_FRAGMENT_BYTES
 from daqmill.section import Name, fold_case
+from daqmill.units import size_text
 
 _NUMBER = re.compile(r"([<>]?)([ui][1-8]|f[48])")
+_ARRAY = re.compile(r"([<>]?)([ui][1248]|f[48]) *\[ *([1-9][0-9]{0,7}) *\]")
 _PADDING = re.compile(r"pad ?([1-9][0-9]{0,4})")
 _BITS = re.compile(r"(signed +)?([\w-]+) *\[ *([0-9]{1,2}) *: *([0-9]{1,2}) *\]")
 _NUMPY_SIZES = (1, 2, 4, 8)
 
 
 class StoredField(NamedTuple):
-    """A number that takes whole bytes of a record."""
+    """A number, or an array of numbers, that takes whole bytes of a record."""
 
     offset: int
     order: str  # "<", ">", or "" if the user gave none
     kind: str  # NumPy's letter: u, i or f
-    size: int
+    size: int  # of one number
+    length: int = 0  # of an array
 
     @property
     def dtype(self) -> str:
@@ -49,6 +55,10 @@ class Layout:
             if match := _NUMBER.fullmatch(text):
                 self.stored[name] = StoredField(self.size, match[1], match[2][0], int(match[2][1]))
                 self.size += self.stored[name].size
+            elif match := _ARRAY.fullmatch(text):
+                size, length = int(match[2][1]), int(match[3])
+                self.stored[name] = StoredField(self.size, match[1], match[2][0], size, length)
+                self.size += size * length
             elif match := _PADDING.fullmatch(text):
                 self.size += int(match[1])
             elif match := _BITS.fullmatch(text):
@@ -57,10 +67,15 @@ class Layout:
             else:
                 raise ValueError(
                     f'{name} = "{text}" is not a type; write it like "<u4" (4 bytes, '
-                    'little-endian), ">i2" (big-endian), "<f8", "pad 2" or "word[0:12]"'
+                    'little-endian), ">i2" (big-endian), "<f8", "pad 2", "word[0:12]" or '
+                    '"<u2[64]" (an array of one length, whose numbers have 1, 2, 4 or 8 bytes)'
                 )
+        if self.size > MAX_FRAGMENT_BYTES:
+            raise ValueError(f"a record is over the limit of {size_text(MAX_FRAGMENT_BYTES)}")
+        self.arrays = [name for name, field in self.stored.items() if field.length]
+        words = {bits.word for bits in self._bits.values()}
         for name, (word, low, width, _) in self._bits.items():
-            if word not in self.stored or self.stored[word].kind == "f":
+            if word not in self.stored or self.stored[word].kind == "f" or word in self.arrays:
                 raise ValueError(
                     f"{name} is cut from {word!r}, which is not a stored integer field"
                 )
@@ -69,8 +84,8 @@ class Layout:
                     f"{name} must be [lowest bit:past the highest] within {word}, which is "
                     f'"{word}[0:{self.width(word)}]"'
                 )
-        words = {bits.word for bits in self._bits.values()}
-        self.names = [n for n in fields if n in self._bits or (n in self.stored and n not in words)]
+        numbers = self._bits.keys() | (self.stored.keys() - words - set(self.arrays))
+        self.names = [name for name in fields if name in numbers]  # those that are not arrays
 
     def width(self, name: str) -> int:
         """The number of bits in a field."""
@@ -82,6 +97,8 @@ class Layout:
 
     def in_place(self, data: U8, names: list[str]) -> NDArray[np.void] | None:
         """These fields of the records in `data`, if NumPy can use them as they lie."""
+        if self.arrays:  # Their bytes would be sent and stored twice.
+            return None
         fields = [self.stored.get(name) for name in names]
         usable = [f for f in fields if f and f.size in _NUMPY_SIZES and np.dtype(f.dtype).isnative]
         return self._view(data, names) if names and len(usable) == len(names) else None
@@ -91,13 +108,25 @@ class Layout:
         if name in self._bits:
             word, low, width, signed = self._bits[name]
             return _extract_bits(self.column(data, word), low, width, signed)
-        offset, order, kind, size = self.stored[name]
+        offset, order, kind, size, _ = self.stored[name]
         if size in _NUMPY_SIZES:
             return self._view(data, [name])[name]
         wide = np.zeros((len(data) // self.size, 8), np.uint8)
         lowest_first = wide[:, size - 1 :: -1] if order == ">" else wide[:, :size]
         lowest_first[:] = data.reshape(-1, self.size)[:, offset : offset + size]
         return _extract_bits(wide.view("<u8")[:, 0], 0, 8 * size, kind == "i")
+
+    def lists(self, data: U8, name: str) -> arrays.Layout:
+        """An array field of the records in `data`. It is copied only to be aligned or swapped."""
+        field, count = self.stored[name], len(data) // self.size
+        dtype, rest = np.dtype(field.dtype), data[field.offset :]
+        numbers, step = rest[: len(rest) - len(rest) % field.size].view(dtype), self.size
+        if self.size % field.size or not (numbers.flags.aligned and dtype.isnative):
+            step = field.size * field.length
+            own = data.reshape(count, self.size)[:, field.offset : field.offset + step].view(dtype)
+            numbers = own.astype(dtype.newbyteorder("="), order="C").reshape(-1)
+        starts = np.arange(count) * (step // field.size)
+        return arrays.spanned(starts, starts + field.length, ak.contents.NumpyArray(numbers))
 
     def _view(self, data: U8, names: list[str]) -> NDArray[np.void]:
         fields = [self.stored[name] for name in names]

@@ -5,9 +5,11 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import awkward as ak
 import numpy as np
 from pydantic import model_validator
 
+from daqmill.data import arrays
 from daqmill.data.kernel import I64, U8
 from daqmill.errors import RunError
 from daqmill.formats.records.layout import Fields, Layout
@@ -37,7 +39,7 @@ class RecordsSource(EncodedSource):
 
     fields: Fields
     """The fields of a record, in order. The key is the field `time`, or `number` when building by
-    number."""
+    number. A type such as `"<u2[64]"` is an array."""
     skip: Size | None = None
     """The size of a header to pass over at the start of each file or connection."""
     header: Fields = {}
@@ -60,6 +62,8 @@ class RecordsSource(EncodedSource):
     def _has_key(self) -> Self:
         key, record, header = self._by, self._record, self._header
         layout = header if key in header.names else record
+        if key in record.arrays:
+            raise ValueError(f"fields: {key!r} must be one integer, not an array")
         if key not in layout.names:
             numbered = "number" in (*record.names, *header.names)
             hint = "; with only trigger numbers, set `follows` to the trigger unit" * numbered
@@ -68,7 +72,7 @@ class RecordsSource(EncodedSource):
             raise ValueError(f"fields: {key!r} must be an integer")
         if not record.size:
             raise ValueError("fields: a record needs at least one")
-        if "source" in (*record.names, *header.names):
+        if "source" in (*record.names, *record.arrays, *header.names):
             raise ValueError("fields: 'source' is the name of daqmill's own field; choose another")
         return self
 
@@ -96,7 +100,9 @@ class RecordsSource(EncodedSource):
                     f"header: did you mean {_SEQUENCE!r} for {name!r}? Only a field of that name "
                     "shows lost datagrams; if this one does not count datagrams, rename it"
                 )
-        for name in set(self._header_fields) & set(self._record.names):
+        for name in self._header.arrays:
+            raise ValueError(f'header: {name!r} is an array; pass over it with "pad"')
+        for name in set(self._header_fields) & {*self._record.names, *self._record.arrays}:
             raise ValueError(f"header: {name!r} is in `fields` too; rename one of them")
         return self
 
@@ -104,11 +110,12 @@ class RecordsSource(EncodedSource):
     def _has_plain_byte_order(self) -> Self:
         stored = [*self._header.stored.items(), *self._record.stored.items()]
         if any(field.order == ">" for _, field in stored):
-            for name, (_, order, kind, size) in stored:
+            for name, (_, order, kind, size, length) in stored:
                 if size > 1 and not order:
+                    text = f"{kind}{size}" + f"[{length}]" * bool(length)
                     raise ValueError(
                         f"{name} has no byte order, while other fields are big-endian; "
-                        f'write ">{kind}{size}" or "<{kind}{size}"'
+                        f'write ">{text}" or "<{text}"'
                     )
         return self
 
@@ -200,4 +207,6 @@ class RecordsSource(EncodedSource):
             )
             for name, column in columns.items():
                 fields[name] = column
-        return Rows(key.astype(np.int64), fields)
+        lists = {name: record.lists(records, name) for name in record.arrays}
+        nested = ak.Array(arrays.records(**lists)) if lists else None
+        return Rows(key.astype(np.int64), fields, nested=nested)

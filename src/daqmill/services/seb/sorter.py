@@ -13,6 +13,7 @@ from daqmill.building.silences import Rates
 from daqmill.config.schema import Config
 from daqmill.data.batch import Aside
 from daqmill.data.kernel import I64, U8
+from daqmill.data.number_lists import bytes_in_use
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
 from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFinder
@@ -337,4 +338,5 @@ class ChunkSorter:
 def _bytes_of(rows: Rows) -> int:
     """The size of some of a chunk's rows, without the payloads of its other rows."""
     own = 4 * int(rows.data["size"].sum()) if rows.triggered else 0
-    return rows.nbytes - rows.words.nbytes + own
+    own += 0 if rows.nested is None else bytes_in_use(rows.nested)
+    return replace(rows, nested=None).nbytes - rows.words.nbytes + own
