@@ -69,9 +69,9 @@ class ModuleSource(Source):
         return self
 
     def set_defaults(self) -> None:
-        kind, size = self.fields.get(self._by, "f8")[:2]
-        if kind == "u":
-            self.default(bits=8 * int(size))
+        key_type = np.dtype(self.fields.get(self._by, "f8")[:2])
+        if key_type.kind == "u":
+            self.default(bits=8 * key_type.itemsize)
 
     @property
     def live(self) -> bool:
