@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill.components import histograms
+from daqmill.components import histograms, quantities
 from daqmill.components.histograms import filling
 from daqmill.errors import ConfigError
 from daqmill.launch.check import preflight
@@ -24,7 +24,7 @@ def skipped(result):
 
 @pytest.mark.parametrize("at_once", [1, 1000])
 def test_the_hits_of_two_sources_are_counted_in_all_pairs(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr(filling, "_PAIRS_AT_ONCE", at_once)
+    monkeypatch.setattr(quantities, "_PAIRS_AT_ONCE", at_once)
     matrix = MATRIX | {"x": "left.energy", "y": "right.energy"}
     run = chain(tmp_path, unfolders=GAP, histograms={"h": matrix})
     result = run(hits([0, 1, 50], energy=[0, 1, 2]), hits([2, 3, 4, 90], energy=[2, 0, 2, 1]))

@@ -129,7 +129,7 @@ def histogram(**keys):
         (histogram(select="scaler"), "select: .*'scaler'"),
         ({"outputs": output("event", ["scalar"])}, "'scaler'"),
         (histogram(range=[1, 1]), "`range`"),
-        (histogram(y="hits.time", bins=10**5), "20,000,000 bins"),
+        (histogram(y="hits.time", bins=10**5), "70,000,000 bins"),
         ({"stages": []}, "stages: unfolders.events"),
         (
             {"factories": A, "stages": [{"pool": "mapper", "run": ["a", "events"]}]},

@@ -39,7 +39,7 @@ class Runner:
             case nodes.DecisionNode():
                 return DecisionStep(node)
             case nodes.HistogramNode():
-                return HistogramStep(node)
+                return HistogramStep(node, self._graph)
             case nodes.FactoryNode():
                 return FactoryStep(node, self._graph, self._resources)
             case nodes.TriggerNode():

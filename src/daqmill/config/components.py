@@ -1,22 +1,35 @@
 """The tables that configure components, histograms, conditions and stages."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from fractions import Fraction
 from math import isfinite, prod
 from typing import Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    model_validator,
+)
 
 from daqmill.config.settings import as_text
+from daqmill.errors import suggest
 from daqmill.rows import END, START
 from daqmill.section import AnyCase, ConfigPath, Listed, Name, Section
 from daqmill.units import SECOND, Duration, Tick, TimeZone
 
 # Each trigger has one bit in an event's 64-bit mask.
 MAX_TRIGGERS = 64
-# The counts of a histogram of this size take 160 MB.
-MAX_BINS = 20_000_000
+# A matrix of 8192 x 8192 fits. The counts then take 560 MB, and an object of ROOT holds 1 GB.
+MAX_BINS = 70_000_000
+# A table makes at most this many histograms. Writing each costs about a millisecond.
+MAX_MEMBERS = 10_000
+# Each corner of a polygon costs about a nanosecond for each point that is tested.
+MAX_CORNERS = 1000
 # This is far longer than sound code takes for one event, and short enough to find a hang within a
 # minute.
 TIMEOUT_PICOSECONDS = 10 * SECOND
@@ -125,8 +138,41 @@ def _as_list_of_ranges(given: Any) -> Any:
     return [given] if is_list and not any(isinstance(x, list | tuple) for x in given) else given
 
 
+class Gate(Section):
+    """A [gate](../writing/histograms.md#gates) is a range of one quantity, or a polygon on two.
+    Histograms and the trigger `gate` select with it."""
+
+    x: str
+    """The first quantity, written as an input and its field, such as `"hits.energy"`."""
+    y: str | None = None
+    """The second quantity of a polygon."""
+    range: tuple[float, float] | None = None
+    """The limits `[low, high]` of `x`. The lower one is inside, and the upper one is not."""
+    polygon: (
+        Annotated[
+            tuple[tuple[FiniteFloat, FiniteFloat], ...], Field(min_length=3, max_length=MAX_CORNERS)
+        ]
+        | None
+    ) = None
+    """The corners `[x, y]` of a polygon, in order. The last is joined to the first."""
+
+    def quantities(self, name: str) -> dict[str, str]:
+        """The quantities of the gate with this name, by their full key in the configuration."""
+        given = {"x": self.x, "y": self.y}.items()
+        return {f"gates.{name}.{key}": text for key, text in given if text is not None}
+
+    @model_validator(mode="after")
+    def _has_one_shape(self) -> Self:
+        if not (self.range is None) == (self.polygon is not None) == (self.y is not None):
+            raise ValueError("give `x` and `range`, or `x`, `y` and `polygon`")
+        if self.range and not self.range[0] < self.range[1]:
+            raise ValueError("`range` must be [low, high], with low below high")
+        return self
+
+
 class Histogram(Section):
-    """A histogram is shown live, and is saved in the run's `histograms.root`."""
+    """A [histogram](../writing/histograms.md) is shown live, and is saved in the run's
+    `histograms.root`."""
 
     x: str
     """The quantity on the first axis, written as an input and its field, such as
@@ -134,19 +180,73 @@ class Histogram(Section):
     y: str | None = None
     """The quantity on the second axis, if there is one."""
     bins: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Listed] = (100,)
-    """The number of bins, given once or once for each axis. A histogram may have 20 million bins in
-    all."""
+    """The number of bins, given once or once for each axis. A table may have 70 million bins in
+    all, or half as many with `weight`."""
     range: Annotated[tuple[tuple[float, float], ...], BeforeValidator(_as_list_of_ranges)]
     """The edges `[low, high]`, given once or once for each axis."""
     level: Name = "event"
     """The level whose events fill the histogram."""
     select: Select = "accepted"
     """The events that fill the histogram: `"accepted"`, `"all"`, or names of triggers."""
+    each: str | None = None
+    """A quantity, such as `"hits.detector"`. The table makes a histogram `NAME_VALUE` for each of
+    its `values`."""
+    values: (
+        Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
+        | Annotated[tuple[int, ...], Field(min_length=1, max_length=MAX_MEMBERS)]
+        | None
+    ) = None
+    """The values of `each`, as a list of integers. A single number N stands for 0 to N - 1."""
+    weight: str | None = None
+    """The quantity that each entry adds to its bin. By default, each adds 1."""
+    gate: Names = ()
+    """The gates that an entry must pass."""
+    coincident: Name | None = None
+    """A gate that another item of the event must pass, as for a gated gamma-ray spectrum."""
+    symmetric: bool = False
+    """Whether each pair is counted as (x, y) and as (y, x). Without `y`, the pairs are those of
+    any two items of `x`."""
+
+    @property
+    def pairs_items(self) -> bool:
+        """Whether its entries are the pairs of different items of `x`."""
+        return self.symmetric and self.y in (None, self.x)
+
+    @property
+    def quantities(self) -> dict[str, str]:
+        """Its own quantities, by their key."""
+        y = None if self.pairs_items else self.y
+        given = {"x": self.x, "y": y, "weight": self.weight, "each": self.each}
+        return {key: text for key, text in given.items() if text is not None}
+
+    @property
+    def gate_names(self) -> tuple[str, ...]:
+        return (*self.gate, self.coincident) if self.coincident else self.gate
+
+    def all_quantities(self, gates: Mapping[str, Gate]) -> dict[str, str]:
+        """Its own quantities, and those of its gates."""
+        of_gates = (gates[name].quantities(name).items() for name in self.gate_names)
+        return self.quantities | {key: text for pairs in of_gates for key, text in pairs}
+
+    @property
+    def listed_values(self) -> list[int]:
+        values = self.values
+        return [*range(values)] if isinstance(values, int) else sorted(set(values or ()))
+
+    @property
+    def member_count(self) -> int:
+        """The number of histograms that the table makes."""
+        return len(self.listed_values) or 1
+
+    def names(self, table: str) -> list[str]:
+        """The names of the histograms that it makes, if it is the table with this name."""
+        return [f"{table}_{value}" for value in self.listed_values] or [table]
 
     @property
     def axes(self) -> list[tuple[str, int, float, float]]:
         """The quantity, number of bins, low edge and high edge of each axis."""
-        quantities = [self.x] if self.y is None else [self.x, self.y]
+        y = self.x if self.pairs_items else self.y
+        quantities = [self.x] if y is None else [self.x, y]
         return [
             (quantity, self.bins[-axis], *self.range[-axis])
             for axis, quantity in enumerate(quantities)
@@ -154,12 +254,23 @@ class Histogram(Section):
 
     @model_validator(mode="after")
     def _axes_are_usable(self) -> Self:
-        if not {len(self.bins), len(self.range)} <= {1, 1 if self.y is None else 2}:
+        if not {len(self.bins), len(self.range)} <= {
+            1,
+            len(self.axes) if self.bins and self.range else 1,
+        }:
             raise ValueError("give `bins` and `range` once, or once for each of x and y")
         if not all(low < high and isfinite(high - low) for low, high in self.range):
             raise ValueError("`range` must be [low, high], with low below high")
-        if prod(bins for _, bins, _, _ in self.axes) > MAX_BINS:
-            raise ValueError(f"has more than the limit of {MAX_BINS:,} bins")
+        if self.symmetric and self.axes[0][1:] != self.axes[1][1:]:
+            raise ValueError("a symmetric matrix needs the same `bins` and `range` on both axes")
+        if (self.each is None) != (self.values is None):
+            raise ValueError(
+                "`each` and `values` must be given together, such as "
+                '`each = "hits.channel"` and `values = 16` for the channels 0 to 15'
+            )
+        limit = MAX_BINS // 2 if self.weight else MAX_BINS
+        if prod(bins + 2 for _, bins, _, _ in self.axes) * self.member_count > limit:
+            raise ValueError(f"has more than the limit of {limit:,} bins")
         return self
 
 
@@ -283,9 +394,25 @@ class Components(Section):
     folders: dict[Name, Folder] = {}
     processors: dict[Name, Processor] = {}
     histograms: dict[Name, Histogram] = {}
+    gates: dict[Name, Gate] = {}
     conditions: dict[Name, Condition] = {}
     resources: dict[Name, Resource] = {}
     stages: tuple[ListedStage, ...] | None = None
     changes: tuple[ListedChange, ...] | ConfigPath | None = None
     """The [changes of parameters](../writing/conditions.md#change-a-parameter-during-a-run) in the
     course of the run, as `[[changes]]` tables or as the directory of the run that had them."""
+
+    @model_validator(mode="after")
+    def _histograms_fit_together(self) -> Self:
+        tables: dict[str, str] = {}
+        for table, section in self.histograms.items():
+            for name in section.names(table):
+                if (other := tables.setdefault(name, table)) != table:
+                    raise ValueError(
+                        f"histograms.{other} and histograms.{table} both make {name!r}; rename one"
+                    )
+            for name in section.gate_names:
+                if name not in self.gates:
+                    fix = suggest(name, self.gates)
+                    raise ValueError(f"histograms.{table}: there is no gate {name!r}; {fix}")
+        return self

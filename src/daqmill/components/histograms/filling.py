@@ -1,8 +1,6 @@
 """Counts the events of a slice into the bins of a histogram."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import awkward as ak
@@ -11,42 +9,41 @@ import numpy as np
 from daqmill.components.execution import inputs
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import SliceState
-from daqmill.components.histograms.bins import as_pairs
+from daqmill.components.histograms.wired import WiredHistogram
 from daqmill.components.model.graph import Graph
-from daqmill.components.model.nodes import (
-    HistogramNode,
-    Input,
-    UnfolderNode,
+from daqmill.components.model.nodes import HistogramNode
+from daqmill.components.quantities import (
+    EVENT,
+    UNPAIRED,
+    Columns,
+    across_sources,
+    all_pairs,
+    side_by_side,
+    taken,
 )
 from daqmill.config.components import Histogram
-from daqmill.data import arrays
-from daqmill.data.kernel import I64
-from daqmill.errors import RunError, suggest
+from daqmill.data.kernel import F64, I64, Bool
+from daqmill.errors import RunError
 from daqmill.rows import PHYSICS
-from daqmill.runs.histograms import shape
+from daqmill.runs.histograms import cells_of_member
 
-# Pairs grow as the square of the hits. This many take about 100 MB while they are counted.
-_PAIRS_AT_ONCE = 1 << 21
-
-# These are reasons for which events are left out of a histogram.
-UNPAIRED = (
-    "x and y do not pair up; take fields of one collection, or of two sources, "
-    "or for one of them a number an event"
-)
+# These are reasons for which events are left out of a histogram, besides UNPAIRED.
 _NO_NUMBERS = "its values are not real numbers"
+UNLISTED = "they have a value of `each` that `values` does not list"
+BAD_WEIGHT = "they have a weight that is not a finite number"
 
 
-@dataclass(frozen=True)
 class HistogramStep:
-    """Counts a slice into one histogram.
+    """Counts a slice into the histograms of one table.
 
     A plot must not end a run, so events that cannot be counted are skipped, with the reason.
     """
 
-    node: HistogramNode
+    def __init__(self, node: HistogramNode, graph: Graph) -> None:
+        self._node, self._wired = node, WiredHistogram.of(graph, node)
 
     def __call__(self, state: SliceState, guard: Guard) -> None:
-        node = self.node
+        node = self._node
         table, own = state.tables[node.level], state.own_rows(node.level)
         chosen = np.zeros(len(table), np.bool_)
         physics = state.graph.levels[node.level].is_condition | (table.kind == PHYSICS)
@@ -54,106 +51,138 @@ class HistogramStep:
         if not chosen.any():
             return
         try:
-            pairs, skipped = _count(node, state, inputs.picked(chosen))
-            state.histogram_entries[node.name], reason = pairs, UNPAIRED
+            filling = _Filling(self._wired, self._values(state, inputs.picked(chosen)))
+            state.histogram_entries[node.name] = filling.pairs()
+            skipped = filling.skipped
         except Exception as error:  # The values come from user code, and may be of any type.
-            skipped = int(np.count_nonzero(chosen))
-            reason = str(error) if isinstance(error, RunError) else _NO_NUMBERS
-        state.count_skipped(node.name, reason, skipped)
+            skipped = {str(error) if isinstance(error, RunError) else _NO_NUMBERS: chosen}
+        for reason, events in skipped.items():
+            state.count_skipped(node.name, reason, int(np.count_nonzero(events)))
+
+    def _values(self, state: SliceState, rows: inputs.Picked) -> dict[str, ak.Array]:
+        gathered = {
+            wanted: ak.Array(inputs.gather(state, self._node, wanted, rows))
+            for wanted in set(self._node.inputs.values())
+        }
+        quantities = self._wired.quantities.items()
+        return {key: each.numbers(gathered[each.input]) for key, each in quantities}
 
 
-def _count(node: HistogramNode, state: SliceState, rows: inputs.Picked) -> tuple[I64, int]:
-    """The (bin, count) pairs, and the number of events in which x and y do not pair up."""
-    quantities = []
-    for wanted, (quantity, *_) in zip(node.inputs.values(), node.section.axes, strict=True):
-        values = ak.Array(inputs.gather(state, node, wanted, rows))
-        if not values.fields and str(values.type).endswith("unknown"):
-            return as_pairs(np.empty(0, np.int64)), 0  # Python code gave only empty lists.
-        quantities.append(_numbers(values, quantity, state.graph.split_quantity(quantity)[1]))
-    if of_two_sources(state.graph, node):
-        return _summed(_binned(node.section, some) for some in _all_pairs(*quantities)), 0
-    events = len(quantities[0])
-    if len(quantities) == 2:
-        quantities = _paired(*quantities)
-    return _binned(node.section, quantities), events - len(quantities[0])
+class _Filling:
+    """The way from the values of one slice's events to the bins that they fall into."""
+
+    def __init__(self, wired: WiredHistogram, values: Mapping[str, ak.Array]) -> None:
+        self._wired, self._section, self._values = wired, wired.section, values
+        events = len(values["x"])
+        # By the reason, the events that could not be counted, or not all of whose entries could.
+        self.skipped = {why: np.zeros(events, np.bool_) for why in (UNPAIRED, UNLISTED, BAD_WEIGHT)}
+        self._counts_inside: dict[int, I64] = {}
+        for gate in filter(None, (*wired.gates, wired.coincident)):
+            if gate is wired.coincident or not wired.chooses_entries(gate):
+                self._counts_inside[id(gate)], unpaired = gate.count(values)
+                self.skipped[UNPAIRED] |= unpaired
+
+    def pairs(self) -> I64:
+        """A (cell, count) pair for each filled bin, or a (cell, weight) pair for each entry.
+
+        Weights are not added here, because a sum of floats depends on where slices are cut. They
+        travel as the bits of a float64, and the tap adds them in the order of the events.
+        """
+        pieces = (self._cells(self._gated(sides)) for sides in self._entries())
+        if self._section.weight:
+            weighted = [np.stack([cells, w.view(np.int64)], axis=1) for cells, w in pieces]
+            return np.concatenate([np.empty((0, 2), np.int64), *weighted])
+        size = cells_of_member(self._section) * self._section.member_count
+        return _summed(_counted(cells, size) for cells, _ in pieces)
+
+    def _entries(self) -> Iterator[list[Columns]]:
+        """Tables of entries. An entry of a matrix of x against x has a table for each item."""
+        wired, section = self._wired, self._section
+        values = {key: self._values[key] for key in wired.of_entries}
+        entries: Iterable[list[Columns]]
+        if wired.is_across_sources:
+            of_y = [key for key in values if wired.quantities[key].has_items_of(wired.axes[1])]
+            second = {key: values.pop(key) for key in of_y}
+            tables, unpaired = across_sources(values, second)
+            entries = ([columns] for columns in tables)
+        else:
+            is_plain = wired.quantities.keys() <= {"x", "y"} and not section.pairs_items
+            items, unpaired = side_by_side(values, with_event=not is_plain)
+            entries = [[items]]
+            if section.pairs_items:
+                entries = (
+                    [taken(items, i[i != j]), taken(items, j[i != j])]
+                    for i, j in all_pairs(items[EVENT], items[EVENT], len(unpaired))
+                )
+        self.skipped[UNPAIRED] |= unpaired
+        yield from entries
+
+    def _gated(self, sides: list[Columns]) -> Columns:
+        """The entries that pass all gates, as one table."""
+        wired, columns = self._wired, dict(sides[0])
+        if len(sides) == 2:
+            columns["y"] = sides[1]["x"]
+            if "weight" in columns and self._values["weight"].ndim > 1:
+                columns["weight"] = columns["weight"] * sides[1]["weight"]
+        passed: list[Bool] = []
+        for gate in wired.gates:
+            if wired.chooses_entries(gate):
+                passed += map(gate.holds, sides)
+            else:
+                passed.append(self._counts_inside[id(gate)][columns[EVENT]] > 0)
+        if wired.coincident:
+            own = sum(wired.coincident.holds(side).astype(np.int64) for side in sides)
+            passed.append(self._counts_inside[id(wired.coincident)][columns[EVENT]] > own)
+        return taken(columns, np.logical_and.reduce(passed)) if passed else columns
+
+    def _cells(self, columns: Columns) -> tuple[I64, F64]:
+        """The cell of each entry, counted from the table's first, and its weight if it has one."""
+        section, first = self._section, 0
+        if section.weight:
+            columns = self._only(columns, np.isfinite(columns["weight"]), BAD_WEIGHT)
+        if section.each:
+            listed = np.array(section.listed_values)
+            columns = self._only(columns, np.isin(columns["each"], listed), UNLISTED)
+            first = np.searchsorted(listed, columns["each"]) * cells_of_member(section)
+        axes = [columns[key] for key in "xy" if key in columns]
+        cells, weights = first + _bins(section, axes), columns.get("weight", np.empty(0))
+        if section.symmetric and not section.pairs_items:
+            mirrored = first + _bins(section, axes[::-1])
+            return np.stack([cells, mirrored], axis=1).ravel(), np.repeat(weights, 2)
+        return cells, weights
+
+    def _only(self, columns: Columns, good: Bool, reason: str) -> Columns:
+        if good.all():
+            return columns
+        self.skipped[reason][columns[EVENT][~good]] = True
+        return taken(columns, good)
 
 
-def _numbers(values: ak.Array, quantity: str, path: list[str]) -> ak.Array:
-    for field in path:
-        if field not in values.fields:
-            raise RunError(f"{quantity!r}: no field {field!r}; {suggest(field, values.fields)}")
-        values = values[field]
-    if values.fields:
-        raise RunError(f"{quantity!r} has several fields; name one of {', '.join(values.fields)}")
-    if str(values.type).rstrip("]").endswith("string"):
-        raise RunError(f"{quantity!r} is text, and a histogram needs numbers")
-    return values
-
-
-def of_two_sources(graph: Graph, node: HistogramNode) -> bool:
-    """Whether x and y are of one source each, and not of the same."""
-    sources = [sources_in(graph, wanted) for wanted in node.inputs.values()]
-    return [*map(len, sources)] == [1, 1] and sources[0] != sources[1]
-
-
-def sources_in(graph: Graph, wanted: Input) -> set[int]:
-    """The sources whose items an input has; none if it is not known to have any."""
-    if wanted.source is not None:
-        return {wanted.source}
-    made = (maker := graph.maker(wanted)) and not isinstance(maker, UnfolderNode)
-    collections = [source.collection_name for source in graph.config.sources.values()]
-    return {at for at, name in enumerate(collections) if name == wanted.name and not made}
-
-
-def _all_pairs(x: ak.Array, y: ak.Array) -> Iterator[list[ak.Array]]:
-    """Pair each item of x with each item of y, taking a few items of y at a time."""
-    while (some := ak.to_numpy(ak.fill_none(ak.num(y), 0)) > 0).any():
-        x, y = x[some], y[some]
-        step = max(_PAIRS_AT_ONCE // max(int(ak.sum(ak.num(x))), 1), 1)
-        yield _paired(*ak.unzip(ak.cartesian([x, y[:, :step]], axis=1)))
-        y = y[:, step:]
-
-
-def _paired(x: ak.Array, y: ak.Array) -> list[ak.Array]:
-    """Give x and y the same shape, and drop the events in which their lists differ in length."""
-    x, y = (ak.from_regular(values, axis=None) for values in (x, y))
-    for axis in range(1, min(x.ndim, y.ndim)):
-        same = ak.num(x, axis) == ak.num(y, axis)
-        while same.ndim > 1:
-            same = ak.all(same, axis=-1)
-        if not ak.all(same := ak.fill_none(same, True)):
-            x, y = x[same], y[same]
-    return list(ak.broadcast_arrays(x, y))
-
-
-def _binned(section: Histogram, quantities: list[ak.Array]) -> I64:
+def _bins(section: Histogram, axes: list[F64]) -> Any:
+    """The place of each entry among the bins of one histogram, with its flow bins."""
     bins = 0
-    for (_, size, low, high), values in zip(section.axes, _entries(quantities), strict=True):
+    for (_, size, low, high), values in zip(section.axes, axes, strict=True):
         # Multiplying first is exact for integers on a bin's edge, which `hist` can put below it.
         place = np.floor((values - low) * size / (high - low))
         bins = bins * (size + 2) + np.fmin(np.maximum(place, -1), size).astype(np.int64) + 1
+    return bins
+
+
+def _counted(cells: I64, size: int) -> I64:
     # With few entries for the bins, sorting the entries is quicker than a table of all bins.
-    if prod(shape(section)) > 16 * np.size(bins):
-        return np.stack(np.unique(bins, return_counts=True), axis=1)
-    return as_pairs(np.bincount(bins))
+    if size > 4 * len(cells):
+        return np.stack(np.unique(cells, return_counts=True), axis=1)
+    counts = np.bincount(cells)
+    filled = np.flatnonzero(counts)
+    return np.stack([filled, counts[filled]], axis=1)
 
 
-def _summed(counts: Iterable[I64]) -> I64:
-    total = as_pairs(np.empty(0, np.int64))
-    for pairs in counts:
+def _summed(pieces: Iterable[I64]) -> I64:
+    total = np.empty((0, 2), np.int64)
+    for pairs in pieces:
         if len(total):
             both = np.concatenate([total, pairs])
-            bins, places = np.unique(both[:, 0], return_inverse=True)
-            pairs = np.stack([bins, np.bincount(places, both[:, 1]).astype(np.int64)], axis=1)
+            cells, places = np.unique(both[:, 0], return_inverse=True)
+            pairs = np.stack([cells, np.bincount(places, both[:, 1]).astype(np.int64)], axis=1)
         total = pairs
     return total
-
-
-def _entries(quantities: list[ak.Array]) -> list[Any]:
-    """Flat numbers, without the entries that hold None."""
-    if all(values.layout.is_numpy for values in quantities):
-        flat = [values.layout.data.ravel() for values in quantities]
-    else:
-        layouts = (ak.flatten(values, axis=None, highlevel=False) for values in quantities)
-        flat = [ak.to_numpy(arrays.without_index(layout)) for layout in layouts]
-    return [values.astype(np.float64, casting="same_kind", copy=False) for values in flat]

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from daqmill.components.conditions.intervals import key_distance
+from daqmill.components.gates import gate
 from daqmill.components.model.changes import (
     PRESCALE,
     Change,
@@ -131,7 +132,9 @@ def _why_fixed(graph: Graph, node: ComponentNode, name: str) -> str:
             "its component has a reach and shares hits out among timeslices, so the hits near the "
             "change could be used twice or not at all"
         )
-    if fold_case(name) in own_keys - {PRESCALE}:
+    if fold_case(name) in own_keys - {PRESCALE} or (
+        node.code.target is gate and fold_case(name) == "gate"
+    ):
         return "it decides how the run is planned"
     if {name, name.lower()} & {*declared.fields, declared.spans}:
         return "it was checked against the sources and the other components when the run began"

@@ -1,7 +1,10 @@
 """Checks before a run that the sources have the fields that histograms and parameters name."""
 
+from collections.abc import Iterable, Mapping
+
 from daqmill.building.followers import OWN_TIME
-from daqmill.components.histograms.filling import UNPAIRED, of_two_sources, sources_in
+from daqmill.components.gates import WiredGate, gate
+from daqmill.components.histograms.wired import WiredHistogram
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import (
     ComponentNode,
@@ -10,6 +13,8 @@ from daqmill.components.model.nodes import (
     Relation,
     UnfolderNode,
 )
+from daqmill.components.planning.quantities import full_key
+from daqmill.components.quantities import UNPAIRED, Quantity
 from daqmill.errors import ConfigError, suggest
 from daqmill.rows import TRIGGER_KEY, Rows
 
@@ -19,10 +24,12 @@ def check_fields(graph: Graph) -> None:
     for node in graph.nodes:
         named: list[tuple[str, Input, str]] = []
         if isinstance(node, HistogramNode):
-            _check_pairs(graph, node)
-            for axis, wanted in node.inputs.items():
-                path = graph.split_quantity(getattr(node.section, axis))[1]
-                named += [(axis, wanted, field) for field in path[:1] or [""]]
+            wired = WiredHistogram.of(graph, node)
+            _check_histogram(graph, node, wired)
+            named += _named_fields(wired.quantities)
+        elif isinstance(node, ComponentNode) and node.code.target is gate:
+            _check_gate(graph, node.code.values["gate"])
+            named += _named_fields(node.code.values["gate"].quantities)
         elif isinstance(node, ComponentNode):
             for key in node.code.declared.fields:
                 value, first = node.code.values[key], next(iter(node.inputs.values()))
@@ -33,18 +40,41 @@ def check_fields(graph: Graph) -> None:
             if known and field is not None and field not in known:
                 problem = f"has no field {field!r}" if field else "needs a field, after a dot"
                 raise ConfigError(
-                    f"{node.where}.{key}: {wanted.name!r} {problem}; {suggest(field, known)}"
+                    f"{full_key(node, key)}: {wanted.name!r} {problem}; {suggest(field, known)}"
                 )
 
 
-def _check_pairs(graph: Graph, node: HistogramNode) -> None:
-    """The items of sources pair up only with themselves, or as those of one source and another."""
-    if len(node.inputs) < 2 or of_two_sources(graph, node):
-        return
-    x, y = node.inputs.values()
-    same = (x.level, sources_in(graph, x)) == (y.level, sources_in(graph, y))
-    if _fields(graph, x) and _fields(graph, y) and not same:
-        raise ConfigError(f"{node.where}: {UNPAIRED}")
+def _named_fields(quantities: Mapping[str, Quantity]) -> list[tuple[str, Input, str]]:
+    return [(key, each.input, (*each.path, "")[0]) for key, each in quantities.items()]
+
+
+def _check_histogram(graph: Graph, node: HistogramNode, wired: WiredHistogram) -> None:
+    entries = [wired.quantities[key] for key in wired.of_entries]
+    if wired.is_across_sources:
+        entries = [each for each in entries if not each.has_items_of(wired.axes[1])]
+    _check_pairs(graph, node.where, entries)
+    for each in filter(None, (*wired.gates, wired.coincident)):
+        _check_gate(graph, each)
+    if (other := wired.coincident) and (
+        other.is_across_sources or not wired.chooses_entries(other)
+    ):
+        raise ConfigError(
+            f"{node.where}.coincident: that gate is not on the items that the histogram counts; "
+            "to choose the events that pass it, name it in `gate`"
+        )
+
+
+def _check_gate(graph: Graph, wired: WiredGate) -> None:
+    if not wired.is_across_sources:
+        where = next(iter(wired.quantities)).rpartition(".")[0]
+        _check_pairs(graph, where, wired.quantities.values())
+
+
+def _check_pairs(graph: Graph, where: str, quantities: Iterable[Quantity]) -> None:
+    """The items of sources pair up, item by item, only with themselves."""
+    of_sources = [each for each in quantities if _fields(graph, each.input)]
+    if not all(each.has_items_of(of_sources[0]) for each in of_sources):
+        raise ConfigError(f"{where}: {UNPAIRED}")
 
 
 def _fields(graph: Graph, wanted: Input) -> list[str] | None:

@@ -5,6 +5,7 @@ from daqmill.components.execution.per_event.results import (
     RESULT_TYPES,
     has_unknown_fields,
 )
+from daqmill.components.gates import gate
 from daqmill.components.model.graph import Graph, Level, join_column, of_type
 from daqmill.components.model.nodes import (
     BUILT_IN_INPUTS,
@@ -25,7 +26,8 @@ from daqmill.components.model.nodes import (
 )
 from daqmill.components.planning.levels import add_built_levels, add_unfolded_levels
 from daqmill.components.planning.loading import load_components, load_resources
-from daqmill.components.planning.names import add_inputs, resolve
+from daqmill.components.planning.names import add_inputs
+from daqmill.components.planning.quantities import add_quantities, wire_gate_trigger
 from daqmill.config.components import Select
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
@@ -53,7 +55,9 @@ def wire(config: Config) -> Graph:
             _add_component(graph, node)
     _add_histograms(graph)
     for each in graph.nodes:
-        if isinstance(each, ComponentNode):
+        if isinstance(each, ComponentNode) and each.code.target is gate:
+            wire_gate_trigger(graph, each)
+        elif isinstance(each, ComponentNode):
             add_inputs(graph, each, absent_levels)
             _check_input_types(graph, each)
         each.needs += [need for need in dict.fromkeys(_needs(graph, each)) if need]
@@ -164,9 +168,7 @@ def _add_histograms(graph: Graph) -> None:
         where = f"histograms.{name}"
         node = HistogramNode(name=name, where=where, level=section.level, section=section)
         _sink_level(graph, node.level, where, section.select)
-        for axis, (quantity, *_) in zip("xy", section.axes, strict=False):
-            text = graph.split_quantity(quantity)[0]
-            node.inputs[axis] = resolve(graph, node, text, f"{where}.{axis}")
+        add_quantities(graph, node, section.all_quantities(graph.config.gates))
         graph.nodes.append(node)
 
 
