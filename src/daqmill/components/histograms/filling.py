@@ -137,7 +137,8 @@ class _Filling:
 
     def _cells(self, columns: Columns) -> tuple[I64, F64]:
         """The cell of each entry, counted from the table's first, and its weight if it has one."""
-        section, first = self._section, 0
+        section = self._section
+        first: Any = 0
         if section.weight:
             columns = self._only(columns, np.isfinite(columns["weight"]), BAD_WEIGHT)
         if section.each:
@@ -160,7 +161,7 @@ class _Filling:
 
 def _bins(section: Histogram, axes: list[F64]) -> Any:
     """The place of each entry among the bins of one histogram, with its flow bins."""
-    bins = 0
+    bins: Any = 0
     for (_, size, low, high), values in zip(section.axes, axes, strict=True):
         # Multiplying first is exact for integers on a bin's edge, which `hist` can put below it.
         place = np.floor((values - low) * size / (high - low))
