@@ -59,7 +59,7 @@ def buffers(events, size=512):
         rest = one[2:]
         while rest:
             piece, rest = rest[: room - len(body) - 2], rest[room - len(body) - 2 :]
-            body += [2 * len(piece), TYPE, *piece]
+            body += [2 * len(piece), one[1], *piece]
             if rest:
                 close(1)
     close(0)

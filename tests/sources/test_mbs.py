@@ -62,6 +62,43 @@ def test_a_classic_server_can_dismiss_its_client(connect):
     assert (events_of(rows_of(read)), damage(read)) == (simple(30), [])
 
 
+@pytest.mark.parametrize("order", "<>")
+def test_the_padding_of_dabcs_legacy_server_is_not_read_even_if_it_holds_events(connect, order):
+    reader, server = connect("mbs")
+    events, size = simple(12), 1024 + 48
+    stale = plain(simple(40))[12:]
+    for words in [1, size, 1, 1], variable_buffer(events[:9]), variable_buffer(events[9:]):
+        server.sendall(packed(words if len(words) == 4 else (words + stale)[: size // 4], order))
+    server.close()
+    read = until(reader, ended, 700)
+    assert (events_of(rows_of(read)), damage(read)) == (events, [])
+    assert not any(chunk.lost for chunk in read)
+
+
+def test_ucesbs_port_map_is_not_needed_where_it_also_sends_data(connect):
+    reader, server = connect("mbs")
+    server.sendall(packed([1, 512, 8, 0x50540001]))
+    server.sendall(b"".join(packed(words, ">") for words in buffers(simple(30))))
+    server.close()
+    read = until(reader, ended)
+    assert (events_of(rows_of(read)), damage(read)) == (simple(30), [])
+
+
+def test_a_port_map_without_data_is_followed_each_time_that_the_server_starts():
+    with socket.create_server(("127.0.0.1", 0)) as port_map:
+        url = f"mbs://127.0.0.1:{port_map.getsockname()[1]}"
+        reader = source("number", format="lmd", url=url).open()
+        for _ in range(2):
+            with socket.create_server(("127.0.0.1", 0)) as data:
+                with accept(port_map, reader) as asked:
+                    asked.sendall(packed([1, 0xFFFFFFFF, 0, 0x50540000 | data.getsockname()[1]]))
+                with accept(data, reader) as accepted:
+                    accepted.sendall(packed([1, 512, 1, 1, *buffers(simple(5))[0]]))
+                    read = until(reader, count(5))
+            assert (events_of(rows_of(read)), damage(read)) == (simple(5), [])
+    reader.close()
+
+
 def test_a_stream_server_is_asked_once_for_each_stream(connect):
     reader, server = connect("mbss")
     server.setblocking(False)
@@ -107,7 +144,7 @@ def test_a_stream_server_is_refused_unless_the_user_says_so(url):
 
 @pytest.mark.skipif(not shutil.which("dabc_exe"), reason="DABC is not on the PATH")
 @pytest.mark.parametrize(
-    ("scheme", "options"), [("mbst", ""), ("mbss", "?deliverall&amp;blocking")]
+    ("scheme", "options"), [("mbst", ""), ("mbst", "?legacy"), ("mbss", "?deliverall&amp;blocking")]
 )
 def test_dabcs_servers_are_read(tmp_path, scheme, options):
     events, url = simple(5000), f"{scheme}://127.0.0.1:{free_port()}"

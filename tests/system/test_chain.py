@@ -172,7 +172,7 @@ def test_four_lmd_files_are_built_byte_for_byte(tmp_path, samples):
     make_lmd.write(tmp_path, 4, 100_000, 64)
     run = daqmill.run(lmd_run(tmp_path, sorted(tmp_path.glob("src*.lmd")), "lmd"))
     events = make_lmd.events(np.arange(1, 100_001, dtype="<u4"), range(4), 64)
-    assert (run.folder / "events-0000.lmd").read_bytes()[48:] == events.tobytes()
+    assert (run.folder / "events-0000.lmd").read_bytes()[32768:] == events.tobytes()
 
 
 def test_one_file_is_not_read_by_two_sources(tmp_path):
@@ -188,11 +188,11 @@ def test_a_truncated_file_gives_its_good_events_and_the_offset(tmp_path):
     tables = experiment("number", ["a"], events=1000) | {"triggers": {}, "factories": {}}
     tables["outputs"] = {"events": {"format": "lmd"}}
     whole = (daqmill.run(write_config(tmp_path, tables)).folder / "events-0000.lmd").read_bytes()
-    (tmp_path / "cut.lmd").write_bytes(whole[: 48 + 700 * 92 + 30])
+    (tmp_path / "cut.lmd").write_bytes(whole[: 32768 + 700 * 92 + 30])
     result = command("run", lmd_run(tmp_path, ["cut.lmd"], "parquet"))
     assert (result.returncode, result.stderr) == (3, "")
     assert "degraded: 700 events" in result.stdout
-    assert f"byte {48 + 700 * 92}" in result.stdout
+    assert f"byte {32768 + 700 * 92}" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ class Part:
     last_key: int = 0
     opened: float = 0  # Unix time
     last: bool = False  # whether the run has ended; set before `trailer` is called
+    header_rank: int = 0  # see `Encoder.header_rank`; set before `header` is called
 
 
 class Encoder(ABC):
@@ -71,6 +72,13 @@ class Encoder(ABC):
     def content_bytes(self, encoded: Any) -> int:
         """Return the size of a result of `encode`, as `max_size` counts it."""
         return size_of(encoded)
+
+    def header_rank(self, encoded: Any) -> int:
+        """Return the lowest of a format's headers under which a result of `encode` can be written.
+
+        A part has the header that its first slice needs. A slice that needs more begins a new part.
+        """
+        return 0
 
     def place(self, encoded: Any, offset: int) -> Sequence[Any]:
         """Return the buffers to write for a result of `encode` that goes to `offset` of a part."""
@@ -122,6 +130,7 @@ class _EncodedSlice:
     events: int = 0
     first_key: int = 0
     last_key: int = 0
+    header_rank: int = 0
 
 
 class FileSink:
@@ -167,10 +176,11 @@ class FileSink:
     def write(self, prepared: Table | _EncodedSlice) -> None:
         slice_ = self._encode(prepared) if isinstance(prepared, Table) else prepared
         self._part = replace(self._part, last=False)
-        if slice_.events and self._part.events and self._size_with(slice_) > self._output.max_size:
+        full = slice_.events and self._size_with(slice_) > self._output.max_size
+        if self._part.events and (full or slice_.header_rank > self._part.header_rank):
             self._close_part()
         if slice_.events or (slice_.content_bytes and not self._begun):
-            file = self._file or self._begin_part(slice_.first_key)
+            file = self._file or self._begin_part(slice_.first_key, slice_.header_rank)
             pieces = self._encoder.place(slice_.encoded, file.size)
             self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
             file.append(*pieces)
@@ -231,7 +241,8 @@ class FileSink:
         encoded = self._encoder.encode(table)
         keys = (int(table.key[0]), int(table.key[-1])) if len(table) else (0, 0)
         content_bytes = self._encoder.content_bytes(encoded)
-        return _EncodedSlice(self._gzip_if_set(encoded), content_bytes, len(table), *keys)
+        rank = self._encoder.header_rank(encoded)
+        return _EncodedSlice(self._gzip_if_set(encoded), content_bytes, len(table), *keys, rank)
 
     def _gzip_if_set(self, pieces: Sequence[Any]) -> Sequence[Any]:
         if not self._output.gzipped or not size_of(pieces):
@@ -260,8 +271,8 @@ class FileSink:
     def _open(self) -> GrowingFile:
         return GrowingFile(growing_path(self._path(self._part.number)), self._part.size)
 
-    def _begin_part(self, first_key: int) -> GrowingFile:
-        self._part = replace(self._part, first_key=first_key, opened=time.time())
+    def _begin_part(self, first_key: int, rank: int = 0) -> GrowingFile:
+        self._part = replace(self._part, first_key=first_key, opened=time.time(), header_rank=rank)
         self._file, self._begun = self._open(), True
         header = self._encoder.header(self._part)
         self._file.append(*self._gzip_if_set([header]))

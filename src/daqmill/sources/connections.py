@@ -33,9 +33,6 @@ _KEEPALIVE_OPTIONS = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TC
 class Connection(ABC):
     """A source of byte streams, one after another."""
 
-    # How many bytes at the start of each stream belong to the protocol, and not to the data.
-    greeting_bytes = 0
-
     @property
     def problem(self) -> str:
         """Why no stream has begun, or "" if one has."""

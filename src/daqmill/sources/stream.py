@@ -35,7 +35,7 @@ class _StreamPosition:
     file: int  # the number of the ring's file that the next bytes go to
     start: int = DATA_START_BYTES  # where in that file the bytes begin that are not yet decoded
     stop: int = DATA_START_BYTES  # and where they end
-    offset: int = 0  # the place of `start` in the stream's data; below 0 within the greeting
+    offset: int = 0  # the place of `start` in the stream
     protocol: Any = None  # the state of the connection's protocol at `stop`
     ended: bool = False  # the stream has no bytes after `stop`
     closed: str = ""  # how the last stream ended, until another one brings data
@@ -79,7 +79,7 @@ class StreamReader:
             self._at = _StreamPosition(**position)
         else:
             state, file = (position["state"], position.get("file", 0)) if position else (None, 0)
-            self._at = _StreamPosition(session.name, state, file, offset=-connection.greeting_bytes)
+            self._at = _StreamPosition(session.name, state, file)
 
     def read(self, size: int) -> Chunk:
         if self._file is None:
@@ -155,7 +155,7 @@ class StreamReader:
         at = self._at
         self._connection.drop()
         at.start = at.stop = at.stop + -at.stop % ALIGNMENT_BYTES
-        at.offset, at.protocol, at.ended = -self._connection.greeting_bytes, None, False
+        at.offset, at.protocol, at.ended = 0, None, False
 
     def _fill(self, file: RingFile, size: int) -> None:
         """Receive until there are `size` more bytes, the stream ends, or the time is up."""
@@ -191,7 +191,6 @@ class StreamReader:
     def _decode(self, file: RingFile, chunk: Chunk) -> Chunk:
         """Add to `chunk` until it has rows or damage, or until the decoder needs more bytes."""
         at = self._at
-        self._advance(min(max(-at.offset, 0), at.stop - at.start))  # Skip the greeting.
         while self._may_decode and at.start < at.stop and not (len(chunk.rows) or chunk.damage):
             if self._lent is None:
                 self._lent = file.lend(at.start, at.stop)

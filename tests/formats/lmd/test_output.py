@@ -3,7 +3,9 @@ import shutil
 import socket
 import struct
 import subprocess
+from contextlib import closing
 from dataclasses import replace
+from select import select
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from daqmill.rows import EMPTY, FOLLOWS, Kind
 from daqmill.runs.info import run_info
 from daqmill.sources.decoder import Window
 from tests.formats.lmd_bytes import EVENTS, event, events_of, packed, plain, simple, subevent
-from tests.sources.reading import free_port, keys, rows_of, source, until
+from tests.sources.reading import chunks, free_port, keys, rows_of, source, until
 
 needs_mbsprint = pytest.mark.skipif(not shutil.which("mbsprint"), reason="DABC is not on the PATH")
 LMD = {"format": "lmd", "url": "unused"}
@@ -56,9 +58,10 @@ def offer(sink, events):
     sink.write(sink.prepare(Batch(1, 0, 0, {"event": parsed(events)})))
 
 
-def written(folder, events):
-    sink = opened(folder)
-    offer(sink, events)
+def written(folder, *slices, **output):
+    sink = opened(folder, **output)
+    for events in slices:
+        offer(sink, events)
     sink.finish()
     sink.sync()
     sink.settle()
@@ -80,8 +83,19 @@ def test_large_fragments_are_written_from_where_they_lie(tmp_path):
     assert written(tmp_path, events).read_bytes() == packed(plain(events))
 
 
-def test_a_file_has_the_header_that_dabc_wants(tmp_path):
-    assert written(tmp_path, simple(9)).read_bytes() == packed(plain(simple(9)))
+def test_a_file_has_a_header_for_both_dabc_and_gsis_api_until_an_event_is_too_large(tmp_path):
+    fits, too_large = simple(2, 32760 // 4 - 7), simple(2, 32760 // 4 - 6)
+    small = written(tmp_path, simple(9), fits, too_large, simple(3)).read_bytes()
+    length, *_, extra_length, _ = struct.unpack_from("12I", small)
+    assert 8 + 2 * length == 48 + 2 * extra_length == 32768  # where each of them reads on
+    assert small[32768:] == packed(plain(simple(9) + fits)[12:])
+    assert (tmp_path / "events-0001.lmd").read_bytes() == packed(plain(too_large + simple(3)))
+    read = chunks(source("number", tmp_path, format="lmd", url="events-*.lmd"))
+    assert events_of(rows_of(read)) == simple(9) + fits + too_large + simple(3)
+
+
+def test_dabcs_own_header_can_be_asked_for(tmp_path):
+    assert written(tmp_path, simple(9), dabc_header=True).read_bytes() == packed(plain(simple(9)))
 
 
 def test_fragments_of_other_formats_get_a_subevent_header():
@@ -117,7 +131,7 @@ def test_a_client_of_the_stream_server_gets_whole_events_beside_a_stalled_one(tm
     sink = opened(tmp_path, format="mbs", url=f"mbs://:{port}", buffer="100 kB")
     socket.create_connection(("127.0.0.1", port)).close()
     stalled = socket.create_connection(("127.0.0.1", port))
-    assert struct.unpack("4I", stalled.recv(16)) == (1, 100_000, 1, 0)
+    assert struct.unpack("4I", stalled.recv(16)) == (1, 98 * 1024, 1, 0)
     stalled.sendall(b"GETEVT".ljust(12, b"\0") * 1000)
     events = [*simple(1, 30_000), *simple(30, 1000)]
     batch = Batch(1, 0, 0, {"event": parsed(events)})
@@ -129,6 +143,24 @@ def test_a_client_of_the_stream_server_gets_whole_events_beside_a_stalled_one(tm
     for closable in reader, sink, stalled:
         closable.close()
     opened(tmp_path, format="mbs", url=f"mbs://:{port}").close()
+
+
+def test_a_pause_brings_no_empty_buffer_and_repeated_requests_get_one_answer(tmp_path):
+    port, body = free_port(), packed(plain(simple(3))[12:])
+    sink = opened(tmp_path, format="mbs", url=f"mbs://:{port}")
+    with closing(sink), socket.create_connection(("127.0.0.1", port), 30) as client:
+        assert len(client.recv(16)) == 16
+        client.sendall(b"GETEVT".ljust(12, b"\0") * 3)
+        assert not select([client], [], [], 1.2)[0]
+        for number in 1, 2:
+            offer(sink, simple(3))
+            offer(sink, simple(3))
+            buffer = client.recv(1000)
+            length, kind, _, counted, elements, *_, used, _ = struct.unpack_from("12I", buffer)
+            assert (kind, counted, elements, buffer[48:]) == (0x10064, number, 3, body)
+            assert 2 * length == 2 * used == len(body)
+            assert not select([client], [], [], 0.1)[0]
+            client.sendall(b"GETEVT".ljust(12, b"\0"))
 
 
 @needs_mbsprint

@@ -18,6 +18,7 @@ from tests.formats.lmd_bytes import (
     plain,
     simple,
     subevent,
+    variable_buffer,
 )
 from tests.sources.reading import chunks, damage, decode_all, keys, mangled, rows_of, source
 
@@ -46,6 +47,41 @@ def test_large_buffers_keep_their_used_length_elsewhere(tmp_path):
     events = simple(40, 1000)
     read = chunks(lmd(tmp_path, packed(classic(events, 65536))))
     assert (events_of(rows_of(read)), damage(read)) == (events, [])
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("size", [100, 10**6])
+@pytest.mark.parametrize("layout", ["classic", "variable", "plain"])
+def test_sticky_events_are_passed_over_with_a_note(tmp_path, layout, order, size):
+    events, revoked = simple(40), [0xFFFFFFFF, 0x0001000A, 7]
+    sticky = [event(0, [subevent(7, [1] * words), revoked]) for words in (1, 300)]
+    mixed = [*events[:3], sticky[0], *events[3:20], sticky[1], *events[20:]]
+    for one in sticky:
+        one[1] = 0x53544B59
+    if layout == "classic":
+        made = buffers(mixed)
+        for buffer in made[:5]:
+            buffer[1] = 0x53544B59
+        words = [word for buffer in made for word in buffer]
+    else:
+        words = plain(mixed) if layout == "plain" else variable_buffer(mixed)
+        words[1] = words[1] if layout == "plain" else 0x53544BB3
+    read = chunks(lmd(tmp_path, packed(words, order)), size)
+    assert (events_of(rows_of(read)), damage(read)) == (events, [])
+    assert {"sticky" in note for chunk in read for note in chunk.notes} == {True}
+
+
+@pytest.mark.parametrize("size", [16384, 65536])
+@pytest.mark.parametrize("inside", [0, 5])
+def test_older_ucesb_fills_a_buffer_with_the_file_header_and_perhaps_events(tmp_path, size, inside):
+    events = simple(20)
+    body = plain(events[:inside])[12:]
+    used = 2 * len(body)
+    header = [size // 2 - 24, 0x107D0, used * (size < 32768), 6, inside, 0, 0, 0, 1, 0, used, 0]
+    first = (packed(header).ljust(2764, b"\0") + packed(body)).ljust(size, b"\0")
+    content = first + packed(classic(events[inside:], size, header=False))
+    read = chunks(lmd(tmp_path, content * 2), 10_000)
+    assert (events_of(rows_of(read)), damage(read)) == (events * 2, [])
 
 
 def test_rows_describe_subevents(tmp_path):

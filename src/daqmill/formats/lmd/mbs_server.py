@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from itertools import count
+from multiprocessing.connection import wait
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -28,15 +30,17 @@ MAX_CLIENTS = 16
 _PORTS = {"mbs": STREAM_PORT, "mbss": STREAM_PORT}
 # A short queue keeps what a slow client sees recent.
 _QUEUED_BUFFERS = 4
-# A client that has asked gets an empty buffer after this long, which also shows if it has gone.
-_KEEPALIVE_SECONDS = 1
+# While a client waits for events, its thread looks this often whether it has gone.
+_LOOK_SECONDS = 0.2
+# ucesb refuses a server whose largest buffer is not a multiple of this.
+_BUFFER_STEP_BYTES = 1024
 # After `accept` fails, this pause keeps the thread from spinning.
 _ACCEPT_RETRY_SECONDS = 0.05
 
 
 class MbsOutput(RawOutput):
-    """This output is an MBS stream server, which shows a sample of the events to Go4 or
-    `mbsprint`."""
+    """This output is an MBS stream server, which shows a sample of the events to Go4,
+    ucesb or `mbsprint`."""
 
     url: Annotated[str, AfterValidator(lambda url: str(parse(url, _PORTS)))] = "mbs://127.0.0.1"
     """The address to listen at. The protocol has no password, so everyone who can reach the address
@@ -48,20 +52,51 @@ class MbsOutput(RawOutput):
         return _StreamServer(self, collections, run)
 
 
+class _Sample(NamedTuple):
+    """The events of one buffer."""
+
+    events: bytes
+    elements: int
+
+    def buffer(self, number: int) -> bytes:
+        """A variable buffer. Both of its lengths are the used one, as ucesb demands."""
+        used, now = len(self.events) // 2, int(time.time())
+        words = (used, VARIABLE_BUFFER, 0, number % 2**32, self.elements, 0, now, 0, 1, 0, used, 0)
+        return struct.pack("=12I", *words) + self.events
+
+
+def _asks_for_events(client: socket.socket) -> bool:
+    """Wait for the client's next request. Anything but a request for events ends its session."""
+    return client.recv(len(GET_EVENTS), socket.MSG_WAITALL)[:7] == GET_EVENTS[:7]
+
+
+def _next_sample(client: socket.socket, samples: queue.Queue[_Sample]) -> _Sample | None:
+    """Wait for a request and then for events. Returns None if the client leaves.
+
+    Go4's event API crashes on an empty buffer, so nothing is sent during a pause. It repeats its
+    request after each timeout, and one buffer answers all of those.
+    """
+    while _asks_for_events(client):
+        while not wait([client], 0):
+            with suppress(queue.Empty):
+                return samples.get(timeout=_LOOK_SECONDS)
+    return None
+
+
 class _StreamServer:
     """The sink that serves the clients. Each has a thread and a queue, so the run never waits."""
 
     def __init__(self, output: MbsOutput, collections: list[str], run: RunInfo) -> None:
         self._output, self._collections = output, collections
         self._encoder, self._triggers = LmdEncoder(run), run.triggers
-        self._clients: dict[socket.socket, queue.Queue[bytes]] = {}
+        self._clients: dict[socket.socket, queue.Queue[_Sample]] = {}
         self._listener = parse(output.url, _PORTS).bind(socket.SOCK_STREAM)
         self._closed = False
         threading.Thread(target=self._accept, name="mbs-server", daemon=True).start()
 
-    def prepare(self, batch: Batch) -> bytes:
+    def prepare(self, batch: Batch) -> _Sample | None:
         if all(waiting.full() for waiting in list(self._clients.values())):
-            return b""
+            return None
         table = batch.tables[self._output.level]
         kept = {n: table.collections[n] for n in self._collections if n in table.collections}
         table = replace(table, collections=kept)
@@ -71,16 +106,13 @@ class _StreamServer:
         )
         shown = shown[: np.searchsorted(np.cumsum(sizes[shown]), room, "right")]
         if not len(shown):
-            return b""
-        return self._buffer(b"".join(self._encoder.encode(table[shown])), len(shown))
+            return None
+        return _Sample(b"".join(self._encoder.encode(table[shown])), len(shown))
 
-    def _buffer(self, events: bytes, count: int) -> bytes:
-        capacity, used = (self._output.buffer - HEADER_BYTES) // 2, len(events) // 2
-        words = (capacity, VARIABLE_BUFFER, 0, 0, count, 0, int(time.time()), 0, 1, 0, used, 0)
-        return struct.pack("=12I", *words) + events
-
-    def write(self, prepared: bytes) -> None:
-        for waiting in list(self._clients.values()) if prepared else ():
+    def write(self, prepared: _Sample | None) -> None:
+        if prepared is None:
+            return
+        for waiting in list(self._clients.values()):
             with suppress(queue.Full):
                 waiting.put_nowait(prepared)
 
@@ -101,13 +133,12 @@ class _StreamServer:
         with client, suppress(OSError):
             client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             # This greeting announces buffers of varying length, one for each request.
-            client.sendall(struct.pack("=4I", 1, self._output.buffer, 1, 0))
-            while client.recv(len(GET_EVENTS), socket.MSG_WAITALL)[:7] == GET_EVENTS[:7]:
-                try:
-                    buffer = self._clients[client].get(timeout=_KEEPALIVE_SECONDS)
-                except queue.Empty:
-                    buffer = self._buffer(b"", 0)
-                client.sendall(buffer)
+            largest = self._output.buffer + -self._output.buffer % _BUFFER_STEP_BYTES
+            client.sendall(struct.pack("=4I", 1, largest, 1, 0))
+            for number in count(1):
+                if (sample := _next_sample(client, self._clients[client])) is None:
+                    break
+                client.sendall(sample.buffer(number))
         del self._clients[client]
 
     def finish(self) -> None:

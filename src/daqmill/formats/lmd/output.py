@@ -11,20 +11,16 @@ from daqmill.data.fragments import Fragments, copy_row
 from daqmill.data.kernel import I64, U32, Bool, Out, kernel
 from daqmill.formats.lmd.events import (
     EVENT_HEADER_WORDS,
-    FILE_HEADER,
     SUBEVENT_HEADER_WORDS,
     TYPE_10_1,
 )
+from daqmill.formats.lmd.file_header import COMMON_EVENT_BYTES, COMMON_HEADER, DABC_HEADER
 from daqmill.formats.lmd.source import KINDS, LmdSource
 from daqmill.outputs.parts import Encoder, Part
 from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
-# DABC insists on these values, which say that the file has no largest size, index or count.
-_FILE_HEADER_WORDS = np.array(
-    [0x7FFFFFF4, FILE_HEADER, 0, 0, 0xFFFFFFFF, 8, 0, 0, 1, 0, 0, 0], np.uint32
-)
 # If the fragments have this many words on average, writing them from where they lie is quicker than
 # copying them together first.
 _LARGE_FRAGMENT_WORDS = 4096
@@ -95,17 +91,29 @@ def _interleaved(headers: U32, fragments: Fragments) -> list[memoryview]:
     return pieces
 
 
+class _Pieces(list[Any]):
+    """The buffers that hold some encoded events, with the size of the largest event."""
+
+    def __init__(self, pieces: Sequence[Any], sizes: I64) -> None:
+        super().__init__(pieces)
+        self.largest_bytes = 4 * int(sizes.max(initial=0))
+
+
 class LmdEncoder(Encoder):
     """The encoder of built events as MBS events, with a subevent for each fragment."""
 
     suffix = "lmd"
     parallel = True
 
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: RunInfo, dabc_header: bool = False) -> None:
+        self._dabc_header = dabc_header
         self._is_lmd = np.array([s.format == "lmd" for s in run.sources.values()])
 
     def header(self, part: Part) -> bytes:
-        return _FILE_HEADER_WORDS.tobytes()
+        return DABC_HEADER if self._dabc_header or part.header_rank else COMMON_HEADER
+
+    def header_rank(self, encoded: _Pieces) -> int:
+        return int(encoded.largest_bytes > COMMON_EVENT_BYTES and not self._dabc_header)
 
     def sizes(self, table: Table) -> I64:
         """The number of words in each event."""
@@ -124,7 +132,8 @@ class LmdEncoder(Encoder):
         out = np.empty(EVENT_HEADER_WORDS * len(table) if large else sizes.sum(), np.uint32)
         rows, memory = fragments.rows, fragments.memory()
         _encode(key, triggers, sizes, offsets, rows, self._is_lmd, *memory, out)
-        return _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
+        pieces = _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
+        return _Pieces(pieces, sizes)
 
     def _triggers(self, table: Table) -> U32:
         """The MBS trigger type of each event. For other formats, it follows from the event's
@@ -142,5 +151,8 @@ class LmdOutput(RawFileOutput):
 
     read_by = LmdSource
 
+    dabc_header: bool = False
+    """Whether every file gets DABC's own header of 48 bytes, for programs that take no other."""
+
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
-        return LmdEncoder(run)
+        return LmdEncoder(run, self.dabc_header)

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -13,10 +14,18 @@ from pydantic import Field, model_validator
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, U8
 from daqmill.formats.kinds import Label, kinds_by_type
+from daqmill.formats.lmd import buffers
 from daqmill.formats.lmd import events as mbs
-from daqmill.formats.lmd.mbs_client import STREAM_PORT, TRANSPORT_PORT, MbsClient, is_stream_server
+from daqmill.formats.lmd.mbs_client import (
+    GREETING_BYTES,
+    STREAM_PORT,
+    TRANSPORT_PORT,
+    Greeting,
+    MbsClient,
+    is_stream_server,
+)
 from daqmill.formats.scanning import MIN_FILLED_SHARE
-from daqmill.rows import EMPTY, FOLLOWS, PHYSICS, Kind, Rows
+from daqmill.rows import EMPTY, FOLLOWS, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address
 from daqmill.sources.connections import Connection
@@ -30,8 +39,6 @@ WHITE_RABBIT_HIT = np.dtype(
     [("id", "u4"), ("number", "u4"), ("trigger", "u2"), ("stamp_error", "u1")]
 )
 
-# A file header fills one buffer at most, so a larger length is damage.
-_MAX_FILE_HEADER_BYTES = 1 << 20
 # A classic file header has these bytes for its run, after the tape label, the file name, the user
 # and the time.
 _RUN_TEXT = slice(226, 292)
@@ -43,6 +50,10 @@ _STAMP_MARKS = (0x03E1, 0x04E1, 0x05E1, 0x06E1)
 _WHITE_RABBIT_EPOCH = datetime(1969, 12, 31, 23, 59, 23, tzinfo=UTC)
 _WHITE_RABBIT_TICK_PICOSECONDS = Fraction(1000)
 _NO_STAMP = "an event has no White Rabbit time stamp"
+_STICKY_EVENTS = (
+    "it has sticky events, in which ucesb repeats settings; they were passed over, and are in no "
+    "output"
+)
 
 
 class _DecoderState(NamedTuple):
@@ -53,10 +64,11 @@ class _DecoderState(NamedTuple):
     sync_lost: bool = False  # whether the next event must be searched for, after damage
     skip: int = 0  # the bytes of a file's index that are still to come
     tail: int = 0  # see `read_classic_buffers`
-    number: int = mbs.NO_BUFFER  # the number of the previous classic buffer
+    number: int = buffers.NO_BUFFER  # the number of the previous classic buffer
+    sent_bytes: int = 0  # the size at which a server sends each buffer; 0 if that is not fixed
 
 
-def _read_layout(data: U8) -> tuple[_DecoderState, int] | None:
+def _read_layout(data: U8, sent_bytes: int = 0) -> tuple[_DecoderState, int] | None:
     """The layout of the data that start here, and the length of their file header. None if not
     LMD."""
     for big in (False, True) if len(data) >= mbs.HEADER_BYTES else ():
@@ -65,14 +77,16 @@ def _read_layout(data: U8) -> tuple[_DecoderState, int] | None:
         if kind == mbs.FILE_HEADER and marked:
             return _DecoderState(False, big), mbs.HEADER_BYTES + 2 * words[10]
         if kind == mbs.CLASSIC_FILE_HEADER and marked:
-            if length > mbs.SMALL_BUFFER_LENGTH:
-                return _DecoderState(True, big), mbs.HEADER_BYTES + 2 * (words[2] & 0xFFFF)
+            # Before large buffers the header is cut to its used length. Older ucesb states none,
+            # and writes a whole buffer.
+            if length > buffers.SMALL_BUFFER_LENGTH and (used := words[2] & 0xFFFF):
+                return _DecoderState(True, big), mbs.HEADER_BYTES + 2 * used
             # GSI's own writer counts the header in the length; MBS does not.
             return _DecoderState(True, big), 2 * length + (mbs.HEADER_BYTES if length % 256 else 0)
-        if kind == mbs.VARIABLE_BUFFER and marked:
+        if buffers.classic_used_bytes(data, 0, big, False, sent_bytes) >= 0:
+            return _DecoderState(True, big, sent_bytes=sent_bytes), 0
+        if kind in (mbs.VARIABLE_BUFFER, mbs.STICKY_VARIABLE_BUFFER) and marked:
             return _DecoderState(False, big), 0
-        if mbs.classic_used_bytes(data, 0, big, False) >= 0:
-            return _DecoderState(True, big), 0
     return None
 
 
@@ -108,9 +122,14 @@ class LmdSource(EncodedSource):
         return {"tcp": None, "mbs": TRANSPORT_PORT, "mbst": TRANSPORT_PORT, "mbss": STREAM_PORT}
 
     def connection_to(self, address: Address, session: Session) -> Connection:
-        if address.scheme == "tcp":
-            return super().connection_to(address, session)
-        return MbsClient(address, session)
+        if self._greeting_bytes:
+            return MbsClient(address, session)
+        return super().connection_to(address, session)
+
+    @cached_property
+    def _greeting_bytes(self) -> int:
+        """How many bytes at the start of a connection are an MBS server's greeting."""
+        return GREETING_BYTES if self.address and self.address.scheme != "tcp" else 0
 
     @property
     def triggered(self) -> bool:
@@ -133,8 +152,14 @@ class LmdSource(EncodedSource):
         return self._events(np.empty(0, np.uint8))[0]
 
     def decode(self, window: Window, state: Any) -> Decoded:
-        data = window.data
-        if window.offset == 0 and len(data) < mbs.HEADER_BYTES and not window.final:
+        data, first = window.data, window.offset == self._greeting_bytes
+        if window.offset < self._greeting_bytes:
+            if len(data) < GREETING_BYTES:
+                return Decoded(self.empty(state), 0)
+            sent_bytes = Greeting.parse(data[:GREETING_BYTES].tobytes()).buffer_bytes
+            state = list(_DecoderState(buffered=sent_bytes > 0, sent_bytes=sent_bytes))
+            return Decoded(self.empty(state), GREETING_BYTES, state)
+        if first and len(data) < mbs.HEADER_BYTES and not window.final:
             return Decoded(self.empty(state), 0)
         current = _DecoderState(*state) if window.offset and state else _DecoderState()
         if current.skip:
@@ -142,10 +167,10 @@ class LmdSource(EncodedSource):
             return Decoded(
                 self.empty(state), used, list(current._replace(skip=current.skip - used))
             )
-        layout = None if current.tail else _read_layout(data)
+        layout = None if current.tail else _read_layout(data, current.sent_bytes)
         if layout and layout[1]:
             return self._file_header(window, *layout)
-        if layout and window.offset == 0:
+        if layout and first:
             current = layout[0]
         if current.buffered:
             return self._decode_by_copying(window, current)
@@ -160,10 +185,14 @@ class LmdSource(EncodedSource):
         return self._decode_by_copying(window, current)
 
     def _file_header(self, window: Window, state: _DecoderState, size: int) -> Decoded:
-        if not mbs.HEADER_BYTES <= size <= _MAX_FILE_HEADER_BYTES:
+        if not mbs.HEADER_BYTES <= size <= MAX_FRAGMENT_BYTES:
             flaw = Flaw(0, mbs.HEADER_BYTES, f"the file header claims a length of {size} bytes")
             return Decoded(self.empty(None), flaw.stop, list(state), (flaw,))
-        return Decoded(self.empty(None), size if size <= len(window.data) else 0, list(state))
+        if size > len(window.data):
+            return Decoded(self.empty(None), 0)
+        if buffers.is_file_header_with_events(window.data[:size], state.big):
+            return self._decode_by_copying(window, state)
+        return Decoded(self.empty(None), size, list(state))
 
     def _decode_by_copying(self, window: Window, current: _DecoderState) -> Decoded:
         """Decode events that cannot be used in place: in buffers, byte-swapped, or beside
@@ -171,8 +200,15 @@ class LmdSource(EncodedSource):
         data, lost = window.data, 0
         out, bad = np.empty(len(data), np.uint8), np.zeros(len(data), np.uint8)
         if current.buffered:
-            used, filled, tail, number, lost = mbs.read_classic_buffers(
-                data, current.big, window.final, current.tail, current.number, out, bad
+            used, filled, tail, number, lost = buffers.read_classic_buffers(
+                data,
+                current.big,
+                window.final,
+                current.sent_bytes,
+                current.tail,
+                current.number,
+                out,
+                bad,
             )
             current = current._replace(tail=tail, number=number)
         else:
@@ -184,9 +220,11 @@ class LmdSource(EncodedSource):
         if current.big:
             events.view(np.uint32).byteswap(inplace=True)
         rows, _, unstamped = self._events(events)
-        flaws = flaws_of(bad[:used], "not a whole MBS event")
+        marks = bad[: used if bad[:used].view(np.bool_).any() else 0]
+        flaws = flaws_of(marks & mbs.DAMAGE_MARK, "not a whole MBS event")
         flaws += tuple(Flaw(0, used, _NO_STAMP, events[a:b].tobytes()) for a, b, *_ in unstamped)
-        return Decoded(rows, used, list(current), flaws, lost)
+        notes = (_STICKY_EVENTS,) * (mbs.STICKY_MARK in marks)
+        return Decoded(rows, used, list(current), flaws, lost, notes)
 
     def _events(self, data: U8) -> tuple[Rows, int, tuple[Flaw, ...]]:
         """The rows of the sound little-endian events that `data` starts with, and their bytes."""
