@@ -88,11 +88,13 @@ class Crates:
 
     def _checked(self, path, cut):
         """Check every byte of a file's events, and return their numbers."""
-        held, rest = divmod(path.stat().st_size - LMD_HEADER.nbytes, self.event_bytes)
+        header = np.fromfile(path, "<u4", len(LMD_HEADER))
+        start = LMD_HEADER.nbytes + 2 * int(header[10:11].sum())  # Word 10 counts a longer header.
+        held, rest = divmod(path.stat().st_size - start, self.event_bytes)
         assert cut or not rest, f"{path} ends inside an event"
         if held < 1:
             return np.empty(0, "u4")
-        events = np.memmap(path, "<u4", "r", LMD_HEADER.nbytes, (held, self.event_bytes // 4))
+        events = np.memmap(path, "<u4", "r", start, (held, self.event_bytes // 4))
         for some in self._pieces(events):
             right = mbs_events(some[:, 3], range(self.sources), self.payload)
             assert np.array_equal(some, right), f"{path} has wrong bytes"
