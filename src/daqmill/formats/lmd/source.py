@@ -221,7 +221,7 @@ class LmdSource(EncodedSource):
             events.view(np.uint32).byteswap(inplace=True)
         rows, _, unstamped = self._events(events)
         marks = bad[: used if bad[:used].view(np.bool_).any() else 0]
-        flaws = flaws_of(marks & mbs.DAMAGE_MARK, "not a whole MBS event")
+        flaws = flaws_of(marks & np.uint8(mbs.DAMAGE_MARK), "not a whole MBS event")
         flaws += tuple(Flaw(0, used, _NO_STAMP, events[a:b].tobytes()) for a, b, *_ in unstamped)
         notes = (_STICKY_EVENTS,) * (mbs.STICKY_MARK in marks)
         return Decoded(rows, used, list(current), flaws, lost, notes)
