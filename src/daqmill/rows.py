@@ -59,6 +59,7 @@ FRAGMENT = np.dtype(
     ],
     align=True,
 )
+ChannelIndex: TypeAlias = NDArray[np.int32]
 FragmentRows: TypeAlias = Annotated[NDArray[np.void], FRAGMENT]
 
 
@@ -69,12 +70,18 @@ class Rows:
     `data` is a structured array: FRAGMENT rows, which point into `words` (native byte order), or
     the fields of hits without their key. Fields of hits that are not plain numbers, such as
     waveforms, are in `nested`, one record a row.
+
+    The fields that a channel table adds are looked up only when a slice is built. Until then each
+    hit has its `channel_index` in the table. The table's `channel_columns` travel with the source's
+    empty rows, which come first in each slice.
     """
 
     key: NDArray[np.int64]
     data: NDArray[np.void]
     words: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
     nested: ak.Array | None = None
+    channel_index: ChannelIndex | None = None
+    channel_columns: ak.Array | None = None
 
     def __len__(self) -> int:
         return len(self.key)
@@ -82,7 +89,8 @@ class Rows:
     def __getitem__(self, where: slice | NDArray[np.int64]) -> "Rows":
         nested = None if self.nested is None else self.nested[where]
         data = self.data[where] if isinstance(where, slice) else self.data.take(where)
-        return Rows(self.key[where], data, self.words, nested)
+        index = None if self.channel_index is None else self.channel_index[where]
+        return Rows(self.key[where], data, self.words, nested, index, self.channel_columns)
 
     @property
     def triggered(self) -> bool:
@@ -93,4 +101,5 @@ class Rows:
     def nbytes(self) -> int:
         """The memory that these rows keep alive."""
         nested = 0 if self.nested is None else int(self.nested.nbytes)
-        return self.key.nbytes + self.data.nbytes + self.words.nbytes + nested
+        index = 0 if self.channel_index is None else self.channel_index.nbytes
+        return self.key.nbytes + self.data.nbytes + self.words.nbytes + nested + index

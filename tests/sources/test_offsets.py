@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from daqmill.config.load import load
-from daqmill.launch.check.offsets import offset_advice, peak
+from daqmill.launch.check.offsets import offset_advice
+from daqmill.launch.check.peaks import PeakSearch, peak
 
 
 def advice(by, **sources):
@@ -16,18 +17,26 @@ def test_a_peak_is_found_among_chance_coincidences(shift):
     rng = np.random.default_rng(1)
     first, noise = np.sort(rng.integers(0, 10**12, (2, 30_000)))
     partners = first[::20] + shift + rng.normal(0, 3000, 1500).astype(int)
-    centre, spread, _ = peak(first, np.sort(np.concatenate([noise, partners])))
+    centre, spread, _ = peak(first, np.sort(np.concatenate([noise, partners])), PeakSearch())
     assert abs(centre - shift) < 400
     assert 2500 < spread < 3500
 
 
 def test_chance_alone_gives_no_peak():
-    assert peak(*np.sort(np.random.default_rng(1).integers(0, 10**12, (2, 1000)))) is None
+    assert (
+        peak(*np.sort(np.random.default_rng(1).integers(0, 10**12, (2, 1000))), PeakSearch())
+        is None
+    )
+
+
+def test_chance_differences_on_a_coarse_clock_are_no_peak():
+    times = np.sort(np.random.default_rng(1).integers(0, 10**6, (2, 5000))) * 16_000
+    assert peak(*times, PeakSearch(16_000, (50,))) is None
 
 
 def test_a_peak_is_found_where_clocks_started_a_tenth_of_a_second_apart():
     first = np.sort(np.random.default_rng(1).integers(0, 10**12, 5000))
-    assert peak(first, first[::3] + 10**11)[0] == 10**11
+    assert peak(first, first[::3] + 10**11, PeakSearch())[0] == 10**11
 
 
 def test_the_advised_offset_replaces_the_one_that_is_set():

@@ -8,6 +8,8 @@ import numpy as np
 
 from daqmill.building.order import merge
 from daqmill.building.records import records_of
+from daqmill.data import arrays
+from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64
 from daqmill.data.number_lists import joined_records
 from daqmill.rows import Rows
@@ -32,7 +34,21 @@ def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tup
     nested = None
     if blocks[0][1].nested is not None:
         nested = joined_records([rows.nested for _, rows in given], order)
+    tables = {s: rows.channel_columns for s, rows in given if rows.channel_columns is not None}
+    if tables:
+        firsts = dict(zip(tables, offsets_of([len(t) for t in tables.values()]), strict=False))
+        index = np.concatenate([rows.channel_index + firsts[s] for s, rows in blocks])
+        columns |= _looked_up(joined_records(list(tables.values())), arranged(index))
     return key, records_of(columns, nested)
+
+
+def _looked_up(table: ak.Array, index: I64) -> dict[str, Any]:
+    """The columns of a channel table, with an entry for each hit."""
+    columns = {name: table.layout.content(name) for name in table.fields}
+    return {
+        name: column.data.take(index) if column.is_numpy else arrays.take(column, index)
+        for name, column in columns.items()
+    }
 
 
 def in_lists(records: Any, offsets: I64) -> ak.Array:

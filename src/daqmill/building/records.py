@@ -5,17 +5,17 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from daqmill.data import arrays
 from daqmill.data.fragments import Fragments
 from daqmill.data.number_lists import packed
 from daqmill.rows import Rows
 
 
 def records_of(columns: dict[str, Any], nested: ak.Array | None) -> Any:
-    """A record layout over NumPy columns and the fields of `nested`, without a copy."""
-    contents = {name: ak.contents.NumpyArray(column) for name, column in columns.items()}
+    """A record layout over NumPy arrays or layouts, and the fields of `nested`, without a copy."""
     if nested is not None:
-        contents |= {name: nested[name].layout for name in nested.fields}
-    return ak.contents.RecordArray(list(contents.values()), list(contents))
+        columns = columns | {name: nested[name].layout for name in nested.fields}
+    return arrays.records(**columns)
 
 
 def as_records(rows: Rows) -> ak.Array:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from daqmill.cli.options import ConfigFile, Settings
+from daqmill.errors import ConfigError
 
 # A longer key or value runs over its column, so that it does not widen every other line.
 _MOST_COLUMN_CHARACTERS = 48
@@ -29,7 +30,13 @@ def check(
         bool,
         typer.Option(
             "--offsets",
-            help="Instead, measure each source's time offset to the first source.",
+            help="Instead, measure the time offsets of the sources and their channels.",
+        ),
+    ] = False,
+    write: Annotated[
+        bool,
+        typer.Option(
+            "--write", help="With --offsets, put the channels' offsets into their channel tables."
         ),
     ] = False,
 ) -> None:
@@ -40,12 +47,18 @@ def check(
     from daqmill.modules.check import check_modules
 
     loaded = load(config, settings or ())
-    plan = preflight.check(loaded)
+    if write and not offsets:
+        raise ConfigError("--write applies only with --offsets")
     if offsets:
         from daqmill.launch.check.offsets import offset_advice
 
-        print(*offset_advice(loaded), sep="\n")
+        # A table that is yet to be written lacks the columns that components may name.
+        tables = (source.channel_table for source in loaded.sources.values())
+        if all(table.exists() for table in tables if table):
+            preflight.check(loaded)
+        print(*offset_advice(loaded, write), sep="\n")
         return
+    plan = preflight.check(loaded)
     print(getattr(drawing, draw.value)(plan))
     if draw is DrawingStyle.TEXT and (
         rows := list(drawing.parameters(plan, check_modules(loaded)))

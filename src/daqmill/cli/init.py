@@ -13,6 +13,7 @@ import typer
 from daqmill.errors import ConfigError
 
 if TYPE_CHECKING:
+    from daqmill.config.schema import Config
     from daqmill.formats.recognise import Found, Survey
 
 # These are the parts from which a configuration is put together.
@@ -96,10 +97,24 @@ def init(
     except OSError as error:
         raise ConfigError(f"{config}: {error.strerror}; name another with --config") from None
     try:
-        check(load(config))
+        check(loaded := load(config))
     except ConfigError as error:
         raise ConfigError(f"wrote {config}, but it needs an edit: {error}") from None
+    _add_column_tables(config, loaded)
     print(f"wrote {config}; take a run with: daqmill run {shlex.quote(str(config))}")
+
+
+def _add_column_tables(path: Path, config: "Config") -> None:
+    """Give each Timepix3 source that has late columns a channel table which corrects them."""
+    if not any(source.format == "tpx3" for source in config.sources.values()):
+        return
+    from daqmill.launch.check.offsets import write_column_tables
+
+    for name, table in write_column_tables(config, path.stem).items():
+        [line], heading = _key_lines({"channels": table.name}), f"[sources.{name}]\n"
+        line += "  # It corrects the columns that are a clock period late or early.\n"
+        path.write_text(path.read_text("utf-8").replace(heading, heading + line), "utf-8")
+        print(f"wrote {table}, with the time offsets of the pixel columns")
 
 
 def _key_lines(table: dict[str, Any]) -> Iterator[str]:

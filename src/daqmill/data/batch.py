@@ -17,6 +17,8 @@ Collection: TypeAlias = ak.Array | Fragments
 
 # The rows of a live source past the end of a run are set aside with this cause. They are no fault.
 AFTER_END = "after_end"
+# Hits whose channel is not in their source's channel table are set aside with this cause.
+UNLISTED_CHANNEL = "unlisted_channel"
 
 
 class Flag(IntFlag):
@@ -81,7 +83,8 @@ class Table:
 class Aside:
     """Data that could not become, or stay, part of an event, and why."""
 
-    # "late", "wild", "reset", "unknown_key", "no_trigger", "damaged", "failed" or AFTER_END
+    # "late", "wild", "reset", "unknown_key", "no_trigger", "damaged", "failed",
+    # UNLISTED_CHANNEL or AFTER_END
     cause: str
     origin: str  # the name of the source, or of the component that failed
     detail: str  # for people: the file and byte offset, or the traceback

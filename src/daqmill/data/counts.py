@@ -19,6 +19,7 @@ class SourceCounts:
     unclaimed: int = 0  # rows that no event took
     set_aside: int = 0
     without_key: int = 0  # rows that were set aside because their key is unknown or was reset
+    unlisted: int | None = None  # hits that were set aside because the channel table lacks them
     missing: int = 0  # events that lack this source
     kinds: dict[str, int] = field(default_factory=dict)  # its readouts that are not physics
     unnumbered: int | None = None  # of a leader: rows whose trigger number is not believed

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import F64, I64, U64
 from daqmill.rows import END, FRAGMENT, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
-from daqmill.section import AnyCase
+from daqmill.section import AnyCase, ConfigPath
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, Source
 from daqmill.units import SECOND, Duration, Size, Time
 
@@ -22,6 +22,8 @@ _MEAN_NOISE_KEV = 15
 _SCALER_TRIGGER = 3
 # Without `period` or `rate`, events are 10 us apart.
 _DEFAULT_EVENTS_PER_SECOND = 10**5
+# This many channels fill one large digitizer.
+_CHANNELS = 64
 # A live reader must return within 20 ms, so it waits for half of that.
 _LIVE_WAIT_SECONDS = 0.01
 
@@ -65,8 +67,8 @@ class SimulatorSource(Source):
     noise: Annotated[float, Field(ge=0, le=100_000)] = 0
     """The mean number of noise hits for each event, when building by time. They belong to no
     event."""
-    channels: Annotated[int, Field(ge=1, le=2**16)] = 64
-    """The number of channels, when building by time."""
+    channels: Annotated[int, Field(ge=1, le=2**16)] | ConfigPath = _CHANNELS  # type: ignore[assignment]
+    """The number of channels, when building by time; or a channel table, for channels 0 to 63."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -95,6 +97,10 @@ class SimulatorSource(Source):
     @property
     def triggered(self) -> bool:
         return self._by == "number"
+
+    @property
+    def channel_count(self) -> int:
+        return self.channels if isinstance(self.channels, int) else _CHANNELS
 
     @property
     def period_ticks(self) -> int:
@@ -182,9 +188,9 @@ def _hits(source: SimulatorSource, events: I64, seen: Any) -> Truth:
     data["energy"] = (
         np.maximum(np.where(noise, pedestal, deposit + gaussian * deposit**0.5), 0) + 0.5
     )
-    middle = _integers_below(_shared_bits(source, _PLACE, events), source.channels)[owner]
-    stray = _integers_below(for_channel, source.channels)
-    data["channel"] = np.where(noise, stray, (middle + place) % source.channels)
+    middle = _integers_below(_shared_bits(source, _PLACE, events), source.channel_count)[owner]
+    stray = _integers_below(for_channel, source.channel_count)
+    data["channel"] = np.where(noise, stray, (middle + place) % source.channel_count)
     return Truth(Rows(key, data), np.where(noise, -1, events[owner]))
 
 

@@ -50,7 +50,7 @@ def own_module(config: Config, source: str) -> tuple[str, Module] | None:
         return None
     keys = {key: getattr(given, key) for key in ("use", "starts_after", "call_timeout")}
     name = f"sources.{source}" if source in config.modules else source
-    return name, Module.model_construct(None, **keys, **(given.model_extra or {}))
+    return name, Module.model_construct(None, **keys, **given.parameters)
 
 
 def upstream_modules(config: Config) -> dict[str, set[str]]:

@@ -3,19 +3,27 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import awkward as ak
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from daqmill.config.modules import CALL_TIMEOUT_PICOSECONDS
 from daqmill.data import arrays
 from daqmill.data.number_lists import lists_from
 from daqmill.modules.buffers import pieces
 from daqmill.rows import Rows
-from daqmill.section import Listed, Name
+from daqmill.section import Listed, Name, absolute
 from daqmill.sources.address import module_of
 from daqmill.sources.source import Reader, Source
 from daqmill.units import Duration
@@ -31,6 +39,11 @@ def _field_type(given: Any) -> str:
             '"u2[64]" for an array, and "u2[]" for one of varying length'
         )
     return text
+
+
+def _table_or_parameter(given: Any, info: ValidationInfo) -> Any:
+    is_table = isinstance(given, str | Path) and re.search(r"(?i)\.(csv|tsv|txt)$", str(given))
+    return absolute(given, (info.context or {})["directory"]) if is_table else given
 
 
 _FieldType = Annotated[str, BeforeValidator(_field_type)]
@@ -49,6 +62,9 @@ class ModuleSource(Source):
     fields: Annotated[dict[_FieldName, _FieldType], Field(max_length=1024)]
     """The fields of a row. The key is `time`, or `number` when building by number. A type such
     as `"u2[64]"` is an array, and `"u2[]"` is one of varying length."""
+    channels: Annotated[Any, AfterValidator(_table_or_parameter)] = None
+    """A channel table, if this is the name of a `.csv`, `.tsv` or `.txt` file. Any other value is
+    a parameter of the module."""
     starts_after: Annotated[tuple[str, ...], Listed] = ()
     """With `use`: the modules or sources that start before this one. It stops before they do."""
     call_timeout: Duration = CALL_TIMEOUT_PICOSECONDS
@@ -58,8 +74,8 @@ class ModuleSource(Source):
     def _keys_fit_together(self) -> Self:
         if (self.use is None) == (self.url is None) or module_of(self.url or "module://") is None:
             raise ValueError('give either use = "file.py:name" or url = "module://name"')
-        if self.url and self.model_extra:
-            raise ValueError(f"unknown key {min(self.model_extra)!r}; parameters go in [modules]")
+        if self.url and self.parameters:
+            raise ValueError(f"unknown key {min(self.parameters)!r}; parameters go in [modules]")
         if self.url and (keys := self.model_fields_set & {"starts_after", "call_timeout"}):
             raise ValueError(f"{min(keys)!r} belongs in the module's table in [modules]")
         if self.fields.get(self._by, "f8").startswith("f") or self._by in self._arrays:
@@ -72,6 +88,12 @@ class ModuleSource(Source):
         key_type = np.dtype(self.fields.get(self._by, "f8")[:2])
         if key_type.kind == "u":
             self.default(bits=8 * key_type.itemsize)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The keys that are for the module."""
+        is_parameter = self.channels is not None and self.channel_table is None
+        return (self.model_extra or {}) | ({"channels": self.channels} if is_parameter else {})
 
     @property
     def live(self) -> bool:

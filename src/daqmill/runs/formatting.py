@@ -36,7 +36,12 @@ _TABLES = {
     "trigger": ("fired", "prescaled"),
     "component": ("events", "failed", "seconds"),
 }
-_TITLES = {"set_aside": "set aside", "after_end": "after stop", "prescaled": "after prescale"}
+_TITLES = {
+    "set_aside": "set aside",
+    "after_end": "after stop",
+    "prescaled": "after prescale",
+    "switched_off": "switched off",
+}
 
 
 def main_level(summary: Mapping[str, Any]) -> str:
@@ -59,6 +64,8 @@ def count_title(summary: Mapping[str, Any], key: str) -> str:
 def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[list[str]]]]:
     """Yield the heading and the rows of each table of counts that has any rows."""
     for title, columns in _TABLES.items():
+        if any(counts.get("switched_off") for counts in summary.get(f"{title}s", {}).values()):
+            columns = (*columns, "switched_off")
         rows = [
             [name, *(f"{round(counts.get(column, 0), 3):,}" for column in columns)]
             for name, counts in summary.get(f"{title}s", {}).items()

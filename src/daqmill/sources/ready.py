@@ -38,7 +38,7 @@ class ReadySource(Source):
     @model_validator(mode="after")
     def _refuse_keys_that_change_rows(self) -> Self:
         for key in sorted(
-            self.model_fields_set & {"offset", "origin", "tick", "bits", "collection"}
+            self.model_fields_set & {"offset", "origin", "tick", "bits", "collection", "channels"}
         ):
             raise ValueError(f"format {self.format} gives whole events as they are; remove {key!r}")
         return self

@@ -21,7 +21,8 @@ from pydantic import (
 from daqmill.data.kernel import Bool
 from daqmill.data.metadata import TableMetadata
 from daqmill.rows import Kind, Rows
-from daqmill.section import AnyCase, Name, Section
+from daqmill.section import AnyCase, ConfigPath, Name, Section
+from daqmill.sources.channels.table import ChannelTable
 from daqmill.sources.clocks import START_OF_RUN, UNSTATED_ZONE, Origin, picoseconds_between
 from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 
@@ -123,6 +124,9 @@ class Source(Section):
     max_gap: KeyDifference | None = None
     """The longest time, or range of trigger numbers, without a row. A longer step is taken for a
     reset. The default is half the range of a counter that wraps."""
+    channels: ConfigPath | None = None
+    """A [channel table](../operating/sources.md#channel-tables): a CSV file that gives each channel
+    a time offset, a switch, and constants that become fields of its hits."""
     collection: Name | None = None
     """The collection that the rows go to. The default is `hits` or `fragments`."""
     buffer: Size | None = None
@@ -327,6 +331,24 @@ class Source(Section):
         This is the check before a run: it may look at files, and raises ConfigError if one is
         missing or of another format. It opens no connection.
         """
+
+    @property
+    def channel_table(self) -> Path | None:
+        """The file of the channel table. Some formats also take a number as their `channels`."""
+        return self.channels if isinstance(self.channels, Path) else None
+
+    def read_channel_table(self, copy: Path | None = None) -> ChannelTable | None:
+        """The channel table, from its own file or from a `copy`. Raises ConfigError."""
+        if self.channel_table is None:
+            return None
+        from daqmill.sources.channels.file import ChannelFile  # It is slow to import.
+
+        return ChannelFile(copy or self.channel_table, self.template(), self.by_time).table
+
+    def built_template(self) -> Rows:
+        """What `template` gives, with the fields that the channel table adds."""
+        table = self.read_channel_table()
+        return self.template() if table is None else table.template(self.template())
 
     def losses(self, rows: Rows) -> tuple[Bool, str] | None:
         """The rows that the format flags as following lost rows, and the cause. None if it has no

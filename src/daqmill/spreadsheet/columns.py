@@ -27,8 +27,11 @@ def _number_pattern(mark: str) -> str:
 class ColumnTypes:
     """The types of one file's columns. What its first rows prove holds for rows added later."""
 
-    def __init__(self, decimal: str | None) -> None:
-        self._mark = decimal
+    def __init__(
+        self, decimal: str | None, advice: str = 'set decimal = "," or decimal = "."'
+    ) -> None:
+        """`advice` says what to do about a number whose decimal mark is ambiguous."""
+        self._mark, self._advice = decimal, advice
         self._is_number: dict[str, bool] = {}
         self._units: dict[str, str] = {}  # by column, what follows each of its numbers
 
@@ -42,7 +45,7 @@ class ColumnTypes:
         stay text."""
         names = sorted(table.column_names, key=lambda name: name == text_column)
         cells = {name: Cells(self.without_unit(name, table[name]), lines) for name in names}
-        self._mark = self._mark or _decimal_mark(cells.values())
+        self._mark = self._mark or _decimal_mark(cells.values(), self._advice)
         return pa.table(
             {n: table[n] if n == text_column else self._typed(n, cells[n]) for n in names}
         )
@@ -79,7 +82,7 @@ class ColumnTypes:
         return numbers.cast(pa.float64()).fill_null(float("nan"))
 
 
-def _decimal_mark(columns: Iterable[Cells]) -> str | None:
+def _decimal_mark(columns: Iterable[Cells], advice: str) -> str | None:
     """The decimal mark that some number proves, or None if no number does.
 
     The caller then takes a point, so an ambiguous number such as "1,234" is refused here.
@@ -90,9 +93,7 @@ def _decimal_mark(columns: Iterable[Cells]) -> str | None:
         if (proof := point != comma).any():
             return "." if point[proof.argmax()] else ","
         if not ambiguity and (either := point & matches(cells.text, ",")).any():
-            ambiguity = cells.fault(
-                either.argmax(), 'is ambiguous; set decimal = "," or decimal = "."'
-            )
+            ambiguity = cells.fault(either.argmax(), f"is ambiguous; {advice}")
     if ambiguity:
         raise ambiguity
     return None

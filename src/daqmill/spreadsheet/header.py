@@ -41,11 +41,17 @@ def column_name(title: str) -> str:
     return re.sub(r"\W+", "_", without_unit.lower()).strip("_")
 
 
-def find_header(text: str, key: str, choose_key: Callable[[list[str]], str | None]) -> Header:
+def find_header(
+    text: str,
+    key: str,
+    choose_key: Callable[[list[str]], str | None],
+    advice: str = "name the column of keys with `column`",
+) -> Header:
     """Find the last line above the rows that names a column of keys.
 
     It is the last such line because a title above it may read "Date, 18 March". `choose_key` picks
     the column of keys from the names in a line, and `key` is its name in messages.
+    `advice` says what to do if no line has that name.
     """
     if not text or text.isspace():
         raise ValueError("is empty; it needs at least a header")
@@ -72,8 +78,7 @@ def find_header(text: str, key: str, choose_key: Callable[[list[str]], str | Non
         raise ValueError(f"line {odd[0]}: a quote is not closed, and no header names {key!r}")
     if not found:
         raise ValueError(
-            f"no header names a column {key!r} and one more; "
-            f"name the column of keys with `column`: {suggest(key, seen)}"
+            f"no header names a column {key!r} and one more; {advice}: {suggest(key, seen)}"
         )
     names = [column_name(title) for title in found.titles]
     if twice := [name for name in names if name and names.count(name) > 1]:

@@ -1,6 +1,7 @@
 """Checks before a run that the sources have the fields that histograms and parameters name."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from daqmill.building.followers import OWN_TIME
 from daqmill.components.gates import WiredGate, gate
@@ -36,8 +37,8 @@ def check_fields(graph: Graph) -> None:
                 fields = value if isinstance(value, list | tuple) else [value]
                 named += [(key, first, field) for field in fields]
         for key, wanted, field in named:
-            known = _fields(graph, wanted)
-            if known and field is not None and field not in known:
+            known = _fields(graph, wanted) if isinstance(field, str) else None
+            if known and field not in known:
                 problem = f"has no field {field!r}" if field else "needs a field, after a dot"
                 raise ConfigError(
                     f"{full_key(node, key)}: {wanted.name!r} {problem}; {suggest(field, known)}"
@@ -95,7 +96,7 @@ def _fields(graph: Graph, wanted: Input) -> list[str] | None:
         or graph.config.gives_whole_events
     ):
         return None
-    config, fields = graph.config, own_fields(sources[0].template())
+    config, fields = graph.config, own_fields(sources[0].built_template())
     if sources[0].follows or sources[0] is config.sources.get(config.leader or ""):
         fields = [*(OWN_TIME if name == "time" else name for name in fields), TRIGGER_KEY]
     return ["time"] * (config.build.by == "time") + ["source", *fields]
@@ -105,4 +106,5 @@ def own_fields(rows: Rows) -> list[str]:
     """The fields that a source gives its items. Building adds `source`, and `time` for hits."""
     if rows.triggered:
         return ["id", "status", "words"]
-    return [*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())]
+    others = (getattr(each, "fields", ()) for each in (rows.nested, rows.channel_columns))
+    return [*(rows.data.dtype.names or ()), *chain(*others)]

@@ -1,137 +1,184 @@
-"""Measures how far the keys of each source lie from those of the first."""
+"""Measures how far the keys of each source, and of each channel, lie from those of the first."""
 
-import time
-from contextlib import ExitStack, closing
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
 from daqmill.config.schema import Config
 from daqmill.data.kernel import I64
-from daqmill.modules.readers import open_source
-from daqmill.sources.counter.keys import Counter
-from daqmill.sources.counter.unwrap import BREAK, CounterUnwrapper
+from daqmill.errors import ConfigError
+from daqmill.launch.check.alignment import MAX_CHANNELS, Shift, align
+from daqmill.launch.check.channel_offsets import TableMeasurement, has_pixels, key_fields
+from daqmill.launch.check.peaks import PeakSearch, peak
+from daqmill.launch.check.samples import Sample, read_samples
+from daqmill.sources.channels.file import MAX_OFFSET_PICOSECONDS
 
-# So many rows of each source show even a weak peak, and are searched within seconds.
-_SAMPLE_ROWS = 500_000
-# A live source is read for no longer than a person will wait for the answer.
-_LIVE_SAMPLE_SECONDS = 5
-# Reads are small, so that live sources take turns often.
-_CHUNK_BYTES = 1 << 20
-# Each hit is compared with so many hits of the other source before and after it. The next number is
-# tried if no peak is found.
-_NEIGHBOURS = (50, 1000, 20_000)
-# A search takes so many pairs at most, which keeps it to a fraction of a second.
-_MAX_PAIRS = 4_000_000
-# A peak needs this logarithm of its likelihood ratio, which chance does not reach in so many pairs.
-_MIN_LOG_LIKELIHOOD = 25
+# So many rows of each source show even a weak peak, and are searched within seconds. The sources
+# whose channels are measured share the second number, if that gives each of them more.
+_SAMPLE_ROWS, _CHANNEL_SAMPLE_ROWS = 500_000, 2_000_000
+# Time stamps may go in larger steps than their unit. A step above this is rather a pulser's period.
+_MAX_STEP_PICOSECONDS = 25_000
 
 
-def offset_advice(config: Config) -> list[str]:
-    """A line for each source but the first. It reads the start of each, and live ones for 5 s."""
-    samples, numbers = _samples(config)
-    foremost = next(name for name, source in config.sources.items() if not source.follows)
-    lines = []
-    for name, keys in (each for each in samples.items() if each[0] != foremost):
-        source, offset = config.sources[name], config.sources[name].offset
-        reference, first = (
-            source.follows or foremost,
-            numbers if source.follows else samples[foremost],
+def offset_advice(config: Config, write: bool = False) -> list[str]:
+    """A line for each source but the first, and for each channel of a source that has a table.
+
+    It reads the start of each source, and live ones for 5 s. With `write`, the channels' offsets
+    go into their tables.
+    """
+    groups = _sources_by_table(config)
+    if write and not any(isinstance(table, Path) for table in groups):
+        raise ConfigError('--write needs a table; set channels = "map.csv" in a source with times')
+    measured = [name for names in groups.values() for name in names]
+    rows = max(_SAMPLE_ROWS, _CHANNEL_SAMPLE_ROWS // max(len(measured), 1))
+    samples = read_samples(
+        config, {n: rows if n in measured else _SAMPLE_ROWS for n in config.sources}
+    )
+    tables = [
+        TableMeasurement(config, {name: samples[name] for name in names})
+        for names in groups.values()
+        if any(len(samples[name].key) for name in names)
+    ]
+    keys = {name: sample.key for name, sample in samples.items()}
+    keys |= {name: times for table in tables for name, times in table.times.items()}
+    for table in (table for table in tables if table.by_column):
+        table.measure_columns()
+    step, by_channel = _time_step(config, samples), [t for t in tables if not t.by_column]
+    shifts = _align_channels(config, by_channel, keys, step) if by_channel else None
+    lines = [f"{name}: no data" for name in measured if not len(samples[name].key)]
+    settled = {name for table in by_channel for name in table.sources}
+    lines += _source_lines(config, samples, keys, settled, shifts, step)
+    for table in tables:
+        lines += table.advice()
+    for table in tables:
+        lines += _written(table) if write and table.path else _how_to_write(table)
+    return lines or [
+        f"{next(iter(config.sources))} is the only source, so there is no offset to measure"
+    ]
+
+
+def write_column_tables(config: Config, stem: str) -> dict[str, Path]:
+    """Write a channel table for each Timepix3 source that has late columns. Returns the tables.
+
+    Their names begin with `stem`.
+    """
+    cameras = (name for name, source in config.sources.items() if has_pixels(source))
+    written = {}
+    for name in cameras:
+        samples = read_samples(config, {name: _CHANNEL_SAMPLE_ROWS})
+        if len(samples[name].key):
+            table = TableMeasurement(config, samples)
+            table.measure_columns()
+            if table.finds_a_shift:
+                written[name] = config.directory / f"{stem}-{name}.csv"
+                table.write(written[name])
+    return written
+
+
+def _sources_by_table(config: Config) -> dict[Path | str, list[str]]:
+    """The sources whose channels are measured. One without a table stands under its own name."""
+    groups: dict[Path | str, list[str]] = defaultdict(list)
+    for name, source in config.sources.items():
+        if source.by_time and source.channel_table:
+            groups[source.channel_table].append(name)
+        elif has_pixels(source) or (len(config.sources) == 1 and key_fields(source)):
+            groups[name].append(name)
+    return groups
+
+
+def _time_step(config: Config, samples: Mapping[str, Sample]) -> int:
+    """The largest step in which the times of any source go, in picoseconds."""
+    steps = [0]
+    for name, source in (each for each in config.sources.items() if each[1].by_time):
+        seen = int(np.gcd.reduce(np.diff(samples[name].key)))
+        steps += [math.ceil(source.tick), seen * (seen <= _MAX_STEP_PICOSECONDS)]
+    return max(steps)
+
+
+def _align_channels(
+    config: Config, tables: list[TableMeasurement], keys: Mapping[str, I64], step: int
+) -> dict[str, Shift]:
+    """Give the tables their shifts. Each other source counts as one channel, and is returned."""
+    owners: list[tuple[TableMeasurement, int] | str] = []
+    times: list[I64] = []
+    for name in (name for name, source in config.sources.items() if source.by_time):
+        table = next((table for table in tables if name in table.sources), None)
+        if table is None:
+            owners.append(name)
+            times.append(keys[name])
+        elif name == table.sources[0]:
+            owners += ((table, row) for row in range(len(table.table)))
+            times += table.times_by_channel()
+    if (count := sum(len(each) > 0 for each in times)) > MAX_CHANNELS:
+        raise ConfigError(
+            f"{count:,} channels have hits, and --offsets measures up to {MAX_CHANNELS:,}; "
+            "switch some off"
         )
-        if not len(keys) or not len(first):
-            lines.append(f"{name}: no data from {reference if len(keys) else name}")
+    sources = {}
+    for at, shift in align(times, step).items():
+        if isinstance(owner := owners[at], str):
+            sources[owner] = shift
+        else:
+            owner[0].shifts[owner[1]] = shift
+    return sources
+
+
+def _source_lines(
+    config: Config,
+    samples: Mapping[str, Sample],
+    keys: Mapping[str, I64],
+    settled: set[str],
+    shifts: Mapping[str, Shift] | None,
+    step: int,
+) -> Iterator[str]:
+    """The `settled` sources need no line. `shifts` are known if sources were aligned with them."""
+    foremost, search = next(n for n, s in config.sources.items() if not s.follows), PeakSearch(step)
+    for name in (name for name in config.sources if name != foremost and name not in settled):
+        source, own = config.sources[name], keys[name]
+        reference, offset = source.follows or foremost, source.offset
+        first = samples[reference].data["number"] if source.follows else keys[foremost]
+        if not len(own) or not len(first):
+            yield f"{name}: no data from {reference if len(own) else name}"
         elif not source.by_time:
-            apart = int(keys[0] - first[0])
-            lines.append(
-                f"{name}: starts at {keys[0]}, and {reference} at {first[0]}; if that is the same "
-                f"event, set sources.{name}.offset = {offset - apart}"
+            yield (
+                f"{name}: starts at {own[0]}, and {reference} at {first[0]}; if that is the same "
+                f"event, set sources.{name}.offset = {offset - int(own[0]) + int(first[0])}"
             )
-        elif (found := peak(first, keys)) is None:
-            lines.append(
+        elif shifts is not None and name in shifts:
+            shift, pairs = shifts[name]
+            yield (
+                f"{name}: peak at {-shift / 1000:.1f} ns, from {pairs:,} pairs; "
+                f'set sources.{name}.offset = "{(offset + shift) / 1000:.1f} ns"'
+            )
+        elif (found := peak(first, own, search)) is None:
+            yield (
                 f"{name}: no peak in the time difference to {reference}, within "
-                f"{_NEIGHBOURS[-1]:,} hits either way; check `tick`, or set a rough `offset` first"
+                f"{search.neighbours[-1]:,} hits either way; check `tick`, or set a rough `offset` "
+                "first"
             )
         else:
             centre, spread, pairs = found
             better = (offset - centre) / 1000
-            lines.append(
+            yield (
                 f"{name} - {reference}: peak at {centre / 1000:.1f} ns, +-{spread / 1000:.1f} ns, "
                 f'from {pairs:,} pairs; set sources.{name}.offset = "{better:.1f} ns"'
             )
-    return lines or [f"{foremost} is the only source, so there is no offset to measure"]
 
 
-def peak(first: I64, second: I64) -> tuple[int, int, int] | None:
-    """The median, half width and size of the strongest excess in `second - first`, both sorted."""
-    for neighbours in _NEIGHBOURS:
-        if found := _peak_within(first, second, neighbours):
-            if neighbours == _NEIGHBOURS[0]:
-                return found
-            # A wide search has seen few pairs, so it only says where to look.
-            if closer := _peak_within(first + found[0], second, _NEIGHBOURS[0]):
-                return found[0] + closer[0], *closer[1:]
-    return None
+def _written(table: TableMeasurement) -> list[str]:
+    assert table.path
+    if any(abs(offset) > MAX_OFFSET_PICOSECONDS for offset in table.offsets.values()):
+        raise ConfigError(
+            f"{table.path}: it was not written, because an offset is over its limit of 1 s; "
+            "set a rough `offset` for the source first"
+        )
+    table.write(table.path)
+    return [f"wrote the time offsets of {len(table.shifts):,} channels to {table.path}"]
 
 
-def _peak_within(first: I64, second: I64, neighbours: int) -> tuple[int, int, int] | None:
-    first, most = (
-        first[(first >= second[0]) & (first <= second[-1])],
-        _MAX_PAIRS // (2 * neighbours),
-    )
-    first = first[max(len(first) - most, 0) // 2 :][:most]
-    near = second.searchsorted(first)[:, None] + np.arange(-neighbours, neighbours)
-    apart = np.sort(
-        (second.take(near, mode="clip") - first[:, None])[(near >= 0) & (near < len(second))]
-    )
-    if len(apart) < 2:
-        return None
-    # Chance alone gives so many differences for each picosecond.
-    density = len(first) * len(second) / max(int(second[-1] - second[0]), 1)
-    best, found, width = float(_MIN_LOG_LIKELIHOOD), None, 1000
-    while density * width < len(first) / 4:
-        counts = apart.searchsorted(apart + width, "right") - np.arange(len(apart))
-        count, chance = int(counts.max()), density * width
-        score = count * np.log(count / chance) - (count - chance) if count > max(chance, 5) else 0
-        if score > best:
-            # A pulser gives equal peaks, a period apart: take the nearest.
-            starts = np.flatnonzero(counts >= 0.9 * count)
-            start = apart[starts[np.abs(apart[starts]).argmin()]]
-            best, found = (
-                score,
-                apart[(apart >= start - width // 2) & (apart <= start + 3 * width // 2)],
-            )
-        width *= 2
-    if found is None:
-        return None
-    low, middle, high = np.percentile(found, [16, 50, 84])
-    return round(middle), round((high - low) / 2), len(found)
-
-
-def _samples(config: Config) -> tuple[dict[str, I64], I64]:
-    """The first keys of every source, sorted, and the first trigger numbers of the leader.
-
-    Live sources are read side by side.
-    """
-    numbers = np.empty(0, np.int64)
-    counters = {name: Counter(config.sources[name], name) for name in config.sources}
-    raw: dict[str, list[I64]] = {name: [] for name in config.sources}
-    with ExitStack() as stack:
-        readers = {n: stack.enter_context(closing(open_source(config, n))) for n in config.sources}
-        deadline = time.monotonic() + _LIVE_SAMPLE_SECONDS
-        while readers:
-            for name, reader in list(readers.items()):
-                chunk = reader.read(_CHUNK_BYTES)
-                raw[name].append(counters[name].readings(chunk.rows))
-                if name == config.leader and not len(numbers):
-                    numbers = chunk.rows.data["number"].astype(np.int64)
-                late = config.sources[name].live and time.monotonic() > deadline
-                if chunk.last or late or sum(map(len, raw[name])) > _SAMPLE_ROWS:
-                    del readers[name]
-    keys = {name: _confirmed_keys(counters[name], np.concatenate(raw[name])) for name in raw}
-    return keys, numbers
-
-
-def _confirmed_keys(counter: Counter, raw: I64) -> I64:
-    if len(raw):
-        counter.first_value(raw)
-    values, verdicts = CounterUnwrapper(counter.limits).feed(raw, final=True)
-    return np.sort(counter.keys(values[verdicts <= BREAK]))
+def _how_to_write(table: TableMeasurement) -> list[str]:
+    first = "" if table.path else f'set sources.{table.sources[0]}.channels = "map.csv", and '
+    return [f"to store these offsets, {first}add --write"] * table.finds_a_shift

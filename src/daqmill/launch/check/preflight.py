@@ -1,7 +1,7 @@
 """Everything that can be checked before a run."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from daqmill.modules.check import check_modules
 from daqmill.modules.placement import place_modules
 from daqmill.monitor.channels import open_channel
 from daqmill.outputs.archived import moved_parts
-from daqmill.rows import TRIGGER_KEY
+from daqmill.rows import TRIGGER_KEY, Rows
 from daqmill.sources import files
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import FIRST_ROWS, first_value
@@ -77,7 +77,7 @@ def _check_sources(config: Config) -> None:
     first_of: dict[str, tuple[str, list[str]]] = {}
     for name, source in config.sources.items():
         try:
-            fields = sorted(own_fields(source.template()))
+            fields = sorted(_described_fields(source.built_template()))
         except ConfigError as error:
             raise ConfigError(f"sources.{name}: {error}") from None
         if source.triggered and source.by_time:
@@ -91,6 +91,16 @@ def _check_sources(config: Config) -> None:
                 f"sources.{name}: its fields ({', '.join(fields)}) are not those of {other} "
                 f"({', '.join(theirs)}); give one of them its own `collection`"
             )
+
+
+def _described_fields(rows: Rows) -> Iterator[str]:
+    """The fields, with whatever must agree between the sources of a collection."""
+    for name in own_fields(rows):
+        if name in getattr(rows.channel_columns, "fields", ()):
+            is_text = not rows.channel_columns[name].layout.is_numpy  # type: ignore[index]
+            yield f"{name} {'as text ' * is_text}from a channel table"
+        else:
+            yield f"{name}[]" if name in getattr(rows.nested, "fields", ()) else name
 
 
 def _check_leader(config: Config) -> None:

@@ -17,6 +17,7 @@ from daqmill.disk.durable import write_whole
 from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import checkpoint
+from daqmill.services.seb.channels import table_of_the_run
 from daqmill.services.seb.device_watch import ExcusedSilences
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
@@ -67,7 +68,9 @@ class SourceReader:
         self.recalled: list[Rows] = saved["recalled"]
         self.flushed: int = saved["flushed"]
         self._first: int | None = saved["first"]
-        self._sorter = ChunkSorter(config, name, reach, saved["sorter"])
+        table = table_of_the_run(self._source, name, self._directory)
+        self.template = table.template(self.template) if table else self.template
+        self._sorter = ChunkSorter(config, name, reach, saved["sorter"], table)
         self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
         # The rows may have both a number and a time. This is the width of the one that is no key.
         field = "number" if self._source.by_time else "time"

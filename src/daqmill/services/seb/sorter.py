@@ -11,16 +11,18 @@ import numpy as np
 from daqmill.building.records import as_records
 from daqmill.building.silences import Rates
 from daqmill.config.schema import Config
-from daqmill.data.batch import Aside
+from daqmill.data.batch import UNLISTED_CHANNEL, Aside
 from daqmill.data.kernel import I64, U8
 from daqmill.data.number_lists import bytes_in_use
 from daqmill.rows import END, START, Rows
+from daqmill.services.seb import channels
 from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
 from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFinder
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.reorder import Reorderer
 from daqmill.services.seb.uncounted import UncountedEventPlacer
+from daqmill.sources.channels.table import ChannelTable
 from daqmill.sources.counter import unwrap
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.look_ahead import FEWEST_ROWS
@@ -36,6 +38,7 @@ _LISTED_NOTES = 20
 _BLOCK_SECONDS = 2.0
 _WILD = "wild", "its key is far from those of the rows around it"
 _LATE = "late", "it came after later rows, by more than its source's `disorder`"
+_UNLISTED = UNLISTED_CHANNEL, "its channel is not in its source's channel table"
 _SET_ASIDE = {
     STRAY: _WILD,
     unwrap.LATE: _LATE,
@@ -93,7 +96,14 @@ class ChunkSorter:
     rows.
     """
 
-    def __init__(self, config: Config, name: str, reach: int, saved: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        reach: int,
+        saved: dict[str, Any] | None,
+        table: ChannelTable | None = None,
+    ) -> None:
         self._source, self._name, saved = config.sources[name], name, saved or {}
         self._counter = counter = Counter(config.sources[name], name)
         alone, window = len(config.sources) == 1, config.buffer(name) // 2
@@ -103,6 +113,11 @@ class ChunkSorter:
         self._missed_wraps = MissedWrapFinder(counter, alone, widest, saved.get("unwrap"))
         disorder = counter.disorder  # keys are rounded down, so one more may lie within it
         disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
+        # Time offsets put the rows further out of order, by as much as they differ.
+        self._table = table
+        self._lowest_offset, self._highest_offset = table.offset_range if table else (0, 0)
+        if disorder is not None:
+            disorder += self._highest_offset - self._lowest_offset
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateChangeLog(saved.get("rates")) if counter.by_time and not alone else None
@@ -140,6 +155,9 @@ class ChunkSorter:
             self._rates.forget(below)
 
     def feed(self, given: ReceivedChunk) -> SortedChunk:
+        if self._table:
+            rows = self._table.indexed(given.chunk.rows)
+            given = given._replace(chunk=replace(given.chunk, rows=rows))
         chunk, arrival, position = given.chunk, given.arrival, self.watermark
         at, blocks = arrival and arrival.at, list[Rows]()
         asides, self._fed_at = self._count_in_report(chunk), at or 0.0
@@ -164,8 +182,8 @@ class ChunkSorter:
             asides,
             position,
             self.watermark,
-            span and span[1],
-            span and span[0],
+            span and span[1] + self._highest_offset,
+            span and span[0] + self._lowest_offset,
             [each.rows for each in self._waiting],
             self._counter.by_time and self._missed_wraps.clock.on_time is False,
             self._missed_wraps.ended,
@@ -181,7 +199,7 @@ class ChunkSorter:
     def _next_key(self) -> int:
         """The lowest key that lies after all rows so far, and that no slice has yet."""
         span = self._missed_wraps.span
-        return max(span[1] + 1 if span else START, self.watermark)
+        return max(span[1] + self._highest_offset + 1 if span else START, self.watermark)
 
     def _checkpoint(self) -> dict[str, Any]:
         return {
@@ -238,7 +256,9 @@ class ChunkSorter:
             and not self._missed_wraps.waiting
         ):
             final |= (
-                given.floor > self._missed_wraps.key(self._unwrapper.next_value) > self._next_key
+                given.floor
+                > self._missed_wraps.key(self._unwrapper.next_value) + self._highest_offset
+                > self._next_key
             )
         if len(chunk.rows):
             self._waiting = [*self._waiting, _RowsAwaitingKeys(chunk.rows, at, counted)]
@@ -300,9 +320,20 @@ class ChunkSorter:
             rows = rows[np.flatnonzero(verdict <= BREAK)]
         if not len(rows):
             return
+        keys = rows.key
+        if self._table:
+            divided = channels.divide(self._table, rows)
+            self.report = channels.counted(self.report, self._table, divided)
+            self._set_aside(divided.unlisted, *_UNLISTED, asides)
+            if strays is not None and len(divided.enabled) < len(rows):
+                strays = np.flatnonzero(np.isin(divided.enabled.key, keys[strays]))
+            rows, keys = divided.enabled, divided.all_keys
         if self._rates:
-            self._rates.add(rows.key)
-        late, rows = self._reorder.admit(rows, self._unwrapper.worst == 0, strays)
+            self._rates.add(keys)
+        if not len(rows):
+            return
+        ordered = self._unwrapper.worst == 0 and self._lowest_offset == self._highest_offset
+        late, rows = self._reorder.admit(rows, ordered, strays)
         self._set_aside(late, *_LATE, asides)
         if len(rows):
             self._outages.rows_came(rows, at)
@@ -318,9 +349,8 @@ class ChunkSorter:
         if self._missed_wraps.waiting:
             floor = START
         elif self._unwrapper.waiting and self._unwrapper.first is not None:
-            floor = min(
-                floor, max(self._missed_wraps.key(self._unwrapper.next_value), self.watermark)
-            )
+            waiting = self._missed_wraps.key(self._unwrapper.next_value) + self._lowest_offset
+            floor = min(floor, max(waiting, self.watermark))
         elif self._unwrapper.waiting:
             floor = START
         if floor > START and span is None:
@@ -328,7 +358,8 @@ class ChunkSorter:
         if self._missed_wraps.ended and given.arrival is None:
             # What is set aside leaves the buffer with a slice, so there have to be further slices.
             floor = self._next_key + self._stride
-        self._reorder.advance(size, span and span[1], END if chunk.last else floor)
+        top = span and span[1] + self._highest_offset
+        self._reorder.advance(size, top, END if chunk.last else floor)
 
     def _set_aside(self, rows: Rows, cause: str, detail: str, asides: list[Aside]) -> None:
         if len(rows):

@@ -11,10 +11,11 @@ from daqmill.errors import RunError
 from daqmill.runs import set_aside
 from daqmill.runs.formatting import key_text, outage_text
 from daqmill.services.tap.in_step import slip_mixes_events, slip_text
+from daqmill.sources.channels.table import channel_name
 
 # The reasons name this many of each source's outages, to stay readable. The summary has them all.
 _NAMED_OUTAGES = 3
-_FATES = ("built", "set_aside", "unclaimed", "after_end")
+_FATES = ("built", "set_aside", "unclaimed", "after_end", "switched_off")
 _FLAGS = {
     "repeated": "a source gave their number twice. If most are, its counter was reset, or has "
     "fewer `bits` than is set",
@@ -28,7 +29,9 @@ _FLAGS = {
 def final_status(summary: Mapping[str, Any]) -> str:
     """The status of a run that has ended. Raises RunError if rows are not accounted for."""
     for name, source in summary["sources"].items():
-        if sum(source[fate] for fate in _FATES) != source["read"] and not source.get("rebooted"):
+        if sum(source.get(fate, 0) for fate in _FATES) != source["read"] and not source.get(
+            "rebooted"
+        ):
             raise RunError(f"the counts of source {name} do not balance: {source}")
     return "degraded" if summary["reasons"] else "complete"
 
@@ -69,7 +72,13 @@ def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
     yield from source["damage"]
     if source.get("rebooted"):
         yield "its host was restarted, so rows that were not committed may be lost"
-    if stray := source["set_aside"] - source["without_key"]:
+    if unlisted := source.get("unlisted", 0):
+        named = ", ".join(channel_name(each, each.values()) for each in source["unlisted_channels"])
+        yield (
+            f"{unlisted:,} of its hits are on channels that its table does not list, so they are "
+            f"in {set_aside.NAME}; add a row for each, such as {named}"
+        )
+    if stray := source["set_aside"] - source["without_key"] - unlisted:
         yield (
             f"the keys of {stray:,} of {source['read']:,} rows were late or wild, so they are in "
             f"{set_aside.NAME}; check its `disorder`, `bits` and byte order"

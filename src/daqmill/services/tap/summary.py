@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from daqmill.components.execution.guard import FAILURES_IN_A_ROW
 from daqmill.config.clocks import utc_origin
 from daqmill.config.schema import Config
-from daqmill.data.batch import AFTER_END
+from daqmill.data.batch import AFTER_END, UNLISTED_CHANNEL
 from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
@@ -90,9 +90,12 @@ class RunTotals:
                 self._streaks[aside.origin] = (streak + len(aside.data), aside.detail)
                 self._errors.setdefault(aside.origin, aside.error)
             elif aside.cause != "damaged":
-                counts.source(aside.origin).set_aside += len(aside.data)
-                if aside.cause not in _STRAY_CAUSES:
-                    counts.source(aside.origin).without_key += len(aside.data)
+                source = counts.source(aside.origin)
+                source.set_aside += len(aside.data)
+                if aside.cause == UNLISTED_CHANNEL:
+                    source.unlisted = (source.unlisted or 0) + len(aside.data)
+                elif aside.cause not in _STRAY_CAUSES:
+                    source.without_key += len(aside.data)
         self.counts += counts
         # A slice that was retried may know of more changes than the one after it.
         self._changes = max(self._changes, contents.batch.changes, key=len)
