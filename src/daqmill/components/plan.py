@@ -73,6 +73,7 @@ class Plan:
                 config, config.recording.run if config.recording else number, directory, started
             ),
             controlled=controlled,
+            taps=max(len(config.writers), 1),
             roles=tuple(stage.role for stage in self.stages),
             provenance=made,
             data_runs=run_number.data_runs(self.given),

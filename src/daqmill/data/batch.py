@@ -123,6 +123,7 @@ class Batch:
     changes: str = ""  # the changes of parameters in the run so far, as JSON
     trigger_faults: tuple[TriggerFault, ...] = ()
     readings: str = ""  # those of live conditions within reach, each as a line of JSON
+    last: bool = False  # whether the run ends with this slice; it is set only for the outputs
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
         """The column `missing` for events that last from `key` up to `until`, both sorted."""

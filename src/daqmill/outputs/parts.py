@@ -85,6 +85,13 @@ class Encoder(ABC):
         pieces: Sequence[Any] = encoded
         return pieces
 
+    def slice_marks(self, batch: Batch) -> tuple[bytes, bytes]:
+        """Return what to write before and after the events of a slice, even if it has none.
+
+        It is called only for a `parallel` encoder, and those bytes are not compressed.
+        """
+        return b"", b""
+
     def trailer(self, part: Part) -> bytes:
         return b""
 
@@ -131,6 +138,7 @@ class _EncodedSlice:
     first_key: int = 0
     last_key: int = 0
     header_rank: int = 0
+    marked: bool = False  # whether it has marks, which are written even without events
 
 
 class FileSink:
@@ -171,7 +179,15 @@ class FileSink:
         kept = {n: table.collections[n] for n in self._collections if n in table.collections}
         table = replace(table, collections=kept)
         table = table.where(selected(table, self._output.select, self._triggers))
-        return self._encode(table) if self._encoder.parallel else table
+        if not self._encoder.parallel:
+            return table
+        slice_, (before, after) = self._encode(table), self._encoder.slice_marks(batch)
+        if not (before or after):
+            return slice_
+        size = slice_.content_bytes + len(before) + len(after)
+        return replace(
+            slice_, encoded=[before, *slice_.encoded, after], content_bytes=size, marked=True
+        )
 
     def write(self, prepared: Table | _EncodedSlice) -> None:
         slice_ = self._encode(prepared) if isinstance(prepared, Table) else prepared
@@ -179,7 +195,7 @@ class FileSink:
         full = slice_.events and self._size_with(slice_) > self._output.max_size
         if self._part.events and (full or slice_.header_rank > self._part.header_rank):
             self._close_part()
-        if slice_.events or (slice_.content_bytes and not self._begun):
+        if slice_.events or slice_.marked or (slice_.content_bytes and not self._begun):
             file = self._file or self._begin_part(slice_.first_key, slice_.header_rank)
             pieces = self._encoder.place(slice_.encoded, file.size)
             self._sealer.submit(self._checksums.add, file.path, file.size, pieces)

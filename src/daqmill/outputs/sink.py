@@ -62,6 +62,7 @@ class RunInfo:
     provenance: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The lowest and the highest run number that the data or the user state, if they do.
     data_runs: tuple[int, ...] = ()
+    taps: int = 1  # how many taps share the slices, each with files of its own
 
 
 class Output(Section):

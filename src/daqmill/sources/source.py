@@ -355,6 +355,10 @@ class Source(Section):
         flags."""
         return None
 
+    def count_error_words(self, rows: Rows) -> int:
+        """How many of the rows have a word in which their front end reports an error."""
+        return 0
+
     def input_files(self) -> list[Path]:
         """The files that a reader opened now would read. They must not change during a run."""
         return []

@@ -229,6 +229,64 @@ def test_fragments_of_other_formats_and_events_without_any_can_be_read_back(samp
     assert back.kind[:2].to_list() == ["other", "physics"]
 
 
+def repaired(numbers, size=200):
+    rows, _ = decode_all(HLD, file_of([event(subevent(number)) for number in numbers]), size)
+    return [row["key"] for row in rows]
+
+
+@pytest.mark.parametrize("size", [1, 10**6])
+def test_a_counter_of_16_bits_is_followed_through_losses_disorder_and_wild_numbers(size):
+    true = [65_534, 65_535, 65_536, 65_537, 100_000, 131_000, 131_080, 131_070, 131_081, 131_082]
+    read = [number & 0xFFFF for number in true]
+    assert repaired(read, size) == true
+    assert repaired([*read[:4], 0x770000, *read[4:]], size) == [*true[:4], 0x770000, *true[4:]]
+
+
+@pytest.mark.parametrize("top", [0, 0x2B, 0xFF])
+def test_a_late_carry_is_repaired_in_files_and_datagrams(top):
+    true = [((top << 16) + n) % 2**24 for n in (0xFFFE, 0xFFFF, 0x10000, 0x10001, 0x10002)]
+    read = [*true[:2], top << 16, *true[3:]]
+    assert repaired([*read, read[0]]) == [*true, true[0]]
+    decoded = datagrams([unit(subevent(number)) for number in read])
+    assert (decoded.rows.key.tolist(), decoded.lost, decoded.notes) == (true, 0, ())
+    rows, _ = decode_all(HLD, event(subevent(true[2]), subevent(read[2], id=0x1100)), 999)
+    assert rows[0]["tag"] == rows[1]["tag"]  # no mismatch
+
+
+@pytest.mark.parametrize("numbers", [[40_000, 0, 1], [5, 65_000, 65_001], [0x2BFFFF, 0, 1]])
+def test_resets_and_gaps_of_a_24_bit_counter_are_left_alone(numbers):
+    assert repaired(numbers) == numbers
+
+
+def test_boards_of_16_bits_keep_all_events_and_their_error_words_and_endpoints_show(tmp_path):
+    def payload(n):
+        hub = [0x10000 | 0xE002, 7, 0xE003]
+        return [0x20000 | 0xE001, n, 5, 0x30000 | 0x8100, *hub, 0x15555, 0x4001 if n % 9 else 1]
+
+    numbers = range(65_500, 65_600)
+    events = [
+        event(subevent(n & 0xFFFF, payload(n)), subevent(n & 0xFFFF, [2**31, 9], id=3))
+        for n in numbers
+    ]
+    split = {"factories": {"endpoints": {"use": "subsubevents", "hubs": [0x8100]}}}
+    run, _ = build(tmp_path, {"a": written(tmp_path, "a", events)}, "hld", tables=split)
+    found, errors = run.arrays("table"), [n % 9 != 0 for n in numbers]
+    assert (run.summary["status"], found.key.to_list()) == ("complete", list(numbers))
+    assert found.fragments.status.to_list() == [[4 * error, 0] for error in errors]
+    assert run.summary["sources"]["a"]["error_words"] == sum(errors)
+    assert [
+        any(cause in text for text in run.summary["warnings"])
+        for cause in ("bits = 16", "error word")
+    ] == [True, True]
+    assert [tuple(item.values()) for item in found.endpoints[-1].to_list()] == [
+        (0, 0x8000, 0xE001, False, [65_599, 5]),
+        (0, 0x8000, 0xE002, False, [7]),
+        (0, 0x8000, 0xE003, False, []),
+        (0, 0x8000, 0x5555, False, [0x4001]),
+        (0, 3, 3, True, [2**31, 9]),
+    ]
+
+
 def test_status_events_are_no_physics_and_keep_their_numbers(tmp_path):
     types = {1: 1, 2: 14, 500: 14, 900: 9, 901: 1, 902: 1}
     events = [event(subevent(n, type=t), subevent(n, id=2, type=t)) for n, t in types.items()]

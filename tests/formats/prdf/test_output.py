@@ -2,6 +2,7 @@ import gzip
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import awkward as ak
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 from daqmill.building.events import build_events
 from daqmill.config.load import validate
+from daqmill.data.batch import Batch, Table
 from daqmill.errors import ConfigError, RunError
+from daqmill.rows import END, START
 from daqmill.runs.info import run_info
 from daqmill.sources.decoder import Window
 from tests.formats.prdf.test_source import PRDF, files, unpadded
@@ -233,3 +236,37 @@ def test_fuzz_whatever_was_read_can_be_written_and_read_again(data, variant):
     back, flaws = decode_all(PRDF, b"".join(encoder.encode(table)), 10**6)
     assert not flaws
     assert list(filter(None, payloads(back))) == list(filter(None, payloads(listed(rows))))
+
+
+@pytest.mark.parametrize("slices", [[[5, 6], [7], [8, 9]], [[], [5, 6], [7, 8, 9], []]])
+def test_several_taps_write_one_begin_and_one_end_around_the_events_of_all(tmp_path, slices):
+    tables = {"sources": {"a": {"format": "simulator"}}, "outputs": {"raw": {"format": "prdf"}}}
+    config = validate(tables | {"build": {"by": "number"}}, tmp_path)
+    run = replace(run_info(config, 1, tmp_path, 0), controlled=True, taps=2)
+    sinks = [config.outputs["raw"].open(f"raw.{tap}", [], run, None) for tap in range(2)]
+    start = START
+    for place, numbers in enumerate(slices, 1):
+        last = place == len(slices)
+        end = END if last else numbers[-1] + 1 if numbers else 5
+        table = Table.of(np.array(numbers, np.int64), 1)
+        sink = sinks[place % 2]
+        sink.write(sink.prepare(Batch(1, start, end, {"event": table}, last=last)))
+        start = end
+    for sink in sinks:
+        sink.finish()
+        sink.sync()
+        sink.settle()
+        sink.close()
+    found = [(words[2], words[1]) for words in events_in(*tmp_path.glob("raw.*.prdf"))]
+    assert sorted(found) == [(4, 9), *((number, 1) for number in range(5, 10)), (10, 12)]
+
+
+def test_a_rejected_event_is_no_physics_and_keeps_its_type_beside_another_format(tmp_path):
+    events = [event(n, frame(packet(1)), type=7 if n == 2 else 1) for n in (1, 2, 3)]
+    (tmp_path / "a.prdf").write_bytes(buffer(*events))
+    other = {"format": "simulator", "events": 1, "role": "optional"}
+    sources = {"a": {"format": "prdf", "url": str(tmp_path / "a.prdf")}, "b": other}
+    run, paths = build(tmp_path, sources, "prdf")
+    assert run.arrays("table").kind.to_list() == ["physics", "other", "physics"]
+    assert [words[1] for words in events_in(*paths)] == [1, 7, 1]
+    assert run.summary["status"] == "complete"

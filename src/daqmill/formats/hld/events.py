@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.kernel import I64, U8, U32, Out, inline, kernel
+from daqmill.formats.hld.carries import is_same_trigger
 from daqmill.formats.scanning import BROKEN, INCOMPLETE
 from daqmill.rows import (
     EMPTY,
@@ -44,7 +45,9 @@ NUMBER_BITS = 24
 TRIGGER_TYPES, TYPE_MASK, STATUS_TRIGGER = 16, 15, 14
 
 # These are the bits of a fragment's `status`.
-BROKEN_SUBEVENT, EVENT_ERROR = 1, 2
+BROKEN_SUBEVENT, EVENT_ERROR, ERROR_WORD = 1, 2, 4
+# A TRB subevent ends with this header and a status word, which is 0 or 1 unless there was an error.
+_STATUS_HEADER = 0x00015555
 # This bit of a fragment's `tag` says that the subevent has another trigger number than its event.
 _OTHER_NUMBER = 1 << 24
 
@@ -174,7 +177,7 @@ def fill_rows(
         while at < end:
             length, identity = header_word(words, at, SIZE_WORD), header_word(words, at, ID_WORD)
             trigger, stop = header_word(words, at, TRIGGER_WORD), at + (length + 7) // 8 * 2
-            same = (number ^ trigger >> 8) & mask == 0
+            same = is_same_trigger(number & mask, trigger >> 8 & mask)
             follows = number >= 0 and (head > 0 or (same and identity != previous))
             number, previous = number if follows else trigger >> 8, identity
             trigger_type = (
@@ -194,4 +197,7 @@ def fill_rows(
             if not (follows or identity) and length == SUBEVENT_BYTES and stop == end:
                 row["mark"] = EMPTY
             swap_payload(words, at, stop)
+            last = np.uint64(at + length // 4 - 1)
+            if length >= SUBEVENT_BYTES + 8 and words[last - np.uint64(1)] == _STATUS_HEADER:
+                row["status"] |= ERROR_WORD * (words[last] > 1)
             start, at, count = stop, stop, count + 1

@@ -6,8 +6,10 @@ import numpy as np
 from pydantic import Field
 
 from daqmill.data.kernel import I64, U8
+from daqmill.formats.hld import carries
 from daqmill.formats.hld.events import (
     DECODING_WORD,
+    ERROR_WORD,
     EVENT_BYTES,
     EVENT_DECODING,
     EVENT_HEADER_WORDS,
@@ -41,6 +43,11 @@ from daqmill.sources.decoder import (
 from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.sequence import check_sequence
 
+_SHORT_COUNTER = (
+    "its trigger counter wraps at 16 bits, so daqmill has counted the wraps; set bits = 16, which "
+    "also follows gaps of over 4,096 triggers and sources that begin in different wraps"
+)
+
 
 class HldSource(EncodedSource):
     """This source reads HADES list-mode data from files, or from TRB3 boards by UDP."""
@@ -73,6 +80,9 @@ class HldSource(EncodedSource):
         swapped = rows.words[headers + DECODING_WORD] > MAX_DECODING
         return distinct(np.where(swapped, numbers.byteswap(), numbers))
 
+    def count_error_words(self, rows: Rows) -> int:
+        return int(np.count_nonzero(rows.data["status"] & ERROR_WORD))
+
     def recognise(self, head: Window, state: Any) -> Any:
         orders: Any = ("little", "big")
         start = head.data.tobytes()
@@ -90,7 +100,9 @@ class HldSource(EncodedSource):
         bad = np.zeros(len(data), np.uint8)
         used, events, count = find_events(data, window.final, starts, stops, bad)
         rows = self._rows(data, starts[:events], stops[:events], EVENT_HEADER_WORDS, count)
-        return Decoded(rows, used, None, flaws_of(bad[:used], "not a whole HLD event"))
+        state, notes = self._repair_numbers(rows.key, state)
+        flaws = flaws_of(bad[:used], "not a whole HLD event")
+        return Decoded(rows, used, state, flaws, notes=notes)
 
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded:
         data, bounds = datagrams.data, datagrams.bounds
@@ -103,8 +115,16 @@ class HldSource(EncodedSource):
             Flaw(int(bounds[i]), int(bounds[i + 1]), "not a TRB3 transport unit")
             for i in np.flatnonzero(counts < 0)
         )
-        lost, state = self._count_lost_triggers(rows.key, state)
-        return Decoded(rows, len(data), state, flaws, lost)
+        state, notes = self._repair_numbers(rows.key, state)
+        lost, state["sequence"] = self._count_lost_triggers(rows.key, state.get("sequence"))
+        return Decoded(rows, len(data), state, flaws, lost, notes)
+
+    def _repair_numbers(self, numbers: I64, state: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """Add the carries that a board has left out. Returns the next state, and any warning."""
+        state = state if isinstance(state, dict) else {}
+        counter = np.array(state.get("carries", carries.FIRST_STATE), np.int64)
+        short = self.bits > carries.LOW_BITS and carries.add_missing_carries(numbers, counter)
+        return state | {"carries": counter.tolist()}, (_SHORT_COUNTER,) * short
 
     def _rows(self, data: U8, starts: I64, stops: I64, head: int, count: int) -> Rows:
         key, rows = np.empty(count, np.int64), np.empty(count, FRAGMENT)

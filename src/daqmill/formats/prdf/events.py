@@ -29,7 +29,7 @@ FRAME_MARK = 0xFFFFFF00  # This is the second word of every PHENIX frame.
 # Frames and packets have this version in the top byte of the word that gives their header's length.
 HEADER_VERSION = 1
 # An event's header has its length, its type, its number and its run's number, and then its time.
-RUN_NUMBER_WORD = 3
+TYPE_WORD, RUN_NUMBER_WORD = 1, 3
 # In the second word of a PHENIX event's time, this says that the first word holds Unix time.
 UNIX_TIME = 0xFFFFFFFF
 
@@ -52,7 +52,7 @@ TYPES = {
 }
 # Types from 256 on are refused, and with them the events that their writer marked as corrupt.
 _KINDS = np.full(256, Kind.OTHER, np.uint8)
-_KINDS[1:8] = PHYSICS
+_KINDS[1:7] = PHYSICS  # Type 7 is an event that a trigger has rejected.
 _KINDS[list(TYPES.values())] = list(TYPES)
 
 # A row counts the framing before and after its payload in 16 bits.

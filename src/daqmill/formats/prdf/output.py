@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from daqmill.data.batch import Table
+from daqmill.data.batch import Batch, Table
 from daqmill.data.kernel import I64, U32, Bool
 from daqmill.errors import RunError
 from daqmill.formats.framing import Framed, framed
@@ -16,6 +16,7 @@ from daqmill.formats.prdf.events import (
     EVENT_HEADER_WORDS,
     FRAME_HEADER_WORDS,
     PACKET_HEADER_WORDS,
+    TYPE_WORD,
     TYPES,
     UNIX_TIME,
 )
@@ -24,7 +25,7 @@ from daqmill.formats.prdf.source import PrdfSource
 from daqmill.outputs.parts import Encoder, FileOutput, Part
 from daqmill.outputs.raw import RawOutput
 from daqmill.outputs.sink import RunInfo
-from daqmill.rows import Kind
+from daqmill.rows import END, START, Kind
 from daqmill.section import AnyCase
 
 # A buffer ends with the first event that reaches this size, 1 MiB, which compresses well and is
@@ -48,7 +49,10 @@ class PrdfEncoder(Encoder):
         self._header = [EVENT_HEADER_WORDS, 0, 0, number, int(run.started), UNIX_TIME, 0, 0]
         # PRDF and MBS front ends send begin and end events of their own.
         formats = {source.format for source in run.sources.values()}
-        self.marks_run = run.controlled and not formats & {"prdf", "lmd"}
+        adds_marks = run.controlled and not formats & {"prdf", "lmd"}
+        # One of several taps cannot tell from its files where the run begins and ends.
+        self.marks_run = adds_marks and run.taps == 1
+        self._marks_slices = adds_marks and run.taps > 1
 
     def header(self, part: Part) -> bytes:
         if not self.marks_run or part.number:
@@ -59,6 +63,19 @@ class PrdfEncoder(Encoder):
         if not self.marks_run or not part.last:
             return b""
         return self._run_marker(Kind.END_OF_RUN, part.last_key + 1, int(time.time()))
+
+    def slice_marks(self, batch: Batch) -> tuple[bytes, bytes]:
+        """The run's one begin event lies before its first slice, and its end after the last."""
+        keys, begin, end = batch.tables[self._output.level].key, b"", b""
+        # An empty slice has only its edges, and those of the whole range of keys are no numbers.
+        edges = [edge for edge in (batch.start, batch.end) if START < edge < END] or [1]
+        if self._marks_slices and batch.start == START:
+            first = int(keys[0]) if len(keys) else edges[-1]
+            begin = self._run_marker(Kind.BEGIN_OF_RUN, max(first - 1, 0), self._header[4])
+        if self._marks_slices and batch.last:
+            after = int(keys[-1]) + 1 if len(keys) else edges[0]
+            end = self._run_marker(Kind.END_OF_RUN, after, int(time.time()))
+        return begin, end
 
     def _run_marker(self, kind: Kind, number: int, unix: int) -> bytes:
         """A buffer with one begin-run or end-run event, which is only a header."""
@@ -89,7 +106,7 @@ class PrdfEncoder(Encoder):
             header_places,
             oncs,
             np.ascontiguousarray(table.key),
-            table.tag & np.uint32(0xFFFF) if self._is_prdf.all() else _TYPES[table.kind],
+            self._types(table, found.words[header_places + TYPE_WORD]),
             np.ascontiguousarray(table.flags),
             table.missing.ravel(),
             len(self._is_prdf),
@@ -98,6 +115,12 @@ class PrdfEncoder(Encoder):
             out,
         )
         return self._buffers(out, ends, oncs)
+
+    def _types(self, table: Table, as_read: U32) -> U32:
+        """The type of each event. `as_read` is that of its first PRDF source, or else 0."""
+        if self._is_prdf.all():
+            return table.tag & np.uint32(0xFFFF)
+        return np.where(as_read > 0, as_read, _TYPES[table.kind])
 
     def _variants(self, found: Framed, as_read: Bool) -> Bool:
         """For each event, whether it is written as ONCS."""

@@ -224,6 +224,8 @@ class ChunkSorter:
                 :_LISTED_NOTES
             ],
         }
+        if len(chunk.rows) and (errors := self._source.count_error_words(chunk.rows)):
+            self.report["error_words"] = report.get("error_words", 0) + errors
         if chunk.notes:
             notes = dict.fromkeys([*report.get("notes", ()), *chunk.notes])
             self.report["notes"] = list(notes)[:_LISTED_NOTES]

@@ -14,6 +14,8 @@ def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
     yield from (each.text for each in early_dates(config, summary["started"], summary["sources"]))
     for name, source in summary["sources"].items():
         yield from (f"{name}: {note}" for note in source.get("notes", ()))
+        if errors := source.get("error_words"):
+            yield f"{name}: {errors:,} fragments have an error word; their `status` shows which"
         yield from (f"{name}: {text}" for text in step_warnings(source, config))
         if source["unclaimed"] and config.build.by == "number":
             yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"

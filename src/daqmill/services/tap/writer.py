@@ -141,7 +141,8 @@ class TapWriter(RunHandler):
             held.encoded = encoded
 
         held.encoding = True
-        encode = partial(self._files.encode, held.contents.batch, held.events_before or {})
+        batch = replace(held.contents.batch, last=held.slice_.last)
+        encode = partial(self._files.encode, batch, held.events_before or {})
         self._work(next(self._encoding_queues), encode, done)
 
     def _write(self, due: list[_HeldSlice]) -> None:
