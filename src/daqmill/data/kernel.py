@@ -48,6 +48,11 @@ def kernel(function: F) -> F:
     return cast(F, numba.njit(signature, nogil=True, cache=True)(function))
 
 
+def jitable(function: F) -> F:
+    """Make `function` callable from kernels. Python still calls it as plain Python."""
+    return cast(F, numba.extending.register_jitable(inline="always")(function))
+
+
 def inline(function: F) -> F:
     """Make `function` callable from kernels."""
     return cast(F, numba.njit(inline="always")(function))

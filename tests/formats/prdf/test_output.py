@@ -262,11 +262,12 @@ def test_several_taps_write_one_begin_and_one_end_around_the_events_of_all(tmp_p
 
 
 def test_a_rejected_event_is_no_physics_and_keeps_its_type_beside_another_format(tmp_path):
-    events = [event(n, frame(packet(1)), type=7 if n == 2 else 1) for n in (1, 2, 3)]
+    types = [1, *[7] * 200, 1]
+    events = [event(n, frame(packet(1)), type=type) for n, type in enumerate(types, 1)]
     (tmp_path / "a.prdf").write_bytes(buffer(*events))
     other = {"format": "simulator", "events": 1, "role": "optional"}
     sources = {"a": {"format": "prdf", "url": str(tmp_path / "a.prdf")}, "b": other}
     run, paths = build(tmp_path, sources, "prdf")
-    assert run.arrays("table").kind.to_list() == ["physics", "other", "physics"]
-    assert [words[1] for words in events_in(*paths)] == [1, 7, 1]
+    assert run.arrays("table").kind.to_list() == ["physics", *["other"] * 200, "physics"]
+    assert [(words[2], words[1]) for words in events_in(*paths)] == list(enumerate(types, 1))
     assert run.summary["status"] == "complete"

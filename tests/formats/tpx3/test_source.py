@@ -261,3 +261,48 @@ def test_acquisitions_that_each_start_from_zero_are_refused():
 def test_a_live_source_must_say_which_signal_it_keeps():
     with pytest.raises(ConfigError, match="signal"):
         source("time", format="tpx3", url="tcp://127.0.0.1:1")
+
+
+def bare(*words):
+    return struct.pack(f"<{len(words)}Q", *words)
+
+
+@pytest.mark.parametrize("header", [b"", b"SPDR" + struct.pack("<I", 512) + b"\xbb" * 504])
+@pytest.mark.parametrize("size", [1, 10**6])
+def test_words_without_chunks_are_read_from_files_beside_others(tmp_path, header, size):
+    ticks = [SECOND // 200 * i for i in range(20_000)]
+    (tmp_path / "a1").write_bytes(header + bare(*global_time(0), *map(pixel, ticks)) + b"cut")
+    (tmp_path / "a2").write_bytes(chunk(pixel(ticks[-1] + 1), chip=3))
+    read = chunks(source("time", tmp_path, format="tpx3", url="a*"), size * 999)
+    assert [(r["key"], r["chip"]) for r in rows_of(read)] == [
+        *((t, 0) for t in ticks),
+        (ticks[-1] + 1, 3),
+    ]
+    assert [found.raw for found in damage(read)] == [b"cut"]
+
+
+def test_a_live_source_is_told_that_its_words_have_no_chunks():
+    assert times(bare(pixel(5), pixel(9)), size=3, url="tcp://:1", bare_words=True) == [5, 9]
+
+
+@pytest.mark.parametrize("frame", [chunk, bare])
+@pytest.mark.parametrize("first", [edge, pixel])
+@pytest.mark.parametrize("stale_pixels", [0, 2])
+@pytest.mark.parametrize("stale_time", [5000 * SECOND, 10 * SECOND])
+def test_stale_words_before_a_timer_reset_cost_nothing_else(
+    tmp_path, frame, first, stale_pixels, stale_time
+):
+    stale = [edge(stale_time), *global_time(stale_time), *[pixel(stale_time)] * stale_pixels]
+    words = [first(SECOND // 4), *global_time(SECOND), pixel(SECOND), *global_time(2 * SECOND)]
+    (tmp_path / "a").write_bytes(frame(*stale, *words))
+    read = chunks(source("time", tmp_path, format="tpx3", url="a", signal="pixels"), 16)
+    assert [row["key"] for row in rows_of(read)] == [SECOND // 4] * (first is pixel) + [SECOND]
+    assert [found.raw.endswith(bare(*stale)) for found in damage(read)] == [True] * bool(
+        stale_pixels
+    )
+    assert any("timer was reset" in note for note in read[0].notes) == (not stale_pixels)
+
+
+def test_a_pause_that_ends_at_a_wrap_is_no_timer_reset():
+    ticks = [22 * SECOND, 2**34 + 16, 2**34 + 32]
+    assert times(chunk(*map(pixel, ticks))) == ticks

@@ -15,7 +15,7 @@ from daqmill.formats.prdf.buffers import (
     open_buffer,
 )
 from daqmill.formats.prdf.events import RUN_NUMBER_WORD, count_rows, fragments, salvage
-from daqmill.rows import FOLLOWS, Rows
+from daqmill.rows import FOLLOWS, Kind, Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, distinct, runs
 from daqmill.sources.encoded import EncodedSource
 
@@ -108,6 +108,8 @@ class PrdfSource(EncodedSource):
 
     only_by: ClassVar[str] = "number"
     keys_stand_alone: ClassVar[bool] = True
+    # Rejected events are of the kind `other`, and may outnumber the physics events by far.
+    counted: ClassVar[tuple[Kind, ...]] = (Kind.PHYSICS, Kind.OTHER)
 
     def set_defaults(self) -> None:
         self.default(bits=32)

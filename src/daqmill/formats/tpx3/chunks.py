@@ -1,6 +1,7 @@
 """The layout of Timepix3 chunks and their 64-bit words, and the kernel that decodes them.
 
-A chunk has a header of 8 bytes: "TPX3", the chip, a spare byte, and the size of its words.
+A chunk has a header of 8 bytes: "TPX3", the chip, a spare byte, and the size of its words. The
+SPIDR board's own files have bare words, without chunks.
 """
 
 from typing import Annotated, TypeAlias
@@ -8,8 +9,9 @@ from typing import Annotated, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.data.kernel import I64, U8, Bool, Out, kernel
+from daqmill.data.kernel import I64, U8, Bool, Out, jitable, kernel
 from daqmill.formats.tpx3.clock import (
+    BARE,
     GLOBAL_BITS,
     GLOBAL_CHIP,
     GLOBAL_LOW,
@@ -33,13 +35,14 @@ EDGE = np.dtype([(name, "u2") for name in ("chip", "input", "rising", "counter",
 Pixels: TypeAlias = Annotated[NDArray[np.void], PIXEL]
 Edges: TypeAlias = Annotated[NDArray[np.void], EDGE]
 
-_MAGIC = int.from_bytes(b"TPX3", "little")
+MAGIC = int.from_bytes(b"TPX3", "little")
 # The top 4 bits of a word mark a pixel, with a time or in counting mode.
-_PIXEL, _COUNTING_PIXEL = 0xB, 0xA
+PIXEL_KIND, _COUNTING_PIXEL = 0xB, 0xA
 # The top byte marks the other words. Those in this range that are not named here are skipped.
 _FIRST_CONTROL, _PAST_CONTROL = 0x40, 0x80
 _RISING_1, _FALLING_1, _RISING_2, _FALLING_2 = 0x6F, 0x6A, 0x6E, 0x6B
-_GLOBAL_TIME_LOW, _GLOBAL_TIME_HIGH = 0x44, 0x45
+EDGE_KINDS = (_RISING_1, _FALLING_1, _RISING_2, _FALLING_2)
+GLOBAL_TIME_LOW, GLOBAL_TIME_HIGH = 0x44, 0x45
 # The TDC counts steps of two ticks, and divides each into fine steps.
 _TDC_STEP_PICOSECONDS, _FINE_STEPS = 3125, 12
 
@@ -53,17 +56,37 @@ REASONS = {
 }
 
 
+@jitable
+def pixel_time(word: int) -> int:
+    return ((word & 0xFFFF) << 18 | word >> 26 & 0x3FFF0) - (word >> 16 & 15)
+
+
+@jitable
+def edge_time(word: int) -> int:
+    return word >> 8 & (1 << TDC_BITS) - 2
+
+
+@jitable
+def global_time(high_word: int, low: int) -> int:
+    return (high_word >> 16 & 0xFFFF) << 36 | low << 4
+
+
+@jitable
+def _is_chunk_header(data: U8, at: int) -> bool:
+    return word_at(data, at, False) == MAGIC and not data[at + 6] & 7
+
+
 @kernel
 def _chunk_end(data: U8, at: int, final: bool) -> int:
     """Where the chunk at `at` ends, which is early if bytes were lost. -1 if more must come
     first."""
     end = at + 8 + (word_at(data, at + 4, False) >> 16)
-    if end == len(data) or (end + 4 <= len(data) and word_at(data, end, False) == _MAGIC):
+    if end == len(data) or (end + 4 <= len(data) and word_at(data, end, False) == MAGIC):
         return end
     if end + 4 > len(data) and not final:
         return -1
     for inner in range(at + 8, min(end, len(data) - 3)):
-        if word_at(data, inner, False) == _MAGIC:
+        if word_at(data, inner, False) == MAGIC:
             return inner
     return min(end, len(data))
 
@@ -71,6 +94,7 @@ def _chunk_end(data: U8, at: int, final: bool) -> int:
 @kernel
 def decode_chunks(
     data: U8,
+    first: int,
     final: bool,
     sparse: bool,
     chips: Bool,
@@ -81,27 +105,30 @@ def decode_chunks(
     bad: Out[U8],
 ) -> tuple[int, int]:
     """Fill whichever of `pixels` and `edges` has room. Returns the numbers of bytes used and of
-    rows."""
-    at = count = 0
+    rows. Words before the byte `first` are passed over."""
+    bare = state[BARE] != 0
+    at, count = first if bare else 0, 0
     while at + 8 <= len(data) or (final and at < len(data)):
-        if at + 8 > len(data) or word_at(data, at, False) != _MAGIC or data[at + 6] & 7:
-            bad[at] = _OUTSIDE
+        if at + 8 > len(data) or not (bare or _is_chunk_header(data, at)):
+            bad[at] = _UNKNOWN if bare else _OUTSIDE
             at += 1
             continue
-        chip, end = np.int64(data[at + 4]), _chunk_end(data, at, final)
-        if end < 0:
-            break
-        cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
+        chip, end, cut = 0, at + 8, False  # A bare word stands for a chunk of its own.
+        if not bare:
+            chip, end = data[at + 4], _chunk_end(data, at, final)
+            if end < 0:
+                break
+            cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
+            at = max(at + 8, min(first, end))
         before, jump_width, garbled = state[NOW], state[JUMP_WIDTH], False
         far, back = state[JUMPED_FAR], state[WENT_BACK_FROM]
         now, wanted = before, len(pixels) > 0 and chips[chip]
         steady = state[WIDTH] > 0 and not jump_width
-        at += 8
         while at + 8 <= end and not (cut and garbled):
             word = word_at(data, at + 4, False) << 32 | word_at(data, at, False)
             kind = word >> 56 & 0xFF
-            if kind >> 4 == _PIXEL:
-                time = ((word & 0xFFFF) << 18 | word >> 26 & 0x3FFF0) - (word >> 16 & 15)
+            if kind >> 4 == PIXEL_KIND:
+                time = pixel_time(word)
                 nearest = nearest_time(time, now, PIXEL_BITS)
                 if steady and abs(nearest - now) <= NEAR_TICKS:
                     now = state[NOW] = nearest
@@ -114,9 +141,9 @@ def decode_chunks(
                     pixel["x"] = word >> 52 & 0xFE | word >> 46 & 1
                     pixel["y"] = word >> 45 & 0xFC | word >> 44 & 3
                     count += 1
-            elif kind in (_RISING_1, _FALLING_1, _RISING_2, _FALLING_2):
+            elif kind in EDGE_KINDS:
                 now, state[HAS_EDGES] = (
-                    unwrap(state, word >> 8 & 2**TDC_BITS - 2, TDC_BITS, sparse),
+                    unwrap(state, edge_time(word), TDC_BITS, sparse),
                     1,
                 )
                 steady = not state[JUMP_WIDTH]
@@ -130,10 +157,10 @@ def decode_chunks(
                     if 0 <= fine < _FINE_STEPS:
                         key[count] += fine * _TDC_STEP_PICOSECONDS // _FINE_STEPS
                     count += 1
-            elif kind == _GLOBAL_TIME_LOW:
+            elif kind == GLOBAL_TIME_LOW:
                 state[GLOBAL_LOW], state[GLOBAL_CHIP] = word >> 16 & 0xFFFFFFFF, chip
-            elif kind == _GLOBAL_TIME_HIGH and chip == state[GLOBAL_CHIP]:
-                time = (word >> 16 & 0xFFFF) << 36 | state[GLOBAL_LOW] << 4
+            elif kind == GLOBAL_TIME_HIGH and chip == state[GLOBAL_CHIP]:
+                time = global_time(word, state[GLOBAL_LOW])
                 now, state[GLOBAL_CHIP] = unwrap(state, time, GLOBAL_BITS, False), -1
                 steady = not state[JUMP_WIDTH]
             elif not _FIRST_CONTROL <= kind < _PAST_CONTROL:

@@ -25,7 +25,8 @@ JUMP_WIDTH = 6  # the width of the latest word if the clock jumped at it, or els
 JUMP_FROM = 7  # the time before that word
 JUMPED_FAR = 8  # whether the clock has ever jumped by over a quarter of a wrap
 WENT_BACK_FROM = 9  # the time from which the clock has gone back, or 0
-FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0, 0, 0)
+BARE = 10  # whether the words of the current file or stream have no chunk headers
+FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0)
 
 
 @inline
