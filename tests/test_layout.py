@@ -14,7 +14,7 @@ LOADERS = {
         "daqmill.runs.table_files",
         "daqmill.cli.convert",
     ],
-    "daqmill.components": ["daqmill.components.model.code"],
+    "daqmill.components": ["daqmill.components.model.code", "daqmill.launch.series"],
 }
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from daqmill.errors import ConfigError as ConfigError
     from daqmill.errors import RunError as RunError
     from daqmill.launch.run import run as run
+    from daqmill.launch.series import replay as replay
     from daqmill.monitor.client import Control as Control
     from daqmill.runs.following import follow as follow
     from daqmill.runs.reading import Run as Run
@@ -39,6 +40,7 @@ _HOMES = {
     "ConfigError": "daqmill.errors",
     "RunError": "daqmill.errors",
     "run": "daqmill.launch.run",
+    "replay": "daqmill.launch.series",
 }
 
 

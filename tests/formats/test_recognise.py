@@ -10,6 +10,7 @@ from daqmill.formats.recognise import recognise, survey
 from daqmill.rows import Rows
 from daqmill.sources.decoder import Decoded
 from daqmill.sources.encoded import EncodedSource
+from tests.sources.reading import source
 
 
 def csv(path, start, header="BOARD;CHANNEL;TIMETAG;ENERGY;ENERGYSHORT;FLAGS\n"):
@@ -109,3 +110,30 @@ def test_every_real_file_is_recognised(samples):
     assert {p: recognise(p).source.format for p in paths} == {p: formats[p.suffix] for p in paths}
     with pytest.raises(ConfigError, match=r"time stamps.*trigger numbers"):
         urls(samples / "mbs/go4_test.lmd", samples / "compass/na22/*CH4*")
+
+
+def test_an_empty_file_among_others_is_left_out_with_a_warning(tmp_path):
+    (tmp_path / "ch1.csv").touch()
+    found = survey([str(csv(tmp_path / "ch0.csv", 0)), str(tmp_path / "ch1.csv")])
+    assert len(found.sources) == 1 and "ch1.csv: is empty" in found.warnings[0]
+
+
+@pytest.mark.parametrize("energies", [["energy"], ["energy", "energyshort"]])
+def test_the_columns_of_compass_1_are_found(tmp_path, energies):
+    fields = [("board", "u2"), ("channel", "u2"), ("timetag", "u8"), *((e, "u2") for e in energies)]
+    records = np.zeros(50, [*fields, ("flags", "u4"), ("samples", "u4")])
+    records["timetag"], records["energy"], records["flags"] = np.arange(1, 51) * 10**9, 500, 0x4000
+    records.tofile(tmp_path / "CH0.bin")
+    found = survey([str(tmp_path / "CH0.bin")])
+    assert found.sources["compass"]["columns"] == list(records.dtype.names)
+    assert "CoMPASS 1" in found.warnings[0]
+
+
+def test_a_file_of_nscldaq_is_named_as_such(tmp_path):
+    (path := tmp_path / "run-0012-00.evt").write_bytes(
+        np.array([16, 12, 0, 11, *[24, 30, 0, 4, 5, 6] * 20], "<u4").tobytes()
+    )
+    with pytest.raises(ConfigError, match="NSCLDAQ"):
+        recognise(path)
+    with pytest.raises(ConfigError, match="NSCLDAQ"):
+        source("number", format="prdf", url=str(path)).template()

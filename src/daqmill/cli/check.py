@@ -44,9 +44,10 @@ def check(
     from daqmill.components import drawing
     from daqmill.config.load import load
     from daqmill.launch.check import preflight
+    from daqmill.launch.series import first_of_series
     from daqmill.modules.check import check_modules
 
-    loaded = load(config, settings or ())
+    loaded = first_of_series(load(config, settings or ()))
     if write and not offsets:
         raise ConfigError("--write applies only with --offsets")
     if offsets:

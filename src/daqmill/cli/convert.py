@@ -92,6 +92,8 @@ def _configuration(
     if gzipped and not issubclass(formats[format.lower()], RawFileOutput):
         raise ConfigError(f"format {format} has its own compression; leave out .gz")
     found = survey(inputs)
+    for warning in found.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     output = {"format": format, "level": found.level, "max_size": "1000 TB"}
     if gzipped:
         output["compression"] = "gzip"

@@ -86,18 +86,32 @@ def _contents(
         raise ConfigError(
             f"{path}: holds no events; name its directory, or see report.html beside it"
         )
-    source = recognise(path).source
+    found = recognise(path)
+    source = found.source
+    if found.likely.doubt:
+        print(f"warning: {path}: {found.likely.doubt}", file=sys.stderr)
     if source.format == "run" and (format := table_files.table_format(path)):
         return f"{path}: {format.suffix}", _records(table_files.read_table(format, path), skip)
 
     def tables() -> Iterator[Any]:
+        noted: set[str] = set()
         for chunk in raw_files.chunks(source, _READ_BYTES):
             damage.extend(flaw.detail for flaw in chunk.damage)
-            for note in chunk.notes:
+            for note in set(chunk.notes) - noted:
+                noted.add(note)
                 print(f"warning: {path}: {note}", file=sys.stderr)
             yield raw_files.rows_to_arrow(source, chunk.rows)
 
-    return f"{path}: {source.format}, with raw keys in file order", _records(tables(), skip)
+    records = _records(tables(), skip)
+    if source.format == "midas":
+        records = map(_with_bank_names, records)
+    return f"{path}: {source.format}, with raw keys in file order", records
+
+
+def _with_bank_names(event: dict[str, Any]) -> dict[str, Any]:
+    from daqmill.formats.midas.banks import bank_name
+
+    return event | {"fragments": [{"bank": bank_name(f["id"])} | f for f in event["fragments"]]}
 
 
 def _records(tables: Iterator[Any], skip: int) -> Iterator[dict[str, Any]]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from daqmill.errors import ConfigError
+from daqmill.runs.formatting import printable
 
 if TYPE_CHECKING:
     from daqmill.config.schema import Config
@@ -87,17 +89,21 @@ def init(
     from daqmill.config.load import load
     from daqmill.formats.recognise import survey
     from daqmill.launch.check.preflight import check
+    from daqmill.launch.series import first_of_series
 
     body = _SIMULATED + _GAP.format("100 ns") + _PAIR + _SPECTRUM.format(1024)
     if files:
-        body = "\n".join(_tables(survey(files), config.absolute().parent))
+        found = survey(files)
+        body = "\n".join(_tables(found, config.absolute().parent))
+        for warning in found.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
     try:
         with config.open("x", encoding="utf-8") as file:
             file.write(_TOP + body + _OUTPUT)
     except OSError as error:
         raise ConfigError(f"{config}: {error.strerror}; name another with --config") from None
     try:
-        check(loaded := load(config))
+        check(loaded := first_of_series(load(config)))
     except ConfigError as error:
         raise ConfigError(f"wrote {config}, but it needs an edit: {error}") from None
     _add_column_tables(config, loaded)
@@ -130,6 +136,8 @@ def _tables(survey: "Survey", directory: Path) -> Iterator[str]:
         if Path(url).is_relative_to(directory):
             url = os.path.relpath(url, directory)
         yield from (f"[sources.{name}]", *_key_lines(table | {"url": url}))
+        if doubt := survey.found[name].likely.doubt:
+            yield f"# Check this: {printable(doubt)}."
         yield from (*_commented_keys(survey.found[name], len(survey.sources) > 1), "")
     if survey.level == "timeslice":
         yield from (table.lstrip() for table in _analysis(survey))
@@ -147,8 +155,14 @@ def _analysis(survey: "Survey") -> Iterator[str]:
     if len(heads) > 1 and shared:
         yield re.sub(r"\n(?=[\w\[])", "\n# ", _PAIR)
     if "energy" in fields:
-        highest = max(int(head["energy"].max(initial=255)) for head in heads)
+        highest = max(int(_finite(head["energy"]).max(initial=255)) for head in heads)
         yield _SPECTRUM.format(1 << highest.bit_length())
+
+
+def _finite(values: Any) -> Any:
+    import numpy as np
+
+    return values[np.isfinite(values)].astype(np.float64)
 
 
 def _commented_keys(found: "Found", several: bool) -> Iterator[str]:
@@ -161,5 +175,5 @@ def _commented_keys(found: "Found", several: bool) -> Iterator[str]:
     elif several:
         yield "# offset = 0  # This is added to its trigger numbers."
     for key, meaning in meanings(type(found.source)).items():
-        if key not in EncodedSource.model_fields:
+        if key not in EncodedSource.model_fields and key not in found.likely.keys:
             yield f"# {key} = ...  # {meaning}"

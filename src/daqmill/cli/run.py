@@ -23,16 +23,21 @@ def run(
     ] = False,
     log: Log = LogStyle.TEXT,
 ) -> None:
-    """Take one run, until its input ends or you press Ctrl-C."""
+    """Take one run, until its input ends or you press Ctrl-C; or replay many stored runs."""
     _hide_password(f"run {config}", broker)
     from daqmill.cli.display import progress_bar, show_summary
     from daqmill.config.load import load
     from daqmill.launch.logs import log_to_stderr
     from daqmill.launch.run import take_run
+    from daqmill.launch.series import runs_to_replay
     from daqmill.runs.reading import Run
 
     log_to_stderr("daqmill", log is LogStyle.JSON)
     loaded = load(config, settings or ())
+    if runs_to_replay(loaded):
+        from daqmill.cli.series import replay_all
+
+        raise typer.Exit(replay_all(loaded, broker, resume))
     with progress_bar() as progress:
         directory, failure = take_run(loaded, broker, resume, progress)
     if failure:

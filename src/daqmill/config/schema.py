@@ -45,6 +45,13 @@ _ALL_BUFFERS_BYTES = 800 * 10**6
 _MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 256 * 10**6
 
 
+def too_many_sources(count: int) -> str:
+    return (
+        f"there are {count:,} sources, and the limit is {MAX_SOURCES:,}; "
+        "read files that follow each other as one source, with a glob"
+    )
+
+
 def earliest_origin(sources: Mapping[str, Source]) -> datetime | None:
     """The instant that key 0 stands for, if any source gives a date as its `origin`."""
     origins = (source.origin_date for source in sources.values())
@@ -121,7 +128,7 @@ class Config(Components):
     is the number that the data state, or else the number of the run's directory."""
     build: Build
     sources: dict[Name, Annotated[SerializeAsAny[Source], _by_format("sources")]] = Field(
-        min_length=1, max_length=MAX_SOURCES
+        min_length=1
     )
     modules: dict[Name, Module] = {}
     outputs: dict[Name, Annotated[SerializeAsAny[Output], _by_format("outputs")]] = {}
@@ -140,6 +147,13 @@ class Config(Components):
     def model_post_init(self, context: Any) -> None:
         self._directory, self._given = context["directory"], context["given"]
         self._started = context["started"]
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _not_too_many(cls, tables: Any) -> Any:
+        if isinstance(tables, dict) and len(tables) > MAX_SOURCES:
+            raise ValueError(too_many_sources(len(tables)))
+        return tables
 
     @field_validator("sources")
     @classmethod
@@ -185,6 +199,11 @@ class Config(Components):
         for name, source in self.sources.items():
             if isinstance(source, ReadySource) and len(self.sources) > 1:
                 raise ValueError(f"sources.{name}: gives whole events, so it must be the only one")
+            if source.numbers_rows_itself and len(self.sources) > 1:
+                raise ValueError(
+                    f"sources.{name}: its keys only count its events; to build it with other "
+                    "sources, set `numbered_by`"
+                )
         return self
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 Each function here costs microseconds, where the `ak` function for the same job costs hundreds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import awkward as ak
@@ -100,6 +100,14 @@ def spanned(starts: I64, stops: I64, items: Layout) -> Layout:
 def records(**fields: Any) -> Layout:
     """Records whose fields are these layouts or NumPy arrays."""
     return RecordArray([_layout(values) for values in fields.values()], list(fields))
+
+
+def structured(columns: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.void]:
+    """A structured NumPy array of `count` rows, whose fields are these columns."""
+    rows = np.empty(count, [(name, column.dtype) for name, column in columns.items()])
+    for name, column in columns.items():
+        rows[name] = column
+    return rows
 
 
 def _layout(values: Any) -> Layout:

@@ -1,8 +1,8 @@
 """The recognition of data files, for `dump`, `convert` and `init`.
 
-A format needs no special code for this. Each installed source that needs no key but `url` is tried.
-It must pass `template`, which is its check before a run, and then give rows from the start of the
-file.
+A format needs no special code for this. Each installed source is tried with `url` alone, or with
+its `likely_keys`. It must pass `template`, which is its check before a run, and then give rows from
+the start of the file.
 """
 
 import glob
@@ -13,12 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from daqmill import plugins
+from daqmill.config.schema import MAX_SOURCES, too_many_sources
+from daqmill.data.kernel import U8
 from daqmill.errors import ConfigError, RunError
+from daqmill.formats.run import stored_runs
 from daqmill.rows import PHYSICS, Rows
 from daqmill.sources import files
+from daqmill.sources.file_kinds import container_of, is_nscldaq, other_format
 from daqmill.sources.ready import ReadySource
-from daqmill.sources.source import Damage, Source, source_of
+from daqmill.sources.source import Damage, LikelyKeys, Source, source_of
 from daqmill.units import time_text
 
 # This much of a file is enough for many rows of any format, and is quick to read.
@@ -27,15 +33,21 @@ _HEAD_BYTES = 1 << 20
 _HEAD_READS = 4
 # This leaves room for a suffix within the 48 characters of a name.
 _MAX_NAME_CHARACTERS = 32
-# A suffix only says which format to try first, and whose error to show. Most suffixes are the name
-# of their format; these are the others.
-_FORMAT_BY_SUFFIX = {
-    "csv": "compass",
-    "evt": "prdf",
-    "parquet": "run",
-    "arrow": "run",
-    "root": "run",
+# A suffix only says which formats to try first, and whose error to show: that of the last one which
+# gives any. Most suffixes are the name of their format; these are the others.
+_FORMATS_BY_SUFFIX = {
+    "csv": ("compass", "table"),
+    "evt": ("prdf",),
+    "mid": ("midas",),
+    "tsv": ("table",),
+    "h5": ("table",),
+    "hdf5": ("table",),
+    "feather": ("run", "table"),
+    "parquet": ("run", "table"),
+    "arrow": ("run", "table"),
+    "root": ("compass", "podio", "run", "table"),
 }
+_SUFFIX_BY_CONTAINER = {"ROOT": "root", "Parquet": "parquet", "Arrow": "arrow", "HDF5": "h5"}
 
 
 @dataclass(frozen=True)
@@ -45,28 +57,54 @@ class Found:
     source: Source
     by: str  # "time" or "number"
     head: Rows  # the first rows of the file
+    likely: LikelyKeys  # the keys that the source needs besides `url`
 
 
 def _read_head_as(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
     """The start of a file as one format reads it, and the damage there.
 
-    Returns None if the format needs more keys than `url`. Raises ConfigError or RunError.
+    Returns None if the format cannot tell the keys that it needs. Raises ConfigError or RunError.
     """
-    for by in "number", "time":
-        try:
-            source = source_of(plugins.load("sources", format), format, path, by)
-        except ValueError:
-            continue
-        if by == "time" or isinstance(source, ReadySource) or source.triggered:
-            head, damage = source.template(), list[Damage]()
-            with closing(source.open()) as reader:
-                for _ in range(_HEAD_READS):
-                    chunk = reader.read(_HEAD_BYTES)
-                    head, damage = chunk.rows, [*damage, *chunk.damage]
-                    if len(head) or chunk.last:
-                        break
-            return Found(source, by, head), damage
+    try:
+        section: type[Source] = plugins.load("sources", format)
+    except ValueError:
+        return None
+    errors = []
+    for likely in section.likely_keys(path):
+        for by in [likely.by] if likely.by else ["number", "time"]:
+            try:
+                source = source_of(section, format, path, by, **likely.keys)
+            except ValueError:
+                continue
+            if likely.by or by == "time" or isinstance(source, ReadySource) or source.triggered:
+                try:
+                    head, damage = _read_head(source)
+                    return Found(source, by, head, likely), damage
+                except (ConfigError, RunError) as error:
+                    errors.append(error)
+                    break
+    if errors:
+        raise errors[0]
     return None
+
+
+def _read_head(source: Source) -> tuple[Rows, list[Damage]]:
+    head, damage = source.template(), list[Damage]()
+    with closing(source.open()) as reader:
+        for _ in range(_HEAD_READS):
+            chunk = reader.read(_HEAD_BYTES)
+            head, damage = chunk.rows, [*damage, *chunk.damage]
+            if len(head) or chunk.last:
+                break
+    return head, damage
+
+
+def _likely_formats(path: Path, start: U8) -> list[str]:
+    """The formats that a file's name and its first bytes suggest."""
+    suffixes = ["run"] if path.is_dir() else [suffix[1:].lower() for suffix in path.suffixes]
+    if suffix := _SUFFIX_BY_CONTAINER.get(container_of(start) or ""):
+        suffixes = [suffix]
+    return [format for suffix in suffixes for format in _FORMATS_BY_SUFFIX.get(suffix, [suffix])]
 
 
 def recognise(path: Path) -> Found:
@@ -74,12 +112,14 @@ def recognise(path: Path) -> Found:
     least."""
     if not (path.is_file() or path.is_dir()):
         raise ConfigError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    if path.is_file() and not path.stat().st_size:
+    if _is_empty(path):
         raise ConfigError(f"{path}: is empty")
-    suffixes = ["run"] if path.is_dir() else [suffix[1:].lower() for suffix in path.suffixes]
-    hints = {_FORMAT_BY_SUFFIX.get(suffix, suffix) for suffix in suffixes}
-    found, complaints = [], list[str]()
-    for format in sorted(plugins.installed("sources").names, key=lambda n: (n not in hints, n)):
+    start = files.head(path, _HEAD_BYTES).data if path.is_file() else np.empty(0, np.uint8)
+    hints, formats = _likely_formats(path, start), plugins.installed("sources").names
+    found, complaints = list[tuple[tuple[bool, int, bool], Found]](), list[str]()
+    for format in sorted(formats, key=lambda name: (name not in hints, name == "table", name)):
+        if format == "table" and found:
+            continue  # It would also read a table whose own format has found damage in it.
         named = format in hints
         try:
             tried = _read_head_as(format, path)
@@ -98,11 +138,17 @@ def recognise(path: Path) -> Found:
             found.append((rank, candidate))
     if found:
         return min(found, key=lambda ranked: ranked[0])[1]
+    if is_nscldaq(start):
+        raise ConfigError(f"{path}: {other_format(start)}")
     complaints.append(
         f"{path}: of no format that can be recognised; leave it out or, if it has rows of one "
         'size, describe them in a source with format = "records"'
     )
     raise ConfigError(complaints[0])
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_file() and not path.stat().st_size
 
 
 @dataclass(frozen=True)
@@ -112,6 +158,7 @@ class Survey:
     build: dict[str, Any]
     sources: dict[str, dict[str, Any]]
     found: dict[str, Found]
+    warnings: list[str]
 
     @property
     def level(self) -> str:
@@ -130,7 +177,10 @@ def survey(names: list[str]) -> Survey:
     """
     series: list[tuple[list[Path], Found, str | None]] = []
     given = [Path(name).expanduser().absolute() for name in names]
-    for path in sorted(filter(Path.exists, set(given)), key=lambda p: (len(p.name), p)):
+    # An acquisition program opens a file for each channel, also for one that never fires.
+    empty = [] if all(map(_is_empty, given)) else sorted(set(filter(_is_empty, given)))
+    warnings = [f"{path}: is empty, and is left out" for path in empty]
+    for path in sorted(filter(Path.exists, set(given) - set(empty)), key=_shortest_first):
         before = next((s for s in series if _is_named_like(path, s[0][0])), None)
         try:
             found = recognise(path)
@@ -144,8 +194,11 @@ def survey(names: list[str]) -> Survey:
             series.append(([path], found, None))
     for pattern in given:
         if not pattern.exists():
-            paths = files.find(Path(), str(pattern))
-            series.append((paths, recognise(paths[0]), str(pattern)))
+            paths = stored_runs(Path(), str(pattern)) or files.find(Path(), str(pattern))
+            first = next((path for path in paths if not _is_empty(path)), paths[0])
+            series.append((paths, recognise(first), str(pattern)))
+    if len(series) > MAX_SOURCES:
+        raise ConfigError(too_many_sources(len(series)))
     series.sort(key=lambda s: given.index(Path(s[2]) if s[2] else s[0][0]))
     if len({found.by for _, found, _ in series}) > 1:
         kinds = {found.by: paths[0].name for paths, found, _ in series}
@@ -157,23 +210,30 @@ def survey(names: list[str]) -> Survey:
     sources, collections = {}, dict[frozenset[str], str]()
     for label, (paths, found, url) in zip(labels, series, strict=True):
         sources[label] = {"format": found.source.format, "url": url or _glob_for(paths)}
+        sources[label] |= found.likely.keys
+        if found.likely.doubt:
+            warnings.append(f"sources.{label}: {found.likely.doubt}")
         rows = found.head
         fields = frozenset([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])
         usual = found.source.collection_name
         taken = usual in collections.values() and not isinstance(found.source, ReadySource)
         if collections.setdefault(fields, f"{label}_{usual}" if taken else usual) != usual:
             sources[label]["collection"] = collections[fields]
-    first = series[0][1]
-    build = {"by": first.by}
-    if isinstance(first.source, ReadySource) and (recorded := first.source.recording):
+    leading = series[0][1]
+    build = {"by": leading.by}
+    if isinstance(leading.source, ReadySource) and (recorded := leading.source.recording):
         build = {"by": recorded.by}
         if recorded.level == "timeslice":
             build["timeslice"] = time_text(recorded.timeslice)
-    return Survey(build, sources, dict(zip(labels, (s[1] for s in series), strict=True)))
+    return Survey(build, sources, dict(zip(labels, (s[1] for s in series), strict=True)), warnings)
+
+
+def _shortest_first(path: Path) -> tuple[int, Path]:
+    return len(path.name), path
 
 
 def _stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem
+    return Path(files.without_compression(path.name)).stem
 
 
 def _is_named_like(path: Path, first: Path) -> bool:
@@ -193,7 +253,8 @@ def _has_other_keys(later: Found, first: Found) -> bool:
     if later.source.format != first.source.format:
         return False
     ours, theirs = keys(later.head), keys(first.head)
-    if isinstance(first.source, ReadySource) or not (ours and theirs):
+    stands_alone = isinstance(first.source, ReadySource) or first.source.numbers_rows_itself
+    if stands_alone or not (ours and theirs):
         return True
     return ours[0] > theirs[1] or ours[1] < theirs[0]
 
@@ -211,7 +272,7 @@ def _glob_for(paths: list[Path]) -> str:
         places = ("".join(sorted(set(letters))) for letters in zip(*names, strict=True))
         patterns.append("".join(f"[{p}]" if len(p) > 1 else glob.escape(p) for p in places))
     for pattern in patterns:
-        if files.find(paths[0].parent, pattern) == paths:
+        if (stored_runs(paths[0].parent, pattern) or files.find(paths[0].parent, pattern)) == paths:
             return str(paths[0].parent / pattern)
     raise ConfigError(
         f"{names[0]} and {names[1]} are parts of one source, but no glob matches only the "

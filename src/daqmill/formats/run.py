@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import awkward as ak
@@ -13,13 +15,14 @@ import pyarrow.compute as pc
 
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import ConfigError, RunError
+from daqmill.formats.table.containers import MAX_LISTED_CHARACTERS, open_container
 from daqmill.outputs.columns import AS_RECORDED, FLAG_LABELS, KIND_LABELS, names_to_bits, to_awkward
 from daqmill.rows import Rows
 from daqmill.runs import merging, reading, table_files
 from daqmill.section import Name, absolute
 from daqmill.sources import files
 from daqmill.sources.ready import FRAGMENT_FIELDS, ReadySource, ready_rows
-from daqmill.sources.source import Chunk, Reader
+from daqmill.sources.source import Chunk, LikelyKeys, Reader
 
 _PartReader = Callable[[], Iterator[pa.Table]]
 
@@ -27,7 +30,30 @@ _PartReader = Callable[[], Iterator[pa.Table]]
 def _file_reader(path: Path) -> _PartReader:
     if not (format := table_files.table_format(path)):
         raise ConfigError(f"{path}: not a Parquet, Arrow or ROOT file of a run")
+    if contents := _foreign_contents(path):
+        raise ConfigError(f"{path}: daqmill did not write this file; {contents}")
     return partial(table_files.read_table, format, path)
+
+
+def _foreign_contents(path: Path) -> str | None:
+    """What a file holds and how to read it, if another program wrote it. Raises ConfigError."""
+    if (file := open_container(path, None)) is None:
+        return None
+    with closing(file):
+        if file.writer:
+            return 'read it with format = "podio"' if file.writer == "podio" else None
+        columns = shorten(", ".join(file.schema.names), MAX_LISTED_CHARACTERS)
+        return (
+            f"it has a table with the columns {columns}; "
+            'read hits from it with format = "table", or "compass" if CoMPASS wrote it'
+        )
+
+
+def stored_runs(directory: Path, url: str) -> list[Path]:
+    """The run directories that a glob matches. There are none if `url` is a name that exists."""
+    if absolute(url, directory).exists():
+        return []
+    return [path for path in files.matching(directory, url) if reading.is_run(path)]
 
 
 def _all_of(parts: list[_PartReader]) -> Iterator[pa.Table]:
@@ -39,11 +65,18 @@ class RunSource(ReadySource):
     """Replays the events that an earlier run wrote as Parquet, Arrow or ROOT."""
 
     url: str
-    """A run directory, or some of its Parquet, Arrow or ROOT files."""
+    """A run directory, or some of its Parquet, Arrow or ROOT files. With a glob of run directories,
+    each is [replayed by itself](../tasks/replay-with-a-new-calibration.md#replay-many-runs)."""
     output: Name | None = None
     """Which output of the run directory, if it has several."""
     verbatim: bool = False
     """Outputs get the recorded `entry`, `index`, `triggers` and parents, and not new ones."""
+
+    @classmethod
+    def likely_keys(cls, path: Path) -> Iterator[LikelyKeys]:
+        with suppress(ConfigError):  # The source `table` says what is wrong with such a file.
+            if path.is_dir() or not _foreign_contents(path):
+                yield LikelyKeys()
 
     def input_files(self) -> list[Path]:
         directory = absolute(self.url, self._directory)
@@ -56,6 +89,11 @@ class RunSource(ReadySource):
     @cached_property
     def _parts_by_tap(self) -> list[list[_PartReader]]:
         directory = absolute(self.url, self._directory)
+        if runs := stored_runs(self._directory, self.url):
+            raise ConfigError(
+                f"{self.url} is a glob of run directories; name one, such as {runs[0]}, or replay "
+                "each of them with `daqmill run` or `daqmill.replay`"
+            )
         if not directory.is_dir():
             by_tap = defaultdict(list)
             for path in files.find(self._directory, self.url):

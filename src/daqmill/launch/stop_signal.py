@@ -17,13 +17,23 @@ log = logging.getLogger(__name__)
 _SAME_SIGNAL_SECONDS = 0.2
 
 
+# While the handlers of a block are in place, this holds its event.
+_active: list[threading.Event] = []
+
+
 class RunAbandoned(RunError):
     """The user does not want to wait until the run has drained."""
 
 
 @contextmanager
 def stop_on_signal() -> Iterator[threading.Event]:
-    """The first signal sets the event, to stop the run. The second raises, to abandon the run."""
+    """The first signal sets the event, to stop the run. The second raises, to abandon the run.
+
+    A block within another shares its event, so that a signal also ends a series of runs.
+    """
+    if _active and threading.current_thread() is threading.main_thread():
+        yield _active[0]
+        return
     stop = threading.Event()
     first = 0.0
 
@@ -38,6 +48,8 @@ def stop_on_signal() -> Iterator[threading.Event]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
+            _active.append(stop)
+            stack.callback(_active.clear)
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield stop

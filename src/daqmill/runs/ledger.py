@@ -157,7 +157,7 @@ class Ledger:
 
     def reopen(self, config: Config) -> RunRecord:
         """Reopen the partition's latest run that crashed, failed or was stopped in its files."""
-        runs = [run for run in self.runs(config.partition) if self._is_unfinished(run)]
+        runs = [run for run in self.runs(config.partition) if self.is_unfinished(run)]
         if not runs:
             raise ConfigError(f"{self._output}: has no unfinished run to resume")
         then, now = json.loads(runs[-1].configuration), config.identity
@@ -172,7 +172,7 @@ class Ledger:
         self.update(number, status=RUNNING, failure="")
         return self.entry(number)
 
-    def _is_unfinished(self, run: RunRecord) -> bool:
+    def is_unfinished(self, run: RunRecord) -> bool:
         stopped = run.status == "degraded" and run.end is not None
         state = state_directory(run_directory(self._output, run.number))
         return run.status in (RUNNING, "failed") or (stopped and state.exists())

@@ -1,6 +1,6 @@
 """The contract between transports and formats: a decoder is a pure function from bytes to rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -70,13 +70,29 @@ class Decoder(Protocol):
 
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded: ...
 
+    def stated_bytes(self, data: U8) -> int: ...
+
+
+def over_the_limit(decoder: Decoder, data: U8) -> str | None:
+    """The reason for setting aside the record at the start of `data`, if it is too large."""
+    if (size := decoder.stated_bytes(data)) <= MAX_FRAGMENT_BYTES:
+        return None
+    return (
+        f"a record states a size of {size:,} bytes, which is over the limit of "
+        f"{MAX_FRAGMENT_BYTES >> 20} MiB for a fragment"
+    )
+
 
 def decode_window(decoder: Decoder, window: Window, state: Any) -> Decoded | None:
     """Decode the start of a window that is not empty. Returns None if more bytes are needed."""
     decoded = decoder.decode(window, state)
     size = len(window.data)
     if decoded.used:
-        return decoded
+        flaws = (
+            flaw._replace(reason=over_the_limit(decoder, window.data[flaw.start :]) or flaw.reason)
+            for flaw in decoded.flaws
+        )
+        return replace(decoded, flaws=tuple(flaws)) if decoded.flaws else decoded
     if not window.final and size < MAX_WINDOW_BYTES:
         return None
     reason = "cut off before its end" if window.final else "no end within the size limit"

@@ -12,13 +12,15 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from daqmill.data.kernel import U8
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address, module_of, parse
 from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.connections import Connection, Device, NamedPipe, TcpClient, TcpServer
-from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window
+from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window, over_the_limit
+from daqmill.sources.file_kinds import other_format
 from daqmill.sources.holder import Session, SocketHolder
 from daqmill.sources.ring import Ring, RingWindow
 from daqmill.sources.source import Chunk, Reader, Source, finish
@@ -75,6 +77,11 @@ class EncodedSource(Source):
     @abstractmethod
     def decode(self, window: Window, state: Any) -> Decoded:
         """The rows that lie whole in a window of a file or stream; the window is not empty."""
+
+    def stated_bytes(self, data: U8) -> int:
+        """The size that a record at the start of `data` states, however large. It is 0 or less if
+        no header is there. With this, a message can say that a record is too large."""
+        return 0
 
     def decode_datagrams(self, datagrams: Datagrams, state: Any) -> Decoded:
         """The rows in one or more datagrams, if the format `takes_datagrams`."""
@@ -226,7 +233,8 @@ class EncodedSource(Source):
             try:
                 state = self.recognise(head, state) if len(head.data) else state
             except ValueError as error:
-                raise ConfigError(f"{path}: {error}") from None
+                problem = other_format(head.data) or over_the_limit(self, head.data) or error
+                raise ConfigError(f"{path}: {problem}") from None
         return state
 
     def _check_dates(self, epoch: datetime, paths: list[Path], state: Any) -> None:

@@ -1,13 +1,14 @@
-"""The transport for files, plain or gzipped. The same files always give the same chunks."""
+"""The transport for files, plain or compressed. The same files always give the same chunks."""
 
 import gzip
 import os
 import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from daqmill.data.kernel import U8
 from daqmill.disk.mapped import mapped
@@ -24,12 +25,13 @@ from daqmill.sources.source import Chunk, Damage
 
 # Smaller windows are copied. That is as quick, and a process may have only so many mappings.
 _MAP_FROM_BYTES = 256 << 10
-# Damage to a gzipped file loses the piece that was being unpacked, so the pieces are small.
-_GZIP_PIECE_BYTES = 64 << 10
+# Damage to a compressed file loses the piece that was being unpacked, so the pieces are small.
+_UNPACKED_PIECE_BYTES = 64 << 10
+_COMPRESSION_SUFFIX = re.compile(r"(?i)\.(gz|lz4)(\.part)?$")
 
 
-def find(directory: Path, url: str) -> list[Path]:
-    """The files that `url` names, in numeric order. A name that exists is not taken as a glob."""
+def matching(directory: Path, url: str) -> list[Path]:
+    """All that `url` names, in numeric order. A name that exists is not taken as a glob."""
     pattern = Path(url).expanduser()
     found = [directory]
     try:
@@ -39,19 +41,30 @@ def find(directory: Path, url: str) -> list[Path]:
                 for parent in found
                 for path in ([parent / part] if (parent / part).exists() else parent.glob(part))
             ]
-        files = {path for path in found if not path.is_dir()}
     except (OSError, ValueError) as error:
         raise ConfigError(f"{directory / pattern}: {error}") from None
+    return sorted(set(found), key=_numeric_order)
+
+
+def find(directory: Path, url: str) -> list[Path]:
+    """The files that `url` names, in numeric order. Raises ConfigError if there are none."""
+    found, pattern = matching(directory, url), Path(url).expanduser()
+    files = [path for path in found if not os.path.isdir(path)]  # noqa: PTH112
     if found and not files:
         raise ConfigError(f'{found[0]} is a directory; name its files, as in "{pattern}/*.dat"')
     if not files:
         raise ConfigError(f"{directory / pattern}: no such file")
-    return sorted(files, key=_numeric_order)
+    return files
+
+
+def without_compression(name: str) -> str:
+    """A file's name without a last suffix such as `.gz`."""
+    return _COMPRESSION_SUFFIX.sub("", name)
 
 
 def _numeric_order(path: Path) -> tuple[list[str | int], Path]:
     """A sort key that gives the order run.CSV, run_1.CSV, run_2.CSV, run_10.CSV."""
-    stem, suffix = os.path.splitext(str(path).removesuffix(".gz"))  # noqa: PTH122
+    stem, suffix = os.path.splitext(without_compression(str(path)))  # noqa: PTH122
     pieces = re.split(r"([0-9]+)", stem + (suffix if suffix[1:].isdigit() else ""))
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
 
@@ -66,7 +79,7 @@ def read_at(descriptor: int, offset: int, size: int) -> U8:
 class _PlainFile:
     """An open file that is not compressed."""
 
-    fault = ""  # Only a gzipped file can have one.
+    fault = ""  # Only a compressed file can have one.
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("rb", buffering=0)
@@ -82,13 +95,17 @@ class _PlainFile:
         return offset
 
 
-class _GzippedFile:
-    """An open gzipped file. Offsets count unpacked bytes, and a window cannot go back."""
+class _CompressedFile:
+    """An open .gz or .lz4 file. Offsets count unpacked bytes, and a window cannot go back."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, suffix: str) -> None:
         self.file = path.open("rb")
         self.fault = ""  # why the rest of the file cannot be unpacked
-        self._unpacked = gzip.GzipFile(fileobj=self.file)
+        self._faults: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile)
+        if suffix == "gz":
+            self._unpack = gzip.GzipFile(fileobj=self.file).read1
+        else:
+            self._unpack, self._faults = pa.CompressedInputStream(self.file, "lz4").read, (OSError,)
         self._held = b""
         self._end = 0  # the offset after `_held`
         self._ended = False
@@ -100,8 +117,8 @@ class _GzippedFile:
                 pieces.clear()
             # With pieces of a fixed size, damage costs the same bytes wherever reading began.
             try:
-                piece = self._unpacked.read1(_GZIP_PIECE_BYTES)
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                piece = self._unpack(_UNPACKED_PIECE_BYTES)
+            except self._faults as error:
                 piece, self.fault = b"", f"cannot be unpacked further ({error})"
             pieces.append(piece)
             self._end += len(piece)
@@ -115,16 +132,19 @@ class _GzippedFile:
         return self.file.tell()
 
 
-def _open(path: Path) -> _PlainFile | _GzippedFile:
-    return (
-        _GzippedFile(path) if path.name.lower().endswith((".gz", ".gz.part")) else _PlainFile(path)
-    )
+OpenFile: TypeAlias = _PlainFile | _CompressedFile
+
+
+def open_file(path: Path) -> OpenFile:
+    """A file that gives windows of its bytes. The caller closes its `file`."""
+    suffix = _COMPRESSION_SUFFIX.search(path.name)
+    return _CompressedFile(path, suffix[1].lower()) if suffix else _PlainFile(path)
 
 
 def head(path: Path, size: int) -> Window:
     """The first bytes of a file, for the check before a run."""
     try:
-        content = _open(path)
+        content = open_file(path)
         with content.file:
             window = content.window(0, size)
     except OSError as error:
@@ -141,7 +161,7 @@ class FileReader:
         """`first` is the decoder's state from the check of the files, which gives the fields."""
         self._paths, self._decoder, self._no_rows = paths, decoder, decoder.empty(first)
         self._sizes = [path.stat().st_size for path in paths]
-        self._file: _PlainFile | _GzippedFile | None = None
+        self._file: OpenFile | None = None
         self._index, self._offset, self._state, self._done = 0, 0, None, False
         if position is not None:
             names = [str(path) for path in paths]
@@ -157,7 +177,7 @@ class FileReader:
             self._index, self._offset, self._done = self._index + 1, 0, False
         path = self._paths[self._index]
         try:
-            content = self._file = self._file or _open(path)
+            content = self._file = self._file or open_file(path)
             window, decoded = self._decode(content, max(size, 1))
         except OSError as error:
             raise RunError(f"{path}: {error.strerror or error}") from None
@@ -182,7 +202,7 @@ class FileReader:
             resets=decoded.resets,
         )
 
-    def _decode(self, content: _PlainFile | _GzippedFile, size: int) -> tuple[Window, Decoded]:
+    def _decode(self, content: OpenFile, size: int) -> tuple[Window, Decoded]:
         """Decode at the current offset, with a window that grows until it holds a whole row."""
         while True:
             window = content.window(self._offset, size)

@@ -2,11 +2,12 @@
 
 import time
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeAlias, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -68,6 +69,15 @@ class Chunk:
     resets: tuple[int, ...] = ()  # the rows before which the front end has reset its counter
     down: str = ""  # why a live source is not connected after this read, with its address
     backlog: int = 0  # if more was waiting at a live source than was read: how many bytes at most
+
+
+@dataclass(frozen=True)
+class LikelyKeys:
+    """Keys with which a format may be able to read a file that nobody has configured yet."""
+
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    by: str | None = None  # the build mode, if it is not plain from the format
+    doubt: str = ""  # what the user has to check, because the file does not state it
 
 
 class Reader(Protocol):
@@ -223,6 +233,11 @@ class Source(Section):
             raise TypeError("a format may call `default` only from its `set_defaults`")
         self._defaults.update(values)
 
+    @classmethod
+    def likely_keys(cls, path: Path) -> Iterator[LikelyKeys]:
+        """What `init`, `dump` and `convert` try on a file, in order. Raises ConfigError."""
+        yield LikelyKeys()
+
     def with_run_origin(self, origin: datetime) -> Self:
         """A copy whose keys count from `origin`, the earliest `origin` of the run's sources."""
         copy = self.model_copy()
@@ -233,6 +248,16 @@ class Source(Section):
     def by_time(self) -> bool:
         """Whether the keys are times. Those of a follower are trigger numbers in any run."""
         return self._by == "time"
+
+    @property
+    def raw_key_picoseconds(self) -> Fraction:
+        """The unit of the times that the reader gives. It is `tick`, unless the reader scales."""
+        return self.tick
+
+    @property
+    def numbers_rows_itself(self) -> bool:
+        """Whether the keys only count the events in the files, and so match no other source's."""
+        return False
 
     @property
     def wrap_keys(self) -> Fraction:
@@ -374,10 +399,13 @@ class Source(Section):
         """A reader at the start, or at the `position` of an earlier chunk."""
 
 
-def source_of(section: type[Source], format: str, path: Path, by: str) -> Source:
-    """A source for one file, with defaults for all other keys.
+S = TypeVar("S", bound=Source)
+
+
+def source_of(section: type[S], format: str, path: Path, by: str, **keys: Any) -> S:
+    """A source for one file, with these `keys` and defaults for all others.
 
     Raises ValueError if the format needs other keys, or another build mode.
     """
-    table = {"format": format, "url": str(path.absolute())}
+    table = {"format": format, "url": str(path.absolute()), **keys}
     return section.model_validate(table, context={"directory": Path(), "by": by})

@@ -161,3 +161,13 @@ def decode(window: Window, state: Any) -> Decoded:
     reasons = {_DAMAGED: "not a whole CoMPASS record", _FAULTY: FAULT_REASON} if marked else {}
     flaws = tuple(Flaw(a, b, why) for mark, why in reasons.items() for a, b in runs(bad == mark))
     return Decoded(rows, used, state | {_SYNC_LOST_KEY: sync_lost}, flaws)
+
+
+def fits(head: Window, columns: list[str]) -> bool:
+    """Whether the start of a file that has no header is sound records with these columns."""
+    if header_columns(head.data):
+        return False
+    decoded = decode(head, {"columns": columns})
+    flags = decoded.rows.data["flags"]
+    damaged = any(flaw.reason != FAULT_REASON for flaw in decoded.flaws)
+    return bool(len(flags)) and not damaged and not (flags >> _FLAG_BITS).any()

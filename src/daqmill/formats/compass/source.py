@@ -1,13 +1,17 @@
-"""The source `compass`, which finds out whether its data are CSV or binary."""
+"""The source `compass`, which finds out whether its data are CSV, binary or ROOT."""
 
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import AfterValidator
 
 from daqmill.data.kernel import Bool
-from daqmill.errors import suggest
+from daqmill.errors import ConfigError, suggest
 from daqmill.formats.compass import binary
 from daqmill.formats.compass import text as compass_csv
 from daqmill.formats.compass.hits import (
@@ -17,9 +21,14 @@ from daqmill.formats.compass.hits import (
     empty_hits,
     without_resets,
 )
+from daqmill.formats.compass.root import RootDecoder
+from daqmill.formats.table.reader import TableReader
 from daqmill.rows import Rows
+from daqmill.sources import files
 from daqmill.sources.decoder import Decoded, Flaw, Window
-from daqmill.sources.encoded import EncodedSource
+from daqmill.sources.encoded import HEAD_BYTES, EncodedSource
+from daqmill.sources.file_kinds import MAGIC_BYTES, container_of
+from daqmill.sources.source import LikelyKeys, Reader
 
 _USUAL_COLUMNS = ("board", "channel", "timetag", "energy", "energyshort", "flags")
 _LOSS_DETAIL = (
@@ -28,6 +37,14 @@ _LOSS_DETAIL = (
 )
 # Text has no zero byte, while a binary record has one within so many bytes.
 _PROBE_BYTES = 8
+# A file of CoMPASS 1 has the energies that the user chose, and always a count of samples.
+_ENERGIES_OF_VERSION_1 = (
+    ("energy", "energyshort"),
+    ("energy",),
+    ("energy", "calib_energy", "energyshort"),
+    ("energy", "calib_energy"),
+)
+_VERSION_1_DOUBT = "it has no header, but its records fit these `columns` of CoMPASS 1"
 
 
 def _checked_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
@@ -43,8 +60,12 @@ def _column_list(columns: Any) -> str:
     return ", ".join(name for name in COLUMNS if name in columns)
 
 
+def _is_root(path: Path) -> bool:
+    return container_of(files.head(path, MAGIC_BYTES).data) == "ROOT"
+
+
 class CompassSource(EncodedSource):
-    """This source reads the list-mode data of CAEN's CoMPASS, as CSV or binary.
+    """This source reads the list-mode data of CAEN's CoMPASS, as CSV, binary or ROOT.
 
     The decoder's state has the `columns`, and the `separator`, which is None for binary data. Its
     entry `heard` lists the channels that have had a hit since the last reset.
@@ -61,6 +82,44 @@ class CompassSource(EncodedSource):
     @property
     def counts_from(self) -> str:
         return "the start of its CoMPASS run"
+
+    @classmethod
+    def likely_keys(cls, path: Path) -> Iterator[LikelyKeys]:
+        if path.is_dir():
+            return
+        if _is_root(path):
+            with suppress(ConfigError):  # The source `table` says what is wrong with such a file.
+                yield from [LikelyKeys()] * RootDecoder().is_of_compass(path)
+            return
+        yield LikelyKeys()
+        head = files.head(path, HEAD_BYTES)
+        for energies in _ENERGIES_OF_VERSION_1:
+            columns = ["board", "channel", "timetag", *energies, "flags", "samples"]
+            if binary.fits(head, columns):
+                yield LikelyKeys({"columns": columns}, doubt=_VERSION_1_DOUBT)
+
+    @cached_property
+    def _root_columns(self) -> list[str] | None:
+        """The columns of the files, if they are ROOT files."""
+        paths = self.input_files()
+        return RootDecoder().columns(paths) if paths and _is_root(paths[0]) else None
+
+    def template(self) -> Rows:
+        return empty_hits(self._root_columns) if self._root_columns else super().template()
+
+    def open(self, position: Any = None) -> Reader:
+        if not self._root_columns:
+            return super().open(position)
+        reader = TableReader(self.input_files(), RootDecoder(), self.template(), position)
+        return self._rebased(reader)
+
+    def heads(self) -> Iterator[tuple[Path, Rows]]:
+        if not self._root_columns:
+            yield from super().heads()
+        elif len(paths := self.input_files()) > 1:
+            for path in paths:
+                with closing(TableReader([path], RootDecoder(), self.template(), None)) as reader:
+                    yield path, reader.read(HEAD_BYTES).rows
 
     def recognise(self, head: Window, state: Any) -> Any:
         header = self._read_header(head, state)

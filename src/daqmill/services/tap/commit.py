@@ -29,6 +29,7 @@ from daqmill.runs.reading import part_of
 from daqmill.services.context import ServiceContext
 from daqmill.services.tap.disk import writing
 from daqmill.services.tap.history import CountHistory
+from daqmill.services.tap.named_files import keep_named_files
 from daqmill.services.tap.sinks import SinkGroup
 from daqmill.services.tap.status import final_status
 from daqmill.services.tap.summary import RunTotals, run_setup
@@ -93,6 +94,7 @@ class JournalCommitter:
             )
             self._history = CountHistory(last["history"], self._live)
             keep_code(self._config, self._run.directory)
+            keep_named_files(self._plan, self._run.directory)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[set_aside.SINK] = set_aside.SetAsideSink(
                 self._run, last["sinks"].get(set_aside.SINK)

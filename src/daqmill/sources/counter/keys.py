@@ -54,7 +54,7 @@ class Counter:
     def __init__(self, source: Source, name: str) -> None:
         self.name, self._follows = name, source.follows is not None
         self.by_time = source.by_time
-        self.tick = source.tick if self.by_time else Fraction(1)
+        self.tick = source.raw_key_picoseconds if self.by_time else Fraction(1)
         self._numerator, self._denominator = self.tick.as_integer_ratio()
         self.bits, self.offset = source.bits, source.total_offset
         self.wrap: int = 2**source.bits  # in ticks

@@ -1,0 +1,1 @@
+"""The files of the MIDAS data acquisition system."""
