@@ -122,19 +122,23 @@ def test_bad_lines_far_down_are_set_aside_with_their_numbers(tmp_path):
     assert len(keys(chunks(table(path, floats="channel")))) == 11_999
 
 
-def test_fractions_of_a_tick_are_kept_through_a_whole_run(tmp_path):
+def test_a_whole_run_keeps_the_fractions_of_a_tick_and_its_channel_table(tmp_path):
     (tmp_path / "a.csv").write_text("Time (µs),Detector,source\n1.5,Ge,7\n1.500002,Ge,8\n9,Si,9\n")
+    (tmp_path / "map.csv").write_text(channels := "table_source,gain\n7,1\n8,2\n9,3\n")
+    keys = {"url": str(tmp_path / "a.csv"), "tick": "1 us", "channels": str(tmp_path / "map.csv")}
     run = daqmill.run(
         {
             "output": tmp_path,
             "build": {"by": "time"},
-            "sources": {"a": {"format": "table", "url": str(tmp_path / "a.csv"), "tick": "1 us"}},
+            "sources": {"a": {"format": "table"} | keys},
             "unfolders": {"events": {"use": "gap", "gap": "1 ns"}},
             "outputs": {"events": {"format": "arrow"}},
         }
     )
     assert run.events.hits.time.tolist() == [[1_500_000, 1_500_002], [9_000_000]]
     assert run.events.hits.table_source.tolist() == [[7, 8], [9]]
+    assert run.events.hits.gain.tolist() == [[1, 2], [3]]
+    assert (run.folder / "named-files/sources.a.channels/map.csv").read_text() == channels
     assert run.summary["status"] == "complete" and "Detector" in run.summary["warnings"][0]
 
 

@@ -123,6 +123,9 @@ def _parameters(plan: Plan) -> Iterator[tuple[str, Any]]:
     values |= {f"conditions.{name}": {"url": each.url} for name, each in config.conditions.items()}
     for where, own in values.items():
         yield from ((f"{where}.{name}", value) for name, value in own.items())
+    for name, source in config.sources.items():
+        if "channels" not in values.get(f"sources.{name}", {}):
+            yield f"sources.{name}.channels", source.channel_table
 
 
 def _paths_in(value: Any) -> Iterator[Path | str]:
