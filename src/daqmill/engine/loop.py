@@ -20,6 +20,7 @@ from daqmill.engine.service import (
     Exit,
     Message,
     ModuleCall,
+    PlotCall,
     Service,
     Signal,
     Task,
@@ -67,7 +68,7 @@ class Engine:
         self._threads = TaskThreads(lambda address, done: self._inbox.put((address, done)))
         self._exit, self._left = Exit(), False
 
-    def signal(self, to: str, signal: Signal | Command | ModuleCall | Died) -> None:
+    def signal(self, to: str, signal: Signal | Command | ModuleCall | PlotCall | Died) -> None:
         """Give a service an event. This is safe on any thread, and in a signal handler."""
         self._left |= signal is Signal.LEAVE
         self._inbox.put((to, signal))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-from daqmill.wire.messages_pb2 import Envelope, Run, Terms
+from daqmill.wire.messages_pb2 import Envelope, PlotRequest, Run, Terms
 
 T = TypeVar("T")
 
@@ -68,6 +68,14 @@ class ModuleCall:
 
 
 @dataclass(frozen=True)
+class PlotCall:
+    """A page's request for plots, which the controller passes on to the tap."""
+
+    request: PlotRequest
+    answer: Callable[[str, Exception | None], None]  # gets the answers as JSON, or a refusal
+
+
+@dataclass(frozen=True)
 class Died:
     """The event that the supervisor has seen the process of these services end."""
 
@@ -91,7 +99,7 @@ class Exit:
     left: bool = False  # the engine sets this if the services were told to leave
 
 
-Event: TypeAlias = Message | Done | Command | ModuleCall | Died | Signal
+Event: TypeAlias = Message | Done | Command | ModuleCall | PlotCall | Died | Signal
 Instruction: TypeAlias = Message | Task | Exit
 
 

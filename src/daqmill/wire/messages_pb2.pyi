@@ -17,7 +17,7 @@ FINISHED: Step
 SETTLED: Step
 
 class Envelope(_message.Message):
-    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written", "trigger_request", "triggers", "turn_taken", "module_report", "call", "call_result")
+    __slots__ = ("run", "sender", "payload", "announce", "acknowledge", "assign", "data_request", "data", "last_data", "reply", "flush", "batch", "committed", "state", "heartbeat", "offer", "orders", "written", "trigger_request", "triggers", "turn_taken", "module_report", "call", "call_result", "plot_request", "plot_answer")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,8 @@ class Envelope(_message.Message):
     MODULE_REPORT_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     CALL_RESULT_FIELD_NUMBER: _ClassVar[int]
+    PLOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    PLOT_ANSWER_FIELD_NUMBER: _ClassVar[int]
     run: Run
     sender: str
     payload: Payload
@@ -66,7 +68,9 @@ class Envelope(_message.Message):
     module_report: ModuleReport
     call: Call
     call_result: CallResult
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., trigger_request: _Optional[_Union[TriggerRequest, _Mapping]] = ..., triggers: _Optional[_Union[Triggers, _Mapping]] = ..., turn_taken: _Optional[_Union[TurnTaken, _Mapping]] = ..., module_report: _Optional[_Union[ModuleReport, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., call_result: _Optional[_Union[CallResult, _Mapping]] = ...) -> None: ...
+    plot_request: PlotRequest
+    plot_answer: PlotAnswer
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., sender: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., acknowledge: _Optional[_Union[Acknowledge, _Mapping]] = ..., assign: _Optional[_Union[Assign, _Mapping]] = ..., data_request: _Optional[_Union[DataRequest, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., last_data: _Optional[_Union[LastData, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., orders: _Optional[_Union[Orders, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., trigger_request: _Optional[_Union[TriggerRequest, _Mapping]] = ..., triggers: _Optional[_Union[Triggers, _Mapping]] = ..., turn_taken: _Optional[_Union[TurnTaken, _Mapping]] = ..., module_report: _Optional[_Union[ModuleReport, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., call_result: _Optional[_Union[CallResult, _Mapping]] = ..., plot_request: _Optional[_Union[PlotRequest, _Mapping]] = ..., plot_answer: _Optional[_Union[PlotAnswer, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("number", "started")
@@ -390,6 +394,36 @@ class CallResult(_message.Message):
     failure: str
     wrong: bool
     def __init__(self, id: _Optional[str] = ..., result: _Optional[str] = ..., failure: _Optional[str] = ..., wrong: _Optional[bool] = ...) -> None: ...
+
+class PlotRequest(_message.Message):
+    __slots__ = ("id", "action", "queries", "run", "quiet")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ANSWER: _ClassVar[PlotRequest.Action]
+        RESET: _ClassVar[PlotRequest.Action]
+        RESTORE: _ClassVar[PlotRequest.Action]
+    ANSWER: PlotRequest.Action
+    RESET: PlotRequest.Action
+    RESTORE: PlotRequest.Action
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    QUIET_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    action: PlotRequest.Action
+    queries: str
+    run: int
+    quiet: bool
+    def __init__(self, id: _Optional[str] = ..., action: _Optional[_Union[PlotRequest.Action, str]] = ..., queries: _Optional[str] = ..., run: _Optional[int] = ..., quiet: _Optional[bool] = ...) -> None: ...
+
+class PlotAnswer(_message.Message):
+    __slots__ = ("id", "failure")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    failure: str
+    def __init__(self, id: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("type", "comment", "events", "seconds", "settings", "without", "scan", "step")

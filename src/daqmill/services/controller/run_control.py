@@ -21,6 +21,7 @@ from daqmill.engine.service import (
     Message,
     ModuleCall,
     Outbox,
+    PlotCall,
     Signal,
     ignore,
 )
@@ -29,6 +30,7 @@ from daqmill.runs.ledger import RUNNING, Ledger
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
 from daqmill.services.controller.module_reports import ModuleReportsAndCalls
+from daqmill.services.controller.plot_requests import PlotRequests
 from daqmill.services.controller.running_services import RunningService, RunningServices
 from daqmill.services.protocol import device_of, seb_of
 from daqmill.services.run_options import apply_run_options
@@ -55,6 +57,7 @@ class RunControl:
         self._running_services = RunningServices(context)  # whatever run they follow
         self._coordinator: RunCoordinator | None = None
         self._modules = ModuleReportsAndCalls(context.config, self._outbox)
+        self._plots = PlotRequests(self._outbox)
         self._start: tuple[Command, float] | None = None  # it is unanswered, and came at that time
         self._last: RunCoordinator | None = None
         self._failure = ""
@@ -71,7 +74,12 @@ class RunControl:
             self._modules.receive(event.envelope)
         elif isinstance(event, ModuleCall):
             self._modules.call(event)
+        elif isinstance(event, PlotCall):
+            self._plots.call(event, self.status())
+        elif isinstance(event, Message) and event.envelope.HasField("plot_answer"):
+            self._plots.receive(event.envelope.plot_answer, event.payload)
         elif event is Signal.TICK:
+            self._plots.tick()
             self._running_services.expire(now)
             self._modules.tick()
         elif isinstance(event, Died):

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.batch import Aside
+from daqmill.data.kernel import I64
 from daqmill.rows import END, PHYSICS, START, Rows
 from daqmill.services.seb.sorter import OVERHEAD_BYTES, SortedChunk
+from daqmill.services.seb.taken import KeyTimes
 from daqmill.wire.codec import lean
 
 # Slices are cut at marks. A block gets this many, or more where they would be further apart than
@@ -34,6 +36,7 @@ class _HeldChunk:
     progress: float | None
     at: float | None  # when it came, if the source is live
     checkpoint: dict[str, Any]
+    taken: KeyTimes | None
     dropped: int = 0  # rows that are only counted any more, under the key `top`
 
 
@@ -74,6 +77,7 @@ class RowBuffer:
             step.progress,
             step.at,
             step.checkpoint,
+            step.taken,
         )
         self._held.append(held)
         self._marks = sorted(self._marks + marks)
@@ -118,6 +122,18 @@ class RowBuffer:
         found = (held for held in self._held if held.blocks and held.top >= start)
         first = next((held for held in found if held.blocks[0].key[0] < end), None)
         return (first.top, first.at) if first and first.at else None
+
+    def taken(self, start: int, end: int) -> I64 | None:
+        """For the rows of a range, pairs of a second and how many were taken in it, if known."""
+        pairs = [
+            held.taken.rows_by_second(keys)
+            for held in self._held
+            if held.taken and held.top >= start
+            for block in held.blocks
+            if block.key[0] < end
+            if len(keys := block.key[slice(*block.key.searchsorted((start, end)))])
+        ]
+        return np.concatenate(pairs) if pairs else None
 
     def top(self) -> int:
         return max((held.top for held in self._held), default=START)

@@ -325,6 +325,7 @@ class Seb(RunHandler):
                 "progress": self._buffer.progress(stop),
                 "began": self._reader.began,
                 "arrival": self._buffer.arrival(first, stop),
+                "taken": self._buffer.taken(first, stop),
             }
             if self._reader.field_bits:
                 report["field_bits"] = self._reader.field_bits

@@ -21,6 +21,7 @@ from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFi
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.reorder import Reorderer
+from daqmill.services.seb.taken import OWN_TIMES, KeyTimes, TakenClock
 from daqmill.services.seb.uncounted import UncountedEventPlacer
 from daqmill.sources.channels.table import ChannelTable
 from daqmill.sources.counter import unwrap
@@ -87,6 +88,7 @@ class SortedChunk:
     report: dict[str, Any]
     rates: Rates | None
     checkpoint: dict[str, Any]  # where to start again once this step and all before are flushed
+    taken: KeyTimes | None = None  # when its rows were taken, if that is known
 
 
 class ChunkSorter:
@@ -121,6 +123,9 @@ class ChunkSorter:
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateChangeLog(saved.get("rates")) if counter.by_time and not alone else None
+        self._taken = TakenClock(counter.by_time, saved.get("taken"))
+        only_files = not any(source.live for source in config.sources.values())
+        self._file_times = OWN_TIMES if counter.by_time and only_files else None
         self._most_waiting = window // 4
         self._stride = 1 if self._source.follows else config.build.grid + 2 * reach
         self._waiting = [_RowsAwaitingKeys(*each) for each in saved.get("waiting", [])]
@@ -176,6 +181,9 @@ class ChunkSorter:
             else {}
         )
         seen |= {"on_time": self._missed_wraps.checked, "ended": chunk.last}
+        taken = self._file_times
+        if arrival is not None:
+            taken = self._taken.times(arrival, bool(chunk.backlog), span and span[1])
         return SortedChunk(
             blocks,
             [chunk.rows.nbytes] if whole else [_bytes_of(block) for block in blocks],
@@ -193,6 +201,7 @@ class ChunkSorter:
             self.report | seen | self._outages.listed(),
             self._rates.rates() if self._rates else None,
             self._checkpoint(),
+            taken,
         )
 
     @property
@@ -204,6 +213,7 @@ class ChunkSorter:
     def _checkpoint(self) -> dict[str, Any]:
         return {
             "position": self.position,
+            "taken": self._taken.state,
             "confirm": self._unwrapper.save(),
             "unwrap": self._missed_wraps.save(),
             "reorder": self._reorder.save(),

@@ -6,25 +6,22 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from daqmill.components import histograms
+from daqmill.components.histograms import HistogramSink
 from daqmill.components.processors.sink import ProcessorSink
-from daqmill.data.kernel import I64
 from daqmill.disk.directories import run_directory
 from daqmill.disk.durable import lost_file_error, write_whole
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import END, START
 from daqmill.runs import journal, set_aside
 from daqmill.runs.closed_files import list_files
-from daqmill.runs.formatting import main_counts, main_level
-from daqmill.runs.histograms import committed_histograms
+from daqmill.runs.histograms import members
 from daqmill.runs.input_files import Stamp, recorded_stamps, refuse_modified
 from daqmill.runs.journal import Journal
+from daqmill.runs.plots.contents import RunContents, stored_contents
 from daqmill.runs.reading import part_of
 from daqmill.services.context import ServiceContext
 from daqmill.services.tap.disk import writing
@@ -37,10 +34,8 @@ from daqmill.services.tap.user_code import keep_code
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 
-# Live histograms are renewed so seldom that this takes at most this share of a core.
-_VIEW_CORE_SHARE = 0.005
 # A new run starts from this, in place of the last record of its journal.
-_NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None, "history": None}
+_NO_RECORD = {"key": START, "epoch": 0, "sinks": {}, "totals": None}
 
 
 @dataclass(frozen=True)
@@ -68,9 +63,7 @@ class JournalCommitter:
         self._config, self._number = context.config, run.number
         self._write_report_file = context.write_report
         self._plan, self._terms = context.plan, context.terms
-        self._live = any(source.live for source in context.config.sources.values())
-        self._history = CountHistory(None, self._live)
-        self._pictures, self._pictures_due = dict[str, Any](), 0.0
+        self._histograms = members(context.plan.graph.config.histograms)
         self._journal: Journal | None = None
         self._sinks = SinkGroup()
         self._key, self._status = START, ""
@@ -92,7 +85,7 @@ class JournalCommitter:
                     self._config, self._number, self._run.started, self._terms, last["totals"]
                 ),
             )
-            self._history = CountHistory(last["history"], self._live)
+            self._history = CountHistory(self._config, self._run.directory, last)
             keep_code(self._config, self._run.directory)
             keep_named_files(self._plan, self._run.directory)
             self._summary_file.unlink(missing_ok=True)
@@ -127,6 +120,7 @@ class JournalCommitter:
     def commit(self, slices: Sequence[PreparedSlice], states: dict[str, Any]) -> pb.Committed:
         """Commit slices that the writers have synced. `states` are those of their files."""
         with writing(self._run.directory):
+            self._history.add([prepared.contents for prepared in slices], time.time())
             for prepared in slices:
                 self._totals.add(prepared.slice_, prepared.contents)
                 self._sinks.write(prepared.by_sink)
@@ -140,12 +134,12 @@ class JournalCommitter:
     def conclude(self) -> pb.Committed:
         """End a run whose slices are all committed."""
         with writing(self._run.directory):
-            pictures = self._committed_pictures(self._last)
+            contents = self.contents()
             self._sinks.finish()
             summary = self._append({}, over=True)
             summary = summary | {"seconds": self._totals.seconds(time.time())}
             with contextlib.suppress(Exception):  # A plot must not fail a run that is whole.
-                self._write_report(summary, pictures)
+                self._write_report(summary, contents)
             # The summary comes last, since it tells the hooks that the directory is complete.
             self._write_summary(summary)
         self._status = summary["status"]
@@ -153,22 +147,30 @@ class JournalCommitter:
 
     def view(self) -> dict[str, Any]:
         """The run as of the last commit, for status. This may run beside the other methods."""
-        sink = self._sinks.get("histograms")
-        due = self._status or time.monotonic() >= self._pictures_due
-        if isinstance(sink, histograms.HistogramSink) and due:
-            began = time.thread_time()
-            self._pictures = self._drawable(sink.counts)
-            self._pictures_due = time.monotonic() + (time.thread_time() - began) / _VIEW_CORE_SHARE
         setup = {key: value for key, value in self._setup.items() if key != "configuration"}
-        view = {
-            "summary": self._summary and self._summary | setup,
-            "history": np.array(self._history.points(), float).ravel(),
-            "histograms": self._pictures,
-        }
+        view: dict[str, Any] = {"summary": self._summary and self._summary | setup}
         with contextlib.suppress(OSError):
             disk = shutil.disk_usage(self._run.directory)
             view["disk"] = {"free": disk.free, "size": disk.used + disk.free}
         return view
+
+    def contents(self) -> RunContents | None:
+        """What there is to plot, unless it must be read from the files. Any thread may ask."""
+        log, sink = self._journal, self._sinks.get("histograms")
+        if log is None or (last := log.last) is None or not self._summary or self._status:
+            return None
+        if last["sinks"].get("histograms", {}).get("saved"):
+            return None
+        counts = cache(lambda: sink.counts if isinstance(sink, HistogramSink) else {})
+        return RunContents(
+            self._run.directory,
+            last["summary"],
+            last.get("rates"),
+            self._histograms,
+            lambda name: counts()[name],
+            version=(last["epoch"], last["key"]),
+            is_open=True,
+        )
 
     @property
     def calls(self) -> int:
@@ -183,7 +185,7 @@ class JournalCommitter:
         if last is not None and not self._status:
             with contextlib.suppress(Exception):  # The disk may have failed, and so may a plot.
                 self._write_summary(last["summary"] | {"status": "failed", "failure": reason})
-                self._write_report(self._summary, self._committed_pictures(last))
+                self._write_report(self._summary, None)
         return pb.Committed(key=last["key"] if last else START, status=self._status or "failed")
 
     def close(self) -> None:
@@ -214,10 +216,7 @@ class JournalCommitter:
         record["totals"] = self._totals.save()
         if over:
             summary["status"] = final_status(summary)
-        else:
-            counts = main_counts(summary)
-            self._history.add(summary["seconds"], counts["events"], counts["accepted"])
-        self._journal.append(record | {"history": self._history.save(), "summary": summary})
+        self._journal.append(record | {"rates": self._history.sync(), "summary": summary})
         self._summary = summary
         self._sinks.settle()
         return summary
@@ -233,17 +232,6 @@ class JournalCommitter:
         text = json.dumps(summary | {"files": files} | self._setup, indent=2)
         write_whole(self._summary_file, f"{text}\n".encode())
 
-    def _write_report(self, summary: dict[str, Any], pictures: dict[str, Any]) -> None:
-        plots = {"rates": (self._history.points(), main_level(summary)), "histograms": pictures}
-        self._write_report_file(self._run.directory, summary | self._setup, plots)
-
-    def _committed_pictures(self, record: dict[str, Any]) -> dict[str, Any]:
-        if "histograms" not in record["sinks"]:
-            return {}
-        sections, state = self._plan.graph.config.histograms, record["sinks"]["histograms"]
-        found = committed_histograms(sections, self._run.directory, state)
-        return self._drawable({n: h.values(flow=True).astype(np.int64) for n, h in found.items()})
-
-    def _drawable(self, counts: Mapping[str, I64]) -> dict[str, Any]:
-        sections = self._plan.graph.config.histograms
-        return {name: histograms.picture(sections[name], values) for name, values in counts.items()}
+    def _write_report(self, summary: dict[str, Any], contents: RunContents | None) -> None:
+        contents = contents or stored_contents(self._run.directory)
+        self._write_report_file(self._run.directory, summary | self._setup, contents)

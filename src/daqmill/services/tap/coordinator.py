@@ -13,6 +13,7 @@ from typing import Any
 
 from daqmill.engine.service import CONTROLLER, Outbox
 from daqmill.rows import END, START
+from daqmill.runs.plots.contents import RunContents
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import taps
 from daqmill.services.tap.commit import JournalCommitter, PreparedSlice
@@ -61,6 +62,9 @@ class CommitCoordinator:
     @property
     def processor_calls(self) -> int:
         return self._committer.calls
+
+    def contents(self) -> RunContents | None:
+        return self._committer.contents()
 
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         if envelope.HasField("written") and not self._over:

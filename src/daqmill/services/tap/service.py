@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from daqmill.engine.service import Outbox
+from daqmill.runs.plots.contents import RunContents
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler
 from daqmill.services.protocol import PROGRESS_GAUGE
@@ -32,6 +33,10 @@ class Tap(RunHandler):
     def beat(self) -> None:
         self._coordinator.beat()
         self._writer.beat()
+
+    def contents(self) -> RunContents | None:
+        """What there is to plot, while the run is open. Any thread may ask."""
+        return self._coordinator.contents()
 
     def holds(self) -> Iterable[int]:
         return self._writer.holds()
