@@ -18,7 +18,7 @@ from daqmill.wire.messages_pb2 import PlotRequest
 
 # A browser keeps the library for a day, since it is large and changes only with an upgrade.
 _LIBRARY_CACHE_SECONDS = 86_400
-# This is longer than the controller waits for the tap, so that the controller's refusal comes first.
+# This is longer than the controller waits for the tap, so that its refusal comes first.
 _ANSWER_SECONDS = 5
 
 

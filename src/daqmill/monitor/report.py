@@ -58,7 +58,8 @@ def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:
 
 def write(directory: Path, summary: Mapping[str, Any], pictures: Any) -> None:
     """Put the report into the directory of its run."""
-    write_whole(directory / NAME, render(summary, pictures).encode(errors="replace"))
+    text = render(summary, pictures).encode(errors="replace")
+    write_whole(directory / NAME, charts.with_library(text))
 
 
 def render(summary: Mapping[str, Any], pictures: Any) -> str:

@@ -68,13 +68,12 @@ def stored_contents(directory: Path) -> RunContents:
     version, summary = stored_version(directory), Run(directory).summary
     record = journal.last_record(directory) or {"sinks": {}}
     tables = summary["configuration"]["histograms"]
-    sections = members({name: Histogram.model_validate(table) for name, table in tables.items()})
+    sections = {name: Histogram.model_validate(table) for name, table in tables.items()}
     state = record["sinks"].get("histograms", {"saved": True})
 
     @cache
     def logged() -> dict[str, NDArray[Any]]:
-        tabled = {name: Histogram.model_validate(table) for name, table in tables.items()}
-        found = committed_counts(tabled, directory, state)
+        found = committed_counts(sections, directory, state)
         return {name: compact(values) for name, values in found.items()}
 
     @cache
@@ -85,4 +84,4 @@ def stored_contents(directory: Path) -> RunContents:
             return compact(file[name].values(flow=True))
 
     counts = saved if state["saved"] else lambda name: logged()[name]
-    return RunContents(directory, summary, record.get("rates"), sections, counts, version)
+    return RunContents(directory, summary, record.get("rates"), members(sections), counts, version)

@@ -27,6 +27,8 @@ FIRST_SOURCE_COLUMN = 3
 TAKEN, KEYS, READ = "taken", "keys", "read"
 # Sources differ in how soon their rows are written, so this much before the newest is incomplete.
 _INCOMPLETE_SECONDS = 1
+# After its last row, a run takes up to this long to end. That is not drawn as a time without data.
+_ENDING_SECONDS = 4
 
 
 def rates(
@@ -103,6 +105,8 @@ def _span(
     begin = max(begin, int(seconds.min())) if state["partial"] and len(seconds) else begin
     if now is not None and state["clock"] != KEYS:
         end = floor(now if quiet else seconds.max(initial=0)) - _INCOMPLETE_SECONDS
+    elif state["clock"] == TAKEN and max(begin + 1, end - _ENDING_SECONDS) < seconds.max(initial=0):
+        end = int(seconds.max())
     return begin, max(begin, end)
 
 

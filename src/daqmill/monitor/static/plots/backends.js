@@ -5,11 +5,18 @@ const QUERIES_A_REQUEST = 16;
 // This is longer than the server waits for the tap, so that the server's reason comes first.
 const ANSWER_TIMEOUT_MS = 6000;
 
+async function request(path, options) {
+  const headers = localStorage.token ? { Authorization: `Bearer ${localStorage.token}` } : {};
+  const response = await fetch(`api/${path}`, { headers, ...options }), answer = await response.json();
+  if (!response.ok) throw new Error(answer.detail);
+  return answer;
+}
+
 class ServerBackend {
   refreshes = true;
 
   async ask(run, queries) {
-    const { request } = await import("./requests.js"), requests = [];
+    const requests = [];
     for (let at = 0; at < queries.length; at += QUERIES_A_REQUEST) {
       const ask = JSON.stringify({ run, queries: queries.slice(at, at + QUERIES_A_REQUEST) });
       const signal = AbortSignal.timeout(ANSWER_TIMEOUT_MS);
@@ -21,7 +28,6 @@ class ServerBackend {
   }
 
   async command(name) {
-    const { request } = await import("./requests.js");
     await request(`histograms/${name}`, { method: "POST" });
   }
 

@@ -1,7 +1,7 @@
 // A figure is one plot with its caption and its tools.
 
 // The margins are fixed, so a place on the screen can be turned into values. Colours need a scale.
-const MARGINS_PX = { l: 52, r: 12, t: 8, b: 40 }, COLOUR_SCALE_PX = 46;
+const MARGINS_PX = { l: 56, r: 12, t: 8, b: 40 }, COLOUR_SCALE_PX = 46;
 // A pointer that moves less than this between press and release has clicked.
 const CLICK_PX = 5;
 // A second click within this time makes a double click.
@@ -121,7 +121,7 @@ class Figure {
     const axis = ({ label, ...own }) => ({
       ...line,
       ...{ zeroline: false, ticks: "outside", ticklen: 3, tickcolor: line.linecolor, type: "linear" },
-      title: { text: plainLabel(label), standoff: 4 },
+      title: { text: plainLabel(label), standoff: 4, font: { size: 12, color: cssColour("faint") } },
       ...own,
       range: [...own.range],
     });
@@ -228,11 +228,12 @@ class Figure {
 // An axis of counts that holds all `series`. A logarithmic one reaches just below the least of them.
 function countAxis(label, series, log) {
   const values = series.flatMap((each) => Array.from(each)), top = highest(values);
+  const axis = { label, fixedrange: true, exponentformat: "SI", minexponent: 2 };
   const lowest = (some, limit) => some.reduce((low, value) => Math.min(low, value), limit);
-  if (!log) return { label, fixedrange: true, range: [1.08 * lowest(values, 0), 1.08 * top || 1] };
+  if (!log) return { ...axis, range: [1.08 * lowest(values, 0), 1.08 * top || 1] };
   const least = lowest(values.filter((value) => value > 0), 1);
   const range = [least / 2, Math.max(2 * top, 10)].map(Math.log10);
-  return { label, fixedrange: true, type: "log", range, dtick: Math.ceil((range[1] - range[0]) / 7) };
+  return { ...axis, type: "log", range, dtick: Math.ceil((range[1] - range[0]) / 7) };
 }
 
 function stepTrace(edges, values, log, colour, more = {}) {
@@ -253,7 +254,7 @@ function colourTrace(xEdges, yEdges, valueAt, log) {
   );
   let zmin = 0, zmax = 1;
   for (const row of z) for (const value of row) [zmin, zmax] = [Math.min(zmin, value), Math.max(zmax, value)];
-  const colorbar = { thickness: 9, outlinewidth: 0, x: 1, xpad: 5, ypad: 0, exponentformat: "SI" };
+  const colorbar = { thickness: 9, outlinewidth: 0, x: 1, xpad: 5, ypad: 0, exponentformat: "SI", minexponent: 2 };
   if (log) {
     const powers = Array.from({ length: Math.floor(zmax) - Math.ceil(zmin) + 1 }, (_, i) => Math.ceil(zmin) + i);
     const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 1 });

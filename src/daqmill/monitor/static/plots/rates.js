@@ -3,7 +3,7 @@
 const SPANS = [["300", "last 5 min"], ["3600", "last hour"], ["", "whole run"]];
 // The round distances between the ticks of a clock, in seconds.
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
-const TICK_PX = 64, DAY_SECONDS = 86400;
+const TICK_PX = 72, DAY_SECONDS = 86400;
 // This many steps of time show the last five minutes second by second.
 const RATE_STEPS = 360;
 // More sources than there are colours for lines are drawn as the rows of a matrix.
@@ -92,7 +92,7 @@ class RatesFigure extends Figure {
     const keys = names.map((name, index) => element("span", { style: `color: ${colours[index]}` }, `— ${name}`));
     this.legend.replaceChildren(...keys);
     const inView = series.map((rates) => rates.filter((_, step) => edges[step + 1] > x.range[0] && edges[step] < x.range[1]));
-    const y = { ...countAxis(`${this.unit} a second`, inView, log), exponentformat: "SI" };
+    const y = countAxis(`${this.unit} a second`, inView, log);
     // A rate of zero must not hide in the axis.
     if (!log) y.range[0] = -0.02 * y.range[1];
     return { traces: end > begin ? traces : [], x, y };

@@ -54,7 +54,7 @@ class SpectrumFigure extends HistogramFigure {
     }
     this.showBelow(overlay);
     const label = `counts per ${SHORT_FORMAT.format(binWidth(axis) * axis.merged)}`;
-    const y = { ...countAxis(label, series, log), exponentformat: "SI" }, band = this.marking ?? mark;
+    const y = countAxis(label, series, log), band = this.marking ?? mark;
     return { traces, x: this.axisLayout(0), y, shapes: band ? [bandShape("x", band)] : [] };
   }
 
