@@ -42,7 +42,9 @@ _SLICE_STEP_BYTES, _SLICE_STEPS = 16 * 10**6, 4
 _SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
 # By default the SEBs share a budget that suits a laptop. Each can hold its part of several slices.
 _ALL_BUFFERS_BYTES = 800 * 10**6
-_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 256 * 10**6
+_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 448 * 10**6
+# Nothing is built until the window in which rows are sorted is full, so by default it is no larger.
+_MAX_SORT_WINDOW_BYTES = 128 * 10**6
 
 
 def too_many_sources(count: int) -> str:
@@ -304,3 +306,8 @@ class Config(Components):
             max(_ALL_BUFFERS_BYTES // len(self.sources), _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES
         )
         return self.sources[source].buffer or share
+
+    def sort_window(self, source: str) -> int:
+        """The bytes within which rows are sorted. The rest of the buffer holds whole slices."""
+        half = self.buffer(source) // 2
+        return half if self.sources[source].buffer else min(half, _MAX_SORT_WINDOW_BYTES)

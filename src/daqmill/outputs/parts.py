@@ -6,9 +6,10 @@ A format subclasses `FileOutput` for its configuration keys, and `Encoder` for i
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,6 +42,20 @@ class Part:
     header_rank: int = 0  # see `Encoder.header_rank`; set before `header` is called
 
 
+@dataclass(frozen=True)
+class LazyBuffers:
+    """Buffers that are made only as they are written, so that they stay in the processor's cache.
+
+    This suits an encoding that merely copies, which is then quicker than on a thread of its own.
+    """
+
+    nbytes: int
+    steps: Callable[[], Iterable[Iterable[Any]]]  # gives the buffers that are written together
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.steps())
+
+
 class Encoder(ABC):
     """The maker of a format's bytes. A part is a header, some encoded tables and a trailer."""
 
@@ -62,7 +77,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, table: Table) -> Any:
-        """Return a sequence of contiguous buffers, such as bytes or NumPy arrays.
+        """Return a sequence of contiguous buffers, such as bytes or arrays, or LazyBuffers.
 
         `table` holds the selected events and collections. It may have no events, and may then
         lack collections. An encoder that overrides both `content_bytes` and `place` may return
@@ -71,7 +86,7 @@ class Encoder(ABC):
 
     def content_bytes(self, encoded: Any) -> int:
         """Return the size of a result of `encode`, as `max_size` counts it."""
-        return size_of(encoded)
+        return encoded.nbytes if isinstance(encoded, LazyBuffers) else size_of(encoded)
 
     def header_rank(self, encoded: Any) -> int:
         """Return the lowest of a format's headers under which a result of `encode` can be written.
@@ -80,9 +95,9 @@ class Encoder(ABC):
         """
         return 0
 
-    def place(self, encoded: Any, offset: int) -> Sequence[Any]:
+    def place(self, encoded: Any, offset: int) -> Iterable[Any]:
         """Return the buffers to write for a result of `encode` that goes to `offset` of a part."""
-        pieces: Sequence[Any] = encoded
+        pieces: Iterable[Any] = encoded
         return pieces
 
     def slice_marks(self, batch: Batch) -> tuple[bytes, bytes]:
@@ -198,8 +213,9 @@ class FileSink:
         if slice_.events or slice_.marked or (slice_.content_bytes and not self._begun):
             file = self._file or self._begin_part(slice_.first_key, slice_.header_rank)
             pieces = self._encoder.place(slice_.encoded, file.size)
-            self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
-            file.append(*pieces)
+            for step in pieces.steps() if isinstance(pieces, LazyBuffers) else [pieces]:
+                self._sealer.submit(self._checksums.add, file.path, file.size, step)
+                file.append(*step)
             self._part = replace(
                 self._part,
                 size=file.size,
@@ -260,8 +276,8 @@ class FileSink:
         rank = self._encoder.header_rank(encoded)
         return _EncodedSlice(self._gzip_if_set(encoded), content_bytes, len(table), *keys, rank)
 
-    def _gzip_if_set(self, pieces: Sequence[Any]) -> Sequence[Any]:
-        if not self._output.gzipped or not size_of(pieces):
+    def _gzip_if_set(self, pieces: Any) -> Any:
+        if not self._output.gzipped or not size_of(pieces := list(pieces)):
             return pieces
         member = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)  # 16 asks for gzip's frame
         return [*map(member.compress, pieces), member.flush()]

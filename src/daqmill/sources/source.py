@@ -130,7 +130,8 @@ class Source(Section):
     """The width of the counter, after which it wraps. Most formats know it."""
     disorder: KeyDifference | None = None
     """How far out of order the rows may be. It is a time, or an integer when building by number.
-    The default is half the `buffer` for a file, and 1 s for a live source."""
+    The default is 1 s for a live source. For a file it is half the `buffer`, but at most 128 MB
+    unless `buffer` is set."""
     max_gap: KeyDifference | None = None
     """The longest time, or range of trigger numbers, without a row. A longer step is taken for a
     reset. The default is half the range of a counter that wraps."""
@@ -141,7 +142,7 @@ class Source(Section):
     """The collection that the rows go to. The default is `hits` or `fragments`."""
     buffer: Size | None = None
     """How much data the source's SEB may hold. By default, the sources share 800 MB, and each gets
-    between 32 MB and 256 MB."""
+    between 32 MB and 448 MB."""
     timeout: Duration = 5 * SECOND
     """How long a live source may be silent, while others send, before building goes on without
     it."""

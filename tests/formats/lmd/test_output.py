@@ -71,14 +71,23 @@ def written(folder, *slices, **output):
 
 @given(EVENTS)
 def test_events_come_out_byte_for_byte(events):
-    assert LmdEncoder(configured(".")).encode(parsed(events))[0].tolist() == plain(events)[12:]
+    assert b"".join(LmdEncoder(configured(".")).encode(parsed(events))) == packed(
+        plain(events)[12:]
+    )
+
+
+def test_events_are_whole_across_the_encoders_buffers(tmp_path, monkeypatch):
+    monkeypatch.setattr("daqmill.formats.lmd.output._BUFFER_WORDS", 50)
+    events = [event(n, [subevent(s, [n] * (n % 70)) for s in range(n % 4)]) for n in range(1, 200)]
+    assert len(list(LmdEncoder(configured(".")).encode(parsed(events)))) > 100
+    assert written(tmp_path, events, dabc_header=True).read_bytes() == packed(plain(events))
 
 
 def test_large_fragments_are_written_from_where_they_lie(tmp_path):
     words = np.arange(9000).tolist()
     events = [event(n, [subevent(s, words[n:]) for s in range(n % 5)]) for n in range(1, 400)]
     table = parsed(events)
-    pieces = LmdEncoder(configured(".")).encode(table)
+    pieces = list(LmdEncoder(configured(".")).encode(table))
     assert np.shares_memory(pieces[1], table.collections["fragments"].blocks[0])
     assert written(tmp_path, events).read_bytes() == packed(plain(events))
 
@@ -105,7 +114,7 @@ def test_fragments_of_other_formats_get_a_subevent_header():
     kinds = np.array([Kind.BEGIN_OF_RUN, Kind.PHYSICS], np.uint8)
     table = replace(own, key=own.key + 2**32, kind=kinds, collections=collections)
     words = other.words.tolist()
-    assert LmdEncoder(config).encode(table)[0].tolist() == [
+    assert np.concatenate([*LmdEncoder(config).encode(table)]).tolist() == [
         *event(0, [subevent(1, [0] * 5), subevent(9, words[:2])], 14),
         *event(1, [subevent(1, [1] * 5), subevent(9, words[2:])]),
     ]

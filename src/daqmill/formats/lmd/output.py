@@ -1,13 +1,13 @@
 """The output `lmd`, which writes built events as the MBS events that DABC reads and writes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from daqmill.data.batch import Table
-from daqmill.data.fragments import Fragments, copy_row
+from daqmill.data.fragments import Fragments, copy_row, offsets_of
 from daqmill.data.kernel import I64, U32, Bool, Out, kernel
 from daqmill.formats.lmd.events import (
     EVENT_HEADER_WORDS,
@@ -16,7 +16,7 @@ from daqmill.formats.lmd.events import (
 )
 from daqmill.formats.lmd.file_header import COMMON_EVENT_BYTES, COMMON_HEADER, DABC_HEADER
 from daqmill.formats.lmd.source import KINDS, LmdSource
-from daqmill.outputs.parts import Encoder, Part
+from daqmill.outputs.parts import Encoder, LazyBuffers, Part
 from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
@@ -24,6 +24,8 @@ from daqmill.rows import FragmentRows
 # If the fragments have this many words on average, writing them from where they lie is quicker than
 # copying them together first.
 _LARGE_FRAGMENT_WORDS = 4096
+# Smaller ones are copied into buffers of about this size, which fit in the processor's cache.
+_BUFFER_WORDS = 1 << 20
 
 
 @kernel
@@ -91,12 +93,11 @@ def _interleaved(headers: U32, fragments: Fragments) -> list[memoryview]:
     return pieces
 
 
-class _Pieces(list[Any]):
-    """The buffers that hold some encoded events, with the size of the largest event."""
+@dataclass(frozen=True)
+class _EncodedEvents(LazyBuffers):
+    """The buffers that hold some events, with the size of the largest event."""
 
-    def __init__(self, pieces: Sequence[Any], sizes: I64) -> None:
-        super().__init__(pieces)
-        self.largest_bytes = 4 * int(sizes.max(initial=0))
+    largest_bytes: int
 
 
 class LmdEncoder(Encoder):
@@ -112,7 +113,7 @@ class LmdEncoder(Encoder):
     def header(self, part: Part) -> bytes:
         return DABC_HEADER if self._dabc_header or part.header_rank else COMMON_HEADER
 
-    def header_rank(self, encoded: _Pieces) -> int:
+    def header_rank(self, encoded: _EncodedEvents) -> int:
         return int(encoded.largest_bytes > COMMON_EVENT_BYTES and not self._dabc_header)
 
     def sizes(self, table: Table) -> I64:
@@ -120,20 +121,30 @@ class LmdEncoder(Encoder):
         fragments = _fragments(table)
         return _event_sizes(fragments.offsets, fragments.rows, self._is_lmd)
 
-    def encode(self, table: Table) -> Sequence[Any]:
+    def encode(self, table: Table) -> _EncodedEvents:
         fragments = _fragments(table)
-        sizes = _event_sizes(fragments.offsets, fragments.rows, self._is_lmd)
+        rows, offsets = fragments.rows, fragments.offsets
+        sizes = _event_sizes(offsets, rows, self._is_lmd)
         key, triggers = np.ascontiguousarray(table.key), self._triggers(table)
-        large = self._is_lmd.all() and sizes.sum() > _LARGE_FRAGMENT_WORDS * (
-            len(fragments.rows) + len(table)
-        )
-        # Without any rows, the kernel writes just the events' headers.
-        offsets = np.zeros_like(fragments.offsets) if large else fragments.offsets
-        out = np.empty(EVENT_HEADER_WORDS * len(table) if large else sizes.sum(), np.uint32)
-        rows, memory = fragments.rows, fragments.memory()
-        _encode(key, triggers, sizes, offsets, rows, self._is_lmd, *memory, out)
-        pieces = _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments) if large else [out]
-        return _Pieces(pieces, sizes)
+        starts, memory = offsets_of(sizes), fragments.memory()
+        nbytes, largest_bytes = 4 * int(starts[-1]), 4 * int(sizes.max(initial=0))
+        if self._is_lmd.all() and starts[-1] > _LARGE_FRAGMENT_WORDS * (len(rows) + len(table)):
+            # Without any rows, the kernel writes just the events' headers.
+            out = np.empty(EVENT_HEADER_WORDS * len(table), np.uint32)
+            _encode(key, triggers, sizes, np.zeros_like(offsets), rows, self._is_lmd, *memory, out)
+            pieces = _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments)
+            return _EncodedEvents(nbytes, lambda: [pieces], largest_bytes)
+
+        def steps() -> Iterator[list[U32]]:
+            firsts = starts.searchsorted(np.arange(0, starts[-1], _BUFFER_WORDS)).tolist()
+            for first, stop in pairwise([*firsts, len(table)]):
+                out = np.empty(starts[stop] - starts[first], np.uint32)
+                events = key[first:stop], triggers[first:stop], sizes[first:stop]
+                # `fragments` keeps the blocks alive, to which `memory` only points.
+                _encode(*events, offsets[first:], fragments.rows, self._is_lmd, *memory, out)
+                yield [out]
+
+        return _EncodedEvents(nbytes, steps, largest_bytes)
 
     def _triggers(self, table: Table) -> U32:
         """The MBS trigger type of each event. For other formats, it follows from the event's

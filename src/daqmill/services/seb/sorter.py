@@ -108,7 +108,7 @@ class ChunkSorter:
     ) -> None:
         self._source, self._name, saved = config.sources[name], name, saved or {}
         self._counter = counter = Counter(config.sources[name], name)
-        alone, window = len(config.sources) == 1, config.buffer(name) // 2
+        alone, window = len(config.sources) == 1, config.sort_window(name)
         self._unwrapper = CounterUnwrapper(counter.limits, saved.get("confirm"))
         # A follower's first number is placed by its leader's, however narrow that is.
         widest = Fraction(0) if self._source.follows else config.widest_wrap_keys
