@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, Bool
+from daqmill.data.kernel_cache import cached_njit
 from daqmill.errors import RunError, suggest
 
 Layout = Any  # an awkward.contents.Content
@@ -181,7 +182,7 @@ def for_users(layout: Layout, widen: bool) -> Layout:
 
 def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a kernel that is compiled once for each set of dtypes, whatever their strides."""
-    dispatcher = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    dispatcher = cached_njit(function, nogil=True, error_model="numpy")
 
     def numba_type(value: Any) -> Any:
         if not isinstance(value, np.ndarray):

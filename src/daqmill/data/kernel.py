@@ -12,6 +12,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from daqmill.data.kernel_cache import cached_njit
+
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ def kernel(function: F) -> F:
     """
     hints = get_annotations(function)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-    return cast(F, numba.njit(signature, nogil=True, cache=True)(function))
+    return cast(F, cached_njit(function, signature, nogil=True))
 
 
 def jitable(function: F) -> F:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from daqmill.disk.linux import release_cached_pages
 from daqmill.errors import RunError
 
 # One system call writes at most this many buffers.
@@ -104,11 +105,10 @@ class GrowingFile:
     def _start_write_back(self, end: int) -> None:
         """Have the disk write while more is appended, so that `sync` finds little left to do.
 
-        On Linux this advice starts the writing of new pages, which stay cached because they are
-        not written yet. Nothing but speed depends on it.
+        The new pages stay cached, because they are not written yet.
         """
         start, self._handed_over = self._handed_over, end
-        os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+        release_cached_pages(self._descriptor, start, end - start)
 
     def _is_intact(self) -> bool:
         """Return whether `path` still names this file, and its length is as written."""

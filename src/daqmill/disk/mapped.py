@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.kernel import U8
+from daqmill.disk.linux import MAP_POPULATE
 
 # Python's own mmap keeps a file descriptor open for each mapping, so libc is called here.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -62,7 +63,7 @@ def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8
         raise OSError("it has become shorter since it was read")
     lead, flags = (
         offset % mmap.ALLOCATIONGRANULARITY,
-        mmap.MAP_SHARED | mmap.MAP_POPULATE * populate,
+        mmap.MAP_SHARED | MAP_POPULATE * populate,
     )
     address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
     if address == -1:

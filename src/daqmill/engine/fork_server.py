@@ -23,7 +23,7 @@ class ForkServer:
     """
 
     def __init__(self, title: str, serve: Callable[[socket.socket], None]) -> None:
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests, theirs = socket.socketpair()
         with theirs:
             _fork(partial(self._listen, theirs, title, serve))
 

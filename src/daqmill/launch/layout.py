@@ -9,6 +9,8 @@ So they all stay in the main process, with three exceptions.
    the main process of a live run, the controller and the SEBs move to a process without any.
 3. For the same reason, an SEB that runs modules does not share its process with another SEB,
    and a module without ports has a process to itself.
+
+Slices pass between processes in Linux's shared memory, so other systems make no exception.
 """
 
 from collections import Counter
@@ -16,6 +18,7 @@ from collections import Counter
 from daqmill.components.model.stage import ROLES
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
+from daqmill.disk.linux import IS_LINUX
 from daqmill.engine.cores import usable_cores
 from daqmill.launch import roles
 from daqmill.modules.wiring import wire_source
@@ -25,6 +28,8 @@ def without_broker(config: Config, plan: Plan) -> list[list[str]]:
     """The roles of each process. The controller is the first role of the first."""
     cores = usable_cores()
     needed = roles.needed(config, plan, dict.fromkeys(ROLES, cores))
+    if not IS_LINUX:
+        return [needed]
     user_code = [
         (roles.of_pool(stage.pool), node.code)
         for stage in plan.stages

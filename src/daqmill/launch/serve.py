@@ -14,6 +14,7 @@ from daqmill.components.sandbox import trials
 from daqmill.components.sandbox.watchdog import Watchdog
 from daqmill.config.clocks import check_clocks
 from daqmill.config.schema import Config
+from daqmill.disk.linux import require_linux
 from daqmill.engine.allocator import keep_memory
 from daqmill.engine.local_bus import Inboxes, LocalBus
 from daqmill.engine.loop import Bus, Engine
@@ -121,6 +122,7 @@ def _bus(config: Config, network: Network | Inboxes, addresses: list[str]) -> Bu
 
 def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:
     """How this process reaches others. It has a data port if they are known to reach that."""
+    require_linux("a run with a broker")
     if host is not None and not is_loopback(host) and not secret:
         raise ConfigError(f"a data port on {host} needs DAQMILL_SECRET, the same for all services")
     if host in ("0.0.0.0", "::"):

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING
 
 from daqmill.config.schema import Config
 from daqmill.disk.directories import run_directory
+from daqmill.disk.linux import require_linux
 from daqmill.engine.local_bus import Inboxes
 from daqmill.engine.network import Network
 from daqmill.engine.parent_watch import ParentWatch
@@ -254,6 +255,8 @@ def supervise(config: Config, broker: str | None, hook_seconds: float) -> Iterat
     The services start with the supervisor's first `poll`, and are killed when the block ends. The
     hooks then get `hook_seconds` to finish.
     """
+    if broker is not None:
+        require_linux("a run with a broker")
     with ExitStack() as stack:
         parent_watch = stack.enter_context(closing(ParentWatch()))
         groups = _check_in_child(config, broker is not None, parent_watch)

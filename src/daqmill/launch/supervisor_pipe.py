@@ -19,7 +19,7 @@ class SupervisorPipe:
     """A connection that is made before the controller is forked, and so outlasts its restarts."""
 
     def __init__(self) -> None:
-        self._supervisor, self._controller = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._supervisor, self._controller = socket.socketpair(type=socket.SOCK_DGRAM)
 
     def scale(self, pool: str, replicas: int) -> None:
         """In the controller's process: ask for that many workers in a pool."""

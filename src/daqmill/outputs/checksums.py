@@ -3,13 +3,13 @@
 The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at which a tap writes.
 """
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
+from daqmill.disk.linux import release_cached_pages
 from daqmill.outputs.closed import SPOOL_HEADER_BYTES
 
 # A read of this size is still in the processor's cache when it is hashed.
@@ -77,7 +77,7 @@ class PartChecksums:
             self._prefixes.setdefault(growing, _PrefixHash()).extend(file, size)
             if not self._parts_are_read_again:
                 # The same few pages then serve for the whole run, which is quicker than new ones.
-                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+                release_cached_pages(file.fileno(), 0, size)
 
     def finish(self, growing: Path, final: Path) -> str:
         """Return the checksum of the file that was made from a part.

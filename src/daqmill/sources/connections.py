@@ -27,7 +27,7 @@ _CONNECT_SECONDS = 5
 # This is the largest pipe that Linux allows by default. The usual 64 KiB would hold up its writer.
 _PIPE_BYTES = 1 << 20
 # A peer that loses power does not close its connection. These probes notice that within 15 s.
-_KEEPALIVE_OPTIONS = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}
+_KEEPALIVE_IDLE_SECONDS, _KEEPALIVE_INTERVAL_SECONDS, _KEEPALIVE_PROBES = 5, 2, 5
 
 
 class Connection(ABC):
@@ -169,8 +169,9 @@ class _TcpConnection(Connection):
     def _use(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE_OPTIONS.items():
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_INTERVAL_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
         self._socket, self._problem = connection, ""
 
     def receive(self, into: RingFile, seconds: float) -> int | None:

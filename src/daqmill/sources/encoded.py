@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from daqmill.data.kernel import U8
+from daqmill.disk.linux import require_linux
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, Rows
 from daqmill.sources import files
@@ -181,6 +182,7 @@ class EncodedSource(Source):
 
         The bytes of a stream go to `ring`, from which `rows_again` can decode them once more.
         """
+        require_linux(f"reading {self.url}")
         if self.is_fed_by_module:
             raise TypeError(f"{self.url} needs its modules; use modules.readers.open_source")
         address, session = self.address, Session(holder, position)

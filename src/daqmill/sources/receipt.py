@@ -13,6 +13,7 @@ import socket
 import numpy as np
 
 from daqmill.data.kernel import I64, U8
+from daqmill.disk.linux import IS_LINUX
 
 # A receipt is a `struct mmsghdr` followed by its `struct iovec`. These are its 64-bit words.
 RECEIPT_BYTES = 80
@@ -25,9 +26,10 @@ _SPLICE_F_NONBLOCK = 2  # as Linux defines it in <fcntl.h>
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _int, _pointer = ctypes.c_int, ctypes.c_void_p
-_libc.recvmmsg.argtypes = [_int, _pointer, ctypes.c_uint, _int, _pointer]
-_libc.splice.argtypes = [_int, _pointer, _int, _pointer, ctypes.c_size_t, ctypes.c_uint]
-_libc.splice.restype = ctypes.c_ssize_t
+if IS_LINUX:
+    _libc.recvmmsg.argtypes = [_int, _pointer, ctypes.c_uint, _int, _pointer]
+    _libc.splice.argtypes = [_int, _pointer, _int, _pointer, ctypes.c_size_t, ctypes.c_uint]
+    _libc.splice.restype = ctypes.c_ssize_t
 
 
 def receipt_at(memory: U8) -> I64:

@@ -21,6 +21,7 @@ from pydantic import (
 
 from daqmill.data.kernel import Bool
 from daqmill.data.metadata import TableMetadata
+from daqmill.disk.linux import STEADY_CLOCK
 from daqmill.rows import Kind, Rows
 from daqmill.section import AnyCase, ConfigPath, Name, Section
 from daqmill.sources.channels.table import ChannelTable
@@ -30,7 +31,7 @@ from daqmill.units import SECOND, Duration, Size, Tick, picoseconds, time_text
 # A connection may hold this much, since Linux gives each end a buffer of up to 16 MiB.
 STREAM_BACKLOG_BYTES = 32 << 20
 # This is read once, so that setting the system's clock during a run moves nothing.
-_BOOT_UNIX_SECONDS = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+_BOOT_UNIX_SECONDS = time.time() - time.clock_gettime(STEADY_CLOCK)
 
 
 def _key_difference(value: Any, info: ValidationInfo) -> Any:
@@ -299,7 +300,7 @@ class Source(Section):
 
     def now(self) -> float:
         """The wall clock, in seconds, against which a live source's counter is checked."""
-        return _BOOT_UNIX_SECONDS + time.clock_gettime(time.CLOCK_BOOTTIME)
+        return _BOOT_UNIX_SECONDS + time.clock_gettime(STEADY_CLOCK)
 
     @property
     def counts_from(self) -> str | None:

@@ -1,0 +1,40 @@
+"""Whether Linux's own system calls are there, and the hints to its kernel that other systems lack.
+
+Runs on files, in one process, need none of those calls. Live sources and several processes do.
+"""
+
+import mmap
+import os
+import sys
+import time
+
+from daqmill.errors import ConfigError
+
+# A system that imitates Linux, or a sandbox, may lack some of these.
+IS_LINUX = (
+    sys.platform == "linux"
+    and hasattr(mmap, "MAP_POPULATE")
+    and hasattr(os, "posix_fadvise")
+    and hasattr(os, "sched_getaffinity")
+    and hasattr(time, "CLOCK_BOOTTIME")
+    and os.access("/proc/self/fd", os.R_OK)
+)
+# This flag makes `mmap` map all pages at once.
+MAP_POPULATE = mmap.MAP_POPULATE if IS_LINUX else 0
+# This clock is never set. Linux's also counts the time for which the host was suspended.
+STEADY_CLOCK = time.CLOCK_BOOTTIME if IS_LINUX else time.CLOCK_MONOTONIC
+
+
+def require_linux(what: str) -> None:
+    """Raises ConfigError unless Linux's calls are there."""
+    if not IS_LINUX:
+        raise ConfigError(f"{what} needs Linux; on this system, daqmill can only work on files")
+
+
+def release_cached_pages(descriptor: int, offset: int, size: int) -> None:
+    """Start writing a range of a file, and free its cached pages that are written already.
+
+    Nothing but speed depends on it.
+    """
+    if IS_LINUX:
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
