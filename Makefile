@@ -12,7 +12,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wi
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/rabbitmq/bin:$(CURDIR)/.tools/prometheus/bin:$(PATH)
 
-.PHONY: image test-cluster run stack up down dashboards docs test lint proto simulate chaos fuzz bench
+.PHONY: image test-cluster run stack up down dashboards docs test lint proto simulate chaos network-faults fuzz bench
 
 run: $(VENV)  ## a simulated experiment, in one process
 	$(BIN)/daqmill run examples/simulated/run.toml
@@ -58,6 +58,9 @@ simulate: $(VENV)  ## 10,000 seeds of the simulation
 chaos: $(RABBITMQ)  ## 200 faults, on real processes and a real broker
 	FAULTS=200 $(BIN)/pytest -n 2 -rP --timeout 0 tests/system/test_chaos.py
 
+network-faults: $(RABBITMQ)  ## 200 faults of links, hosts and a broker's nodes; it needs root
+	NETWORK_FAULTS=200 $(BIN)/pytest -s --timeout 0 tests/system/test_hosts.py
+
 fuzz: $(VENV)  ## the fuzz tests, for longer and with Numba's bounds checks
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.tools/bounds-checked \
 		$(BIN)/pytest -n 2 --timeout 0 -k test_fuzz
@@ -90,4 +93,4 @@ $(RABBITMQ): | $(VENV)
 	$(BIN)/python tools/install.py .tools/rabbitmq 'rabbitmq-server>=4.2,<5'
 	touch $@
 
-test stack chaos bench: $(VENV)
+test stack chaos network-faults bench: $(VENV)

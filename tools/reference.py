@@ -55,8 +55,9 @@ ranges of keys, that is of times or trigger numbers. An ATP (assembly and trigge
 a slice from the rows of all SEBs, and the tap writes its events. `Announce` to `Flush` are the
 eight messages of PHENIX's event builder, but each is sent for a slice instead of an event.
 
-Each service has one exclusive queue, which is bound to `amq.direct`, so nothing stays on the broker
-when the service ends. Messages are not persistent, and are acknowledged on receipt. Each is an
+Each process has one exclusive queue. Messages go from `amq.direct` to an exchange for each of its
+services' addresses, and from there to that queue. The broker deletes all these when the process
+ends. Messages are not persistent, and are acknowledged on receipt. Each is an
 `Envelope`, which is sealed with a hash of the configuration and the secret.
 """
 

@@ -10,18 +10,18 @@ from queue import Empty, SimpleQueue
 import numpy as np
 import psutil
 import pytest
-import zmq
 from hypothesis import given
 from hypothesis import strategies as st
 
 import daqmill
 from daqmill.config.load import load
 from daqmill.disk.mapped import mapped, place_of
-from daqmill.engine import amqp
+from daqmill.engine.amqp_session import BrokerSession
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.network import Network
 from daqmill.engine.rabbit import RabbitBus
 from daqmill.engine.service import Message
+from daqmill.engine.tcp_transport import TcpPeer
 from daqmill.engine.transports import LocalPeer
 from daqmill.launch.broker import LocalBroker, free_ports
 from daqmill.wire.codec import checksum
@@ -74,7 +74,7 @@ def test_a_payload_that_changes_on_its_way_is_never_delivered(peers, caplog, mon
         payload[-1] = 1
         return seal
 
-    monkeypatch.setattr("daqmill.engine.transports.checksum", damaging)
+    monkeypatch.setattr("daqmill.engine.tcp_transport.checksum", damaging)
     sender.send(receiver, 2, payload)
     wait_for(lambda: "does not match its checksum" in caplog.text)
     arrived = sender.reach(receiver, 3, payload)
@@ -114,7 +114,7 @@ def test_a_payload_that_can_never_be_decoded_arrives_as_a_failure(peers, monkeyp
 
 
 def test_a_connection_that_ends_while_it_is_set_up_is_made_again(peers, monkeypatch):
-    outcome = amqp._BrokerSession.outcome
+    outcome = BrokerSession._outcome
 
     async def too_late(session):
         monkeypatch.undo()
@@ -122,7 +122,7 @@ def test_a_connection_that_ends_while_it_is_set_up_is_made_again(peers, monkeypa
         connection.close()
         return connection
 
-    monkeypatch.setattr(amqp._BrokerSession, "outcome", too_late)
+    monkeypatch.setattr(BrokerSession, "_outcome", too_late)
     peer = peers("a")
     wait_for(lambda: peer.bus.connected or not peer.inbox.empty())
     assert peer.inbox.empty()
@@ -139,20 +139,20 @@ def test_the_data_port_serves_only_those_with_the_secret():
     port.start(print)
     payloads = [Payload(id=os.urandom(16)) for _ in range(3)]
     for number, payload in enumerate(payloads):
-        port.offer(payload, [b"private %d" % number])
+        port.offer("b", payload, [b"private %d" % number])
 
     def request(number, secret):
         return payloads[number].id + hmac.digest(secret, payloads[number].id, "sha256")
 
-    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
-        client.connect(payloads[0].endpoint)
-        for each in payloads[0].id, request(0, b"theirs"), request(1, b"ours"):
-            client.send(each)
-        assert client.recv_multipart()[1:] == [b"private 1"]
-    with closing(LocalPeer(payloads[0].port, False)) as peer:
-        assert peer.fetch(request(2, b"ours")) == [b"private 2"]
-        with pytest.raises(ConnectionError):
-            peer.fetch(request(0, b"theirs"))
+    name, endpoint = payloads[0].port, payloads[0].endpoint
+    for number, peer in (1, TcpPeer(name, endpoint, lambda: None)), (2, LocalPeer(name, False)):
+        with closing(peer):
+            assert peer.fetch(request(number, b"ours")) == [b"private %d" % number]
+            assert peer.fetch(request(number, b"ours")) == []
+            with pytest.raises(ConnectionError):
+                peer.fetch(request(0, b"theirs"))
+    with pytest.raises(ConnectionError):  # It is the successor of the port that is wanted.
+        TcpPeer(bytes(16), endpoint, lambda: None)
 
 
 def test_a_data_port_beyond_loopback_needs_a_secret(tmp_path):

@@ -2,13 +2,11 @@
 
 import json
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
 import daqmill
-from daqmill.engine import claim
-from daqmill.engine.amqp import connect
 from tools.harness.shifts import Up, crates, fetch
 from tools.harness.stack import wait_for
 
@@ -78,14 +76,3 @@ def test_a_shift_with_a_dying_source_and_a_second_partition(tmp_path, broker):
         wait_for(main.events)
         assert main.end() == other.end() == 0
         assert len(balanced(main.opened(3))["sources"]) == 3
-
-
-def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, monkeypatch):
-    monkeypatch.setattr(claim, "_OWNER_TIMEOUT_SECONDS", 0.2)
-    monkeypatch.setattr(claim, "_NEW_RUN_TIMEOUT_SECONDS", 2)
-    name = f"held_{os.urandom(3).hex()}"
-    with closing(connect(broker)) as owner:
-        owner.channel().queue_declare(f"daqmill:source:{name}", exclusive=True)
-        with pytest.raises(daqmill.RunError, match="cannot start"):
-            claim.Claim(broker, "other", [name], new=True)
-        claim.Claim(broker, "other", [name], new=False).close()

@@ -65,3 +65,18 @@ def test_a_death_costs_at_once_the_slices_that_had_yet_to_pass_it(tmp_path, hold
     dispatch.services_died([dead])
     again = [(each.attempt, dead in each.route) for each in dispatch.assign(END, 0)]
     assert again == [(1, False)] * retried
+
+
+def test_slices_avoid_a_broken_link_and_a_failure_names_it(tmp_path):
+    config = configure(tmp_path, "", by="number")
+    plan = compile_plan(config)
+    dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
+    dispatch.add(Cut(0, 9, False, 1), 0)
+    broken = [{"sender": "seb.a", "text": "atp.1 cannot reach seb.a"}]
+    with pytest.raises(RunError, match=r"50 times; atp\.1 cannot reach seb\.a"):
+        for now in range(0, 1000, 10):
+            dispatch.heartbeat("seb.a", Heartbeat(), now)
+            dispatch.heartbeat("atp.1", Heartbeat(pool="atp", unreachable=broken), now)
+            dispatch.heartbeat("atp.2", Heartbeat(pool="atp"), now)
+            dispatch.retry_lost_slices(now)
+            assert [each.route for each in dispatch.assign(END, now)] == [["atp.2"]]

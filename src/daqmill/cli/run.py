@@ -119,7 +119,8 @@ def serve(
         typer.Option(
             metavar="URL",
             envvar="DAQMILL_BROKER",
-            help="The amqp:// or amqps:// URL of the RabbitMQ that all services share.",
+            help="The amqp:// or amqps:// URL of the RabbitMQ that all services share. "
+            "For a cluster, list its nodes with commas.",
         ),
     ],
     host: Annotated[
@@ -152,7 +153,6 @@ def serve(
     """Run some of the services. Give all of them the same CONFIG and DAQMILL_SECRET."""
     _hide_password(f"serve {' '.join(roles)} {config}", broker)
     from daqmill.config.load import load
-    from daqmill.engine.amqp import parameters
     from daqmill.launch import hook_process
     from daqmill.launch import serve as launch
     from daqmill.launch.logs import log_to_stderr
@@ -162,7 +162,6 @@ def serve(
     loaded = load(config, settings or ())
     if broker == "local":
         raise ConfigError("--broker: services need the URL of a broker that they all share")
-    parameters(broker)
     secret = os.environ.get("DAQMILL_SECRET", "")
     network, server = launch.network_for(loaded, broker, secret, host, port), None
     controls = bool({"controller", "all"} & set(roles))

@@ -1,200 +1,118 @@
-"""The connection to RabbitMQ: it sends bytes by routing key, and receives from its own queues.
+"""The connection to RabbitMQ: it sends bytes by routing key, and receives those for its names.
 
-Queues are exclusive and the exchange is the broker's own, so nothing outlasts a process. Messages
-are acknowledged on receipt, and dropped while the broker is away: only the controller retries.
+Messages are acknowledged on receipt, and dropped while the broker is away: only the controller
+retries.
 """
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import socket
-import ssl
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import pika
-from pika.adapters.asyncio_connection import AsyncioConnection
-from pika.adapters.utils.connection_workflow import (
-    AMQPConnectionWorkflowFailed,
-    AMQPConnectorPhaseErrorBase,
-    AMQPConnectorStackTimeout,
-)
-from pika.exceptions import (
-    AMQPConnectionError,
-    AMQPHeartbeatTimeout,
-    ChannelClosedByBroker,
-    ChannelWrongStateError,
-    ConnectionClosed,
-    ConnectionWrongStateError,
-    ProbableAccessDeniedError,
-    ProbableAuthenticationError,
-)
 
+from daqmill.engine.amqp_session import (
+    ACCESS_REFUSED,
+    PRECONDITION_FAILED,
+    BrokerSession,
+    SessionLost,
+    explain,
+)
+from daqmill.engine.broker_url import name_of, nodes
 from daqmill.errors import ConfigError, RunError
 
 log = logging.getLogger(__name__)
-# pika logs every failed connection with a traceback; one line of ours says the same.
-logging.getLogger("pika").propagate = False
 
-_EXCHANGE = "amq.direct"
-# AMQP's own heartbeat. With its default of a minute, a vanished process would keep its queues long.
-_HEARTBEAT_SECONDS = 10
 # A broker that is up answers far sooner, even over a wide-area network.
-_CONNECT_TIMEOUT_SECONDS = 5
+_CHECK_TIMEOUT_SECONDS = 5
+# A node first gets little time for each answer, so that the next one is soon tried. The time
+# doubles whenever all nodes have been too slow, so that a busy broker is reached in the end.
+_FIRST_TIMEOUT_SECONDS, _LONGEST_TIMEOUT_SECONDS = 1.5, 12
 # The pause before connecting again, which is short beside the time that a broker takes to start.
 _RECONNECT_SECONDS = 0.25
-# AMQP's reply codes.
-_CONNECTION_FORCED, _NOT_ALLOWED = 320, 530
-_ACCESS_REFUSED, _RESOURCE_LOCKED, _PRECONDITION_FAILED = 403, 405, 406
-# The queues of a vanished process go when the broker has missed its heartbeats.
-_LOCKED_HEARTBEATS = 4
+# A node that vanishes closes no connection, and AMQP's heartbeats take many seconds to show that.
+# A session therefore sends itself an echo this often.
+_ECHO_SECONDS = 0.5
+# After so many echoes without an answer, another session is tried. They are counted and not timed,
+# so that a stall of this process does not look like one of the broker.
+_MOST_ECHOES = 3
+# An echo may wait behind megabytes on a connection for payloads, which therefore gets a minute.
+_MOST_ECHOES_BEHIND_PAYLOADS = 120
+# A node that is cut off from its cluster still answers echoes, but confirms no write. A write costs
+# the broker a sync of its disk. With one address, which may be a balancer, it is therefore rare.
+_ECHOES_PER_WRITE = 10
 # Beyond this many, the oldest are dropped, so that a stalled broker costs bounded memory.
 _MAX_WAITING_MESSAGES = 10_000
-_WRONG_LOGIN = "wrong user or password"
-_WRONG_VIRTUAL_HOST = "no such virtual host for this user, or too many connections"
-_REPLIES = {
-    _ACCESS_REFUSED: _WRONG_LOGIN,
-    _NOT_ALLOWED: _WRONG_VIRTUAL_HOST,
-    _CONNECTION_FORCED: "it has closed the connection",
-}
-_CAUSES: list[tuple[Any, str]] = [
-    (ProbableAuthenticationError, _WRONG_LOGIN),
-    (ProbableAccessDeniedError, _WRONG_VIRTUAL_HOST),
-    (ConnectionRefusedError, "nothing listens there"),
-    (ssl.SSLCertVerificationError, "its certificate is not trusted"),
-    (socket.gaierror, "unknown host"),
-    (TimeoutError | AMQPHeartbeatTimeout | AMQPConnectorStackTimeout, "it does not answer"),
-    (AMQPConnectionError | ChannelWrongStateError | ConnectionError, "the connection was lost"),
-]
+# A process that ends waits this long for the broker to confirm that it has closed the connection.
+_CLOSE_SECONDS = 1
 
 
-def without_password(url: str) -> str:
-    """The URL with only its scheme, host and virtual host."""
-    scheme, slashes, rest = url.rpartition("://")
-    return f"{scheme[:5]}{slashes}{rest.rpartition('@')[2].partition('?')[0]}"
+def connect(broker: str) -> pika.Connection:
+    """Connect once, to see whether any node can be used. Raises ConfigError if none can."""
+    failures = []
+    for node in nodes(broker):
+        node.socket_timeout = _CHECK_TIMEOUT_SECONDS
+        try:
+            # pika would take a thread and several sockets to find that nothing listens.
+            socket.create_connection((node.host, node.port), timeout=_CHECK_TIMEOUT_SECONDS).close()
+            return pika.Connection(node, timeout=_CHECK_TIMEOUT_SECONDS)
+        except Exception as error:  # pika passes on whatever its connection workflow raised
+            failures.append(f"no connection to {name_of(node)}: {explain(error)}")
+    raise ConfigError("; ".join(failures))
 
 
-def parameters(url: str) -> pika.URLParameters:
-    try:
-        if urlsplit(url).scheme not in ("amqp", "amqps"):
-            raise ValueError
-        found = pika.URLParameters(url)
-    except (OSError, SyntaxError, TypeError, ValueError):
-        raise ConfigError(
-            f"the broker {without_password(url)} is not 'local' or a valid amqp:// or amqps:// URL"
-        ) from None
-    found.heartbeat = found.heartbeat or _HEARTBEAT_SECONDS
-    found.socket_timeout = _CONNECT_TIMEOUT_SECONDS
-    return found
+class NameTaken(Exception):
+    """Another owner has a name that is wanted. The connection tries again."""
 
 
-def connect(url: str) -> pika.Connection:
-    """Connect once, to see whether the broker can be used. Raises ConfigError if it cannot."""
-    settings = parameters(url)
-    try:
-        # pika would take a thread and several sockets to find that nothing listens.
-        socket.create_connection(
-            (settings.host, settings.port), timeout=_CONNECT_TIMEOUT_SECONDS
-        ).close()
-        return pika.Connection(settings, timeout=_CONNECT_TIMEOUT_SECONDS)
-    except Exception as error:  # pika passes on whatever its connection workflow raised
-        raise ConfigError(f"no connection to {without_password(url)}: {_explain(error)}") from None
+class Names(Protocol):
+    """The names that one owner wants on the broker, and its rule for those that are taken."""
 
+    owner: str
+    first: str  # the name to which echoes are sent
 
-def _explain(error: BaseException) -> str:
-    """Why a connection failed or ended, in plain words."""
-    match error:
-        case AMQPConnectionWorkflowFailed():
-            return _explain(error.exceptions[-1])
-        case AMQPConnectorPhaseErrorBase():
-            return _explain(error.exception)
-        case AMQPConnectionError(args=[BaseException() as cause, *_]):
-            return _explain(cause)
-        case ConnectionClosed():
-            return _REPLIES.get(error.reply_code, str(error.reply_text))
-    known = (words for kind, words in _CAUSES if isinstance(error, kind))
-    return next(known, error.strerror if isinstance(error, OSError) else "") or repr(error)[:200]
+    async def take(self, session: BrokerSession) -> None:
+        """Take all the names. Raises NameTaken, or RunError if trying again cannot help."""
 
-
-class _ConnectionLost(Exception):
-    """A connection or channel has ended, for the reason that is its cause."""
-
-
-class _BrokerSession:
-    """Connections on the running loop. The session ends when any of them or their channels does."""
-
-    def __init__(self) -> None:
-        self.blocked = False
-        self._connections: list[AsyncioConnection] = []
-        self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
-        self.done = self._outcomes.put_nowait
-
-    def end(self, _: object, error: BaseException) -> None:
-        self.done(error)
-
-    async def outcome(self) -> Any:
-        """What pika next gives to `done`."""
-        outcome = await self._outcomes.get()
-        if isinstance(outcome, BaseException):
-            raise _ConnectionLost from outcome
-        return outcome
-
-    async def channel(self, settings: pika.URLParameters) -> Any:
-        """Open a channel on a connection of its own."""
-        connection = AsyncioConnection(settings, self.done, self.end, self.end)
-        self._connections.append(connection)
-        await self.outcome()
-        connection.add_on_connection_blocked_callback(self._on_alarm)
-        connection.add_on_connection_unblocked_callback(self._on_alarm)
-        connection.channel(on_open_callback=self.done).add_on_close_callback(self.end)
-        return await self.outcome()
-
-    def _on_alarm(self, _: object, frame: Any) -> None:
-        self.blocked = isinstance(frame.method, pika.spec.Connection.Blocked)
-        if self.blocked:
-            log.warning("the broker has an alarm: %s", frame.method.reason)
-
-    async def close(self) -> None:
-        for connection in self._connections:
-            if not (connection.is_closing or connection.is_closed):
-                connection.close()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                while not all(connection.is_closed for connection in self._connections):
-                    await self._outcomes.get()
+    async def release(self, session: BrokerSession) -> None:
+        """This is called before the last session is closed."""
 
 
 class BrokerConnection:
-    """A connection to the broker that is made again whenever it is lost.
+    """A connection to the broker that moves to the next node whenever it is lost or in doubt.
 
-    One thread does all its work, because a message that changes threads costs more than pika does.
+    A session that is in doubt is used until another is ready, so a false alarm costs nothing.
+    One thread does all the work, because a message that changes threads costs more than pika does.
     """
 
     def __init__(
         self,
-        url: str,
-        queues: Mapping[str, Sequence[str]],
+        broker: str,
+        names: Names,
         receive: Callable[[str, bytes], None],
         fail: Callable[[Exception], None],
+        follows: "BrokerConnection | None" = None,
     ) -> None:
-        """`queues` has each queue's routing keys."""
-        self._url, self._queues, self._receive, self._fail = url, queues, receive, fail
+        """A connection for payloads `follows` that for other messages from node to node."""
+        self._nodes, self._names, self._follows = nodes(broker), names, follows
+        self._receive, self._fail = receive, fail
         self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_MAX_WAITING_MESSAGES)
-        self._woken, self._locked_since, self._warned = False, 0.0, False
-        self._session, self.connected = _BrokerSession(), threading.Event()
+        self._session: BrokerSession | None = None
+        self._followed: BrokerSession | None = None  # the other's, when this one's was made
+        self._stale: list[str] = []  # the sessions that may have left an exchange behind
+        self._woken = self._warned = False
+        self._timeout_seconds, self._timeouts = _FIRST_TIMEOUT_SECONDS, 0
+        self._node_index = 0
+        self.connected = threading.Event()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="broker", daemon=True)
         self._thread.start()
-
-    @property
-    def locked(self) -> bool:
-        """Whether another process has one of the queues."""
-        return bool(self._locked_since)
 
     def publish(self, key: str, bodies: Iterable[bytes]) -> None:
         """Send without waiting. `bodies` is read on the connection's own thread."""
@@ -205,7 +123,7 @@ class BrokerConnection:
 
     def close(self) -> None:
         self._call_on_loop(self._task.cancel)
-        self._thread.join(2)
+        self._thread.join(_LONGEST_TIMEOUT_SECONDS)
 
     def _call_on_loop(self, call: Callable[[], Any]) -> None:
         with contextlib.suppress(RuntimeError):  # the connection is closed
@@ -219,66 +137,143 @@ class BrokerConnection:
                 self._fail(error)
 
     async def _stay_connected(self) -> None:
-        settings = parameters(self._url)
-        while True:
-            self._session = _BrokerSession()
-            try:
-                await self._serve(self._session, settings)
-            # pika may have read on, past the answer that was awaited, to the connection's end.
-            except (_ConnectionLost, ChannelWrongStateError, ConnectionWrongStateError) as lost:
-                self._report_loss(lost.__cause__ or lost, settings)
-            finally:
-                self.connected.clear()
-                await self._session.close()
-            await asyncio.sleep(_RECONNECT_SECONDS)
-            self._outbox.clear()
+        try:
+            while True:
+                if await self._try_node():
+                    self._timeout_seconds, self._timeouts = _FIRST_TIMEOUT_SECONDS, 0
+                elif self._session is None:
+                    await asyncio.sleep(_RECONNECT_SECONDS / len(self._nodes))
+                    self._outbox.clear()
+                if self._session is not None:
+                    await self._watch(self._session)
+                self._node_index = (self._node_index + 1) % len(self._nodes)
+                if self._has_to_follow and self._follows and (theirs := self._follows._session):
+                    self._node_index = self._nodes.index(theirs.node)
+        finally:
+            self.connected.clear()
+            if self._session is not None:
+                with contextlib.suppress(SessionLost):
+                    await self._names.release(self._session)
+                await _close_and_wait(self._session)
 
-    async def _serve(self, session: _BrokerSession, settings: pika.URLParameters) -> None:
-        # An alarm blocks connections that publish, and the broker does not notice their end.
-        self._publisher, consumer = await session.channel(settings), await session.channel(settings)
-        consumer.add_on_cancel_callback(lambda _: session.done(ConnectionResetError()))
-        for queue, keys in self._queues.items():
-            consumer.queue_declare(queue, exclusive=True, callback=session.done)
-            await session.outcome()
-            for key in keys:
-                consumer.queue_bind(queue, _EXCHANGE, key, callback=session.done)
-                await session.outcome()
-            consumer.basic_consume(queue, self._on_message, auto_ack=True, callback=session.done)
-            await session.outcome()
-        if self._warned:
-            log.info("the broker is back")
-        self._warned, self._locked_since = False, 0.0
-        self.connected.set()
+    async def _try_node(self) -> bool:
+        """Open a session, and use it unless the old one has recovered. Returns whether all went."""
+        node, old = self._nodes[self._node_index], self._session
+        followed = self._follows._session if self._follows else None
+        session = BrokerSession(node, self._names.owner, self._on_message, self._timeout_seconds)
+        try:
+            await session.open()
+            if old is not None and not self._is_in_doubt(old):
+                session.close()
+                return True
+            # With many names, or a busy disk, a node that has answered so far may take its time.
+            session.timeout_seconds = _LONGEST_TIMEOUT_SECONDS
+            self._stale.append(session.name)
+            await self._names.take(session)
+            await session.delete(self._stale[:-1])
+            del self._stale[:-1]
+        except SessionLost as lost:
+            session.close()
+            self._report_loss(session, lost)
+            self._allow_more_time(lost)
+            return False
+        except NameTaken as taken:
+            await _close_and_wait(session)
+            self._stale.pop()
+            self._warn(str(taken))
+            return False
+        except BaseException:
+            await _close_and_wait(session)
+            raise
+        if old is not None:
+            old.close()
+        self._session, self._followed = session, followed
+        self._report_connected(session)
         self._publish_waiting()
-        await session.outcome()
+        return True
 
-    def _report_loss(self, error: BaseException, settings: Any) -> None:
-        """Log why the connection was lost, or raise RunError if trying again cannot help."""
-        reason = f"no connection to {without_password(self._url)}: {_explain(error)}"
-        if isinstance(error, ChannelClosedByBroker):
-            if error.reply_code in (_ACCESS_REFUSED, _PRECONDITION_FAILED):
-                raise RunError(
-                    f"the broker refuses: {error.reply_text}. daqmill needs a max_message_size of "
-                    "5 MiB or more, and all permissions on ^(daqmill[.:].*|amq\\.direct)$"
-                )
-            if error.reply_code == _RESOURCE_LOCKED:
-                reason = f"another process serves {', '.join(self._queues)}"
-                self._locked_since = self._locked_since or time.monotonic()
-                if time.monotonic() > self._locked_since + _LOCKED_HEARTBEATS * settings.heartbeat:
-                    raise RunError(f"{reason}; give each builder its own `partition`")
+    async def _watch(self, session: BrokerSession) -> None:
+        """Return when the session is lost, or in doubt."""
+        try:
+            for echo in itertools.count():
+                if not session.blocked:
+                    session.send_echo(self._names.first)
+                is_due = len(self._nodes) > 1 or echo % _ECHOES_PER_WRITE == _ECHOES_PER_WRITE - 1
+                if session.unconfirmed_writes or (is_due and not self._follows):
+                    session.send_write()
+                await session.pause(_ECHO_SECONDS)
+                if self._is_silent(session):
+                    self.connected.clear()
+                    self._report_loss(session, SessionLost(TimeoutError()))
+                else:
+                    self._report_connected(session)
+                if self._is_in_doubt(session):
+                    return
+        except SessionLost as lost:
+            self._session = None
+            self.connected.clear()
+            session.close()
+            self._report_loss(session, lost)
+
+    def _is_silent(self, session: BrokerSession) -> bool:
+        most = _MOST_ECHOES_BEHIND_PAYLOADS if self._follows else _MOST_ECHOES
+        return session.unanswered_echoes >= most
+
+    def _is_in_doubt(self, session: BrokerSession) -> bool:
+        is_cut_off = session.unconfirmed_writes >= _MOST_ECHOES
+        return self._is_silent(session) or is_cut_off or self._has_to_follow
+
+    @property
+    def _has_to_follow(self) -> bool:
+        """Whether the connection that this one follows has left the session that it had."""
+        if self._follows is None or (theirs := self._follows._session) is None:
+            return False
+        self._followed = self._followed or theirs
+        return theirs is not self._followed
+
+    def _allow_more_time(self, lost: SessionLost) -> None:
+        if isinstance(lost.cause, TimeoutError):
+            self._timeouts += 1
+            if self._timeouts % (2 * len(self._nodes)) == 0:
+                self._timeout_seconds = min(2 * self._timeout_seconds, _LONGEST_TIMEOUT_SECONDS)
+
+    def _report_connected(self, session: BrokerSession) -> None:
+        if self._warned and not self.connected.is_set():
+            log.info("the broker is back, at %s", name_of(session.node))
+        # While no other session can be had, one that is in doubt is not reported again and again.
+        self._warned = self._warned and self._is_in_doubt(session)
+        self.connected.set()
+
+    def _report_loss(self, session: BrokerSession, lost: SessionLost) -> None:
+        """Log why a session was lost, or raise RunError if trying again cannot help."""
+        if lost.reply_code in (ACCESS_REFUSED, PRECONDITION_FAILED):
+            raise RunError(
+                f"the broker refuses: {lost.cause.args[1]}. daqmill needs a max_message_size of "
+                "5 MiB or more, and all permissions on ^(daqmill[.:].*|amq\\.direct)$"
+            )
+        self._warn(f"no connection to {name_of(session.node)}: {lost}")
+
+    def _warn(self, reason: str) -> None:
         if not self._warned:
             log.warning("waiting for the broker: %s", reason)
         self._warned = True
 
-    def _on_message(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
+    def _on_message(self, key: str, body: bytes) -> None:
         try:
-            self._receive(method.routing_key, body)
+            self._receive(key, body)
         except Exception as error:  # pika would take it for a lost connection
             self._fail(error)
 
     def _publish_waiting(self) -> None:
         self._woken = False
-        while self._outbox and self.connected.is_set() and self._publisher.is_open:
+        while self._outbox and (session := self._session):
             key, bodies = self._outbox.popleft()
-            for body in () if self._session.blocked else bodies:
-                self._publisher.basic_publish(_EXCHANGE, key, body)
+            for body in () if session.blocked else bodies:
+                session.publish(key, body)
+
+
+async def _close_and_wait(session: BrokerSession) -> None:
+    session.close()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSE_SECONDS):
+            await session.wait_until_closed()

@@ -1,73 +1,110 @@
-"""A source belongs to one partition at a time: the one that holds its queue on the broker."""
+"""A source belongs to one partition at a time: the one that has the source's name on the broker."""
 
-import secrets
+import logging
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Sequence
 
-from daqmill.engine.amqp import BrokerConnection
+from daqmill.engine.amqp import BrokerConnection, NameTaken
+from daqmill.engine.amqp_session import BrokerSession
 from daqmill.errors import ConfigError, RunError
+
+log = logging.getLogger(__name__)
 
 # How long an owner gets to answer, or to let go: a controller that has just died may still hold its
 # claim for a moment.
 _OWNER_TIMEOUT_SECONDS = 3
 # A new run is refused if it cannot claim its sources, so it tries for longer.
 _NEW_RUN_TIMEOUT_SECONDS = 10
+# An owner that is alive answers one question within this time, unless its host is very busy.
+_ANSWER_SECONDS = 0.25
+# A run that ends while its node of the broker is away waits this long for another node, on which it
+# can give up its sources.
+_RELEASE_TIMEOUT_SECONDS = 5
+
+
+class _SourceNames:
+    """The names of a partition's sources. They are never taken from another partition."""
+
+    def __init__(self, partition: str, sources: Sequence[str]) -> None:
+        # All partitions go in the same order, so that one of two that start together gets them all.
+        self._sources = {f"daqmill:source:{name}": name for name in sorted(sources)}
+        self.owner, self.first = partition, next(iter(self._sources))
+        # The source that the latest attempt found taken, and its owner if that has answered.
+        self.taken: tuple[str, str | None] | None = None
+        self.on_taken: Callable[[str, str | None], None] | None = None
+
+    async def take(self, session: BrokerSession) -> None:
+        for name, source in self._sources.items():
+            if not await session.take(name):
+                await session.ask(name)
+                await session.pause(_ANSWER_SECONDS)
+                self.taken = source, session.answers.get(name)
+                if self.on_taken:
+                    self.on_taken(*self.taken)
+                raise NameTaken(f"source {source} belongs to another partition")
+        self.taken = None
+
+    async def release(self, session: BrokerSession) -> None:
+        """A queue that an earlier controller left on a dead node would keep the names for ever."""
+        if not self.taken and session.unanswered_echoes <= 1:
+            await session.delete(self._sources)
 
 
 class Claim:
-    """A partition's hold on its sources. It lasts until it is closed, even if the broker restarts.
+    """A partition's hold on its sources, which lasts until it is closed.
 
     Raises ConfigError, naming the owner, if one is taken. A `new` run starts only once it has
-    its sources. A run that is taken up again goes on meanwhile, and claims them as soon as it can.
+    its sources. A run that is taken up again goes on while the broker is away, and claims them as
+    soon as it can. `lost` is called if another partition has got a source while this one was away.
     """
 
-    def __init__(self, url: str, partition: str, sources: Sequence[str], new: bool) -> None:
-        self._partition = partition
-        queues = {f"daqmill:source:{name}": name for name in sources}
-        self._connection = BrokerConnection(
-            url, {queue: [queue] for queue in queues}, self._answer, lambda _: None
-        )
-        deadline = time.monotonic() + (_NEW_RUN_TIMEOUT_SECONDS if new else _OWNER_TIMEOUT_SECONDS)
-        while not self._connection.connected.wait(0.05):
-            if time.monotonic() > deadline:
-                if new:
-                    self.close()
-                    raise RunError(
-                        f"cannot start: one of {', '.join(sources)} belongs to a partition whose "
-                        "controller does not answer"
-                        if self._connection.locked
-                        else "cannot start: no connection to the broker"
-                    )
-                return
-            owner = self._connection.locked and _find_owner(url, queues)
-            if owner and owner[1] != partition:
-                self.close()
-                raise ConfigError(
-                    f"source {owner[0]} belongs to partition {owner[1]}; stop the run there, or "
-                    f"start one of the two runs with --without {owner[0]}"
-                )
+    def __init__(
+        self,
+        broker: str,
+        partition: str,
+        sources: Sequence[str],
+        new: bool,
+        lost: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._names, self._lost = _SourceNames(partition, sources), lost
+        self._connection = BrokerConnection(broker, self._names, lambda *_: None, lambda _: None)
+        try:
+            self._wait_for_sources(new)
+        except (ConfigError, RunError):
+            self._connection.close()
+            raise
+        self._names.on_taken = self._give_way
 
     def close(self) -> None:
+        if not self._names.taken:
+            self._connection.connected.wait(_RELEASE_TIMEOUT_SECONDS)
         self._connection.close()
 
-    def _answer(self, queue: str, asker: bytes) -> None:
-        if asker.startswith(b"daqmill:asker:") and asker.isascii() and len(asker) < 64:
-            self._connection.publish(asker.decode(), [f"{queue} {self._partition}".encode()])
+    def _wait_for_sources(self, new: bool) -> None:
+        deadline = time.monotonic() + (_NEW_RUN_TIMEOUT_SECONDS if new else _OWNER_TIMEOUT_SECONDS)
+        while not self._connection.connected.wait(0.05):
+            source, owner = self._names.taken or (None, None)
+            if owner:
+                raise ConfigError(
+                    f"source {source} belongs to partition {owner}; stop the run there, or "
+                    f"start one of the two runs with --without {source}"
+                )
+            if time.monotonic() > deadline:
+                if source:
+                    raise RunError(
+                        f"cannot start: source {source} belongs to a partition whose controller "
+                        "does not answer; bring that controller back, and stop its run"
+                    )
+                if new:
+                    raise RunError("cannot start: no connection to the broker")
+                return
 
-
-def _find_owner(url: str, queues: dict[str, str]) -> tuple[str, str] | None:
-    """One of these sources that has an owner, and that owner; or None if nobody answers."""
-    asker, answers = f"daqmill:asker:{secrets.token_hex(8)}", SimpleQueue[bytes]()
-    connection = BrokerConnection(
-        url, {asker: [asker]}, lambda _, body: answers.put(body), lambda _: None
-    )
-    with closing(connection), suppress(Empty):
-        for queue in queues:
-            connection.publish(queue, [asker.encode()])
-        queue, _, owner = (
-            answers.get(timeout=_OWNER_TIMEOUT_SECONDS).decode(errors="replace").partition(" ")
+    def _give_way(self, source: str, owner: str | None) -> None:
+        self._names.on_taken = None
+        log.error(
+            "the run is being stopped, because %s took source %s while this partition had no "
+            "connection to the broker",
+            f"partition {owner}" if owner else "another partition",
+            source,
         )
-        return queues.get(queue, queue), owner
-    return None
+        self._lost()

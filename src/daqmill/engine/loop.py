@@ -5,7 +5,7 @@ while the tasks that the services ask for run on other threads.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -24,6 +24,7 @@ from daqmill.engine.service import (
     Service,
     Signal,
     Task,
+    Transfers,
 )
 from daqmill.engine.tasks import TaskThreads
 
@@ -50,6 +51,10 @@ class Bus:
 
     def send(self, message: Message) -> None:
         """Send a message without waiting."""
+
+    def transfers(self) -> Mapping[str, Transfers]:
+        """By address, the payloads that are slow to come at this moment."""
+        return {}
 
     def close(self) -> None:
         pass
@@ -109,6 +114,8 @@ class Engine:
 
     def _tick(self, now: float) -> None:
         self._on_tick()
+        for address, transfers in self._bus.transfers().items():
+            self._deliver(address, transfers, now)
         for address in [name for name, each in self._services.items() if each.next_tick <= now]:
             self._deliver(address, Signal.TICK, now)
 

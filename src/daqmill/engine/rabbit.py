@@ -6,7 +6,9 @@ import logging
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -15,29 +17,32 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from daqmill.config.schema import Config
+from daqmill.engine.addresses import Addresses
 from daqmill.engine.amqp import BrokerConnection
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
 from daqmill.engine.network import Network
-from daqmill.engine.service import ALL, TAP, Message
+from daqmill.engine.pieces import PieceCollector
+from daqmill.engine.service import ALL, TAP, Message, Transfers
+from daqmill.engine.tcp_transport import MAX_PAYLOAD_BYTES
 from daqmill.errors import RunError
 from daqmill.wire import codec
 from daqmill.wire.messages_pb2 import Envelope
 
 log = logging.getLogger(__name__)
 
-# A larger slice is a mistake in the configuration, and would exhaust the receiver's memory.
-MAX_PAYLOAD_BYTES = 2 << 30
 # RabbitMQ refuses messages over 16 MiB by default.
 _PIECE_BYTES = 4 << 20
 # With a data port, payloads up to this size still go with their envelope: it saves a round trip.
 _INLINE_BYTES = 32 << 10
+# A service is told of a payload that has been on its way for this long, which is one heartbeat.
+_SLOW_SECONDS = 0.2
 # A message begins with its envelope's keyed digest, and that envelope's size.
 _HEAD = struct.Struct("<QQ")
 
 
 class RabbitBus(Bus):
-    """One process's end of the bus. Each of its services has a queue on the broker."""
+    """One process's end of the bus. Each of its services has an address on the broker."""
 
     def __init__(self, config: Config, network: Network, addresses: Sequence[str]) -> None:
         self._network, self._addresses = network, addresses
@@ -51,8 +56,7 @@ class RabbitBus(Bus):
             shares, populate = config.transport == "auto", addresses[0].startswith(TAP)
             secret = network.secret.encode()
             self._port = DataPort(network.host, network.port, secret, shares, populate)
-        # Only a queue keeps its order, so a sender has at most one unfinished payload in each.
-        self._pieces: dict[tuple[str, str], tuple[bytes, list[memoryview]]] = {}
+        self._pieces = PieceCollector()
         self._warnings: set[str] = set()
         self._connections: set[BrokerConnection] = set()
 
@@ -69,14 +73,14 @@ class RabbitBus(Bus):
         connection = partial(
             BrokerConnection, self._network.broker, receive=self._receive, fail=fail
         )
-        queues = {self._prefix + address: [self._prefix + address] for address in self._addresses}
-        queues[self._prefix + self._addresses[0]].append(self._prefix + ALL)
-        self._control = self._bulk = connection(queues)
+        names = [self._prefix + address for address in self._addresses]
+        self._control = self._bulk = connection(Addresses(names, self._prefix + ALL))
         self._bulk_suffix = ""
         if self._port is None:
             # Control messages must not queue behind megabytes of data.
             self._bulk_suffix = "/bulk"
-            self._bulk = connection({f"{queue}/bulk": [f"{queue}/bulk"] for queue in queues})
+            bulk_names = Addresses([name + self._bulk_suffix for name in names])
+            self._bulk = connection(bulk_names, follows=self._control)
         self._connections = {self._control, self._bulk}
         self._to_pack: SimpleQueue[Message] = SimpleQueue()
         threading.Thread(target=self._pack, name="pack", daemon=True).start()
@@ -86,6 +90,14 @@ class RabbitBus(Bus):
             self._control.publish(self._prefix + message.to, [self._body(message.envelope)])
         else:
             self._to_pack.put(message)
+
+    def transfers(self) -> Mapping[str, Transfers]:
+        found, before = defaultdict[str, Transfers](Transfers), time.monotonic() - _SLOW_SECONDS
+        for to, envelope in (self._port or self._pieces).arriving(before):
+            found[to].arriving.append(envelope)
+        for to, report in self._port.unreachable() if self._port else ():
+            found[to].unreachable.append(report)
+        return found
 
     def close(self) -> None:
         for connection in self._connections:
@@ -105,10 +117,13 @@ class RabbitBus(Bus):
         size = sum(envelope.payload.sizes)
         if size > MAX_PAYLOAD_BYTES:
             raise RunError(f"a slice has grown to {size} bytes, over 2 GiB; lower build.slice_size")
-        if self._port is not None and size > _INLINE_BYTES:
-            self._port.offer(envelope.payload, frames)
+        is_large = size > _INLINE_BYTES
+        if is_large:
+            # The envelope goes ahead, so that the receiver knows what is on its way.
+            if self._port is not None:
+                self._port.offer(message.to, envelope.payload, frames)
             self._control.publish(self._prefix + message.to, [self._body(envelope)])
-        else:
+        if self._port is None or not is_large:
             envelope.payload.checksum = codec.checksum(frames)
             key = self._prefix + message.to + self._bulk_suffix
             self._bulk.publish(key, self._in_pieces(envelope, frames))
@@ -142,23 +157,20 @@ class RabbitBus(Bus):
         payload = envelope.payload
         if not envelope.HasField("payload"):
             self._deliver(Message(to, envelope))
-        elif not payload.endpoint:
-            self._collect(to, envelope, memoryview(body)[_HEAD.size + size :])
-        elif self._port is not None:
-            then = partial(self._unpack, to, envelope, codec.decode)
-            self._port.fetch(payload, then)
+        elif payload.pieces:
+            whole = self._pieces.add(to, envelope, memoryview(body)[_HEAD.size + size :])
+            if whole is not None:
+                frames = codec.split(whole, payload.sizes)
+                self._unpack(to, envelope, partial(codec.verified, payload), frames)
+        elif self._port is not None and payload.endpoint:
+            self._port.fetch(to, envelope, partial(self._unpack, to, envelope, codec.decode))
+        elif self._port is None and not payload.endpoint:
+            self._pieces.announce(to, envelope)
         else:
-            self._warn_once(f"{envelope.sender} uses a data port, and this process has none")
-
-    def _collect(self, to: str, envelope: Envelope, piece: memoryview) -> None:
-        payload, route = envelope.payload, (envelope.sender, to)
-        name, pieces = self._pieces.pop(route, (b"", []))
-        pieces = [*pieces, piece] if name == payload.id else [piece]
-        if len(pieces) == payload.pieces:
-            frames = codec.split(b"".join(pieces), payload.sizes)
-            self._unpack(to, envelope, partial(codec.verified, payload), frames)
-        elif len(pieces) == payload.piece + 1:
-            self._pieces[route] = (payload.id, pieces)
+            having, lacking = (to, envelope.sender) if self._port else (envelope.sender, to)
+            self._warn_once(
+                f"{having} has a data port, and {lacking} has none; give all services --host"
+            )
 
     def _unpack(
         self,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-from daqmill.wire.messages_pb2 import Envelope, PlotRequest, Run, Terms
+from daqmill.wire.messages_pb2 import Envelope, PlotRequest, Run, Terms, Unreachable
 
 T = TypeVar("T")
 
@@ -82,6 +82,14 @@ class Died:
     addresses: list[str]
 
 
+@dataclass(frozen=True)
+class Transfers:
+    """The event that payloads for a service are slow to come. It is repeated while that lasts."""
+
+    arriving: list[Envelope] = field(default_factory=list)  # their payloads are on the way
+    unreachable: list[Unreachable] = field(default_factory=list)
+
+
 class Signal(Enum):
     """An event that has no contents."""
 
@@ -99,7 +107,7 @@ class Exit:
     left: bool = False  # the engine sets this if the services were told to leave
 
 
-Event: TypeAlias = Message | Done | Command | ModuleCall | PlotCall | Died | Signal
+Event: TypeAlias = Message | Done | Command | ModuleCall | PlotCall | Died | Transfers | Signal
 Instruction: TypeAlias = Message | Task | Exit
 
 

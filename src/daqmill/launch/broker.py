@@ -21,7 +21,7 @@ _START_TIMEOUT_SECONDS = 120
 _SCRIPT = 'epmd & ("$0"; kill -s KILL 0) & read -r _; rm -rf "$1"; kill -s KILL 0'
 
 
-def _find_program() -> str:
+def find_server() -> str:
     server = shutil.which("rabbitmq-server")
     # A system's package has a wrapper there, which runs it as another user and is on few PATHs.
     if server is None or Path(server).parent.resolve() == Path("/usr/sbin").resolve():
@@ -34,15 +34,34 @@ def _find_program() -> str:
     return server
 
 
+def server_environment(program: str, directory: Path) -> dict[str, str]:
+    """The variables that keep a server's files in `directory`, beside its configuration."""
+    # The settings of this host's own broker, in variables or in /etc, would override ours.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("RABBITMQ_")}
+    return inherited | {
+        "PATH": f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}",
+        "HOME": str(directory),
+        "RABBITMQ_CONFIG_FILE": str(directory / "rabbitmq.conf"),
+        "RABBITMQ_CONFIG_FILES": str(directory / "none.d"),
+        "RABBITMQ_CONF_ENV_FILE": str(directory / "none"),
+        "RABBITMQ_ADVANCED_CONFIG_FILE": str(directory / "none.config"),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
+        "RABBITMQ_MNESIA_BASE": str(directory / "data"),
+        "RABBITMQ_PID_FILE": str(directory / "pid"),
+        "RABBITMQ_LOGS": "-",
+        "RABBITMQ_LOG_BASE": str(directory),
+        # Idle schedulers otherwise spin, on cores that the services need.
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+    }
+
+
 class LocalBroker:
     """A RabbitMQ server with a directory, ports and a password of its own."""
 
     def __init__(self, settings: str = "") -> None:
         """`settings` are further lines for rabbitmq.conf."""
-        self._program, self._directory = (
-            _find_program(),
-            Path(tempfile.mkdtemp(prefix="daqmill-broker-")),
-        )
+        self._program = find_server()
+        self._directory = Path(tempfile.mkdtemp(prefix="daqmill-broker-"))
         (port, names, cluster), password = free_ports(3), secrets.token_hex(16)
         self.url = f"amqp://daqmill:{password}@127.0.0.1:{port}/"
         (self._directory / "rabbitmq.conf").write_text(
@@ -52,26 +71,11 @@ class LocalBroker:
             f"{settings}\n"
         )
         (self._directory / "plugins").write_text("[].\n")
-        # The settings of this host's own broker, in variables or in /etc, would override ours.
-        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("RABBITMQ_")}
-        self.environment |= {
-            "PATH": f"{Path(self._program).parent}{os.pathsep}{os.environ['PATH']}",
-            "HOME": str(self._directory),
+        self.environment = server_environment(self._program, self._directory) | {
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(names),
             "RABBITMQ_DIST_PORT": str(cluster),
             "RABBITMQ_NODENAME": "daqmill@localhost",
-            "RABBITMQ_CONFIG_FILE": str(self._directory / "rabbitmq.conf"),
-            "RABBITMQ_CONFIG_FILES": str(self._directory / "none.d"),
-            "RABBITMQ_CONF_ENV_FILE": str(self._directory / "none"),
-            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._directory / "none.config"),
-            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._directory / "plugins"),
-            "RABBITMQ_MNESIA_BASE": str(self._directory / "data"),
-            "RABBITMQ_PID_FILE": str(self._directory / "pid"),
-            "RABBITMQ_LOGS": "-",
-            "RABBITMQ_LOG_BASE": str(self._directory),
-            # Idle schedulers otherwise spin, on cores that the services need.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
         }
         self._shell: subprocess.Popen[bytes] | None = None
 

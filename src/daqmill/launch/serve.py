@@ -7,7 +7,6 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from daqmill.components.plan import compile_plan
 from daqmill.components.sandbox import trials
@@ -19,7 +18,7 @@ from daqmill.engine.allocator import keep_memory
 from daqmill.engine.local_bus import Inboxes, LocalBus
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.network import Network
-from daqmill.engine.service import ALL, CONTROLLER, Died, Exit, Signal
+from daqmill.engine.service import ALL, CONTROLLER, Command, Died, Exit, Signal
 from daqmill.errors import ConfigError
 from daqmill.launch import roles
 from daqmill.launch.socket_holders import SocketHolders, allow_many_files
@@ -66,7 +65,10 @@ def serve(
     if isinstance(network, Network):
         from daqmill.engine.claim import Claim  # a run without a broker need not import pika
 
-        claim = partial(Claim, network.broker, config.partition)
+        def stop_run() -> None:
+            engine.signal(CONTROLLER, Command("stop", lambda *_: None))
+
+        claim = partial(Claim, network.broker, config.partition, lost=stop_run)
     shared = ServiceContext(
         config,
         plan,
@@ -122,11 +124,14 @@ def _bus(config: Config, network: Network | Inboxes, addresses: list[str]) -> Bu
 
 def network_for(config: Config, broker: str, secret: str, host: str | None, port: int) -> Network:
     """How this process reaches others. It has a data port if they are known to reach that."""
+    from daqmill.engine.broker_url import nodes  # a run without a broker need not import pika
+
     require_linux("a run with a broker")
     if host is not None and not is_loopback(host) and not secret:
         raise ConfigError(f"a data port on {host} needs DAQMILL_SECRET, the same for all services")
     if host in ("0.0.0.0", "::"):
         raise ConfigError(f"--host {host}: give the address at which the others reach this host")
-    if host is None and (config.transport == "tcp" or is_loopback(urlsplit(broker).hostname)):
+    is_local = all(is_loopback(node.host) for node in nodes(broker))
+    if host is None and (config.transport == "tcp" or is_local):
         host = LOOPBACK
     return Network(broker, secret, None if config.transport == "broker" else host, port)

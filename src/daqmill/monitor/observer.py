@@ -122,6 +122,7 @@ class Observer:
         status |= {key: raw.get(key) for key in ("terms", "seconds")}
         status |= {
             "absent": raw["absent"],
+            "unreachable": raw.get("unreachable", {}) if raw["busy"] else {},
             "disk": raw.get("disk") if raw["busy"] else None,
             "conditions": raw.get("conditions", {}) if raw["busy"] else {},
             "broker_connected": self._bus.connected,

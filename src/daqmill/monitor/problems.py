@@ -93,6 +93,8 @@ def _service_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"absent {name}", f"The service of module {which} does not answer."
         else:
             yield f"absent {name}", f"The {who} does not answer. Building waits for it."
+    for link, text in status.get("unreachable", {}).items():
+        yield f"absent data port of {link}", f"The service {text}."
     for name, module in status["modules"].items():
         if module["failure"] and module["failure"] not in status["failure"]:
             yield f"module {name}", f"A module does not work: {module['failure']}"

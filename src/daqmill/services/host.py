@@ -15,13 +15,14 @@ from daqmill.engine.service import (
     Message,
     Outbox,
     Signal,
+    Transfers,
     ignore,
 )
 from daqmill.errors import explain
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.run_options import apply_run_options
-from daqmill.wire.messages_pb2 import Envelope, Heartbeat, Run, State
+from daqmill.wire.messages_pb2 import Batch, Data, Envelope, Heartbeat, LastData, Run, State
 
 
 class RunHandler:
@@ -70,6 +71,7 @@ class ServiceHost:
         self._outbox, self._handler, self._idle = Outbox(address), RunHandler(), True
         self._failure = self._beat_pool = ""
         self._next_beat = 0.0
+        self._transfers, self._transfers_at = Transfers(), 0.0
         self._leaving = self._closed = False
 
     @property
@@ -85,6 +87,8 @@ class ServiceHost:
             self._receive(event.envelope, event.payload)
         elif isinstance(event, Done) and self._outbox.owns(event):
             self._done(event)
+        elif isinstance(event, Transfers):
+            self._transfers, self._transfers_at = event, now
         elif event is Signal.LEAVE:
             self._leaving = True
         if not self._closed:
@@ -152,13 +156,22 @@ class ServiceHost:
         self._closed = True
         self._handler.close(lambda _: self._outbox.exit())
 
+    def _arriving_slices(self) -> set[int]:
+        """The starts of the slices whose data are on their way here, and so are not lost."""
+        ours = (each for each in self._transfers.arriving if each.run == self._outbox.run)
+        bodies = (getattr(each, each.WhichOneof("body") or "run") for each in ours)
+        return {body.slice.start for body in bodies if isinstance(body, Data | LastData | Batch)}
+
     def _beat(self) -> None:
         handler = self._handler
         self._next_beat, self._beat_pool = self._outbox.now + HEARTBEAT_SECONDS, handler.pool
         handler.beat()
+        if self._outbox.now > self._transfers_at + HEARTBEAT_SECONDS:
+            self._transfers = Transfers()
         beat = Heartbeat(
             pool=handler.pool,
-            holds=handler.holds(),
+            holds=[*handler.holds(), *self._arriving_slices()],
+            unreachable=self._transfers.unreachable,
             failure=self._failure,
             idle=self._idle,
             gauges=handler.measure(),

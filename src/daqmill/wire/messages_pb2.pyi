@@ -454,7 +454,7 @@ class Anchor(_message.Message):
     def __init__(self, key: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("pool", "holds", "failure", "idle", "gauges")
+    __slots__ = ("pool", "holds", "failure", "idle", "gauges", "unreachable")
     class GaugesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -467,12 +467,22 @@ class Heartbeat(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     IDLE_FIELD_NUMBER: _ClassVar[int]
     GAUGES_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     pool: str
     holds: _containers.RepeatedScalarFieldContainer[int]
     failure: str
     idle: bool
     gauges: _containers.ScalarMap[str, float]
-    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    unreachable: _containers.RepeatedCompositeFieldContainer[Unreachable]
+    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ..., unreachable: _Optional[_Iterable[_Union[Unreachable, _Mapping]]] = ...) -> None: ...
+
+class Unreachable(_message.Message):
+    __slots__ = ("sender", "text")
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    sender: str
+    text: str
+    def __init__(self, sender: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Payload(_message.Message):
     __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "port", "places")

@@ -137,6 +137,10 @@ class RunCoordinator:
             "terms": MessageToDict(self._state.terms),
             "seconds": now - self._began,
             "conditions": self._readings.status(),
+            "unreachable": {
+                f"{sender} from {receiver}": text
+                for (receiver, sender), text in self.running_services.unreachable.items()
+            },
             "gauges": self._dispatcher.totals | gauges,
         }
 

@@ -19,7 +19,7 @@ from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
 # A slice that no heartbeat has claimed for this long is assigned again. Each attempt waits longer.
 _LOST_SECONDS = 1.0
-# Nobody claims a slice while it travels, and that may be as slow as a gigabit link.
+# Nobody claims a slice while it is packed and unpacked, which may be as slow as this.
 _SLOWEST_BYTES_PER_SECOND = 100e6
 # So many attempts take over two minutes, which no passing fault explains.
 MAX_ATTEMPTS = 50
@@ -88,7 +88,8 @@ class SliceDispatcher:
         progressed = before is None or before.gauges.get(PROGRESS_GAUGE) != beat.gauges.get(
             PROGRESS_GAUGE
         )
-        self._running_services.hear(sender, RunningService(now, beat.pool, beat.gauges))
+        member = RunningService(now, beat.pool, beat.gauges, beat.unreachable)
+        self._running_services.hear(sender, member)
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if progressed:
@@ -141,10 +142,11 @@ class SliceDispatcher:
         flight.route, flight.attempt = (), flight.attempt + 1
         self.totals["retries_total"] += 1
         if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
+            advice = "check that the services reach each other's data ports, and have enough memory"
+            cause = next(iter(self._running_services.unreachable.values()), advice)
             raise RunError(
                 f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
-                f"{MAX_ATTEMPTS} times; check that the services reach each other's data "
-                "ports, and have enough memory"
+                f"{MAX_ATTEMPTS} times; {cause}"
             )
 
     def _check_progress(self, now: float) -> None:
@@ -199,11 +201,13 @@ class SliceDispatcher:
         when it gets a slice.
         """
         load = Counter(name for f in self._flights.values() for name in f.route[f.passed :])
-        workers = (
+        workers = [
             name for name, each in self._running_services.members.items() if each.pool == pool
-        )
+        ]
+        # A worker at either end of a broken link gets slices only if no other is left.
+        cut_off = {name for ends in self._running_services.unreachable for name in ends}
         beside = f"{pool}.{before.partition('.')[2]}"
         return min(
-            workers,
+            [name for name in workers if name not in cut_off] or workers,
             key=lambda name: (load[name], self._last_given.get(name, START), name != beside, name),
         )

@@ -1,13 +1,14 @@
 """Which services are alive, and which of those that a run needs are not."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from daqmill.engine.service import TAP
 from daqmill.modules.placement import modules_without_ports
 from daqmill.services.context import ServiceContext
 from daqmill.services.protocol import ABSENT_AFTER_SECONDS, device_of, seb_of, taps
+from daqmill.wire.messages_pb2 import Unreachable
 
 
 class RunningService(NamedTuple):
@@ -16,6 +17,7 @@ class RunningService(NamedTuple):
     heard: float
     pool: str
     gauges: Mapping[str, float]
+    unreachable: Sequence[Unreachable] = ()
 
 
 class RunningServices:
@@ -34,6 +36,16 @@ class RunningServices:
         before, self.members[address] = self.members.get(address), member
         if before is None or before.pool != member.pool:
             self._count()
+
+    @property
+    def unreachable(self) -> dict[tuple[str, str], str]:
+        """By receiver and sender, the message about each data port that cannot be reached."""
+        return {
+            (name, report.sender): report.text
+            for name, member in self.members.items()
+            for report in member.unreachable
+            if report.sender in self.members
+        }
 
     def expire(self, now: float) -> None:
         alive = {

@@ -1,0 +1,94 @@
+"""Who owns an address or a source, on a real broker."""
+
+import os
+import threading
+from contextlib import closing
+from queue import SimpleQueue
+
+import pytest
+from pika.exceptions import ChannelClosedByBroker
+
+import daqmill
+from daqmill.engine import addresses, claim
+from daqmill.engine.addresses import Addresses
+from daqmill.engine.amqp import BrokerConnection, connect
+from daqmill.engine.claim import Claim
+from daqmill.launch.broker import free_ports
+from tools.harness.stack import wait_for
+
+
+@pytest.fixture
+def name():
+    return f"name_{os.urandom(4).hex()}"
+
+
+def hold_silently(connection, name, owner):
+    """Own a name as a process does that has stalled or vanished."""
+    channel, queue = connection.channel(), f"daqmill:silent:{name}"
+    arguments = {"alternate-exchange": f"daqmill:owner:{owner}"}
+    channel.exchange_declare(name, "fanout", auto_delete=True, arguments=arguments)
+    channel.queue_declare(queue, exclusive=True)
+    channel.queue_bind(queue, name)
+
+
+def exists(broker, exchange):
+    with closing(connect(broker)) as connection:
+        try:
+            connection.channel().exchange_declare(exchange, passive=True)
+        except ChannelClosedByBroker:
+            return False
+        return True
+
+
+def serving(broker, address):
+    inbox = SimpleQueue()
+    receive, names = lambda _, body: inbox.put(body), Addresses([address])
+    return closing(BrokerConnection(broker, names, receive, inbox.put)), inbox
+
+
+def test_an_address_stays_with_a_process_that_answers(broker, name, monkeypatch):
+    monkeypatch.setattr(addresses, "_HANDOVER_SECONDS", 0)
+    address, [unused] = f"daqmill.{name}.tap", free_ports(1)
+    # The first node of its list is down.
+    serves, inbox = serving(f"amqp://127.0.0.1:{unused}/,{broker}", address)
+    with serves as first:
+        wait_for(first.connected.is_set)
+        rival, failures = serving(broker, address)
+        with rival:
+            assert f"another process serves {address}" in str(failures.get(timeout=60))
+        first.publish(address, [b"still here"])
+        assert inbox.get(timeout=60) == b"still here"
+    wait_for(lambda: not exists(broker, address))
+
+
+def test_an_address_is_taken_from_a_process_that_is_silent(broker, name, monkeypatch):
+    monkeypatch.setattr(addresses, "_MOST_QUESTIONS", 2)
+    address = f"daqmill.{name}.tap"
+    with closing(connect(broker)) as vanished:
+        hold_silently(vanished, address, "vanished")
+        serves, inbox = serving(broker, address)
+        with serves as successor:
+            wait_for(successor.connected.is_set)
+            successor.publish(address, [b"taken over"])
+            assert inbox.get(timeout=60) == b"taken over"
+
+
+def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, monkeypatch):
+    monkeypatch.setattr(claim, "_OWNER_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(claim, "_NEW_RUN_TIMEOUT_SECONDS", 1)
+    with closing(connect(broker)) as owner:
+        hold_silently(owner, f"daqmill:source:{name}", "main")
+        with pytest.raises(daqmill.RunError, match="cannot start"):
+            Claim(broker, "other", [name], new=True)
+        # The successor of that controller gets the source, and can give it up.
+        monkeypatch.undo()
+        Claim(broker, "main", [name], new=False).close()
+        Claim(broker, "other", [name], new=True).close()
+
+
+def test_a_partition_whose_source_was_taken_while_it_was_away_gives_way(broker, name):
+    lost, source = threading.Event(), f"daqmill:source:{name}"
+    with closing(Claim(broker, "main", [name], True, lost.set)), closing(connect(broker)) as other:
+        other.channel().exchange_delete(source)  # as when the broker has missed its heartbeats
+        hold_silently(other, source, "other")
+        wait_for(lost.is_set)
