@@ -35,7 +35,7 @@ docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
 test: $(HELM) $(MOSQUITTO) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
-	$(BIN)/pytest -n 3 --dist worksteal  # many tests wait for timers, so three fit two cores
+	$(BIN)/pytest -n 3 --dist worksteal -rfEs  # many tests wait for timers, so three fit two cores
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
 	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster

@@ -254,7 +254,7 @@ def test_faults_of_the_network_and_of_nodes_lose_and_repeat_nothing(
         tables["outputs"]["sizes"]["collections"] = ["size"]
         cluster.wait_until_up()
         services = Services(hosts, tables, ROLES, url)
-        stack.callback(lambda: print(services.logs()))
+        stack.push(lambda failure, *_: failure and print(services.logs()))
         front_end = FrontEnd(hosts["front"], crates.files[1], events, services.events)
         stack.enter_context(closing(front_end))
         faults = Faults(hosts, cluster, services, front_end, rng)

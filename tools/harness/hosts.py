@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+_PROGRAMS = ("unshare", "nsenter", "ip", "ss", "tc")
 _CLONE_NEWNET = 0x40000000
 # Frames that are sent to the switch's own hardware address go no further.
 _SWITCH_MAC = "02:00:00:00:00:00"
@@ -25,7 +26,7 @@ _BOOT = """hostname "$0" && mount -t tmpfs none /dev/shm && mount --bind "$1/hos
 
 def why_not_possible():
     """Why this process cannot make hosts, or an empty text if it can."""
-    if missing := [name for name in ("unshare", "nsenter", "ip", "tc") if not shutil.which(name)]:
+    if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
         return f"{', '.join(missing)} must be on the PATH to make network namespaces"
     trial = [*_UNSHARE, "ip", "link", "add", "type", "veth"]
     refusal = subprocess.run(trial, capture_output=True, text=True).stderr.strip()
