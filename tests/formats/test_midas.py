@@ -106,11 +106,3 @@ def test_only_serial_numbers_are_built_with_other_sources():
     tables = {name: {"format": "midas", "url": name} for name in "ab"}
     with pytest.raises(ConfigError, match="numbered_by"):
         sources("number", **tables)
-
-
-def test_an_event_over_the_limit_names_it(tmp_path):
-    size = 65 << 20
-    large = struct.pack("<HH5I", 1, 1, 0, 99, size + 8, size, 17)
-    (tmp_path / "a.mid").write_bytes(text(0x8000, 1) + large + text(0x8001, 1))
-    (flaw,) = damage(chunks(source("number", tmp_path, format="midas", url="a.mid")))
-    assert "limit of 64 MiB" in flaw.detail

@@ -195,8 +195,7 @@ def survey(names: list[str]) -> Survey:
     for pattern in given:
         if not pattern.exists():
             paths = stored_runs(Path(), str(pattern)) or files.find(Path(), str(pattern))
-            first = next((path for path in paths if not _is_empty(path)), paths[0])
-            series.append((paths, recognise(first), str(pattern)))
+            series.append((paths, recognise(files.with_content(paths)[0]), str(pattern)))
     if len(series) > MAX_SOURCES:
         raise ConfigError(too_many_sources(len(series)))
     series.sort(key=lambda s: given.index(Path(s[2]) if s[2] else s[0][0]))

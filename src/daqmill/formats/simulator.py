@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import F64, I64, U64
@@ -31,6 +31,12 @@ _LIVE_WAIT_SECONDS = 0.01
 _ORDER, _START, _DEPOSIT, _PLACE, _MISSING, _SIZE, _WORDS, _NOISE, _HIT = range(9)
 
 
+def _within_limit(size: int) -> int:
+    if size > MAX_FRAGMENT_BYTES:
+        raise ValueError(f"is over the limit of {MAX_FRAGMENT_BYTES >> 20} MiB for a fragment")
+    return size
+
+
 class SimulatorSource(Source):
     """This source simulates a front end whose true events are known, for trying a configuration and
     for tests."""
@@ -51,9 +57,9 @@ class SimulatorSource(Source):
     """Events come out of order, within groups of this many."""
     first: Annotated[int, Field(ge=0, lt=2**62)] = 1
     """The first trigger number, when building by number."""
-    size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] = 64
+    size: Annotated[Size, AfterValidator(_within_limit)] = 64
     """The size of a fragment's payload, when building by number."""
-    max_size: Annotated[Size, Field(le=MAX_FRAGMENT_BYTES)] | None = None
+    max_size: Annotated[Size, AfterValidator(_within_limit)] | None = None
     """When building by number, the payloads vary between `size` and this."""
     scaler_every: Annotated[int, Field(ge=1)] | None = None
     """When building by number, one event in this many is a scaler readout."""

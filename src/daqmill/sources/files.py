@@ -57,6 +57,11 @@ def find(directory: Path, url: str) -> list[Path]:
     return files
 
 
+def with_content(paths: list[Path]) -> list[Path]:
+    """The files that are not empty, or else all."""
+    return [path for path in paths if path.stat().st_size] or paths
+
+
 def without_compression(name: str) -> str:
     """A file's name without a last suffix such as `.gz`."""
     return _COMPRESSION_SUFFIX.sub("", name)

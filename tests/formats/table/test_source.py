@@ -159,6 +159,16 @@ def test_what_is_unclear_is_refused_before_the_run(tmp_path, text, options, mess
         table(tmp_path / "a.csv", **options).template()
 
 
+def test_the_files_of_a_glob_share_their_types_and_may_be_empty(tmp_path):
+    texts = ["", "event,e,note\n", "event,e,note\n1,2,a\n", "note,e,event\nb,2.5,2\n"]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.csv").write_text(text)
+    assert rows_of(chunks(table(tmp_path / "*.csv", "number"))) == [
+        {"key": 1, "e": 2.0},
+        {"key": 2, "e": 2.5},
+    ]
+
+
 def test_absent_values_are_never_read_as_zero(tmp_path):
     columns = {"event": [1, None, 3, 4], "adc": [5, 6, None, 8], "energy": [1.0, 2.0, 3.0, None]}
     parquet.write_table(pa.table(columns), path := tmp_path / "a.parquet")

@@ -101,7 +101,7 @@ class CompassSource(EncodedSource):
     @cached_property
     def _root_columns(self) -> list[str] | None:
         """The columns of the files, if they are ROOT files."""
-        paths = self.input_files()
+        paths = files.with_content(self.input_files())
         return RootDecoder().columns(paths) if paths and _is_root(paths[0]) else None
 
     def template(self) -> Rows:
@@ -110,13 +110,14 @@ class CompassSource(EncodedSource):
     def open(self, position: Any = None) -> Reader:
         if not self._root_columns:
             return super().open(position)
-        reader = TableReader(self.input_files(), RootDecoder(), self.template(), position)
+        paths = files.with_content(self.input_files())
+        reader = TableReader(paths, RootDecoder(), self.template(), position)
         return self._rebased(reader)
 
     def heads(self) -> Iterator[tuple[Path, Rows]]:
         if not self._root_columns:
             yield from super().heads()
-        elif len(paths := self.input_files()) > 1:
+        elif len(paths := files.with_content(self.input_files())) > 1:
             for path in paths:
                 with closing(TableReader([path], RootDecoder(), self.template(), None)) as reader:
                     yield path, reader.read(HEAD_BYTES).rows

@@ -83,6 +83,13 @@ class HldSource(EncodedSource):
     def count_error_words(self, rows: Rows) -> int:
         return int(np.count_nonzero(rows.data["status"] & ERROR_WORD))
 
+    def stated_bytes(self, data: U8) -> int:
+        for order in "<>" if len(data) >= EVENT_BYTES else ():
+            size, decoding = data[:8].view(f"{order}u4").tolist()
+            if decoding == EVENT_DECODING:
+                return int(size)
+        return 0
+
     def recognise(self, head: Window, state: Any) -> Any:
         orders: Any = ("little", "big")
         start = head.data.tobytes()

@@ -135,6 +135,12 @@ class LmdSource(EncodedSource):
     def triggered(self) -> bool:
         return self._by == "number"
 
+    def stated_bytes(self, data: U8) -> int:
+        for order in "<>" if len(data) >= 8 else ():
+            if data[:8].view(f"{order}u4")[1] == mbs.TYPE_10_1:
+                return mbs.element_bytes(data, 0, order == ">")
+        return 0
+
     def recognise(self, head: Window, state: Any) -> Any:
         if _read_layout(head.data) is None:
             raise ValueError("not an LMD file: it starts with no file header and no buffer")

@@ -14,7 +14,7 @@ from daqmill.formats.prdf.buffers import (
     header_at,
     open_buffer,
 )
-from daqmill.formats.prdf.events import RUN_NUMBER_WORD, count_rows, fragments, salvage
+from daqmill.formats.prdf.events import RUN_NUMBER_WORD, TYPES, count_rows, fragments, salvage
 from daqmill.rows import FOLLOWS, Kind, Rows
 from daqmill.sources.decoder import Decoded, Flaw, Window, distinct, runs
 from daqmill.sources.encoded import EncodedSource
@@ -125,6 +125,14 @@ class PrdfSource(EncodedSource):
     def run_numbers_in(self, rows: Rows) -> list[int]:
         headers = rows.data["start"][rows.data["mark"] & FOLLOWS == 0]
         return distinct(rows.words[headers + RUN_NUMBER_WORD])
+
+    def stated_bytes(self, data: U8) -> int:
+        """An event's header has no mark, so its size counts only if its buffer has that much."""
+        for order in "<>" if len(data) >= 8 else ():
+            words, event_type = data[:8].view(f"{order}u4").tolist()
+            if 4 * words <= len(data) and event_type in TYPES.values():
+                return int(4 * words)
+        return 0
 
     def recognise(self, head: Window, state: Any) -> Any:
         marked = any(header_at(head.data, at) for at in range(0, len(head.data), BLOCK_BYTES))

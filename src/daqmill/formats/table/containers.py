@@ -52,6 +52,10 @@ class Container(ABC):
                 f"{path}: {error if isinstance(error, ConfigError) else problem}"
             ) from None
 
+    @property
+    def has_rows(self) -> bool:
+        return self.blocks > 0
+
     @abstractmethod
     def _open(self, table: str | None) -> None:
         """Set `schema` and `blocks`."""

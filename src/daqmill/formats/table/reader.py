@@ -30,6 +30,9 @@ class TableFile(Protocol):
     def schema(self) -> pa.Schema:
         """All columns, under the titles that the file gives them."""
 
+    @property
+    def has_rows(self) -> bool: ...
+
     def read(self, titles: Sequence[str], position: Any, size: int) -> TablePiece:
         """About `size` bytes from `position`, which is None at the start of the file.
 

@@ -142,13 +142,15 @@ class TableSource(Source):
 
     @cached_property
     def _decoder(self) -> "_HitDecoder":
-        schemas = {}
-        for path in self.input_files():
+        # A file without rows says nothing of the types of its columns, and may lack its header.
+        schemas, without_rows = dict[Path, pa.Schema](), dict[Path, pa.Schema]()
+        for path in files.with_content(self.input_files()):
             with closing(self.open_file(path)) as file:
                 if isinstance(file, Container) and file.writer:
                     format = "run" if file.writer == "daqmill" else file.writer
                     raise ConfigError(f'{path}: holds whole events; set format = "{format}"')
-                schemas[path] = file.schema
+                (schemas if file.has_rows else without_rows)[path] = file.schema
+        schemas = schemas or without_rows
         (first, schema), types = next(iter(schemas.items())), dict[str, np.dtype[Any]]()
         columns, tick = self.columns(first, schema), self._tick_of(first, schema)
         shape = {name: is_list(column.type) for name, column in columns.items()}
@@ -171,7 +173,9 @@ class TableSource(Source):
         unread = [title for title in schema.names if title not in read and self.fields is None]
         notes = [f"these columns hold no numbers, and are not read: {', '.join(unread)}"]
         empty = pa.schema({name: column.type for name, column in columns.items()}).empty_table()
-        return _HitDecoder(self, self._by, types, tick, tuple(notes * bool(unread)), empty)
+        return _HitDecoder(
+            self, list(schemas), self._by, types, tick, tuple(notes * bool(unread)), empty
+        )
 
     def _known_names(self, key: str, path: Path, schema: pa.Schema) -> list[str]:
         """The names of the columns that the source's `key` lists."""
@@ -214,7 +218,7 @@ class TableSource(Source):
         return self._decoder.decode(self._decoder.empty, None).rows
 
     def open(self, position: Any = None) -> Reader:
-        return TableReader(self.input_files(), self._decoder, self.template(), position)
+        return TableReader(self._decoder.paths, self._decoder, self.template(), position)
 
 
 @dataclass(frozen=True)
@@ -222,6 +226,7 @@ class _HitDecoder:
     """The columns that all files of a source share, and their conversion to hits."""
 
     source: TableSource
+    paths: list[Path]  # the files that have rows
     key: str
     types: dict[str, np.dtype[Any]]  # by name, also that of the key
     tick: Fraction

@@ -39,6 +39,7 @@ _INTEGER = r"^-?(\d{1,18}|[1-8]\d{18})$"
 _HEXADECIMAL = r"^0[xX][0-9a-fA-F]{1,15}$"
 # A spreadsheet shows a number of 12 digits or more like this, and saves only the digits it shows.
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"
+_ROUNDED_PROBLEM = "was rounded by a spreadsheet; go back to the file that has all the digits"
 NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
 _UNITS_BY_ENCODING = {"utf-16-le": "<u2", "utf-16-be": ">u2"}
 
@@ -65,11 +66,11 @@ class CsvTable:
             self._header = find_header(text, key, choose_key)
             self._titles = {column_name(t): t.strip() for t in self._header.titles}
             self._key = column_name(self._header.titles[self._header.key])
-            self.schema = self._find_types(self._without_cut_line(text)[0], floats)
+            self.schema = self._find_types(self._without_cut_line(text)[0], head.final, floats)
         except (ValueError, csv.Error) as error:
             raise ConfigError(f"{path}: {error}") from None
 
-    def _find_types(self, text: str, floats: Collection[str]) -> pa.Schema:
+    def _find_types(self, text: str, is_whole: bool, floats: Collection[str]) -> pa.Schema:
         """The key's field also has any unit that stands below its title or in its cells."""
         self._lines_above, unit = self._header.lines, ""
         table, lines = read_cells(self._below_header(text), self._header, self._lines_above + 1)
@@ -82,12 +83,11 @@ class CsvTable:
         typed, keys = self._types.convert(table, lines, self._key), Cells(table[self._key], lines)
         numbers = self._types.numbers(self._types.without_unit(self._key, keys.text))
         if (rounded := matches(keys.text, _ROUNDED)).any():
-            problem = "was rounded by a spreadsheet; go back to the file that has all the digits"
-            raise keys.fault(rounded.argmax(), problem)
+            raise keys.fault(rounded.argmax(), _ROUNDED_PROBLEM)
         if len(table) and numbers.null_count == len(table):
             raise keys.fault(0, "is not a number, as every value in the column of keys must be")
         unit = unit or "".join(re.findall(r"\d (\w+)$", keys.text[0].as_py() if len(table) else ""))
-        fields = []
+        self.has_rows, fields = bool(len(table)) or not is_whole, []
         for name in table.column_names:
             kind = typed[name].type
             if name == self._key or kind != pa.string():
@@ -224,7 +224,9 @@ class CsvTable:
             columns[title] = self._numbers(name, cells[name], self.schema.field(title).type)
             if (bad := sound & np.asarray(columns[title].is_null())).any():
                 sound &= ~bad
-                cell = Cells(cells[name], lines).fault(bad.argmax(), self._problem(title))
+                cell = Cells(cells[name], lines).fault(
+                    bad.argmax(), self._problem(title, cells[name][bad.argmax()].as_py())
+                )
                 raw = np.array(text.split("\n"), object)[lines[bad] - first_line]
                 others = f" (and {bad.sum() - 1:,} more lines)" * bool(bad.sum() > 1)
                 damage.append(Damage(f"{self._path}, {cell}{others}", "\n".join(raw).encode()))
@@ -246,13 +248,20 @@ class CsvTable:
             return pc.if_else(matches(cells, _ROUNDED), None, text).cast(kind)
         return pc.if_else(matches(cells, NO_VALUE), "nan", text).cast(kind)
 
-    def _problem(self, title: str) -> str:
-        if self.schema.field(title).type == pa.int64():
+    def _problem(self, title: str, cell: str) -> str:
+        """Why a cell does not fit its column."""
+        is_key, is_number = (
+            column_name(title) == self._key,
+            self._types.numbers(pa.array([cell]))[0].is_valid,
+        )
+        if is_key and matches([cell], _ROUNDED)[0]:
+            return _ROUNDED_PROBLEM
+        if is_number or (not is_key and matches([cell], NO_VALUE)[0]):
             return (
                 f"is not a whole number, unlike the first values of {title}; if that is "
                 "intended, list the column in `floats`"
             )
-        return f"is not a number with all its digits, in the column {title}"
+        return f"is not a number, in the column {title}"
 
 
 def _encoding_without_mark(head: bytes) -> str:
