@@ -5,7 +5,7 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS requirements
 COPY pyproject.toml /
 RUN python -c 'import tomllib; p = tomllib.load(open("/pyproject.toml", "rb"))["project"]; \
-extras = [each for name in ("kubernetes", "alarms", "s3") for each in p["optional-dependencies"][name]]; \
+extras = [each for name in ("kubernetes", "alarms", "epics", "mqtt", "s3") for each in p["optional-dependencies"][name]]; \
 print(*p["dependencies"], *extras, sep="\n")' >/requirements.txt
 
 FROM ${BASE} AS dependencies

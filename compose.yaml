@@ -29,6 +29,7 @@ services:
     command: [serve, controller, &config "${CONFIG:-simulated.toml}", &output --set=output=/data]
     ports: ["127.0.0.1:8750:8750"]
   seb: {<<: *service, command: [serve, seb, *config, *output]}
+  device: {<<: *service, command: [serve, device, *config, *output], profiles: [devices]}
   atp: {<<: *service, command: [serve, atp, *config, *output]}
   unfolder: {<<: *service, command: [serve, unfolder, *config, *output]}
   mapper: {<<: *service, command: [serve, mapper, *config, *output]}
@@ -73,7 +74,7 @@ configs:
       scrape_configs:
         - job_name: daqmill
           dns_sd_configs:
-            - names: [controller, seb, atp, unfolder, mapper, folder, tap]
+            - names: [controller, seb, device, atp, unfolder, mapper, folder, tap]
               type: A
               port: 8750
               refresh_interval: 5s

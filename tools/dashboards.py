@@ -19,11 +19,11 @@ def rate(metric: str, by: str = "", where: str = "") -> str:
 
 
 def of_partition(expression: str) -> str:
-    """Limit every daqmill metric in the expression to the partition that the viewer chose."""
+    """Limit every daqmill metric in the expression to the chosen namespace and partition."""
 
     def limited(match: re.Match[str]) -> str:
         others = f", {match[2]}" if match[2] else ""
-        return f'{match[1]}{{partition="$partition"{others}}}'
+        return f'{match[1]}{{namespace="$namespace", partition="$partition"{others}}}'
 
     return re.sub(r"(daqmill_\w+)(?:\{([^}]*)\})?", limited, expression)
 
@@ -57,12 +57,14 @@ def board(name: str, title: str, panels: list[stat.Panel | timeseries.Panel]) ->
     built = dashboard.Dashboard(f"daqmill: {title}").uid(f"daqmill-{name}").tags(["daqmill"])
     built.refresh("5s").time("now-30m", "now")
     built.with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
-    built.with_variable(
-        dashboard.QueryVariable("partition")
-        .datasource(DATA_SOURCE)
-        .query("label_values(daqmill_state, partition)")
-        .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
-    )
+    # Outside Kubernetes the namespace stays empty, which matches the series that have none.
+    for label, among in ("namespace", ""), ("partition", '{namespace="$namespace"}'):
+        built.with_variable(
+            dashboard.QueryVariable(label)
+            .datasource(DATA_SOURCE)
+            .query(f"label_values(daqmill_services{among}, {label})")
+            .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        )
     for number, panel in enumerate(panels, 1):
         built.with_panel(panel.id(number))
     return json.dumps(built.build(), cls=JSONEncoder, indent=1, sort_keys=True) + "\n"

@@ -1,6 +1,7 @@
 """Install programs from conda-forge into a directory, without root: install.py DIRECTORY SPEC..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -20,3 +21,5 @@ async def main(directory: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1]).absolute(), sys.argv[2:]))
+    # The threads of py-rattler can abort the interpreter while it shuts down, so that is skipped.
+    os._exit(0)

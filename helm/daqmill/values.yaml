@@ -31,6 +31,8 @@ services:
   priorityClassName: ""
   annotations: {}
   env: []
+  envFrom: []  # such as [{secretRef: {name: alarms}}]
+  capabilities: []  # such as [IPC_LOCK] for RDMA
   volumes: []
   volumeMounts: []
   securityContext:
@@ -54,6 +56,7 @@ seb:
 # The values of single SEBs, by the name of the source. They override those of `seb`.
 # A source that listens also needs `expose: {type, nodePort, annotations, from}`. Add `port` and
 # `protocol` to that if a module listens in place of the source.
+# SEBs and devices also take `hostNetwork: true`, `ports: {http, data}` and `hostDevices: [/dev/NAME]`.
 sources: {}
 # Each module without ports, such as the driver of a power supply, has a pod. These values apply to
 # all of them. Its volume only records whether the device has been started.
@@ -88,11 +91,18 @@ broker:
     limits: {memory: 1Gi}
   nodeSelector: {}
   tolerations: []
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 999
+    runAsGroup: 999
+    seccompProfile: {type: RuntimeDefault}
 
 networkPolicy:
   enabled: true
   # The peers that may reach the page and the metrics, besides the pods of this namespace.
   httpFrom: []
+  # The address ranges of the nodes that run a service with `hostNetwork`.
+  nodes: []
 
 disruptionBudgets:
   enabled: true

@@ -1,5 +1,6 @@
 """The chart as Helm renders it. What the pods would be given is checked by daqmill itself."""
 
+import base64
 import json
 import re
 import subprocess
@@ -252,6 +253,51 @@ def test_monitoring_and_ingress_are_there_on_request():
     assert not {"Ingress", "PodMonitor", "PrometheusRule"} & {kind for kind, _ in render()}
 
 
+def test_sebs_on_one_node_get_its_network_and_cards_and_ports_of_their_own(tmp_path):
+    objects = render(
+        config=UDP + '[sources.b]\nformat = "simulator"',
+        seb={"hostNetwork": True},
+        sources={"card": {"hostDevices": ["/dev/xdma0"]}},
+        networkPolicy={"nodes": ["10.0.0.0/24"]},
+    )
+    assert configuration(objects, tmp_path).sources["card"].url == "udp://10.0.0.7:5000"
+    found = pods(objects)
+    sebs = [pod["containers"][0] for pod in found.values() if pod.get("hostNetwork")]
+    assert len({port["containerPort"] for seb in sebs for port in seb["ports"]}) == 4
+    assert [seb["securityContext"].get("privileged") for seb in sebs] == [None, True]
+    assert {"path": "/dev/xdma0", "type": "CharDevice"} in [
+        volume.get("hostPath") for volume in found["seb:card"]["volumes"]
+    ]
+    rules = objects["NetworkPolicy", "daq-pods"]["spec"]["ingress"]
+    assert [{"ipBlock": {"cidr": "10.0.0.0/24"}}] in [rule["from"] for rule in rules]
+
+
+def test_on_openshift_only_the_ids_that_a_user_chose_are_set():
+    ids = r'"(?:runAsUser|runAsGroup|fsGroup)": (\d+)'
+    values = {"tap": {"securityContext": {"fsGroup": 7}}}
+    assert {*re.findall(ids, json.dumps([*render(**values).values()]))} == {"7", "999", "10001"}
+    objects = render("--api-versions=security.openshift.io/v1", **values)
+    assert re.findall(ids, json.dumps([*objects.values()])) == ["7"]
+
+
+def test_files_that_are_not_utf_8_keep_their_bytes(tmp_path):
+    contents = {"map.csv": "channel;T (°C)\r\n".encode("cp1252"), "gains.npy": bytes(range(256))}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    objects = render(*(f"--set-file=files.{name}={tmp_path / name}" for name in contents))
+    for name in "daq-experiment", "daq-preflight":
+        stored = objects["ConfigMap", name]["binaryData"]
+        assert {key: base64.b64decode(text) for key, text in stored.items()} == contents
+
+
+def test_only_the_controller_and_the_check_get_the_secrets_of_alarms():
+    secrets = [{"secretRef": {"name": "alarms"}}]
+    objects = render(controller={"envFrom": secrets})
+    specs = pods(objects) | {"check": objects["Pod", "daq-preflight"]["spec"]}
+    having = {role for role, pod in specs.items() if pod["containers"][0].get("envFrom") == secrets}
+    assert having == {"controller", "check"}
+
+
 @pytest.mark.parametrize(
     ("values", "key"),
     [
@@ -266,6 +312,7 @@ def test_monitoring_and_ingress_are_there_on_request():
         ({"workers": {"atp": {"replica": 2}}}, "replica"),
         ({"workers": {"atp": {"replicas": 0}}}, "/workers/atp/replicas"),
         ({"workers": {"atp": {"autoscale": {"min": 3, "max": 2}}}}, "workers.atp.autoscale"),
+        ({"seb": {"hostNetwork": True}}, "networkPolicy.nodes"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.httpFrom"),
     ],
 )

@@ -163,3 +163,34 @@ tests:
           - exp_labels: {severity: critical, partition: main}
             exp_annotations:
               summary: A service of partition main does not answer; daqmill status names it.
+
+  - name: a controller dies alone, or with all in a run, beside a sound one and one that was shut down
+    interval: 10s
+    input_series:
+      - series: 'daqmill_services{namespace="alone", partition="main", role="tap"}'
+        values: 1x60
+      - series: 'daqmill_state{namespace="alone", partition="main", state="running"}'
+        values: 0x5 stale
+      - series: 'daqmill_state{namespace="all", partition="main", state="running"}'
+        values: 1x5 stale
+      - series: 'daqmill_services{namespace="sound", partition="main", role="tap"}'
+        values: 1x60
+      - series: 'daqmill_state{namespace="sound", partition="main", state="running"}'
+        values: 1x60
+      - series: 'daqmill_state{namespace="down", partition="main", state="running", pod="first"}'
+        values: 1x2 stale
+      - series: 'daqmill_state{namespace="down", partition="main", state="running", pod="second"}'
+        values: _ _ _ 1 0 0 stale
+    alert_rule_test:
+      - alertname: DaqmillControllerDown
+        eval_time: 90s
+        exp_alerts: []
+      - alertname: DaqmillControllerDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: all, partition: main}
+            exp_annotations:
+              summary: The controller of partition main does not answer. Nothing is being written.
+          - exp_labels: {severity: critical, namespace: alone, partition: main}
+            exp_annotations:
+              summary: The controller of partition main does not answer. Nothing is being written.

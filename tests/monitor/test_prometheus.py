@@ -84,7 +84,7 @@ def scraped(tmp_path, broker):
     with Up(tmp_path, tables | {"replicas": {"mapper": 2}}, *options) as up:
 
         def query(expression):
-            text = expression.replace("$partition", tables["partition"])
+            text = expression.replace("$partition", tables["partition"]).replace("$namespace", "")
             text = urlencode({"query": text.replace("$__rate_interval", "1m")})
             answer = json.loads(fetch(f"127.0.0.1:{port}", f"/api/v1/query?{text}")[1])
             assert answer["status"] == "success", answer
@@ -102,6 +102,7 @@ def test_every_query_has_data_and_the_totals_are_those_of_the_summary(scraped):
     assert len(boards) == 2
     for expression in queries:
         print(expression)
+        assert expression.count("daqmill_") == expression.count('{namespace="$namespace", ')
         wait_for(lambda expression=expression: query(expression))
     targets = json.loads(next(up.output.glob("*.targets.json")).read_text())[0]["targets"]
     assert len(targets) == len(up.services())

@@ -1,6 +1,22 @@
 groups:
   - name: daqmill
     rules:
+      - alert: DaqmillControllerDown
+        # Most other rules read the controller's metrics, so they are quiet without it. This fires
+        # if other services are there, or if everything went away in the middle of a run.
+        expr: |
+          (
+            max by (namespace, partition) (daqmill_services)
+            or last_over_time(
+              (max by (namespace, partition) (daqmill_state{state=~"starting|running|paused|draining"}))[12h:10s]
+            ) == 1
+          ) unless max by (namespace, partition) (daqmill_state)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The controller of partition {{ $labels.partition }} does not answer. Nothing is being written.
+
       - alert: DaqmillSourceSilent
         expr: max by (namespace, partition, source) (daqmill_source_silent) == 1
         for: 10s

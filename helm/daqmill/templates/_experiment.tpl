@@ -1,16 +1,21 @@
 {{/*
 This template gives, as JSON, what the chart reads from the run configuration:
   files     the text of each file, by its path beside the configuration
+  binary    the bytes of those files that are not UTF-8 text, in base64
   settings  the --set options of all services
   services  each workload's part, role and merged values, and its pool, source, device or port
   replays   whether the source gives whole events, whose files every service looks at
   checksum  a value that changes with anything that the services of one run must agree on
 */}}
 {{- define "daqmill.experiment" -}}
+{{- if not (semverCompare ">=3.17.0-0" .Capabilities.HelmVersion.Version) -}}
+  {{- fail (printf "this chart needs Helm 3.17 or later, and this is Helm %s" .Capabilities.HelmVersion.Version) -}}
+{{- end -}}
 {{- include "daqmill.checkInput" . -}}
 {{- $files := dict -}}
 {{- include "daqmill.flatten" (list $files "" .Values.files) -}}
 {{- $_ := set $files "daqmill.toml" (.Values.config | default (.Files.Get "files/simulated.toml")) -}}
+{{- $binary := include "daqmill.binary" (list $ $files) | fromJson -}}
 {{- $tables := dict -}}
 {{- include "daqmill.read" (list $files "daqmill.toml" $tables) -}}
 {{- range .Values.settings -}}
@@ -49,8 +54,8 @@ This template gives, as JSON, what the chart reads from the run configuration:
     {{- $port := regexFind "[0-9]+$" (trimSuffix "/" $url) -}}
     {{- $_ := set $service "port" (dict "port" (atoi $port) "protocol" (upper (trunc 3 $url))) -}}
     {{- $settings = append $settings (printf "%s=%s://0.0.0.0:%s" $key (trunc 3 $url) $port) -}}
-  {{- else if $listens -}}
-    {{- fail (printf "sources.%s: no front end can reach %s in a pod; set sources.%s.expose.type to NodePort or LoadBalancer" $name $url $name) -}}
+  {{- else if and $listens (not (dig "hostNetwork" $.Values.seb.hostNetwork $own)) -}}
+    {{- fail (printf "sources.%s: no front end can reach %s in a pod; set sources.%s.expose.type to NodePort or LoadBalancer, or sources.%s.hostNetwork to true" $name $url $name $name) -}}
   {{- else if and $url $.Values.input (not (regexMatch "^[/~]|://" $url)) (not (hasKey $files (clean $url))) -}}
     {{- $settings = append $settings (printf "%s=/input/%s" $key $url) -}}
   {{- end -}}
@@ -80,15 +85,18 @@ This template gives, as JSON, what the chart reads from the run configuration:
   {{- $services = append $services (dict "part" (replace ":" "-" $role) "role" $role "pool" . "own" $own) -}}
 {{- end -}}
 
-{{- range $service := $services -}}
+{{- range $index, $service := $services -}}
   {{- $values := mergeOverwrite (dict "image" (include "daqmill.image" $)) (deepCopy $.Values.services) -}}
   {{- range $service.own -}}
     {{- $values = mergeOverwrite $values (deepCopy .) -}}
   {{- end -}}
+  {{- /* Pods on their node's network share its ports, so each of them gets other numbers. */ -}}
+  {{- $step := $values.hostNetwork | default false | ternary $index 0 -}}
+  {{- $_ := set $values "ports" (merge ($values.ports | default dict) (dict "http" (add 8080 $step) "data" (add 7600 $step))) -}}
   {{- $_ := set $service "values" $values -}}
 {{- end -}}
-{{- $checksum := list $files $settings | toJson | sha256sum -}}
-{{- dict "files" $files "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
+{{- $checksum := list (merge (deepCopy $binary) $files) $settings | toJson | sha256sum -}}
+{{- dict "files" $files "binary" $binary "settings" $settings "services" $services "replays" $replays "checksum" $checksum | toJson -}}
 {{- end -}}
 
 {{/* Takes (list $ COUNT), and gives the tap and any writers that share its volume. */}}
@@ -178,6 +186,31 @@ This is needed because Helm reads the dot in files.analysis.py as a further leve
 {{- end -}}
 {{- end -}}
 
+{{/* Takes (list $ FILES), and gives those that are not UTF-8 text, in base64. Helm stores its
+values as JSON, which replaces such bytes. After --reuse-values, they come from the ConfigMap. */}}
+{{- define "daqmill.binary" -}}
+{{- $files := last . -}}
+{{- $ := first . -}}
+{{- $stored := dig "binaryData" dict (lookup "v1" "ConfigMap" $.Release.Namespace (include "daqmill.name" (list $ "experiment"))) -}}
+{{- $binary := dict -}}
+{{- range $path, $content := $files -}}
+  {{- $earlier := get $stored (include "daqmill.fileKey" $path) -}}
+  {{- $text := toString $content -}}
+  {{- if ne $text (list $text | toJson | fromJsonArray | first) -}}
+    {{- $_ := set $binary $path (b64enc $text) -}}
+  {{- else if and $earlier (eq $text (b64dec $earlier | list | toJson | fromJsonArray | first)) -}}
+    {{- $_ := set $binary $path $earlier -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $binary -}}
+{{- end -}}
+
+{{/* Takes a dict with a `text`, and sets its `tables`. An older Helm lacks the function, and would
+refuse the chart before it could say which Helm it needs, so the call is hidden from its parser. */}}
+{{- define "daqmill.parse" -}}
+{{- tpl `{{ $_ := set . "tables" (fromToml .text) }}` . -}}
+{{- end -}}
+
 {{/* Takes (list FILES PATH TABLES), and merges that file into TABLES after those that it includes. */}}
 {{- define "daqmill.read" -}}
 {{- $files := first . -}}
@@ -185,7 +218,9 @@ This is needed because Helm reads the dot in files.analysis.py as a further leve
 {{- if not (hasKey $files $path) -}}
   {{- fail (printf "include: %s is missing; add --set-file files.%s=%s" $path $path $path) -}}
 {{- end -}}
-{{- $tables := get $files $path | trimPrefix "\ufeff" | fromToml -}}
+{{- $file := dict "text" (get $files $path | trimPrefix "\ufeff") -}}
+{{- include "daqmill.parse" $file -}}
+{{- $tables := $file.tables -}}
 {{- with $tables.Error -}}
   {{- $key := eq $path "daqmill.toml" | ternary "config" (print "files." $path) -}}
   {{- $fix := contains "=" (get $files $path) | ternary "" (printf "; give a file with --set-file %s=FILE, not --set" $key) -}}
@@ -213,11 +248,13 @@ This is needed because Helm reads the dot in files.analysis.py as a further leve
 {{/* Takes (list TABLES SETTING), and applies the setting as daqmill's --set does. */}}
 {{- define "daqmill.apply" -}}
 {{- $setting := splitn "=" 2 (last .) -}}
-{{- $tables := fromToml (last .) -}}
-{{- if $tables.Error -}}
-  {{- $tables = printf "%s = %s" $setting._0 (trim $setting._1 | toJson) | fromToml -}}
+{{- $line := dict "text" (last .) -}}
+{{- include "daqmill.parse" $line -}}
+{{- if $line.tables.Error -}}
+  {{- $line = dict "text" (printf "%s = %s" $setting._0 (trim $setting._1 | toJson)) -}}
+  {{- include "daqmill.parse" $line -}}
 {{- end -}}
-{{- $_ := mergeOverwrite (first .) $tables -}}
+{{- $_ := mergeOverwrite (first .) $line.tables -}}
 {{- end -}}
 
 {{/* Keys of the configuration may be in any letter case. The next two templates give JSON

@@ -57,12 +57,40 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end -}}
 
-{{/* Gives the settings that every container has. */}}
+{{/* Gives the settings of a hook's pod. */}}
+{{- define "daqmill.hookPod" -}}
+{{ include "daqmill.pod" . }}
+{{ pick .Values.services "nodeSelector" "tolerations" | toYaml }}
+{{ include "daqmill.podSecurity" (list . .Values.services.securityContext 10001) }}
+restartPolicy: Never
+{{- end -}}
+
+{{/* Takes (list $ CONTEXT ID), and gives a pod's security context. OpenShift gives each namespace
+its own user ids and refuses all others, so there the chart's default ID is left out. */}}
+{{- define "daqmill.podSecurity" -}}
+{{- $context := index . 1 | default dict | deepCopy -}}
+{{- if (first .).Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
+  {{- range $key := list "runAsUser" "runAsGroup" "fsGroup" -}}
+    {{- if eq (get $context $key | int) (last $) -}}{{- $_ := unset $context $key -}}{{- end -}}
+  {{- end -}}
+{{- end -}}
+securityContext: {{ toJson $context }}
+{{- end -}}
+
+{{/* Takes (list $ VALUES), and gives the settings that every container has. */}}
 {{- define "daqmill.container" -}}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $values := last . -}}
+{{- $capabilities := dict "drop" (list "ALL") -}}
+{{- with $values.capabilities }}{{ $_ := set $capabilities "add" . }}{{ end -}}
+imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
-  allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+  {{- if $values.hostDevices }}
+  # Only a privileged container may open a device that no device plug-in has given it.
+  privileged: true
+  {{- else }}
+  allowPrivilegeEscalation: false
+  capabilities: {{ toJson $capabilities }}
+  {{- end }}
 {{- end -}}

@@ -4,6 +4,7 @@
 {{- $experiment := index . 1 -}}
 {{- $service := last . -}}
 {{- $values := $service.values -}}
+{{- $ports := $values.ports -}}
 {{- $controls := eq $service.role "controller" -}}
 {{- $scales := and $controls $.Values.scaling.enabled -}}
 {{- $reads := and (or $service.source $experiment.replays) $.Values.input -}}
@@ -14,7 +15,7 @@ metadata:
   annotations:
     daqmill/checksum: {{ $experiment.checksum | quote }}
     prometheus.io/scrape: "true"
-    prometheus.io/port: "8080"
+    prometheus.io/port: {{ $ports.http | quote }}
     {{- range $key, $value := $values.annotations }}
     {{ $key }}: {{ $value | toString | quote }}
     {{- end }}
@@ -26,11 +27,16 @@ spec:
   {{- if $scales }}
   serviceAccountName: {{ include "daqmill.name" (list $ "controller") }}
   {{- end }}
-  {{- pick $values "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "securityContext" "terminationGracePeriodSeconds" | toYaml | nindent 2 }}
+  {{- pick $values "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "terminationGracePeriodSeconds" | toYaml | nindent 2 }}
+  {{- include "daqmill.podSecurity" (list $ $values.securityContext 10001) | nindent 2 }}
+  {{- if $values.hostNetwork }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
   containers:
     - name: daqmill
       image: {{ $values.image | quote }}
-      {{- include "daqmill.container" $ | nindent 6 }}
+      {{- include "daqmill.container" (list $ $values) | nindent 6 }}
       args:
         - serve
         - {{ $service.role | quote }}
@@ -53,12 +59,12 @@ spec:
         {{- end }}
         - {{ include "daqmill.secretVariable" (list $ "DAQMILL_SECRET" "secret") | indent 10 | trim }}
         - {name: DAQMILL_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-        - {name: DAQMILL_PORT, value: "7600"}
-        - {name: DAQMILL_HTTP, value: "0.0.0.0:8080"}
+        - {name: DAQMILL_PORT, value: {{ $ports.data | quote }}}
+        - {name: DAQMILL_HTTP, value: "0.0.0.0:{{ $ports.http }}"}
         - {name: DAQMILL_LOG, value: {{ $.Values.log }}}
         {{- if $controls }}
         - {{ include "daqmill.secretVariable" (list $ "DAQMILL_TOKEN" "token") | indent 10 | trim }}
-        - {name: DAQMILL_URL, value: "http://127.0.0.1:8080"}
+        - {name: DAQMILL_URL, value: "http://127.0.0.1:{{ $ports.http }}"}
         {{- end }}
         {{- if $scales }}
         {{- $deployments := dict }}
@@ -71,9 +77,12 @@ spec:
         {{- range $values.env }}
         - {{ toJson . }}
         {{- end }}
+      {{- with $values.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
       ports:
-        - {name: http, containerPort: 8080}
-        - {name: data, containerPort: 7600}
+        - {name: http, containerPort: {{ $ports.http }}}
+        - {name: data, containerPort: {{ $ports.data }}}
         {{- with $service.port }}
         - {name: front-end, containerPort: {{ .port }}, protocol: {{ .protocol }}}
         {{- end }}
@@ -103,6 +112,9 @@ spec:
         {{- if $reads }}
         - {name: input, mountPath: /input, readOnly: true}
         {{- end }}
+        {{- range $index, $path := $values.hostDevices }}
+        - {name: device-{{ $index }}, mountPath: {{ quote $path }}}
+        {{- end }}
         {{- range $values.volumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -115,15 +127,27 @@ spec:
     {{- if $reads }}
     - {{ merge (dict "name" "input") $.Values.input | toJson }}
     {{- end }}
+    {{- range $index, $path := $values.hostDevices }}
+    - {name: device-{{ $index }}, hostPath: {path: {{ quote $path }}, type: CharDevice}}
+    {{- end }}
     {{- range $values.volumes }}
     - {{ toJson . }}
     {{- end }}
 {{- end -}}
 
-{{/* Gives the files of an experiment as the data of a ConfigMap. */}}
+{{/* Gives the files of an experiment as the content of a ConfigMap. */}}
 {{- define "daqmill.fileData" -}}
-{{- range $path, $text := .files }}
-{{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
+data:
+  {{- range $path, $text := .files }}
+  {{- if not (hasKey $.binary $path) }}
+  {{ include "daqmill.fileKey" $path | quote }}: {{ $text | toString | quote }}
+  {{- end }}
+  {{- end }}
+{{- with .binary }}
+binaryData:
+  {{- range $path, $encoded := . }}
+  {{ include "daqmill.fileKey" $path | quote }}: {{ quote $encoded }}
+  {{- end }}
 {{- end }}
 {{- end -}}
 

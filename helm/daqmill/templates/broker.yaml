@@ -45,15 +45,11 @@ spec:
       {{- pick $broker "nodeSelector" "tolerations" | toYaml | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 5
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 999
-        runAsGroup: 999
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "daqmill.podSecurity" (list $ $broker.securityContext 999) | nindent 6 }}
       containers:
         - name: rabbitmq
           image: {{ $broker.image | quote }}
-          {{- include "daqmill.container" $ | nindent 10 }}
+          {{- include "daqmill.container" (list $ dict) | nindent 10 }}
           env:
             - {name: RABBITMQ_DEFAULT_USER, value: daqmill}
             - {{ include "daqmill.secretVariable" (list $ "RABBITMQ_DEFAULT_PASS" "password") | indent 14 | trim }}

@@ -22,14 +22,12 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
-  {{- include "daqmill.pod" $ | nindent 2 }}
-  {{- pick $.Values.services "nodeSelector" "tolerations" "securityContext" | toYaml | nindent 2 }}
-  restartPolicy: Never
+  {{- include "daqmill.hookPod" $ | nindent 2 }}
   automountServiceAccountToken: false
   containers:
     - name: check
       image: {{ include "daqmill.image" $ | quote }}
-      {{- include "daqmill.container" $ | nindent 6 }}
+      {{- include "daqmill.container" (list $ dict) | nindent 6 }}
       command: [python, -c, {{ $.Files.Get "files/check.py" | quote }}, {{ $check }}]
       env:
         - {name: DAQMILL_URL, value: "http://{{ include "daqmill.name" (list $ "controller") }}:8080"}

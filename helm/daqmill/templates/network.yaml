@@ -15,7 +15,7 @@ spec:
   selector:
     {{- include "daqmill.selector" (list $ "controller") | nindent 4 }}
   ports:
-    - {name: http, port: 8080}
+    - {name: http, port: 8080, targetPort: http}
 
 {{- range (include "daqmill.experiment" . | fromJson).services }}
 {{- if .port }}
@@ -62,6 +62,11 @@ spec:
 {{- if and (or .Values.ingress.enabled .Values.podMonitor.enabled) (not .Values.networkPolicy.httpFrom) }}
 {{- fail "networkPolicy.httpFrom: name the namespace of the ingress controller or of Prometheus, which is otherwise shut out" }}
 {{- end }}
+{{- range (include "daqmill.experiment" . | fromJson).services }}
+{{- if and .values.hostNetwork (not $.Values.networkPolicy.nodes) }}
+{{- fail (printf "networkPolicy.nodes: give the addresses of the nodes, such as 10.0.0.0/24, since %s on its node's network is otherwise shut out" .part) }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -82,6 +87,13 @@ spec:
     - ports: [{port: amqp}]
       from:
         - podSelector: {matchLabels: {app.kubernetes.io/name: daqmill}}
+    {{- with .Values.networkPolicy.nodes }}
+    - ports: [{port: data}, {port: amqp}]
+      from:
+        {{- range . }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+    {{- end }}
     - ports: [{port: http}]
       from: {{ prepend .Values.networkPolicy.httpFrom (dict "podSelector" dict) | toJson }}
 {{- end }}

@@ -2,10 +2,10 @@
 {{- $experiment := include "daqmill.experiment" . | fromJson }}
 {{- $values := .Values.services }}
 {{- $name := include "daqmill.name" (list $ "preflight") }}
-{{- /* An SEB or a device with a volume or image of its own may have files that this pod cannot see. */}}
+{{- /* An SEB or a device with a volume, card, network or image of its own sees what this pod cannot. */}}
 {{- $check := "whole" }}
 {{- range $experiment.services }}
-{{- if and (or .source .device) (or (ne (toJson .values.volumes) (toJson $values.volumes)) (ne .values.image ($values.image | default (include "daqmill.image" $)))) }}
+{{- if and (or .source .device) (or .values.hostDevices .values.hostNetwork (ne (toJson .values.volumes) (toJson $values.volumes)) (ne .values.image ($values.image | default (include "daqmill.image" $)))) }}
 {{- $check = "wiring" }}
 {{- end }}
 {{- end }}
@@ -17,8 +17,7 @@ metadata:
     helm.sh/hook: pre-install,pre-upgrade
     helm.sh/hook-weight: "-2"
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
-data:
-  {{- include "daqmill.fileData" $experiment | nindent 2 }}
+{{ include "daqmill.fileData" $experiment }}
 ---
 apiVersion: v1
 kind: Pod
@@ -30,9 +29,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
     helm.sh/hook-output-log-policy: hook-failed
 spec:
-  {{- include "daqmill.pod" $ | nindent 2 }}
-  {{- pick $values "nodeSelector" "tolerations" "securityContext" | toYaml | nindent 2 }}
-  restartPolicy: Never
+  {{- include "daqmill.hookPod" $ | nindent 2 }}
   automountServiceAccountToken: false
   # The input volume may be one that only the SEBs' node can attach.
   affinity:
@@ -48,7 +45,7 @@ spec:
   containers:
     - name: check
       image: {{ $values.image | default (include "daqmill.image" $) | quote }}
-      {{- include "daqmill.container" $ | nindent 6 }}
+      {{- include "daqmill.container" (list $ $values) | nindent 6 }}
       command: [with-kernels, python, -c, {{ $.Files.Get "files/preflight.py" | quote }}]
       args:
         - {{ $check }}
@@ -56,7 +53,12 @@ spec:
         {{- range $experiment.settings }}
         - {{ replace "$" "$$" . | toJson }}
         {{- end }}
-      env: {{ toJson $values.env }}
+      # The check reads the variables of the controller's alarms, and of the tap's hooks.
+      {{- range $key := list "env" "envFrom" }}
+      {{- $all := list }}
+      {{- range list $values $.Values.controller $.Values.tap }}{{ $all = concat $all (get . $key | default list) }}{{ end }}
+      {{ $key }}: {{ uniq $all | toJson }}
+      {{- end }}
       resources: {{ toJson $values.resources }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}

@@ -3,8 +3,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "daqmill.metadata" (list $ "experiment") | nindent 2 }}
-data:
-  {{- include "daqmill.fileData" $experiment | nindent 2 }}
+{{ include "daqmill.fileData" $experiment }}
 {{- range $service := $experiment.services }}
 {{- $values := .values }}
 ---
@@ -38,11 +37,16 @@ spec:
   # With this policy, an upgrade also replaces a pod that never became ready.
   podManagementPolicy: Parallel
   {{- if not $values.storage.existingClaim }}
+  {{- /* The template keeps the size that it was made with, and enlarge.yaml changes the claim. */}}
+  {{- $size := $values.storage.size }}
+  {{- range dig "spec" "volumeClaimTemplates" list (lookup "apps/v1" "StatefulSet" $.Release.Namespace (include "daqmill.name" (list $ .part))) }}
+  {{- $size = .spec.resources.requests.storage }}
+  {{- end }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
         accessModes: [{{ $values.storage.accessMode | default "ReadWriteOnce" }}]
-        resources: {requests: {storage: {{ $values.storage.size }}}}
+        resources: {requests: {storage: {{ $size }}}}
         {{- if hasKey $values.storage "className" }}
         storageClassName: {{ $values.storage.className | quote }}
         {{- end }}
