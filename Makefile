@@ -5,6 +5,7 @@ RABBITMQ := .tools/rabbitmq/installed
 PROMETHEUS := .tools/prometheus/installed
 RCLONE := .tools/rclone/installed
 MOSQUITTO := .tools/mosquitto/installed
+NGINX := .tools/nginx/installed
 HELM := .tools/helm/installed
 IMAGE ?= daqmill:0.1.0
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto $(wildcard proto/daqmill/wire/*.proto)
@@ -34,7 +35,7 @@ dashboards: $(VENV)  ## after a change in tools/dashboards.py
 docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
-test: $(HELM) $(MOSQUITTO) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
+test: $(HELM) $(MOSQUITTO) $(NGINX) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
 	$(BIN)/pytest -n 3 --dist worksteal -rfEs  # many tests wait for timers, so three fit two cores
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
@@ -79,6 +80,10 @@ $(HELM): | $(VENV)
 
 $(MOSQUITTO): | $(VENV)
 	$(BIN)/python tools/install.py .tools/mosquitto mosquitto
+	touch $@
+
+$(NGINX): | $(VENV)
+	$(BIN)/python tools/install.py .tools/nginx nginx
 	touch $@
 
 $(PROMETHEUS): | $(VENV)

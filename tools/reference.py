@@ -37,7 +37,7 @@ letter, and has up to 48 letters, digits, `_` and `-`.
 
 | type | how to write it |
 |---|---|
-| time | Write `"100 ns"` or `"1/512 ns"`, with `ps`, `ns`, `us`, `ms`, `s`, `min` or `h`. A `tick` may also be a clock's frequency, such as `"125 MHz"`. |
+| time | Write `"100 ns"` or `"1/512 ns"`, with `ps`, `ns`, `us`, `ms`, `s`, `min` or `h`, or with the words `seconds`, `minutes`, `hours` or `days`. A `tick` may also be a clock's frequency, such as `"125 MHz"`. |
 | size | Write `"4 MB"`, with `B`, `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB` or `GiB`. |
 | path | A relative path starts from the directory of the configuration file. |
 | date | Write `2025-03-18T14:30:00+01:00`, without quotes. |

@@ -16,14 +16,20 @@ MAX_TIME_PICOSECONDS = 100 * 86400 * SECOND
 
 _TIMES = {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": SECOND}
 _TIMES |= {"min": 60 * SECOND, "h": 3600 * SECOND}
+# People also write times in these words, with or without a final s.
+_TIME_WORDS = {"second": SECOND, "sec": SECOND, "minute": 60 * SECOND, "min": 60 * SECOND}
+_TIME_WORDS |= {"hour": 3600 * SECOND, "hr": 3600 * SECOND, "day": 86400 * SECOND}
 _FREQUENCIES = {"Hz": 1, "kHz": 10**3, "MHz": 10**6, "GHz": 10**9}
 _SIZES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SIZES |= {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d+/[1-9]\d*|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?))\s*(\S+)\s*")
 
 
-def _quantity(text: Any, units: Mapping[str, int], what: str, example: str) -> Fraction:
+def _quantity(
+    text: Any, units: Mapping[str, int], what: str, example: str, words: Mapping[str, int] = {}
+) -> Fraction:
     factors = {unit.casefold(): factor for unit, factor in units.items()}
+    factors |= {word + plural: factor for word, factor in words.items() for plural in ("", "s")}
     match = _QUANTITY.fullmatch(str(text).casefold().replace("\N{GREEK SMALL LETTER MU}", "u"))
     if not match or match[2] not in factors:
         raise ValueError(
@@ -34,7 +40,7 @@ def _quantity(text: Any, units: Mapping[str, int], what: str, example: str) -> F
 
 def exact_picoseconds(text: Any) -> Fraction:
     """Read a time such as "1/512 ns". Raises ValueError."""
-    value = _quantity(text, _TIMES, "a time", "100 ns")
+    value = _quantity(text, _TIMES, "a time", "100 ns", _TIME_WORDS)
     if abs(value) > MAX_TIME_PICOSECONDS:
         raise ValueError(f"{text!r} is more than the limit of 100 days")
     return value

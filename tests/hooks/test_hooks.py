@@ -158,6 +158,9 @@ def test_a_run_whose_parts_were_moved_can_be_replayed(tmp_path):
     verify(tmp_path / "archive/run-000001", run.summary)
     replay = tables(tmp_path) | {"sources": {"a": {"format": "run", "url": str(run.folder)}}}
     assert daqmill.run(replay).events.key.tolist() == run.events.key.tolist()
+    (run.folder / "summary.json").write_text("{")
+    unread = command("hooks", config)
+    assert (unread.returncode, unread.stdout) == (1, "") and run.folder.name in unread.stderr
 
 
 @pytest.mark.parametrize(

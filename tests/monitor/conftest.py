@@ -2,10 +2,34 @@ import os
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
-from tools.harness.shifts import Up, crates
+from tools.harness.shifts import Up, chromium, chromium_path, crates
 
-os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[2]}/.tools/prometheus/bin"
+for tool in "prometheus/bin", "nginx/sbin":
+    os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[2]}/.tools/{tool}"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not chromium_path():
+        pytest.skip("chromium is not on the PATH")
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(browser):
+    """A page in the browser. It must ask no other host, and raise no error."""
+    opened, errors, asked = browser.new_page(), [], []
+    opened.set_default_timeout(60_000)
+    opened.on("pageerror", lambda error: errors.append(error))
+    opened.on("request", lambda request: asked.append(request.url))
+    yield opened
+    opened.close()
+    assert not errors
+    assert all(url.startswith(("http://127.0.0.1:", "file:", "blob:")) for url in asked)
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,9 @@ import pytest
 from daqmill.config.alarms import ProblemKind
 from daqmill.config.load import load
 from daqmill.monitor import problems
-from daqmill.runs.formatting import main_counts
 
-SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0, "lost_rate": 0}
-SOURCE |= {"outage": False}
+SOURCE = {"health": "ok", "live": True, "optional": False, "data_age": 7.0}
+SOURCE |= {"outage": False, "cause": "", "missing": None, "losing": None}
 TABLES = {"build": {"by": "time"}, "sources": {"a": {"format": "simulator"}}}
 GOOD = {
     "state": "running",
@@ -22,7 +21,8 @@ GOOD = {
     "stalled_seconds": 0.1,
     "sources": {"a": SOURCE, "b": SOURCE},
     "modules": {},
-    "rates": main_counts(None),
+    "just_started": False,
+    "setting_aside": None,
     "summary": {"causes": {"failed": 3}, "components": {"fit": {"failed": 3}}},
     "disk": {"free": 10**11, "size": 10**12},
 }
@@ -41,16 +41,19 @@ def of_b(**keys):
         (of_b(health="ended"), "b has ended"),
         (of_b(health="quiet"), "Source b.*7.0 s.*front end"),
         ({"sources": {"a": SOURCE | {"health": "quiet"}}}, "beam"),
-        (of_b(health="quiet", outage=True), "b is not connected"),
+        (of_b(health="silent"), "b has been silent.*front end"),
+        (of_b(outage=True, cause="tcp://b:1: refused"), "b is not connected: tcp://b:1: refused"),
+        (of_b(outage=True), "keys of source b"),
+        (of_b(missing={"count": 4, "of": 4000}), r"b is missing from 4 of .*4,000.*0\.1%"),
         ({"failure": "no disk"}, "failed: no disk"),
         ({"modules": {"hv": {"failure": "no reply"}}}, "module.*no reply"),
         (of_b(health="full"), "source b.*full"),
-        (of_b(lost_rate=2), "Source b.*losing"),
+        (of_b(losing={"count": 2, "of": 9}), "Source b.*losing"),
         ({"absent": ["seb.b"]}, "SEB.*source b"),
-        ({"absent": ["tap.1"]}, "tap.* 1 "),
+        ({"absent": ["tap.1"]}, "tap.* 1\\."),
         ({"absent": ["tap", "atp"], "broker_connected": False}, "broker"),
         ({"stalled_seconds": 75}, "written.*1 min 15 s"),
-        ({"rates": GOOD["rates"] | {"set_aside": 1}}, "3 failed.*fit"),
+        ({"setting_aside": {"count": 3, "of": 9}}, "3 failed.*fit"),
         ({"disk": {"free": 10**9, "size": 10**12}}, "disk.*1 GB"),
     ],
 )
@@ -113,13 +116,3 @@ def test_each_channel_of_a_live_condition_has_problems_of_its_own():
     assert problems.is_undecided(status, "value beam.hv")
     assert not problems.is_undecided(status, "unknown value beam.current")
     assert not problems.is_undecided(GOOD | {"state": "ready", "busy": False}, "value beam.hv")
-
-
-def test_a_problem_is_remembered_with_its_last_words():
-    log = problems.ProblemLog()
-    for now, found in enumerate([{"x": "one"}, {"x": "two"}, {"y": "other"}]):
-        log.update(found, now)
-    assert log.entries() == [
-        {"since": 2, "until": None, "text": "other"},
-        {"since": 0, "until": 2, "text": "two"},
-    ]

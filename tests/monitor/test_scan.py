@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import daqmill
-from daqmill.cli.scan import parse_values
-from daqmill.monitor.scan import steps_of
+from daqmill.monitor.scan import parse_values, steps_of
 from tools.harness.stack import COMMAND
 
 PRESCALE = "triggers.odd.prescale"

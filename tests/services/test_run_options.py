@@ -1,9 +1,12 @@
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from pydantic import ImportString
 
+from daqmill.components.plan import compile_plan
+from daqmill.components.planning.needs import needed_by
 from daqmill.config.load import load
 from daqmill.config.settings import as_text
 from daqmill.errors import ConfigError
@@ -43,6 +46,29 @@ def test_options_are_resolved_afresh_and_leave_the_configuration_as_it_was():
 def test_code_paths_and_wiring_are_refused_in_any_letter_case(key, value):
     with pytest.raises(ConfigError, match=f"^{key}: run control"):
         apply_run_options(load(TABLES), Terms(settings=as_text({key: value})))
+
+
+def of_both(a, b=None):
+    return a
+
+
+@pytest.mark.parametrize(
+    ("table", "needs"),
+    [
+        ({"use": f"{__name__}:of_both"}, {"a": "factory f needs it", "b": ""}),
+        ({"use": f"{__name__}:of_both", "inputs": {"a": "hits"}}, {"a": "", "b": ""}),
+        (
+            {"use": f"{__name__}:of_both", "inputs": ["b", "a"]},
+            dict.fromkeys("ab", "factory f needs it"),
+        ),
+    ],
+)
+def test_a_source_can_be_left_out_exactly_if_nothing_is_said_to_need_it(table, needs):
+    config = load(TABLES | {"factories": {"f": table | {"level": "timeslice"}}})
+    for name, need in needs.items():
+        assert needed_by(compile_plan(config).graph, [name]) == need
+        with pytest.raises(ConfigError, match=need) if need else nullcontext():
+            apply_run_options(config, Terms(without=[name]))
 
 
 def scaled(

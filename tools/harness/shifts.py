@@ -26,14 +26,17 @@ def environment(folder, **more):
 
 
 class Up(Stack):
-    """It listens on a free port, and keeps its token under `folder`."""
+    """By default it listens on a free port, and keeps the token that it makes under `folder`."""
 
-    def __init__(self, folder, tables, *options, quiet=False):
+    def __init__(
+        self, folder, tables, *options, quiet=False, address="127.0.0.1:0", token="", launcher=()
+    ):
         self.config, self.output = write_config(folder, tables), folder / "out"
         self.environment, self._quiet, self._log = environment(folder), quiet, folder / "up.log"
+        self.token, self.environment["DAQMILL_TOKEN"] = token, token
         with self._log.open("w") as log:
             self.process = psutil.Popen(
-                [COMMAND, "up", self.config, "--http", "127.0.0.1:0", *map(str, options)],
+                [*launcher, COMMAND, "up", self.config, "--http", address, *map(str, options)],
                 stdout=log,
                 stderr=log,
                 env=self.environment,
@@ -43,9 +46,10 @@ class Up(Stack):
     def __enter__(self):
         try:
             wait_for(lambda: "page: " in self.log or self.process.poll() is not None)
-            self.page, self.url, self.token = re.search(
-                r"page: ((\S+)/#token=(\S+))", self.log
-            ).group(1, 2, 3)
+            self.page, self.url, made = re.search(
+                r"page: ((\S+)/(?:#token=(\S+))?)\s", self.log
+            ).groups()
+            self.token = made or self.token
         except BaseException:
             self.__exit__()
             raise
@@ -101,6 +105,11 @@ def fetch(address, path, method="GET", body=None, **headers):
         return response.status, response.read().decode()
     finally:
         connection.close()
+
+
+def fits(page):
+    """Whether a page in the browser is no wider than its window."""
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def chromium_path():

@@ -20,7 +20,7 @@ app = typer.Typer(
 for _command in (
     *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
     *(control.start, control.stop, control.pause, control.resume, control.call, control.scale),
-    *(control.change, scan.scan, control.status, control.runs),
+    *(control.change, scan.scan, control.status, control.runs, control.finish),
     *(unattended.hooks, unattended.alarm),
 ):
     app.command()(_command)

@@ -1,4 +1,4 @@
-"""Run control: `daqmill start`, `stop`, `pause`, `resume`, `call`, `scale`, `status` and `runs`."""
+"""The commands of run control, from `daqmill start` to `daqmill finish`."""
 
 import json
 import sys
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from daqmill.cli.options import EXIT_DEGRADED, Settings, Url
+from daqmill.cli.options import EXIT_DEGRADED, ConfigFile, Settings, Url
 from daqmill.errors import RunError
+from daqmill.runs.ending import ending_text
 from daqmill.runs.formatting import printable
 
 if TYPE_CHECKING:
@@ -19,13 +20,18 @@ Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wait: TypeAlias = Annotated[
     bool, typer.Option("--wait", help="Wait until the run has ended, and exit with its status.")
 ]
+OnlyRun: TypeAlias = Annotated[
+    int | None,
+    typer.Option("--run", metavar="N", help="Refuse the command unless this is the current run."),
+]
 
 
 def start(
     type: Annotated[str, typer.Option(help="A label, such as physics or pedestal.")] = "",
     comment: Annotated[str, typer.Option(help="A comment that is stored with the run.")] = "",
     events: Annotated[
-        int | None, typer.Option(help="Stop once this many events are written.")
+        str | None,
+        typer.Option(metavar="N", help="Stop once this many events are written, such as 1e6."),
     ] = None,
     duration: Annotated[
         str | None, typer.Option(metavar="TIME", help='Stop after this time, such as "10 min".')
@@ -52,23 +58,23 @@ def start(
         _wait(control, run)
 
 
-def stop(wait: Wait = False, url: Url = None) -> None:
+def stop(wait: Wait = False, run: OnlyRun = None, url: Url = None) -> None:
     """End the run. All that was read is still written."""
     control = _control(url)
-    run = control.stop()
+    run = control.stop(run)
     print(f"run {run} is draining", flush=True)
     if wait:
         _wait(control, run)
 
 
-def pause(url: Url = None) -> None:
+def pause(run: OnlyRun = None, url: Url = None) -> None:
     """Stop reading the sources, and keep the run open."""
-    print(f"run {_control(url).pause()} is paused")
+    print(f"run {_control(url).pause(run)} is paused")
 
 
-def resume(url: Url = None) -> None:
+def resume(run: OnlyRun = None, url: Url = None) -> None:
     """Go on with a paused run."""
-    print(f"run {_control(url).resume()} is running")
+    print(f"run {_control(url).resume(run)} is running")
 
 
 def change(
@@ -76,10 +82,11 @@ def change(
         list[str],
         typer.Argument(metavar="KEY=VALUE...", help="Such as triggers.strong.threshold=80."),
     ],
+    run: OnlyRun = None,
     url: Url = None,
 ) -> None:
     """Change parameters of components during the run. All take effect at one key."""
-    print(f"the change holds from key {_control(url).change(settings)} on")
+    print(f"the change holds from key {_control(url).change(settings, run)} on")
 
 
 def call(
@@ -156,17 +163,42 @@ def runs(
     print(json.dumps(entries) if as_json else runs_text(entries))
 
 
+def finish(
+    config: ConfigFile,
+    run: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Finish only this run, which may also have failed."),
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Finish the runs that a crash has left open, each with its own configuration."""
+    from daqmill.config.load import load
+    from daqmill.launch.finish import finish_run, runs_to_finish
+    from daqmill.launch.logs import log_to_stderr
+    from daqmill.runs.reading import Run
+
+    log_to_stderr("daqmill")
+    loaded, statuses = load(config, settings or ()), []
+    for entry in runs_to_finish(loaded, run):
+        summary = Run(finish_run(loaded, entry)).summary
+        _print_result(entry.number, summary, summary["warnings"])
+        statuses.append(summary["status"])
+    if not statuses:
+        print("no run is unfinished")
+    raise typer.Exit(EXIT_DEGRADED if "degraded" in statuses else 0)
+
+
 def _stored_runs(config: Path) -> list[dict[str, Any]]:
     from contextlib import closing
 
     from daqmill.config.load import load
-    from daqmill.runs import ledger
+    from daqmill.runs import ledger, unfinished
 
     output = load(config).output
     if not (output / ledger.NAME).exists():
         return []
     with closing(ledger.Ledger(output)) as opened:
-        return [entry.listed() for entry in opened.runs()]
+        return [unfinished.listed(output, entry) for entry in opened.runs()]
 
 
 def _control(url: str | None) -> "Control":
@@ -184,8 +216,16 @@ def _wait(control: "Control", run: int) -> None:
         raise
     if entry["status"] == "failed":
         raise RunError(f"run {run} failed: {entry['failure']}")
-    if (status := control.status())["run"] == run:
-        for warning in status["summary"]["warnings"]:
-            print(f"warning: {printable(warning)}")
-    print(f"run {run} is {entry['status']}: {entry['events']:,} events")
+    status = control.status()
+    summary = status["summary"] if status["run"] == run else None
+    _print_result(run, entry, summary["warnings"] if summary else entry["reasons"])
     raise typer.Exit(EXIT_DEGRADED if entry["status"] == "degraded" else 0)
+
+
+def _print_result(run: int, result: dict[str, Any], warnings: list[str]) -> None:
+    """`result` is the run's summary, or its entry in the list of runs."""
+    for warning in warnings:
+        print(f"warning: {printable(warning)}")
+    if ending := ending_text(result["ended_by"], result["terms"]):
+        print(ending)
+    print(f"run {run} is {result['status']}: {result['events']:,} events")

@@ -2,9 +2,7 @@
 
 import csv
 import json
-import re
 import sys
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +12,6 @@ from daqmill.cli.options import EXIT_DEGRADED, Settings, Url
 from daqmill.errors import ConfigError, RunError, explain
 from daqmill.runs.formatting import printable
 
-_NUMBER = r"\s*([-+]?\d{1,20}(?:\.\d{1,20})?)\s*"
-_RANGE = re.compile(rf"{_NUMBER}:{_NUMBER}:{_NUMBER}([^\W\d]*)\s*")
 # The shell gives this exit status to a command that Ctrl-C has ended.
 _EXIT_INTERRUPTED = 130
 
@@ -56,6 +52,7 @@ def scan(
 ) -> None:
     """Take a run for each value of one or more parameters, and print a table of their counts."""
     from daqmill.monitor.client import Control
+    from daqmill.monitor.scan import parse_values
 
     scanned = dict(map(parse_values, values))
     if len(scanned) < len(values):
@@ -91,37 +88,6 @@ def scan(
         if rows:
             print(json.dumps(rows, default=str) if as_json else _table_text(rows))
     raise typer.Exit(EXIT_DEGRADED if any(row["status"] == "degraded" for row in rows) else 0)
-
-
-def parse_values(text: str) -> tuple[str, list[Any]]:
-    """Read `KEY=A,B,C`, `KEY=[A, B, C]` in TOML, or `KEY=FIRST:LAST:STEP UNIT`."""
-    from daqmill.config.settings import Setting
-
-    key, equals, values = (part.strip() for part in text.partition("="))
-    if not equals or not values:
-        raise ConfigError(f"{text}: write KEY=VALUES, such as triggers.strong.threshold=50,100,150")
-    if values.startswith("["):
-        if not isinstance(listed := Setting.parse(text).value, list):
-            raise ConfigError(f'{key}: write the list as in TOML, such as ["a,b", "c"]')
-        return key, listed
-    items = (
-        _range(key, *match.groups()) if (match := _RANGE.fullmatch(values)) else values.split(",")
-    )
-    if not all(map(str.strip, items)):
-        raise ConfigError(f"{key}: one of the values is empty")
-    return key, [Setting.parse(f"{key}={item}").value for item in items]
-
-
-def _range(key: str, *parts: str) -> list[str]:
-    """The values from the first to the last, inclusive. Decimals keep 0.1 + 0.2 at 0.3."""
-    from daqmill.monitor.scan import MAX_STEPS
-
-    first, last, step = map(Decimal, parts[:3])
-    if not step or (last - first) / step < 0:
-        raise ConfigError(f"{key}: steps of {step} do not lead from {first} to {last}")
-    # One value too many is enough to have the scan refused.
-    count = min(int((last - first) / step), MAX_STEPS) + 1
-    return [f"{first + index * step:f} {parts[3]}".strip() for index in range(count)]
 
 
 def _columns(rows: list[dict[str, Any]]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import typer
 
 from daqmill.errors import ConfigError, suggest
+from daqmill.runs.ending import ending_text, option_texts
 from daqmill.runs.formatting import (
     HEALTH_LABELS,
     SOURCE_COLUMNS,
@@ -16,10 +17,12 @@ from daqmill.runs.formatting import (
     open_problems,
     printable,
     quantity_text,
+    result_of,
     run_figures,
     run_title,
     source_figures,
     time_text,
+    unfinished_text,
     values_text,
 )
 
@@ -31,11 +34,15 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
         counts = [
             f"{count:,} {count_title(summary, key)}" for key, count in main_counts(summary).items()
         ]
-        if summary["status"] == "running":
+        if summary["status"] == "running" and status["busy"]:
             rate = quantity_text(status["rates"]["events"], "Hz")
             lines.append(f"{title}: {duration_text(status['seconds'])}, {rate}")
+        elif summary["status"] in ("running", "failed"):
+            lines.append(f"last {title}: failed")
         else:
-            lines.append(f"last {title}: {summary['status']}")
+            ending = ending_text(summary["ended_by"], status["terms"])
+            lines += [f"last {title}: {summary['status']}. {ending}".rstrip(), *summary["reasons"]]
+        lines += option_texts(status["terms"], status["changes"])
         lines.append(", ".join(counts))
     lines = [printable(line) for line in lines]
     sources = [
@@ -52,6 +59,7 @@ def status_text(status: dict[str, Any], colour: bool) -> str:
     ]
     lines += ["", table_text(("module", "state", "values"), modules)] if modules else []
     lines += ["", table_text(("pool", "workers", "busy"), pools), ""]
+    lines += [unfinished_text(status["unfinished"])] if status["unfinished"] else []
     for problem in open_problems(status):
         line = (
             f"problem since {time_text(problem['since'], date=False)}: {printable(problem['text'])}"
@@ -81,13 +89,24 @@ def runs_text(entries: list[dict[str, Any]]) -> str:
             str(entry["run"]),
             entry["partition"],
             *run_figures(entry),
-            entry["status"],
+            result_of(entry),
+            (entry["status"] != "failed" and entry["ended_by"]) or "",
             printable(entry["type"]),
             printable(entry["comment"]),
         )
         for entry in entries
     ]
-    head = ("run", "partition", "started", "length", "events", "status", "type", "comment")
+    head = (
+        "run",
+        "partition",
+        "started",
+        "length",
+        "events",
+        "status",
+        "ended by",
+        "type",
+        "comment",
+    )
     return table_text(head, rows) if rows else "no runs yet"
 
 

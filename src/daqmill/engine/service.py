@@ -55,6 +55,7 @@ class Command:
     # This gets the run's number or, for a change, its key; or else a refusal.
     answer: Callable[[int | None, Exception | None], None]
     terms: Terms = field(default_factory=Terms)
+    run: int | None = None  # if it is set, the command is refused for any other run
 
 
 @dataclass(frozen=True)

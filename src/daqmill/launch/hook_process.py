@@ -25,6 +25,7 @@ from daqmill.engine.service import TAP
 from daqmill.errors import ConfigError, RunError, one_line
 from daqmill.hooks.calling import make_due_calls
 from daqmill.hooks.calls import RunCalls
+from daqmill.hooks.failures import record_failures
 from daqmill.launch.children import POLL_SECONDS, STOP_SIGNALS, ChildProcess
 from daqmill.monitor import problems
 from daqmill.monitor.alarms import Alarms
@@ -64,13 +65,14 @@ class _HookScheduler:
         self._config, self._watch = config, ParentWatch()
         self._hooks = {name: _HookState() for name in config.hooks}
         self._over: set[Path] = set()  # the runs that need not be looked at again
-        self._unreadable: set[Path] = set()  # the runs that have been reported as such
+        self._unreadable: dict[Path, str] = {}  # by run, why it cannot be read now
+        self._recorded: dict[str, str] | None = None  # the failures that the status shows
         self._alarms = Alarms(config, "hooks")
 
     def run(self, told_to_finish: int) -> dict[str, str]:
         """Go on until the descriptor is readable, and then try once more what is due.
 
-        Returns the failure of each hook that still has calls due.
+        Returns the failure of each hook that still has calls due, or may have.
         """
         os.nice(_NICENESS)
         finishing = False
@@ -83,7 +85,8 @@ class _HookScheduler:
             ends = finishing and not children
             self._raise_alarms(failures, ends)
             if ends:
-                return failures
+                unread = next(iter(self._unreadable.values()), "")
+                return dict.fromkeys(self._hooks if unread else (), unread) | failures
             wait([*children, *[told_to_finish] * (not finishing)], _LOOK_SECONDS)
 
     def _collect(self) -> None:
@@ -112,15 +115,17 @@ class _HookScheduler:
                 state.child = ChildProcess(f"hook {name}", call, self._watch)
 
     def _unfinished_runs(self) -> Iterator[RunCalls]:
+        reported, self._unreadable = self._unreadable, {}
         for directory in sorted(set(self._config.output.glob("run-[0-9]*")) - self._over):
             try:
                 calls = RunCalls(self._config, directory)
                 calls.delete_archived_parts()
             except (OSError, ValueError, KeyError) as error:
                 # The fault may pass, as on a network disk, so the run is looked at again.
-                if directory.is_dir() and directory not in self._unreadable:
-                    log.warning("the hooks leave out %s for now: %s", directory, one_line(error))
-                self._unreadable.add(directory)
+                if directory.is_dir():
+                    self._unreadable[directory] = cause = one_line(error)
+                    if directory not in reported:
+                        log.warning("the hooks leave out %s for now: %s", directory, cause)
                 continue
             if calls.are_over:
                 self._over.add(directory)
@@ -133,6 +138,9 @@ class _HookScheduler:
             for name, failure in failures.items()
             if ends or self._hooks[name].failures >= _FAILURES_TO_ALARM
         }
+        if lasting != self._recorded:
+            record_failures(self._config, lasting)
+            self._recorded = lasting
         unsure = {name: "" for name, state in self._hooks.items() if state.child or state.failure}
         undecided = problems.of_hooks(unsure).__contains__
         self._alarms.update(problems.of_hooks(lasting), undecided, time.time(), is_last=ends)

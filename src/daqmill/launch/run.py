@@ -18,7 +18,7 @@ from daqmill.launch.supervisor import supervise
 from daqmill.monitor import problems
 from daqmill.monitor.alarms import raise_without_controller
 from daqmill.runs.journal import last_record
-from daqmill.runs.ledger import Ledger
+from daqmill.runs.ledger import Ledger, RunRecord
 from daqmill.runs.reading import Run
 
 log = logging.getLogger(__name__)
@@ -52,9 +52,20 @@ def take_run(
     config: Config, broker: str | None, resume: bool, progress: Callable[[dict[str, Any]], None]
 ) -> tuple[Path, str]:
     """Returns the run's directory, and why the run failed if it did. `progress` gets summaries."""
-    with supervise(config, broker, hook_seconds=math.inf) as supervisor, stop_on_signal() as stop:
+    return supervise_run(config, broker, Ledger.reopen if resume else Ledger.begin, progress)
+
+
+def supervise_run(
+    config: Config,
+    broker: str | None,
+    open_run: Callable[[Ledger, Config], RunRecord],
+    progress: Callable[[dict[str, Any]], None],
+    hook_seconds: float = math.inf,
+) -> tuple[Path, str]:
+    """Do what `take_run` does, with the run that `open_run` gives once `config` is checked."""
+    with supervise(config, broker, hook_seconds) as supervisor, stop_on_signal() as stop:
         with closing(Ledger(config.output)) as ledger:
-            number = (ledger.reopen if resume else ledger.begin)(config).number
+            number = open_run(ledger, config).number
         directory = run_directory(config.output, number)
         supervisor.take_one_run(number)
         try:

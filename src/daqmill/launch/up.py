@@ -9,6 +9,7 @@ from pathlib import Path
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.background import pid_file
+from daqmill.launch.finish import finish_before_up
 from daqmill.launch.hook_process import ENDING_WAIT_SECONDS
 from daqmill.launch.prometheus import LocalPrometheus, targets_file
 from daqmill.launch.stop_signal import RunAbandoned, stop_on_signal
@@ -32,6 +33,7 @@ def keep_up(
     """Go on until Ctrl-C or SIGTERM, which first stop a run. Call `announce` when all is ready."""
     with ExitStack() as stack:
         stack.enter_context(pid_file(http.listener.getsockname()[1]))
+        finish_before_up(config)
         supervisor = stack.enter_context(supervise(config, broker, ENDING_WAIT_SECONDS))
         supervisor.wait_for_run_control(http, lambda: listen(f"{LOOPBACK}:0", False))
         stop = stack.enter_context(stop_on_signal())

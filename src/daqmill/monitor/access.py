@@ -1,5 +1,6 @@
 """Where the controller listens, and how the other commands of the same user get its token."""
 
+import hmac
 import ipaddress
 import os
 import secrets
@@ -17,6 +18,11 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def link_key(token: str, path: str) -> str:
+    """A key that lets its holder read this one path. The token cannot be found from it."""
+    return hmac.digest(token.encode(), path.encode(errors="replace"), "sha256")[:16].hex()
 
 
 def private_file(port: int, kind: str) -> Path:

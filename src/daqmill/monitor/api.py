@@ -1,15 +1,18 @@
 """The routes of the controller's HTTP API. The server checks access to all paths under /api."""
 
+import re
 from concurrent.futures import Future
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Protocol
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from daqmill.config.schema import MAX_REPLICAS
 from daqmill.engine.loop import Engine
 from daqmill.engine.service import CONTROLLER, TAP, Command, ModuleCall
 from daqmill.errors import ConfigError, RunError, suggest
+from daqmill.monitor.background_scan import BackgroundScan
 from daqmill.monitor.observer import Observer
 from daqmill.services.run_options import apply_run_options
 from daqmill.units import SECOND, Duration
@@ -18,6 +21,16 @@ from daqmill.wire.messages_pb2 import Terms
 # Starting a run imports its components, which may be slow. This is less than the client's timeout,
 # so that the client gets an answer either way.
 _COMMAND_TIMEOUT_SECONDS = 80
+_GROUPED_DIGITS = re.compile(r"\d{1,3}([, _]\d{3})+")
+_WITH_EXPONENT = re.compile(r"\d{1,20}(\.\d{0,20})?e\+?\d\d?", re.IGNORECASE)
+
+
+def _count(given: Any) -> Any:
+    """People also write a large count as 1e6 or as 1,000,000."""
+    text = given.strip() if isinstance(given, str) else ""
+    if _GROUPED_DIGITS.fullmatch(text):
+        return re.sub(r"\D", "", text)
+    return Decimal(text) if _WITH_EXPONENT.fullmatch(text) else given
 
 
 class Scaler(Protocol):
@@ -38,7 +51,7 @@ class StartRequest(_RequestBody):
 
     type: Annotated[str, Field(max_length=40)] = ""
     comment: str = ""
-    events: Annotated[int, Field(gt=0, lt=2**63)] | None = None
+    events: Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_count)] | None = None
     duration: Duration | None = None
     settings: list[str] = []
     without: list[str] = []
@@ -54,7 +67,26 @@ class StartRequest(_RequestBody):
         return terms
 
 
-class ChangeRequest(_RequestBody):
+class ScanRequest(StartRequest):
+    """A scan: its keys, each as KEY=VALUES, and the options that all its runs share."""
+
+    values: Annotated[list[str], Field(min_length=1)]
+    together: bool = False
+
+
+class ScanNumber(_RequestBody):
+    """The scan that a command is for."""
+
+    scan: int
+
+
+class RunRequest(_RequestBody):
+    """A command for the current run. If it names a `run`, it is refused for any other."""
+
+    run: int | None = None
+
+
+class ChangeRequest(RunRequest):
     """The parameters that are to change in the current run, each as KEY=VALUE."""
 
     settings: Annotated[list[str], Field(min_length=1)]
@@ -75,21 +107,27 @@ class CallRequest(_RequestBody):
     arguments: dict[str, Any] | list[str] = {}
 
 
-def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRouter:
+def routes(
+    observer: Observer, engine: Engine, scaler: Scaler | None, scans: BackgroundScan
+) -> APIRouter:
     router = APIRouter()
 
-    def command(verb: Literal["start", "stop", "pause", "resume", "change"], terms: Terms) -> Any:
+    def command(
+        verb: Literal["start", "stop", "pause", "resume", "change"],
+        terms: Terms,
+        body: RunRequest | None = None,
+    ) -> Any:
         answer = Future[int | None]()
 
         def answered(run: int | None, refusal: Exception | None) -> None:
             return answer.set_exception(refusal) if refusal else answer.set_result(run)
 
-        engine.signal(CONTROLLER, Command(verb, answered, terms))
+        engine.signal(CONTROLLER, Command(verb, answered, terms, body.run if body else None))
         return {"key" if verb == "change" else "run": answer.result(_COMMAND_TIMEOUT_SECONDS)}
 
     @router.get("/api/status")
     def status() -> Any:
-        return observer.snapshot().status
+        return observer.status()
 
     @router.get("/api/runs")
     def runs() -> Any:
@@ -105,20 +143,39 @@ def routes(observer: Observer, engine: Engine, scaler: Scaler | None) -> APIRout
         return {}
 
     @router.post("/api/stop")
-    def stop() -> Any:
-        return command("stop", Terms())
+    def stop(body: RunRequest | None = None) -> Any:
+        return command("stop", Terms(), body)
 
     @router.post("/api/pause")
-    def pause() -> Any:
-        return command("pause", Terms())
+    def pause(body: RunRequest | None = None) -> Any:
+        return command("pause", Terms(), body)
 
     @router.post("/api/resume")
-    def resume() -> Any:
-        return command("resume", Terms())
+    def resume(body: RunRequest | None = None) -> Any:
+        return command("resume", Terms(), body)
 
     @router.post("/api/change")
     def change(body: ChangeRequest) -> Any:
-        return command("change", StartRequest(settings=body.settings).terms())
+        return command("change", StartRequest(settings=body.settings).terms(), body)
+
+    @router.post("/api/scan")
+    def scan(body: ScanRequest) -> Any:
+        options = body.model_dump(mode="json", exclude={"values", "together", "scan", "step"})
+        options["type"] = body.type or "scan"
+        return {"scan": scans.start(body.values, body.together, options)}
+
+    @router.post("/api/scan/stop")
+    def stop_scan(body: ScanNumber) -> Any:
+        return {"scan": scans.stop(body.scan)}
+
+    @router.post("/api/scan/resume")
+    def resume_scan(body: ScanNumber) -> Any:
+        return {"scan": scans.resume(body.scan)}
+
+    @router.post("/api/token")
+    def check_token() -> Any:
+        """Like every POST, this is reached only with the right token."""
+        return {}
 
     @router.post("/api/call")
     def call(body: CallRequest) -> Response:

@@ -52,7 +52,7 @@ class Control:
         *,
         type: str = "",
         comment: str = "",
-        events: int | None = None,
+        events: float | str | None = None,
         duration: str | None = None,
         settings: "Settings" = (),
         without: Iterable[str] = (),
@@ -67,26 +67,30 @@ class Control:
         terms = {"type": type, "comment": comment, "events": events, "duration": duration}
         return self._command("start", terms | {"settings": as_text(settings), "without": left_out})
 
-    def stop(self) -> int:
-        """Stop the run, and return its number at once. What was read is still being written."""
-        return self._command("stop", {})
+    def stop(self, run: int | None = None) -> int:
+        """Stop the run, and return its number at once. What was read is still being written.
 
-    def pause(self) -> int:
+        Given a `run`, this and the next three methods are refused unless that is the current run.
+        """
+        return self._command("stop", {"run": run})
+
+    def pause(self, run: int | None = None) -> int:
         """Stop reading the sources, and return the number of the run, which stays open."""
-        return self._command("pause", {})
+        return self._command("pause", {"run": run})
 
-    def resume(self) -> int:
+    def resume(self, run: int | None = None) -> int:
         """Go on with a paused run, and return its number."""
-        return self._command("resume", {})
+        return self._command("resume", {"run": run})
 
-    def change(self, settings: "Settings") -> int:
+    def change(self, settings: "Settings", run: int | None = None) -> int:
         """Change parameters of components in the current run, and return the key from which on.
 
         `settings` are as for `start`. All of them take effect at that one key.
         """
         from daqmill.config.settings import as_text  # It imports pydantic, which is slow.
 
-        return int(self.request("POST", "change", {"settings": as_text(settings)})["key"])
+        body = {"settings": as_text(settings), "run": run}
+        return int(self.request("POST", "change", body)["key"])
 
     def call(self, module: str, command: str, /, *texts: str, **arguments: Any) -> Any:
         """Have a module carry out one of its commands, and return the result.
@@ -126,6 +130,8 @@ class Control:
                         return entries[0]
                     if status["state"] == "failed":
                         return entries[0] | {"status": "failed", "failure": status["failure"]}
+                    if entries[0]["unfinished"]:
+                        raise RunError(f"run {run} is unfinished; `daqmill finish` finishes it")
             except Unreachable:
                 if time.monotonic() > answered_at + _RESTART_TIMEOUT_SECONDS:
                     raise

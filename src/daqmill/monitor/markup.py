@@ -22,6 +22,10 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{''.join(pairs)}>{join(children)}</{name}>")
 
 
+def badge(text: str, tone: str) -> Html:
+    return tag("span", text, class_=f"badge {tone}")
+
+
 def table(head: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
     body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
     return tag("table", tag("tr", *(tag("th", title) for title in head)), *body, class_=kind)

@@ -1,24 +1,20 @@
-"""The problems that a status shows, in plain words, and a log of past ones."""
+"""The problems that a status shows, in plain words."""
 
-import logging
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 from daqmill.config.schema import Config
+from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.runs.formatting import ACTIVE_STATES, duration_text, quantity_text
 from daqmill.runs.ledger import Ledger
-
-_log = logging.getLogger(__name__)
+from daqmill.services.protocol import DEVICE
 
 # A sound run commits far more often than this while data wait.
 _STALLED_SECONDS = 10
 # A disk with less than this fraction free is reported, while there is still time to make room.
 _LOW_DISK_FRACTION = 0.05
-# The log keeps this many past problems, which fit on a screen.
-_PAST_PROBLEMS_KEPT = 30
 # Problems of these kinds often pass by themselves, as when a service restarts or the beam pauses.
 PASSING_KINDS = ("unknown", "stalled", "quiet", "full", "absent", "broker", "aside", "incomplete")
 
@@ -42,7 +38,11 @@ def is_undecided(status: Mapping[str, Any], key: str) -> bool:
     kind, state = kind_of(key), status["state"]
     if kind == "disk":
         return status["disk"] is None
-    if kind in ("failure", "broker"):
+    if kind == "failure":
+        return False
+    if status["just_started"] and kind in ("absent", "broker"):
+        return bool(status["absent"])
+    if kind == "broker":
         return False
     subject = key.rpartition(" ")[2]
     if kind in ("value", "unknown"):
@@ -60,7 +60,7 @@ def is_undecided(status: Mapping[str, Any], key: str) -> bool:
         return True
     # A source that has sent nothing since is not well again, whichever word it gets now.
     source = status["sources"].get(subject) if kind in ("outage", "quiet") else None
-    return bool(source and source["health"] in ("silent", "quiet", "waiting"))
+    return bool(source and source["health"] in ("silent", "quiet", "waiting", "unreachable"))
 
 
 def of_failure(run: int | None, failure: str) -> dict[str, str]:
@@ -82,17 +82,25 @@ def of_hooks(failures: Mapping[str, str]) -> dict[str, str]:
     return {f"hook {name}": f"hooks.{name} fails: {text}" for name, text in failures.items()}
 
 
+def death_text(addresses: list[str]) -> str:
+    """The note of a process that has died, in which these services ran."""
+    return f"A process died, and was restarted. It ran {', '.join(map(_service_name, addresses))}."
+
+
+def _service_name(address: str) -> str:
+    role, _, which = address.partition(".")
+    names = {"seb": f"the SEB of source {which}", DEVICE: f"the service of module {which}"}
+    return names.get(role) or f"the {role} service {which * (role == TAP)}".rstrip()
+
+
 def _service_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    if not status["broker_connected"]:
+    """A controller that has just started has not heard the others yet, so it blames none."""
+    if not (status["broker_connected"] or status["just_started"]):
         yield "broker", "There is no connection to the broker. Building waits for it."
         return
-    for name in status["absent"]:
-        role, _, which = name.partition(".")
-        who = f"SEB of source {which}" if role == "seb" else f"{role} service {which}".rstrip()
-        if role == "device":
-            yield f"absent {name}", f"The service of module {which} does not answer."
-        else:
-            yield f"absent {name}", f"The {who} does not answer. Building waits for it."
+    for name in () if status["just_started"] else status["absent"]:
+        effect = "" if name.startswith(f"{DEVICE}.") else " Building waits for it."
+        yield f"absent {name}", f"There is no answer from {_service_name(name)}.{effect}"
     for link, text in status.get("unreachable", {}).items():
         yield f"absent data port of {link}", f"The service {text}."
     for name, module in status["modules"].items():
@@ -106,10 +114,14 @@ def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, source in sources.items():
         health, age = source["health"], duration_text(source["data_age"] or 0)
         outage = f"outage of source {name}"
-        if health == "silent":
-            yield outage, f"Source {name} has been silent for {age}. Events are built without it."
+        if source["outage"] and source["cause"]:
+            advice = "Check its front end and the network."
+            yield outage, f"Source {name} is not connected: {source['cause']}. {advice}"
+        elif health == "silent":
+            effect = "Check its front end. Events are built without it."
+            yield outage, f"Source {name} has been silent for {age}. {effect}"
         elif source["outage"]:
-            yield outage, f"Source {name} is not connected, or its keys are unknown."
+            yield outage, f"The keys of source {name} are unknown, so its rows are set aside."
         elif health == "quiet" and not source["optional"]:
             hint = "Check its front end." if others_send else "Is there beam, and a trigger?"
             yield f"quiet source {name}", f"Source {name} has sent nothing for {age}. {hint}"
@@ -118,8 +130,17 @@ def _source_problems(status: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"full buffer of source {name}", text
         elif health == "ended" and source["live"] and others_send and status["state"] == "running":
             yield outage, f"Source {name} has ended, while others still send."
-        if source["lost_rate"]:
-            text = f"Source {name} is losing data before they reach its buffer."
+        elif missing := source["missing"]:
+            count, events = missing["count"], max(missing["of"], missing["count"])
+            share = (
+                f"{count:,} of the last {events:,} events ({round(100 * count / events, 4):.3g}%)"
+            )
+            yield f"incomplete events of source {name}", f"Source {name} is missing from {share}."
+        if losing := source["losing"]:
+            text = (
+                f"Source {name} is losing data before they reach its buffer: {losing['count']:,} "
+                f"datagrams or buffers, while {losing['of']:,} rows came."
+            )
             yield f"lost data of source {name}", text
 
 
@@ -151,12 +172,10 @@ def _number(status: Mapping[str, Any], owner: str, name: str) -> float | None:
 
 
 def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
-    rates, summary, disk = status["rates"], status["summary"], status["disk"]
+    summary, disk = status["summary"], status["disk"]
     if status["stalled_seconds"] > _STALLED_SECONDS:
         yield "stalled", f"Nothing has been written for {duration_text(status['stalled_seconds'])}."
-    if rates["incomplete"]:
-        yield "incomplete", f"Events lack a source: {summary['incomplete']:,} so far in this run."
-    if rates["set_aside"]:
+    if status["setting_aside"]:
         causes = ", ".join(f"{count:,} {cause}" for cause, count in summary["causes"].items())
         failing = [name for name, c in summary.get("components", {}).items() if c.get("failed")]
         blame = f" The failures are in {', '.join(failing)}." if failing else ""
@@ -167,23 +186,3 @@ def _run_problems(status: Mapping[str, Any], config: Config) -> Iterator[tuple[s
             "disk",
             f"The output's disk is nearly full: {quantity_text(disk['free'], 'B')} are free.",
         )
-
-
-class ProblemLog:
-    """The current problems and the latest past ones, each with the times at which it held."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, dict[str, Any]] = {}
-        self._closed: deque[dict[str, Any]] = deque(maxlen=_PAST_PROBLEMS_KEPT)
-
-    def update(self, found: Mapping[str, str], now: float) -> None:
-        for key in [key for key in self._open if key not in found]:
-            self._closed.appendleft(self._open.pop(key) | {"until": now})
-        for key, text in found.items():
-            if key not in self._open:
-                _log.warning("%s", text)
-            self._open[key] = self._open.get(key, {"since": now, "until": None}) | {"text": text}
-
-    def entries(self) -> list[dict[str, Any]]:
-        """The current problems, whose `until` is None, and then the past ones, latest first."""
-        return [*self._open.values(), *self._closed]

@@ -6,11 +6,13 @@ scan and its step, so a scan can be continued from any machine, however it was i
 
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, Protocol, TypeAlias
 
-from daqmill.config.settings import as_text
+from daqmill.config.settings import Setting, as_text
 from daqmill.errors import ConfigError, RunError
 from daqmill.services.protocol import seb_of
 from daqmill.units import SECOND, picoseconds
@@ -23,6 +25,9 @@ _ABSENT_TIMEOUT_SECONDS = 60
 # Meanwhile it asks this often, which is as often as the services send heartbeats.
 _POLL_SECONDS = 0.2
 
+_NUMBER = r"\s*([-+]?\d{1,20}(?:\.\d{1,20})?)\s*"
+_RANGE = re.compile(rf"{_NUMBER}:{_NUMBER}:{_NUMBER}([^\W\d]*)\s*")
+
 # One line of a scan's table, by column.
 Row: TypeAlias = dict[str, Any]
 
@@ -33,8 +38,35 @@ class Controller(Protocol):
     def status(self) -> dict[str, Any]: ...
     def runs(self) -> list[dict[str, Any]]: ...
     def wait(self, run: int) -> dict[str, Any]: ...
-    def stop(self) -> int: ...
+    def stop(self, run: int | None = None) -> int: ...
     def request(self, method: str, name: str, body: dict[str, Any] | None = None) -> Any: ...
+
+
+def parse_values(text: str) -> tuple[str, list[Any]]:
+    """Read `KEY=A,B,C`, `KEY=[A, B, C]` in TOML, or `KEY=FIRST:LAST:STEP UNIT`."""
+    key, equals, values = (part.strip() for part in text.partition("="))
+    if not equals or not values:
+        raise ConfigError(f"{text}: write KEY=VALUES, such as triggers.strong.threshold=50,100,150")
+    if values.startswith("["):
+        if not isinstance(listed := Setting.parse(text).value, list):
+            raise ConfigError(f'{key}: write the list as in TOML, such as ["a,b", "c"]')
+        return key, listed
+    items = (
+        _range(key, *match.groups()) if (match := _RANGE.fullmatch(values)) else values.split(",")
+    )
+    if not all(map(str.strip, items)):
+        raise ConfigError(f"{key}: one of the values is empty")
+    return key, [Setting.parse(f"{key}={item}").value for item in items]
+
+
+def _range(key: str, *parts: str) -> list[str]:
+    """The values from the first to the last, inclusive. Decimals keep 0.1 + 0.2 at 0.3."""
+    first, last, step = map(Decimal, parts[:3])
+    if not step or (last - first) / step < 0:
+        raise ConfigError(f"{key}: steps of {step} do not lead from {first} to {last}")
+    # One value too many is enough to have the scan refused.
+    count = min(int((last - first) / step), MAX_STEPS) + 1
+    return [f"{first + index * step:f} {parts[3]}".strip() for index in range(count)]
 
 
 def steps_of(values: Mapping[str, Iterable[Any]], together: bool) -> list[dict[str, Any]]:
@@ -95,7 +127,7 @@ class Scan:
     def take(self, step: int) -> Row:
         """The row of a step, counted from 0. Its run is taken now, unless it has been already."""
         entry = self._latest_run(step)
-        if entry is not None and entry["status"] == "running":
+        if entry is not None and entry["status"] == "running" and not entry["unfinished"]:
             entry = self._controller.wait(entry["run"])
         elif entry is None or self._shortfall(entry):
             self._wait_for_services()
@@ -118,7 +150,7 @@ class Scan:
         """Stop the scan's run, if one is being taken, and wait until its data are written."""
         for entry in self._controller.runs()[-1:]:
             if entry["status"] == "running" and entry["terms"].get("scan") == self.number:
-                self._controller.wait(self._controller.stop())
+                self._controller.wait(self._controller.stop(entry["run"]))
 
     def _settings(self, step: int) -> list[str]:
         return [*self._options["settings"], *as_text(self._steps[step])]
@@ -150,6 +182,8 @@ class Scan:
         """Why a run that has ended does not count as its step, or "" if it does."""
         if entry["status"] == "failed":
             return f"failed: {entry['failure']}"
+        if entry["unfinished"]:
+            return "was left unfinished"
         enough_events = 0 < (self._options["events"] or 0) <= entry["events"]
         long_enough = 0 < self._seconds <= entry["seconds"]
         if entry["stopped"] and not (enough_events or long_enough):

@@ -8,23 +8,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from daqmill.engine.loop import Bus, Engine
 from daqmill.errors import ConfigError, RunError
 from daqmill.monitor import access, api, metrics, plot_routes
 from daqmill.monitor.api import Scaler
+from daqmill.monitor.background_scan import BackgroundScan
+from daqmill.monitor.client import Control
 from daqmill.monitor.observer import STATUS_TIMEOUT_SECONDS, Observer
-from daqmill.monitor.page import StatusPage
+from daqmill.monitor.page import StatusPage, file_routes
+from daqmill.monitor.run_list import RunList
 from daqmill.services.context import ServiceContext
 
 # This is far more than any valid request needs, and bounds the memory that a client can take.
@@ -113,9 +116,12 @@ def serving(
     for kind in (RequestValidationError, ConfigError, RunError, TimeoutError):
         app.add_exception_handler(kind, _refusal)
     if observer:
-        app.include_router(api.routes(observer, engine, scaler))
+        scans = BackgroundScan(Control(http.address, http.token), context.config)
+        app.include_router(api.routes(observer, engine, scaler, scans))
         app.include_router(plot_routes.of_services(engine))
-        app.include_router(StatusPage(observer, http.local).routes())
+        app.include_router(StatusPage(observer, scans).routes())
+        app.include_router(RunList(context.config, http.token).routes())
+        app.include_router(file_routes())
     server = uvicorn.Server(
         uvicorn.Config(
             _AccessCheck(app, http),
@@ -153,8 +159,7 @@ class _AccessCheck:
     """
 
     def __init__(self, app: ASGIApp, http: HttpListener) -> None:
-        self._app, self._expected = app, http.token and f"Bearer {http.token}".encode()
-        self._local = http.local
+        self._app, self._token, self._local = app, http.token, http.local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refuse(scope) or self._app)(scope, receive, send)
@@ -163,18 +168,31 @@ class _AccessCheck:
         headers, reads = Headers(scope=scope), scope["method"] == "GET"
         if reads and not scope["path"].startswith("/api/"):
             return None
-        given = headers.get("authorization", "").encode("latin-1")
+        token = scope.setdefault("state", {})["token"] = self._judge_token(headers)
         # Another site can make its own name point at loopback; then its name is in the request.
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
         local = self._local and access.is_loopback(host)
-        if not (reads and local) and not hmac.compare_digest(given, self._expected or b"\n"):
+        if token != "right" and not (reads and (local or self._has_link_key(scope))):
             return _error_response(
                 401,
-                "this needs the controller's token: set DAQMILL_TOKEN, or open the page at the "
-                "address that `daqmill up` printed",
+                f"{'wrong token' if token == 'wrong' else 'this needs a token'}: set DAQMILL_TOKEN "
+                "to the controller's, or open the page at the address that `daqmill up` printed",
             )
         if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _error_response(
                 413, f"a request must state its length, at most {MAX_BODY_BYTES} bytes"
             )
         return None
+
+    def _judge_token(self, headers: Headers) -> Literal["right", "wrong", "missing"]:
+        """The page has a header of its own, because a proxy may use or remove Authorization."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = unquote(headers.get("x-daqmill-token", "")) or bearer * (scheme == "Bearer")
+        if not given:
+            return "missing"
+        return "right" if hmac.compare_digest(given.encode(), self._token.encode()) else "wrong"
+
+    def _has_link_key(self, scope: Scope) -> bool:
+        given = QueryParams(scope["query_string"]).get("key", "").encode()
+        expected = access.link_key(self._token, scope["path"]).encode()
+        return bool(self._token) and hmac.compare_digest(given, expected)

@@ -1,20 +1,23 @@
 """The text of a run's figures, which the commands, the page and the report share."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 # For each health of a source, the words that are shown and their tone, which sets the colour.
+# The worst comes last.
 HEALTH_LABELS = {
     "ok": ("sending", "good"),
     "ready": ("ready", "plain"),
-    "waiting": ("no data yet", "warn"),
     "paused": ("paused", "plain"),
     "left out": ("left out", "plain"),
     "ended": ("ended", "plain"),
+    "unheard": ("not heard yet", "plain"),
+    "waiting": ("no data yet", "warn"),
     "quiet": ("no data", "warn"),
     "full": ("buffer full", "warn"),
     "silent": ("SILENT", "bad"),
+    "unreachable": ("NOT CONNECTED", "bad"),
     "down": ("SEB DOWN", "bad"),
 }
 SOURCE_COLUMNS = ("source", "health", "rows", "data", "buffer")
@@ -28,7 +31,7 @@ STATE_TONES = {
     "ready": "plain",
     "failed": "bad",
 }
-STATE_TONES |= dict.fromkeys(("starting", "paused", "draining", "degraded"), "warn")
+STATE_TONES |= dict.fromkeys(("starting", "paused", "draining", "degraded", "unfinished"), "warn")
 # The columns of each table of counts, and the titles of those whose keys would not do.
 _TABLES = {
     "source": ("read", "built", "missing", "set_aside", "unclaimed", "after_end", "lost"),
@@ -107,6 +110,22 @@ def run_figures(entry: Mapping[str, Any]) -> tuple[str, str, str]:
     return time_text(entry["started"]), length, events
 
 
+def result_of(entry: Mapping[str, Any]) -> str:
+    """Return the status of a run in the list of runs. An open one may have been left unfinished."""
+    return "unfinished" if entry["unfinished"] else str(entry["status"])
+
+
+def unfinished_text(runs: Sequence[int]) -> str:
+    """Return what to tell of the runs that a crash has left open, or "" if there are none."""
+    if not runs:
+        return ""
+    which = f"Run {runs[0]} is" if len(runs) == 1 else f"Runs {', '.join(map(str, runs))} are"
+    return (
+        f"{which} unfinished after a crash. `daqmill finish CONFIG` writes what was read, with "
+        "the configuration that it was taken with."
+    )
+
+
 def run_title(number: int, terms: Mapping[str, Any]) -> str:
     return f"run {number} ({terms['type']})" if terms.get("type") else f"run {number}"
 
@@ -129,34 +148,16 @@ def time_text(unix: float, date: bool = True) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z" if date else "%H:%M:%S %Z", time.localtime(unix))
 
 
-def key_text(key: int, by_time: bool) -> str:
-    """Return a key as a time, which it holds in picoseconds, or as a trigger number."""
-    return f"{key / 1e12:.6g} s" if by_time else f"number {key}"
-
-
-def outage_text(outage: Mapping[str, Any], by_time: bool) -> str:
-    keys, times = outage_ranges(outage, by_time)
-    where = ", ".join(filter(None, (keys, times)))
-    count = f"{outage['count']:,} " if "count" in outage else ""
-    return f"{outage['cause']}{where and f' ({where})'}: {count}{outage['detail']}"
-
-
-def outage_ranges(outage: Mapping[str, Any], by_time: bool) -> tuple[str, str]:
-    """Return an outage's range of keys and its range of wall-clock times. One may be empty."""
-    first, last, began, ended = (outage[name] for name in ("first", "last", "began", "ended"))
-    keys = f"from {key_text(first, by_time)}"
-    if last is not None:
-        keys = f"{keys} to {key_text(last, by_time)}" if last >= first else ""
-    times = (
-        f"{time_text(began)} to {time_text(ended, date=False) if ended else 'now'}" if began else ""
-    )
-    return keys or ("" if times else f"at {key_text(first, by_time)}"), times
-
-
 def values_text(values: Mapping[str, Any]) -> str:
     """Return the values that a module has published, as one line."""
-    texts = (f"{value:.6g}" if isinstance(value, float) else value for value in values.values())
-    return ", ".join(f"{name} = {text}" for name, text in zip(values, texts, strict=True))
+    return ", ".join(f"{name} = {value_text(value)}" for name, value in values.items())
+
+
+def value_text(value: Any) -> str:
+    """Return a published value. One that is None, or was not a finite number, is unknown."""
+    if value is None:
+        return "unknown"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def arguments_text(arguments: Mapping[str, Any]) -> str:

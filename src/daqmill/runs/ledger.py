@@ -38,6 +38,8 @@ _TO_VERSION_1 = (
 _TO_VERSION_2 = (
     "ALTER TABLE runs ADD COLUMN counts TEXT",
     "ALTER TABLE runs ADD COLUMN changes TEXT",
+    "ALTER TABLE runs ADD COLUMN ended_by TEXT",
+    "ALTER TABLE runs ADD COLUMN reasons TEXT",
     """CREATE TABLE readings (
         run INTEGER, condition TEXT, key INTEGER, line TEXT, PRIMARY KEY (run, condition, key)
     ) WITHOUT ROWID""",
@@ -64,6 +66,8 @@ class RunRecord:
     ended: int | None  # Unix time in microseconds
     counts: str | None  # as JSON, what `ledger_counts` gave when the run ended
     changes: str | None  # as JSON, the changes of parameters that run control made during the run
+    ended_by: str | None  # one of EndedBy, once the run has been stopped or has ended
+    reasons: str | None  # as JSON, why the run is not complete
 
     def listed(self) -> dict[str, Any]:
         """Return the run as `daqmill runs --json` prints it."""
@@ -79,7 +83,10 @@ class RunRecord:
             "seconds": self.ended and (self.ended - self.started) / 1e6,
             "events": self.events,
             "stopped": bool(self.draining),
+            "ended_by": self.ended_by,
+            "reasons": json.loads(self.reasons or "[]"),
             "terms": terms,
+            "changes": json.loads(self.changes or "[]"),
             "counts": json.loads(self.counts or "{}"),
         }
 
@@ -187,7 +194,8 @@ class Ledger:
                 "UPDATE cuts SET last = 0 WHERE run = ? AND end < ?", (run.number, END)
             )
             self._db.execute(
-                "UPDATE runs SET draining = 0, end = NULL, status = ? WHERE number = ?",
+                "UPDATE runs SET draining = 0, end = NULL, ended_by = NULL, status = ?"
+                " WHERE number = ?",
                 (RUNNING, run.number),
             )
 

@@ -50,6 +50,10 @@ class DeviceTransitionHandler(RunHandler):
             self._work.receive(self._state, None)
             self._report()
 
+    @property
+    def problem(self) -> str:
+        return self._work.problem
+
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         if envelope.HasField("state"):
             self._state, turn = envelope, envelope.state.turn

@@ -35,6 +35,11 @@ class RunHandler:
         """Whether it has made the modules that it makes in this run."""
         return True
 
+    @property
+    def problem(self) -> str:
+        """What hinders it without failing the run, for the status."""
+        return ""
+
     def receive(self, envelope: Envelope, payload: Any) -> None:
         """Act on a message of this run. After a failure, only State messages still arrive."""
 
@@ -175,5 +180,6 @@ class ServiceHost:
             failure=self._failure,
             idle=self._idle,
             gauges=handler.measure(),
+            problem=handler.problem,
         )
         self._outbox.send(CONTROLLER, heartbeat=beat)

@@ -4,12 +4,14 @@ They come over the network, so they may never name code or a path, or change the
 """
 
 import copy
+import inspect
 import re
 from typing import Any
 
 from daqmill.components.model.code import find, signature_of
 from daqmill.components.model.path_types import takes_paths_or_code
 from daqmill.components.plan import Plan, compile_plan
+from daqmill.components.planning.needs import needed_by
 from daqmill.config.load import validate
 from daqmill.config.schema import Config
 from daqmill.config.settings import Setting
@@ -59,7 +61,29 @@ def apply_run_options(
     keys = [_apply(text, config, tables) for text in terms.settings]
     if terms.without:
         _leave_out(set(terms.without), config, tables)
-    config = validate(tables, config.directory, started)
+    try:
+        return _resolved(tables, keys, config, started)
+    except ConfigError:
+        if terms.without and (needs := needed_by(compile_plan(config).graph, terms.without)):
+            raise ConfigError(f"{', '.join(terms.without)} cannot be left out: {needs}") from None
+        raise
+
+
+def is_own_key(key: str) -> bool:
+    """Whether run control may set this key, which is one of daqmill's and not a parameter."""
+    return bool(_OWN_KEY.fullmatch(fold_case(key)))
+
+
+def settable_parameters(target: Any, key: str) -> list[inspect.Parameter]:
+    """The arguments of the code of the table `key`, without those that take paths or code."""
+    declared = [] if target is transport.read else signature_of(target, key)
+    return [each for each in declared if not takes_paths_or_code(each)]
+
+
+def _resolved(
+    tables: dict[str, Any], keys: list[str], given: Config, started: float | None
+) -> tuple[Config, Plan]:
+    config = validate(tables, given.directory, started)
     changed = {tuple(fold_case(key).split(".")[:2]) for key in keys}
     for module in place_modules(config).values() if changed else ():
         is_changed = tuple(fold_case(module.key).split(".")) in changed
@@ -70,10 +94,12 @@ def apply_run_options(
 
 def _apply(text: str, config: Config, tables: dict[str, Any]) -> str:
     """Put a setting into `tables` if run control may make it, and return its key."""
-    key, _, written = (part.strip() for part in text.partition("="))
-    setting = Setting.parse(text)
+    key, equals, written = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ConfigError(f"{text}: write a setting as KEY=VALUE, such as build.timeslice=1ms")
+    setting, is_plain = Setting.parse(text), True
     if (table := _table_of_parameter(key, config)) is None:
-        allowed = bool(_OWN_KEY.fullmatch(fold_case(key)) and _PLAIN_VALUE.fullmatch(written))
+        allowed, is_plain = is_own_key(key), bool(_PLAIN_VALUE.fullmatch(written))
     elif (target := _code(table.use, config, key)) is None:
         allowed = True
     else:
@@ -82,8 +108,15 @@ def _apply(text: str, config: Config, tables: dict[str, Any]) -> str:
         if any(each.annotation is str for each in declared) and not isinstance(setting.value, str):
             setting = Setting(key, written)  # Text stays text, even if it looks like a list.
         allowed = target is not transport.read and not any(map(takes_paths_or_code, declared))
-    if not allowed or _leads_elsewhere(setting.value):
-        raise ConfigError(_not_settable(key))
+    if not allowed:
+        raise ConfigError(
+            f"{key}: run control cannot set this, because it takes no code, paths or wiring; "
+            "change the configuration file, and restart the services"
+        )
+    if _leads_elsewhere(setting.value):
+        raise ConfigError(f"{key}: run control takes no paths, and {written!r} looks like one")
+    if not is_plain:
+        raise ConfigError(f"{key}: {written!r} is not a number, a quantity or a name")
     setting.apply_to(tables)
     return key
 
@@ -95,10 +128,10 @@ def _table_of_parameter(key: str, config: Config) -> Any:
     group, name, parameter = key.split(".")
     tables = getattr(config, fold_case(group))
     if name not in tables:
-        raise ConfigError(f"--set {key}: {name!r} is unknown; {suggest(name, tables)}")
-    is_own_key = fold_case(parameter) in type(tables[name]).model_fields
-    if is_own_key or getattr(tables[name], "use", None):
-        return None if is_own_key else tables[name]
+        raise ConfigError(f"{key}: {name!r} is unknown; {suggest(name, tables)}")
+    is_field = fold_case(parameter) in type(tables[name]).model_fields
+    if is_field or getattr(tables[name], "use", None):
+        return None if is_field else tables[name]
     # A front end often has both a source and a module, and the module has its parameters.
     hint = suggest(parameter, type(tables[name]).model_fields)
     if name in config.modules:
@@ -134,7 +167,7 @@ def _leave_out(names: set[str], config: Config, tables: dict[str, Any]) -> None:
     for name in names & config.sources.keys():
         del sources[name]
     if not sources:
-        raise ConfigError("--without: a run needs at least one source")
+        raise ConfigError("a run needs at least one source")
     gone = {name for name, each in placed.items() if (each.source or name) in names}
 
     def still_there(name: str) -> list[str]:
@@ -156,10 +189,3 @@ def _leave_out(names: set[str], config: Config, tables: dict[str, Any]) -> None:
             table = value_of(tables, group)[own_name]
             earlier = [n for each in module.table.starts_after for n in still_there(each)]
             table[find_key(table, "starts_after")] = earlier
-
-
-def _not_settable(key: str) -> str:
-    return (
-        f"{key}: run control sets parameters to numbers and text, never to code, paths "
-        "or wiring; change the configuration file and restart the services"
-    )

@@ -81,20 +81,22 @@ class Run(_message.Message):
     def __init__(self, number: _Optional[int] = ..., started: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("start", "end", "attempt", "last", "route", "size")
+    __slots__ = ("start", "end", "attempt", "last", "route", "size", "ended_by")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    ENDED_BY_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
     attempt: int
     last: bool
     route: _containers.RepeatedScalarFieldContainer[str]
     size: int
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ...) -> None: ...
+    ended_by: str
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., ended_by: _Optional[str] = ...) -> None: ...
 
 class Announce(_message.Message):
     __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed", "quiet", "ready_for")
@@ -454,7 +456,7 @@ class Anchor(_message.Message):
     def __init__(self, key: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("pool", "holds", "failure", "idle", "gauges", "unreachable")
+    __slots__ = ("pool", "holds", "failure", "idle", "gauges", "problem", "unreachable")
     class GaugesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -467,14 +469,16 @@ class Heartbeat(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     IDLE_FIELD_NUMBER: _ClassVar[int]
     GAUGES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     pool: str
     holds: _containers.RepeatedScalarFieldContainer[int]
     failure: str
     idle: bool
     gauges: _containers.ScalarMap[str, float]
+    problem: str
     unreachable: _containers.RepeatedCompositeFieldContainer[Unreachable]
-    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ..., unreachable: _Optional[_Iterable[_Union[Unreachable, _Mapping]]] = ...) -> None: ...
+    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ..., problem: _Optional[str] = ..., unreachable: _Optional[_Iterable[_Union[Unreachable, _Mapping]]] = ...) -> None: ...
 
 class Unreachable(_message.Message):
     __slots__ = ("sender", "text")

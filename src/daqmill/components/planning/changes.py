@@ -100,7 +100,7 @@ def check_changes(graph: Graph, changes: Sequence[Change]) -> None:
                 raise ConfigError(_no_component(key, where, nodes))
             # An idle component does not run, because the replayed events have its results.
             if nodes[where] not in graph.idle:
-                if reason := _why_fixed(graph, nodes[where], name):
+                if reason := why_fixed(graph, nodes[where], name):
                     raise ConfigError(
                         f"{key}: cannot change during a run, since {reason}; {_NEXT_RUN}"
                     )
@@ -120,7 +120,7 @@ def _no_component(key: str, where: str, nodes: Mapping[str, ComponentNode]) -> s
     )
 
 
-def _why_fixed(graph: Graph, node: ComponentNode, name: str) -> str:
+def why_fixed(graph: Graph, node: ComponentNode, name: str) -> str:
     """Why a key of the node's table must stay the same for a whole run, or "" if it need not."""
     declared, own_keys = node.code.declared, type(node.section).model_fields.keys()
     if isinstance(node, ProcessorNode):

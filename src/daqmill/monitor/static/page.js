@@ -1,127 +1,71 @@
-"use strict";
+// The page's main loop. It fetches the parts that the controller has drawn, and puts them in place.
 
-// The page refreshes often enough to look live during a run, and less often between runs.
-const REFRESH_MS = 300, IDLE_REFRESH_MS = 1000;
+import { connectButtons, showButtons } from "./commands.js";
+import { showDevices } from "./devices.js";
+import { byId, say } from "./dom.js";
+import { showLogin, takeTokenFromAddress } from "./login.js";
+import { showOptions } from "./options.js";
+import { request, storedToken } from "./requests.js";
+import { showRuns } from "./runs.js";
+
+// The page refreshes often enough to look live, and more often while a run starts or ends.
+const REFRESH_MS = 1000, QUICK_REFRESH_MS = 300;
+// An answer that takes this long is overdue, and the page says that its figures are old.
+const OVERDUE_MS = 2500;
 // This is longer than the server waits for the controller, so that the server answers first.
 const TIMEOUT_MS = 6000;
-const byId = (id) => document.getElementById(id);
+const sections = [...document.querySelectorAll("details[data-part]")];
 const shown = {};
-let latest = null, answeredAt = null, refreshCount = 0, timer;
-
-function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) {
-    localStorage.token = token;
-    history.replaceState(null, "", location.pathname);
-    byId("login").hidden = true;
-  }
-}
-
-async function request(path, options) {
-  const headers = { "Content-Type": "application/json" };
-  if (localStorage.token) headers.Authorization = `Bearer ${localStorage.token}`;
-  const response = await fetch(`api/${path}`, { headers, ...options });
-  const answer = await response.json();
-  if (response.status === 401) byId("login").hidden = false;
-  if (!response.ok) throw new Error(answer.detail);
-  return answer;
-}
-
-function showMessage(id, text) {
-  byId(id).textContent = text;
-  byId(id).hidden = !text;
-}
+let answeredAt = null, latestRefresh = 0, timer;
 
 function show(page) {
   document.title = page.title;
-  const chosen = byId("commands").value;
   for (const [id, html] of Object.entries(page.parts)) {
     if (shown[id] !== html) byId(id).innerHTML = shown[id] = html;
   }
-  // The list changes while a module is down. That must not choose another command unseen.
-  if (chosen) byId("commands").value = chosen;
-  byId("call").hidden = !page.parts.commands;
-  byId("start").disabled = byId("terms").hidden = page.busy;
-  byId("pause").disabled = page.state !== "running";
-  byId("resume").disabled = page.state !== "paused";
-  byId("stop").disabled = !["starting", "running", "paused"].includes(page.state);
-  if (String(latest?.sources) !== String(page.sources)) {
-    byId("without").replaceChildren("leave out: ", ...page.sources.map(sourceCheckbox));
-  }
-  latest = page;
+  byId("scan").hidden = !shown["scan-table"];
+  showLogin(page.token, true);
+  for (const showPart of [showButtons, showOptions, showDevices, showRuns]) showPart(page);
+  document.body.className = "";
+  answeredAt = new Date();
+  say("contact", "");
 }
 
-function sourceCheckbox(value) {
-  const label = document.createElement("label"), box = document.createElement("input");
-  label.append(Object.assign(box, { type: "checkbox", name: "without", value }), ` ${value}`);
-  return label;
+function showOld(cause) {
+  document.body.className = answeredAt ? "stale" : "empty";
+  document.title = `⚠ ${cause}`;
+  const old = answeredAt ? ` What is shown below is old: it is from ${answeredAt.toLocaleTimeString()}.` : "";
+  say("contact", `${cause}.${old}`);
 }
 
-async function refresh() {
+const showNoContact = () => showOld("No contact with the controller");
+
+function showLocked() {
+  showLogin(storedToken() ? "wrong" : "missing", false);
+  if (answeredAt) showOld("Wrong token");
+  else say("contact", "");
+}
+
+async function refresh(fresh = false) {
   clearTimeout(timer);
-  const thisRefresh = ++refreshCount;
-  const page = await request("page", { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
-  if (thisRefresh !== refreshCount) return;
-  document.body.classList.toggle("stale", !page);
-  if (page) {
-    show(page);
-    answeredAt = new Date();
-    showMessage("contact", "");
-  } else if (answeredAt || byId("login").hidden) {
-    document.title = "⚠ no contact";
-    const since = answeredAt ? ` since ${answeredAt.toLocaleTimeString()}. What is shown below is old` : "";
-    showMessage("contact", `No contact with the controller${since}.`);
-  }
-  timer = setTimeout(refresh, page?.busy ? REFRESH_MS : IDLE_REFRESH_MS);
+  const number = ++latestRefresh, isLatest = () => number === latestRefresh;
+  const folded = sections.filter((section) => !section.open).map((section) => section.dataset.part);
+  const overdue = setTimeout(() => isLatest() && showNoContact(), OVERDUE_MS);
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  const page = await request(`page?folded=${folded}&fresh=${fresh}`, { signal }).catch((error) => error);
+  clearTimeout(overdue);
+  if (!isLatest()) return;
+  const isChanging = page.busy && !["running", "paused"].includes(page.state);
+  timer = setTimeout(refresh, isChanging ? QUICK_REFRESH_MS : REFRESH_MS);
+  if (page.parts) show(page);
+  else if (page.status === 401) showLocked();
+  else showNoContact();
 }
 
-async function command(path, body = {}) {
-  showMessage("refusal", "");
-  try {
-    await request(path, { method: "POST", body: JSON.stringify(body) });
-    return true;
-  } catch (error) {
-    showMessage("refusal", `Not done: ${error.message}`);
-    return false;
-  } finally {
-    refresh();
-  }
+for (const section of sections) {
+  section.open = localStorage.getItem(`folded ${section.dataset.part}`) !== "true";
+  section.ontoggle = () => localStorage.setItem(`folded ${section.dataset.part}`, !section.open);
 }
-
-byId("control").onsubmit = async (event) => {
-  event.preventDefault();
-  const form = new FormData(event.target);
-  const started = await command("start", {
-    type: form.get("type"),
-    comment: form.get("comment"),
-    duration: form.get("duration").trim() || null,
-    events: form.get("events") || null,
-    settings: form.get("settings").split("\n").filter((line) => line.trim()),
-    without: form.getAll("without"),
-  });
-  // A limit or a left-out source must not slip into the next run unseen.
-  if (started) event.target.reset();
-};
-byId("call").onsubmit = async (event) => {
-  event.preventDefault();
-  const form = new FormData(event.target), [module, command] = (form.get("command") ?? "").split(" ");
-  const texts = form.get("arguments").split("\n").map((line) => line.trim()).filter(Boolean);
-  const body = JSON.stringify({ module, command, arguments: texts });
-  byId("result").value = "…";
-  byId("result").value = await request("call", { method: "POST", body }).then(
-    ({ result }) => (result === null ? "Done." : `Done: ${JSON.stringify(result)}`),
-    (error) => `Failed: ${error.message}`,
-  );
-};
-byId("login").onsubmit = (event) => {
-  event.preventDefault();
-  localStorage.token = event.target.token.value.trim();
-  event.target.hidden = true;
-  showMessage("refusal", "");
-  refresh();
-};
-byId("stop").onclick = () => confirm(`Stop run ${latest.run}?`) && command("stop");
-for (const id of ["pause", "resume"]) byId(id).onclick = () => command(id);
-addEventListener("hashchange", takeToken);
-takeToken();
-refresh();
+connectButtons(() => refresh(true));
+document.addEventListener("token", () => refresh());
+takeTokenFromAddress().then(() => refresh());

@@ -37,6 +37,11 @@ class ParameterChanges:
         self._check_next()
 
     @property
+    def made(self) -> list[Change]:
+        """The changes that run control has made in this run."""
+        return [*self._made]
+
+    @property
     def is_ready(self) -> bool:
         """Whether a change has been checked, and waits for its key."""
         return self._checked

@@ -1,5 +1,6 @@
 """The controller's state machine for one run, from its ledger entry to its end."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from daqmill.engine.service import (
 )
 from daqmill.errors import RunError, explain
 from daqmill.rows import END, START
+from daqmill.runs.ending import EndedBy
 from daqmill.runs.ledger import RUNNING, Cut, Ledger, RunRecord, ledger_counts
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.changes import ParameterChanges
@@ -94,6 +96,7 @@ class RunCoordinator:
         self._committed: int | None = None  # unknown until the tap has said
         self._events, self._view = 0, dict[str, Any]()
         self._recording = self._stop_wanted = self._ending = self._flush_wanted = False
+        self._ended_by = entry.ended_by or (EndedBy.STOP if entry.draining else EndedBy.INPUT)
         self._pause_wanted = bool(entry.pauses % 2)
         self._began = now - (opened.at - entry.started / 1e6)
         self._next_beat = self._complete_at = self._noticed_at = self._moved_at = now
@@ -114,7 +117,9 @@ class RunCoordinator:
             self._state.failure, self._events = entry.failure, entry.events or 0
             self._end(entry.status)
 
-    def stop(self) -> None:
+    def stop(self, cause: EndedBy = EndedBy.STOP) -> None:
+        if self.phase != "draining":
+            self._ended_by = cause
         self._stop_wanted = True
 
     def pause(self, wanted: bool) -> None:
@@ -136,6 +141,7 @@ class RunCoordinator:
             "run": self.number,
             "terms": MessageToDict(self._state.terms),
             "seconds": now - self._began,
+            "changes": [vars(change) for change in self.changes.made],
             "conditions": self._readings.status(),
             "unreachable": {
                 f"{sender} from {receiver}": text
@@ -260,6 +266,7 @@ class RunCoordinator:
         if self.running_services.can_build and self._committed is not None:
             held = self._sources.held
             for slice_ in self._dispatcher.assign(held if held == END else held - self._reach, now):
+                slice_.ended_by = self._ended_by if slice_.last else ""
                 assign = pb.Assign(slice=slice_, changes=self.changes.text)
                 assign.readings = self._readings.for_slice(slice_)
                 self._outbox.send(slice_.route[0], assign=assign)
@@ -295,7 +302,7 @@ class RunCoordinator:
                 self._state.failure = _joined([self._state.failure, failure])
             elif self._state.HasField("anchor"):
                 log.error("the run is being stopped, because %s", failure)
-                self.stop()
+                self.stop(EndedBy.DEVICE)
             else:
                 self._fail("")
 
@@ -325,12 +332,12 @@ class RunCoordinator:
         anchored = state.HasField("anchor")
         seeks_anchor = not anchored and (ticked or self._sources.all_begun)
         seconds = now - self._limit_began
-        if self.has_started and (
-            0 < state.terms.events <= self._events or 0 < state.terms.seconds <= seconds
-        ):
-            self.stop()
+        if self.has_started and 0 < state.terms.events <= self._events:
+            self.stop(EndedBy.EVENTS)
+        elif self.has_started and 0 < state.terms.seconds <= seconds:
+            self.stop(EndedBy.DURATION)
         if self._stop_wanted and not draining:
-            self._record(pb.State(phase=pb.State.DRAINING), draining=True)
+            self._record(pb.State(phase=pb.State.DRAINING), draining=True, ended_by=self._ended_by)
         elif self._pause_wanted != state.pauses % 2:
             self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
         elif seeks_anchor and (anchor := self._sources.anchor(now)):
@@ -397,6 +404,9 @@ class RunCoordinator:
         columns = {"status": status, "failure": failure, "events": self._events}
         if summary := self._view.get("summary"):
             columns["counts"] = ledger_counts(summary)
+            columns["reasons"] = json.dumps(summary["reasons"])
+            if ended_by := summary.get("ended_by"):
+                columns["ended_by"] = ended_by
 
         def close() -> None:
             ended = time.time_ns() // 1000

@@ -1,6 +1,7 @@
 """The controller between runs: it obeys run control, and takes up one run after another."""
 
 import logging
+from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from daqmill.components.conditions.live import LiveConditions
-from daqmill.disk.directories import lock, remove_state, run_directory, state_directory
+from daqmill.disk.directories import remove_state, run_directory
 from daqmill.engine.service import (
     CONTROLLER,
     Command,
@@ -26,7 +27,9 @@ from daqmill.engine.service import (
     ignore,
 )
 from daqmill.errors import ConfigError, RunError, explain
+from daqmill.runs.ending import EndedBy
 from daqmill.runs.ledger import RUNNING, Ledger
+from daqmill.runs.unfinished import lock_run
 from daqmill.services.context import ServiceContext
 from daqmill.services.controller.coordinator import OpenedRun, RunCoordinator
 from daqmill.services.controller.module_reports import ModuleReportsAndCalls
@@ -40,6 +43,8 @@ log = logging.getLogger(__name__)
 
 # `start` is answered when the devices have started, or after this long, before its caller gives up.
 _START_ANSWER_SECONDS = 60
+# The status lists this many deaths of processes, which is more than can come between two samples.
+_DEATHS_LISTED = 16
 _OF_MODULES = ("module_report", "call_result")
 
 
@@ -61,7 +66,10 @@ class RunControl:
         self._start: tuple[Command, float] | None = None  # it is unanswered, and came at that time
         self._last: RunCoordinator | None = None
         self._failure = ""
-        self._stop_wanted = self._leaving = self._closing = False
+        self._stop_wanted: EndedBy | None = None
+        self._leaving = self._closing = False
+        self._taken_up: int | None = None  # the run that an earlier controller has left open
+        self._deaths = deque[tuple[float, list[str]]](maxlen=_DEATHS_LISTED)
         self._opening = True
         self._held = ExitStack()  # what the current run owns; used only on the ledger's lane
         self._outbox.work("ledger", partial(self._open, None), partial(self._opened, None))
@@ -84,13 +92,14 @@ class RunControl:
             self._modules.tick()
         elif isinstance(event, Died):
             self._running_services.forget(event.addresses)
+            self._deaths.append((now, event.addresses))
         elif isinstance(event, Command):
             self._obey(event)
         elif isinstance(event, Done) and self._outbox.owns(event):
             event.task.then(event.result)
             return self._outbox.collect()
         elif event is Signal.STOP:
-            self._stop_wanted = True
+            self._stop_wanted = EndedBy.SHUTDOWN if self._context.run_controlled else EndedBy.STOP
             self._leaving = self._context.run_controlled
         elif event is Signal.LEAVE:
             self._coordinator, self._leaving = None, True
@@ -122,6 +131,9 @@ class RunControl:
             "failure": self._failure,
             "absent": absent,
             "services": {name: dict(each.gauges) for name, each in members},
+            "hindrances": {name: each.problem for name, each in members if each.problem},
+            "deaths": [*self._deaths],
+            "taken_up": self._taken_up,
             "modules": self._modules.status(),
             "run": None,
         }
@@ -129,12 +141,14 @@ class RunControl:
 
     def _hear(self, envelope: pb.Envelope) -> None:
         pool = envelope.sender.partition(".")[0]  # a heartbeat names none between runs
+        beat = envelope.heartbeat
         self._running_services.hear(
-            envelope.sender, RunningService(self._outbox.now, pool, envelope.heartbeat.gauges)
+            envelope.sender,
+            RunningService(self._outbox.now, pool, beat.gauges, problem=beat.problem),
         )
         # A controller that is leaving has no coordinator either, although the run goes on.
         between_runs = self._coordinator is None and not (self._opening or self._leaving)
-        if between_runs and not envelope.heartbeat.idle:
+        if between_runs and not beat.idle:
             ended = Outbox(CONTROLLER, envelope.run)
             ended.send(envelope.sender, state=pb.State(phase=pb.State.ENDED))
             self._outbox.extend(ended.collect())
@@ -143,7 +157,7 @@ class RunControl:
         if (coordinator := self._coordinator) is None:
             return []
         if self._stop_wanted:
-            coordinator.stop()
+            coordinator.stop(self._stop_wanted)
         instructions = coordinator.handle(event, now)
         if self._start and (
             coordinator.has_started or now > self._start[1] + _START_ANSWER_SECONDS
@@ -154,7 +168,7 @@ class RunControl:
             if self._context.run_controlled:
                 log.info("run %d has ended: %s", coordinator.number, ending.status)
             self._last, self._coordinator, self._failure = coordinator, None, ending.failure
-            self._stop_wanted, self._opening, self._closing = False, True, True
+            self._stop_wanted, self._opening, self._closing = None, True, True
             close = partial(self._close, coordinator.number, ending)
             self._outbox.work("ledger", close, partial(self._closed, ending))
         return instructions
@@ -182,7 +196,14 @@ class RunControl:
             "resume": ("starting", "running", "paused"),
             "change": ("running", "paused"),
         }
-        if state not in allowed[command.verb] or self._leaving:
+        current = coordinator or (self._last if self._closing else None)
+        if command.run is not None and command.run != (current and current.number):
+            now = f"run {current.number} is {state}" if current else "no run is going on"
+            refusal = (
+                f"cannot {command.verb} run {command.run}: it is not the current run, and {now}"
+            )
+            self._answer(command, RunError(refusal))
+        elif state not in allowed[command.verb] or self._leaving:
             why = "a run is starting" if self._opening and not self._closing else ""
             why = "the services are ending" if self._leaving else why or f"the state is {state}"
             self._answer(command, RunError(f"cannot {command.verb}: {why}"))
@@ -195,7 +216,8 @@ class RunControl:
         elif command.verb == "change":
             coordinator.changes.request(command)
         else:
-            self._stop_wanted |= command.verb == "stop"
+            if command.verb == "stop":
+                self._stop_wanted = EndedBy.STOP
             coordinator.pause(command.verb == "pause")
             self._answer(command)
 
@@ -254,11 +276,7 @@ class RunControl:
             entry = ledger.begin(
                 self._context.config, None if terms is None else json_format.MessageToJson(terms)
             )
-        directory = state_directory(run_directory(context.config.output, entry.number))
-        directory.mkdir(exist_ok=True)
-        self._held.enter_context(
-            lock(directory / "controller.lock", "another controller has this run")
-        )
+        self._held.enter_context(lock_run(run_directory(context.config.output, entry.number)))
         return OpenedRun(
             context,
             ledger,
@@ -274,6 +292,7 @@ class RunControl:
         if isinstance(opened, OpenedRun):
             self._failure = ""
             if self._context.run_controlled:
+                self._taken_up = None if command else opened.entry.number
                 log.info("run %d has %s", opened.entry.number, "started" if command else "resumed")
             if not self._leaving or self._stop_wanted:
                 self._coordinator = RunCoordinator(opened, self._outbox.now)

@@ -18,6 +18,7 @@ class RunningService(NamedTuple):
     pool: str
     gauges: Mapping[str, float]
     unreachable: Sequence[Unreachable] = ()
+    problem: str = ""
 
 
 class RunningServices:

@@ -81,7 +81,7 @@ class SourceReader:
         self._started = self._sorter.position is not None
         self._unsorted: deque[ReceivedChunk] = deque()
         self._ended, self._keyless = self._sorter.watermark == END, False
-        self._down = False
+        self._down = ""
         self._input: FileInput | LiveInput
         if self._source.live:
             self._input = LiveInput(
@@ -132,7 +132,7 @@ class SourceReader:
             return None
         received = self._input.read(request)
         if received is not None:
-            self._ended, self._down = received.chunk.last, bool(received.chunk.down)
+            self._ended, self._down = received.chunk.last, received.chunk.down
             self._unsorted.append(received)
         if not self._first_is_decided:
             self._find_first(more_may_come=received is not None, stopping=request.stopping)

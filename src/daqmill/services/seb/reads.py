@@ -35,7 +35,7 @@ class ReadResult:
     backlog: int  # at most this many bytes are still waiting at a live source
     unsorted: int  # the bytes of the rows that cannot be sorted until the anchor is known
     ended: bool  # the source has no more input
-    down: bool  # a live source is not connected
+    down: str  # why a live source is not connected, with its address
     replayed: bool  # this read came from the spool, which may hold more
     triggers: NumberingProgress | None = None  # of a leader
     opened: bool = False  # a live source has been opened

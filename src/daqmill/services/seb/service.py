@@ -94,6 +94,10 @@ class Seb(RunHandler):
         reading = self._reading
         return bool(reading and (reading.opened or reading.ended)) or self._state.HasField("end")
 
+    @property
+    def problem(self) -> str:
+        return self._reading.down if self._reading else ""
+
     def receive(self, envelope: pb.Envelope, payload: Any) -> None:
         match envelope.WhichOneof("body"):
             case "state":
@@ -133,6 +137,7 @@ class Seb(RunHandler):
             "outage": bool(self._reading and self._reading.down)
             or bool(self._latest and self._latest.unkeyed),
             "ended": bool(self._reading and self._reading.ended),
+            "replaying": bool(self._reading and self._reading.replayed),
         }
 
     def leave(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from daqmill.config.schema import Config
-from daqmill.runs.formatting import key_text
+from daqmill.runs.moments import RunMoments
 from daqmill.services.tap.drifts import OffsetTrack
 from daqmill.services.tap.slips import NumberComparison, TimeComparison
 
@@ -76,14 +76,14 @@ def slip_mixes_events(source: Mapping[str, Any], config: Config) -> bool:
     return by_number and source.get("slip", {}).get("by") is not None
 
 
-def step_warnings(source: Mapping[str, Any], config: Config) -> Iterator[str]:
+def step_warnings(source: Mapping[str, Any], config: Config, moments: RunMoments) -> Iterator[str]:
     if "slip" in source and not slip_mixes_events(source, config):
         yield slip_text(source["slip"])
     if change := source.get("time_offset", {}).get("change"):
         other = source["time_offset"]["against"]
-        after, before = (key_text(change[end], True) for end in ("after", "before"))
+        after, before = (moments.key_text(change[end]) for end in ("after", "before"))
         if change["kind"] == "lost":
-            seen = f"its hits no longer coincide with those of {other} after {after}"
+            seen = f"its hits no longer coincide with those of {other}, from {after} on"
         elif change["kind"] == "step":
             seen = f"its time offset to {other} steps by {change['by'] / 1000:,.1f} ns"
             seen += f", between {after} and {before}"

@@ -9,7 +9,7 @@ from typing import Any
 from daqmill.config.schema import Config
 from daqmill.errors import RunError
 from daqmill.runs import set_aside
-from daqmill.runs.formatting import key_text, outage_text
+from daqmill.runs.moments import RunMoments
 from daqmill.services.tap.in_step import slip_mixes_events, slip_text
 from daqmill.sources.channels.table import channel_name
 
@@ -39,17 +39,16 @@ def final_status(summary: Mapping[str, Any]) -> str:
 def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str]) -> Iterator[str]:
     """Why a run is not `complete`. `errors` has the first error of each component."""
     by_time = config.build.by == "time"
+    moments = RunMoments.of(summary, by_time)
     if (end := summary["stopped_at"]) is not None:
         share = (
             "" if summary["progress"] is None else f"about {summary['progress']:.0%} of the way, "
         )
         begun = any("last" in source for source in summary["sources"].values())
-        where = f"{share}at {key_text(end, by_time)}" if begun else "before its first event"
+        where = f"{share}at {moments.key_text(end)}" if begun else "before its first event"
         yield f"it was stopped {where}, with input left; `daqmill run --resume` finishes it"
     for name, source in summary["sources"].items():
-        yield from (
-            f"{name}: {text}" for text in _of_source(source, by_time and "follows" not in source)
-        )
+        yield from (f"{name}: {text}" for text in _of_source(source, moments.of_source(source)))
         if "follows" in source:
             yield from (f"{name}: {text}" for text in _of_follower(source, summary["sources"]))
         if slip_mixes_events(source, config):
@@ -64,9 +63,9 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         yield f"events on which {name} failed are in {set_aside.NAME}; the first: {error}"
 
 
-def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
+def _of_source(source: Mapping[str, Any], moments: RunMoments) -> Iterator[str]:
     outages = source["outages"]
-    yield from (outage_text(each, by_time) for each in outages[:_NAMED_OUTAGES])
+    yield from map(moments.outage_text, outages[:_NAMED_OUTAGES])
     if more := len(outages[_NAMED_OUTAGES:]) + source["unlisted_outages"]:
         yield f"it had {more:,} more outages"
     yield from source["damage"]
@@ -90,7 +89,7 @@ def _of_source(source: Mapping[str, Any], by_time: bool) -> Iterator[str]:
             "numbers only wrapped, set its `number_bits`"
         )
     # By time, events name a source as missing only during its outages.
-    if (missing := source["missing"]) and not by_time:
+    if (missing := source["missing"]) and not moments.by_time:
         advice = "" if outages else '; if it may skip triggers, set its role = "optional"'
         yield f"it is missing from {missing:,} event{'s' * (missing > 1)}{advice}"
 

@@ -66,6 +66,7 @@ class RunTotals:
         self._streaks: dict[str, tuple[int, str]] = saved["streaks"]
         self._errors: dict[str, str] = saved["errors"]  # by component, its first
         self._stopped_at: int | None = saved.get("stopped_at")
+        self._ended_by: str | None = saved.get("ended_by")
         self._changes: str = saved.get("changes", "")
         self._outages = RunOutages(config)
         self._steps = InStepChecks(config, saved.get("steps", {}))
@@ -77,6 +78,7 @@ class RunTotals:
             "reports": self._reports,
             "steps": self._steps.save(),
             "stopped_at": self._stopped_at,
+            "ended_by": self._ended_by,
             "changes": self._changes,
         } | failures
 
@@ -111,6 +113,7 @@ class RunTotals:
         if self._controlled:
             check_origins(self._config, self._started, self._reports)
         self._stopped_at = slice_.end if slice_.last and self._is_cut_short(slice_) else None
+        self._ended_by = slice_.ended_by or None
         for name, (streak, detail) in list(self._streaks.items()):
             never_worked = not self.counts.component(name).events
             if counts.component(name).events:
@@ -157,6 +160,7 @@ class RunTotals:
             "origin": self._origin,
             "progress": sum(known) / len(known) if known else None,
             "stopped_at": self._stopped_at,
+            "ended_by": self._ended_by,
             "warnings": [],
         } | tree
         summary["reasons"] = list(reasons(summary, config, self._errors))

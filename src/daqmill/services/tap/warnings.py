@@ -6,17 +6,19 @@ from typing import Any
 from daqmill.components.conditions import intervals
 from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
+from daqmill.runs.moments import RunMoments
 from daqmill.services.tap.in_step import step_warnings
 from daqmill.services.tap.origins import early_dates
 
 
 def warnings_of(summary: Mapping[str, Any], config: Config) -> Iterator[str]:
     yield from (each.text for each in early_dates(config, summary["started"], summary["sources"]))
+    moments = RunMoments.of(summary, config.build.by == "time")
     for name, source in summary["sources"].items():
         yield from (f"{name}: {note}" for note in source.get("notes", ()))
         if errors := source.get("error_words"):
             yield f"{name}: {errors:,} fragments have an error word; their `status` shows which"
-        yield from (f"{name}: {text}" for text in step_warnings(source, config))
+        yield from (f"{name}: {text}" for text in step_warnings(source, config, moments))
         if source["unclaimed"] and config.build.by == "number":
             yield f"{name} had {source['unclaimed']} rows without a level-1 trigger"
         if source["role"] == "optional":
