@@ -93,6 +93,26 @@ def test_level2_unpacks_and_triggers_in_the_atp(example):
     assert ak.array_equal(run.arrays("raw").fragments.words, raw.fragments.words)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+def test_epic_takes_timeslices_through_cpp_and_onnx_to_podio(example):
+    config = example("epic")
+    runpy.run_path(str(config.with_name("prepare.py")))
+    run = take(config, settings=["run_number=43", "sources.calorimeter.events=2000"])
+    events, gains = run.events, np.load(config.parent / "calibration/gains-43.npy")
+    assert events.EventHeader.runNumber.to_list() == [[43]] * 2000
+    hits = ak.flatten(events.CalorimeterHits)
+    counts = hits.energy.to_numpy() / gains[hits.cellID.to_numpy()]
+    np.testing.assert_allclose(counts, counts.round(), atol=0.001)
+    members = ak.flatten(daqmill.linked(events.CalorimeterHits, events.Clusters.hits))
+    clusters, widths = ak.flatten(events.Clusters), ak.std(members.cellID, members.energy, axis=1)
+    np.testing.assert_allclose(clusters.energy, ak.sum(members.energy, axis=1), rtol=1e-5)
+    np.testing.assert_allclose(clusters.shapeParameters[:, 0], np.nan_to_num(widths), atol=0.05)
+    score = clusters.energy - 4 * clusters.shapeParameters[:, 0] + 2
+    np.testing.assert_allclose(
+        ak.flatten(events.Clusters_photon), 1 / (1 + np.exp(-score)), atol=1e-5
+    )
+
+
 def test_the_fpga_example_reads_what_its_board_sends():
     sent = list(runpy.run_path(str(EXAMPLES / "fpga/board.py"))["datagrams"](200))
     datagrams = Datagrams(np.frombuffer(b"".join(sent), np.uint8), np.cumsum([0, *map(len, sent)]))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from daqmill.components.model.declare import unfolder as unfolder
     from daqmill.components.model.randomness import Random as Random
     from daqmill.components.testing import call as call
+    from daqmill.data.links import linked as linked
     from daqmill.errors import ConfigError as ConfigError
     from daqmill.errors import RunError as RunError
     from daqmill.launch.run import run as run
@@ -31,6 +32,7 @@ _HOMES = {
     "trigger": "daqmill.components.model.declare",
     "unfolder": "daqmill.components.model.declare",
     "call": "daqmill.components.testing",
+    "linked": "daqmill.data.links",
     "Control": "daqmill.monitor.client",
     "Duration": "daqmill.units",
     "Random": "daqmill.components.model.randomness",

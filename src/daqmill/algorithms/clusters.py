@@ -6,6 +6,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.algorithms import radix
+from daqmill.algorithms.members import WithLinks, declared_links, members
 from daqmill.components.model.declare import factory
 from daqmill.data import arrays
 from daqmill.data.kernel import I64, inline
@@ -15,12 +16,13 @@ _ONE = np.uint64(1)
 _INT64_MAX = 2**63 - 1
 
 
-@factory(native=True, fields=("channel", "energy"))
+@factory(native=True, fields=("channel", "energy"), links=declared_links)
 def clusters(
     hits: ak.Array,
     *,
     channel: Annotated[str, "The field of integers that must be adjacent."] = "channel",
     energy: Annotated[str, "The field to sum and to weight by."] = "energy",
+    links: WithLinks = False,
 ) -> ak.Array:
     """The `source`, `energy`, `centroid` and `size` of each group of hits on adjacent channels."""
     offsets, items = arrays.lists(hits.layout)
@@ -33,9 +35,11 @@ def clusters(
     if energies.dtype == np.uint64:
         energies = energies.view(np.int64)
     zero = 0.0 if energies.dtype.kind == "f" else 0
-    offsets, *columns = _clusters(offsets, sources, channels, energies, zero)
+    bounds, order, *columns = _clusters(offsets, sources, channels, energies, zero, links)
     fields = dict(zip(("source", "energy", "centroid", "size"), columns, strict=True))
-    return ak.Array(arrays.listed(offsets, arrays.records(**fields)))
+    if links:
+        fields["hits"] = members(offsets, order, fields["size"])
+    return ak.Array(arrays.listed(bounds, arrays.records(**fields)))
 
 
 @inline
@@ -48,11 +52,11 @@ def _carried(value: Any, same: int) -> Any:
 
 
 @arrays.for_any_type
-def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any) -> Any:
+def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any, links: bool) -> Any:
     """Sort the hits of one block of events after another, and sum the clusters of each.
 
-    Returns the offsets of the events' clusters, and a column for each field. Like the sort, the
-    summing has no loop over one event and no branch on a hit.
+    Returns the offsets of the events' clusters, with `links` the order of the hits, and a column
+    for each field. Like the sort, the summing has no loop over one event and no branch on a hit.
     """
     events, capacity = len(offsets) - 1, radix.block_capacity(offsets)
     low, high, last_source = np.int64(_INT64_MAX), np.int64(-_INT64_MAX), np.int64(0)
@@ -70,7 +74,7 @@ def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any) -
     bounds, space = np.zeros(events + 1, np.int64), radix.workspace(capacity)
     sources, sizes = np.empty(room, np.uint16), np.empty(room, np.int32)
     energies, centroids = np.empty(room, type(zero)), np.empty(room, np.float64)
-    stop, event_of = 0, space.event_of
+    stop, event_of, order = 0, space.event_of, np.empty(room if links else 0, np.int64)
     while stop < events:
         row, stop = stop, radix.next_block(space, offsets, stop)
         first = np.uint64(offsets[row])
@@ -79,6 +83,8 @@ def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any) -
             position = np.int64(source[first + i]) * width + np.int64(channel[first + i]) - low
             keys[i] = np.uint64(position) << place_bits | i
         keys = radix.sort_block(space, stop - row, count, place_bits, position_bits)
+        for place in range(np.int64(count) if links else 0):
+            order[offsets[row] - offsets[0] + place] = first + (keys[place] & place_mask)
         # Each hit overwrites its cluster, so the last one leaves it whole.
         before, total, moment, size = -2, zero, zero, 0
         for i in range(count):
@@ -93,4 +99,4 @@ def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any) -
             centroids[last] = moment / total if total != 0 else here - (size - 1) / 2
     for row in range(events):
         bounds[row + 1] = max(bounds[row + 1], bounds[row])
-    return bounds, sources[:made], energies[:made], centroids[:made], sizes[:made]
+    return bounds, order, sources[:made], energies[:made], centroids[:made], sizes[:made]

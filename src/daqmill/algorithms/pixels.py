@@ -6,6 +6,7 @@ import awkward as ak
 import numpy as np
 
 from daqmill.algorithms.gap import Length
+from daqmill.algorithms.members import WithLinks, declared_links, members
 from daqmill.components.model.declare import factory
 from daqmill.data import arrays
 from daqmill.data.kernel import I64, inline
@@ -14,12 +15,13 @@ from daqmill.data.kernel import I64, inline
 _MAX_PIXELS = 1 << 28
 
 
-@factory(native=True, fields=("weight",), spans="window")
+@factory(native=True, fields=("weight",), spans="window", links=declared_links)
 def pixel_clusters(
     hits: ak.Array,
     *,
     window: Annotated[Length, "How long after its first hit a cluster may grow; at most the gap."],
     weight: Annotated[str, "The field to sum and weight by."] = "tot",
+    links: WithLinks = False,
 ) -> ak.Array:
     """Clusters of pixels that touch, and are close in time.
 
@@ -49,8 +51,10 @@ def pixel_clusters(
     for name, values in (("x", x), ("y", y)):
         fields[name] = np.bincount(cluster, shares * values) / np.bincount(cluster, shares)
     fields[weight] = total.astype(np.float64 if weights.dtype.kind == "f" else np.int64)
-    made = arrays.records(**fields, size=size)
-    return ak.Array(arrays.listed(counted[offsets - offsets[0]], made))
+    fields["size"] = size
+    if links:
+        fields["hits"] = members(offsets - offsets[0], np.argsort(cluster, kind="stable"), size)
+    return ak.Array(arrays.listed(counted[offsets - offsets[0]], arrays.records(**fields)))
 
 
 @inline

@@ -22,6 +22,7 @@ from daqmill.components.planning.changes import (
     check_replayed_changes,
     configured_changes,
 )
+from daqmill.components.planning.links import check_links
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
 from daqmill.components.planning.wiring import wire
@@ -59,6 +60,13 @@ class Plan:
         """Whether any component can ask for the run number."""
         nodes = (node for stage in self.stages for node in stage.nodes)
         return any(run_number.sees_run(self.graph, node) for node in nodes)
+
+    def for_reading(self, config: Config) -> Config:
+        """`config` with sources that may leave out the collections which nothing uses."""
+        inputs = (each for s in self.stages for node in s.nodes for each in node.inputs.values())
+        needed = {each.name for each in inputs}.union(*self.collections.values())
+        sources = {name: each.reading_only(needed) for name, each in config.sources.items()}
+        return config.model_copy(update={"sources": sources})
 
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""
@@ -111,6 +119,7 @@ def compile_plan(config: Config) -> Plan:
     graph = wire(config)
     stages, reach = schedule(graph)
     check_replay(graph)
+    check_links(graph)
     if reach and config.build.level == "timeslice" and config.gives_whole_events:
         reach += config.build.timeslice  # All hits of a replayed timeslice have its key.
     _check_pools(config, stages)

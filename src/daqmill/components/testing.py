@@ -7,10 +7,11 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.components.execution import calls, unfolders
+from daqmill.components.execution import calls, links, unfolders
 from daqmill.components.model.code import bind, find
 from daqmill.components.model.randomness import Random, mix_bits
 from daqmill.data import arrays
+from daqmill.data.links import Target, collection_id
 from daqmill.rows import END, START
 
 
@@ -55,5 +56,7 @@ def call(component: Any, /, **arguments: Any) -> Any:
     result = calls.start(code, outputs)(count, inputs, resources)
     unpack = unfolders.children if kind == "unfolder" else calls.collections
     layouts = unpack(result, outputs, count)
+    targets = layouts | {key: value.layout for key, value in inputs.items() if key != "random"}
+    layouts = links.add_links(layouts, code.links, lambda n: Target(collection_id(n), targets[n]))
     made = {key: ak.Array(layouts[key]) for key in outputs}
     return made if len(made) > 1 else made[outputs[0]]

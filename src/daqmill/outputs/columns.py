@@ -30,7 +30,7 @@ def kinds_to_arrow(kinds: Any) -> pa.Array:
     return pa.DictionaryArray.from_arrays(np.asarray(kinds, np.int32), KIND_LABELS)
 
 
-def _lists(offsets: Any, items: pa.Array) -> pa.Array:
+def lists_to_arrow(offsets: Any, items: pa.Array) -> pa.Array:
     lists = pa.large_list(pa.field("item", items.type, nullable=False))
     return pa.LargeListArray.from_arrays(offsets, items, lists)
 
@@ -42,7 +42,7 @@ def bits_to_names(bits: U8, names: Sequence[str]) -> pa.Array:
     if bits.any():
         offsets = offsets_of(np.bitwise_count(bits).sum(axis=1))
         places = np.flatnonzero(np.unpackbits(bits.ravel(), bitorder="little").view(bool)) % width
-    return _lists(offsets, pa.array(names, pa.string()).take(places))
+    return lists_to_arrow(offsets, pa.array(names, pa.string()).take(places))
 
 
 def names_to_bits(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8:
@@ -64,11 +64,11 @@ def collection_to_arrow(collection: Collection) -> pa.Array:
     words = np.empty(at[-1], np.uint32)
     collection.gather(words, at, framed=False)
     columns = {name: pa.array(collection.rows[name].copy()) for name in ("source", "id", "status")}
-    columns["words"] = _lists(at, pa.array(words))
-    return _lists(collection.offsets, _records(columns))
+    columns["words"] = lists_to_arrow(at, pa.array(words))
+    return lists_to_arrow(collection.offsets, records_to_arrow(columns))
 
 
-def _records(columns: dict[str, pa.Array]) -> pa.Array:
+def records_to_arrow(columns: dict[str, pa.Array]) -> pa.Array:
     fields = [pa.field(name, column.type, nullable=False) for name, column in columns.items()]
     return pa.StructArray.from_arrays(list(columns.values()), fields=fields)
 
@@ -92,10 +92,10 @@ def _plain_to_arrow(layout: Any, start: int, stop: int) -> pa.Array:
         return pa.array(np.ascontiguousarray(layout.data[start:stop]))
     if layout.is_record:
         fields = zip(layout.fields, layout.contents, strict=True)
-        return _records({name: _plain_to_arrow(each, start, stop) for name, each in fields})
+        return records_to_arrow({name: _plain_to_arrow(each, start, stop) for name, each in fields})
     offsets = layout.offsets.data[start : stop + 1]
     items = _plain_to_arrow(layout.content, offsets[0], offsets[-1])
-    return _lists(offsets - offsets[0] if offsets[0] else offsets, items)
+    return lists_to_arrow(offsets - offsets[0] if offsets[0] else offsets, items)
 
 
 def _standard_columns(table: Table, sources: Sequence[str]) -> dict[str, pa.Array]:

@@ -6,9 +6,10 @@ spool becomes the final file by getting a footer, or else it is converted.
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,12 +58,18 @@ class TableOutput(FileOutput):
         return wanted
 
     def encoder(self, collections: list[str], run: RunInfo) -> Encoder:
+        metadata = self.table_metadata(collections, run)
+        return SpoolEncoder(
+            self, metadata, self.group_encoder(), partial(to_arrow, metadata=metadata)
+        )
+
+    def table_metadata(self, collections: list[str], run: RunInfo) -> TableMetadata:
         sources = {name: source.collection_name for name, source in run.sources.items()}
         triggers, recording = run.triggers, next(iter(run.sources.values())).recording
         if recording and AS_RECORDED in collections:
             collections = [name for name in collections if name != AS_RECORDED]
             triggers = recording.triggers
-        metadata = TableMetadata(
+        return TableMetadata(
             run.number,
             run.by,
             self.level,
@@ -74,7 +81,6 @@ class TableOutput(FileOutput):
             data_runs=list(run.data_runs),
             **run.provenance.get(self.level, {}),
         )
-        return _SpoolEncoder(self, metadata)
 
     def group_encoder(self) -> GroupFormat | None:
         """Return a `group_format` with this output's settings, or None to spool only Arrow."""
@@ -122,14 +128,20 @@ class _SliceMessages:
     group: RowGroup | None
 
 
-class _SpoolEncoder(Encoder):
-    """The encoder of all table formats."""
+class SpoolEncoder(Encoder):
+    """The encoder of all table formats. `to_columns` gives what is stored of some events."""
 
     parallel = True
 
-    def __init__(self, output: TableOutput, metadata: TableMetadata) -> None:
+    def __init__(
+        self,
+        output: TableOutput,
+        metadata: TableMetadata,
+        format: GroupFormat | None,
+        to_columns: Callable[[Table], pa.RecordBatch],
+    ) -> None:
         self.suffix, self._output, self._metadata = output.suffix, output, metadata
-        self._format = output.group_encoder()
+        self._format, self._to_columns = format, to_columns
         # The opening of the part's last stream. It is empty in a new part, and unknown at a resume.
         self._opening: bytes | None = None
         self._schema: pa.Schema | None = None  # It can hold all slices so far.
@@ -149,7 +161,7 @@ class _SpoolEncoder(Encoder):
         return b"".join(self._marked(part.size, [END_OF_STREAM], None))
 
     def encode(self, table: Table) -> _SliceMessages:
-        batch, group = to_arrow(table, self._metadata), None
+        batch, group = self._to_columns(table), None
         content_bytes = pa.ipc.get_record_batch_size(batch)
         if self._format and len(batch) and content_bytes >= MIN_GROUP_BYTES:
             with self._explaining_refusal():
@@ -217,7 +229,7 @@ class _SpoolEncoder(Encoder):
             schema = unify_schemas(schema, slice_.batch.schema)
         if schema is None:
             nothing = Table.of(np.empty(0, np.int64), len(self._metadata.sources))
-            return to_arrow(nothing, self._metadata).schema
+            return self._to_columns(nothing).schema
         return schema
 
 

@@ -338,6 +338,14 @@ class Source(Section):
         """What an earlier run says of its events, if this source replays them."""
         return None
 
+    def collection_ids(self) -> dict[str, int]:
+        """The `collectionID` of each collection, if the source's files have links of their own."""
+        return {}
+
+    def reading_only(self, collections: set[str]) -> "Source":
+        """A source like this one, which may leave out all its collections but these."""
+        return self
+
     def run_numbers(self) -> dict[int, str]:
         """The run numbers that the source's files state, each with one file. Raises ConfigError."""
         return {}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from daqmill.components.execution import empty_timeslices
-from daqmill.components.execution.component import ComponentStep
+from daqmill.components.execution import empty_timeslices, links
+from daqmill.components.execution.component import ComponentStep, Unpack
 from daqmill.components.execution.guard import Guard
+from daqmill.components.execution.inputs import Picked
 from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.model.nodes import FactoryNode
 from daqmill.data import arrays
@@ -18,6 +19,10 @@ class FactoryStep(ComponentStep[FactoryNode]):
         collections = self.add_collections(state, *self.run(state, guard))
         if before and any(map(empty_timeslices.may_hold_hits, collections.values())):
             self._run_on_empty_timeslices(before, state, guard)
+
+    def unpacker(self, state: SliceState, rows: Picked) -> Unpack:
+        unpack, link = super().unpacker(state, rows), links.linker(state, self.node, rows)
+        return lambda result, part: link(unpack(result, part), part)
 
     def _run_on_empty_timeslices(self, before: SliceState, state: SliceState, guard: Guard) -> None:
         """Call the factory on the empty timeslices within its reach, and add those that get a hit.

@@ -66,6 +66,12 @@ class Code:
     def values(self) -> dict[str, Any]:
         return {name: parameter.value for name, parameter in self.parameters.items()}
 
+    @property
+    def links(self) -> Mapping[str, str]:
+        """By field of its results, the input or output whose items that field refers to."""
+        links = self.declared.links
+        return links(**self.values) if callable(links) else links or {}
+
     def start(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Return what to call with the inputs, and the keywords to add. This constructs a class."""
         if not inspect.isclass(self.target):

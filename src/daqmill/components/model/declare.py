@@ -1,6 +1,6 @@
 """The decorators that mark user code. They leave it as it is, so that tests can call it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypedDict, TypeVar, Unpack, overload
@@ -31,6 +31,8 @@ class Declaration:
     native: bool = False  # it takes unsigned and strided fields as they are, without a copy
     fallible: bool = True  # it may fail on an event, whose raw data must then be at hand
     exhaustive: bool = False  # it is an unfolder that puts every item of its inputs into a child
+    # By field, the input or output that its indices lead into. A function is given the parameters.
+    links: Mapping[str, str] | Callable[..., Mapping[str, str]] | None = None
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +48,7 @@ class Options(TypedDict, total=False):
     native: bool
     fallible: bool
     exhaustive: bool
+    links: Mapping[str, str] | Callable[..., Mapping[str, str]]
 
 
 @dataclass(frozen=True)

@@ -29,13 +29,32 @@ _BYTES = pa.large_list(pa.field("item", pa.uint8(), nullable=False))
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
+class Element(NamedTuple):
+    """What a TBranchElement says of the C++ object, or the member of one, that it holds."""
+
+    title: str
+    class_name: str
+    checksum: int
+    version: int
+    role: int = 0  # fType
+    place: int = -1  # among the members of its class, or negative for a whole object
+    type_code: int = -1  # fStreamerType
+    parent_class: str = ""  # for a member, the class of the whole object
+    item_class: str = ""  # for a vector that is split into the members of its items
+    members: int = 0  # This many of the branches after it hold its members.
+    offset: int = 0  # where the member's class lies in the whole object, in bytes of memory
+    length: int = 1  # that of a member which is an array
+    holds_numbers: bool = False
+
+
 class Branch(NamedTuple):
     """The values of one branch, for all events end to end."""
 
     name: str
     values: Any
     counter: str | None = None
-    offsets: I64 | None = None  # where each event starts in `values`, if there is a counter
+    offsets: I64 | None = None  # where each event starts in `values`, unless it has just one
+    element: Element | None = None  # None for a branch of plain numbers
 
 
 def _item(name: str, field: pa.Field) -> pa.Field:
@@ -87,9 +106,9 @@ def _read_column(
     if kind == pa.null():
         return pa.nulls(size)
     mark = f"{name}_item" if counter == f"n{name}" else name
-    absent = ~values[f"{mark}_valid"] if field.nullable else None
+    absent = values[f"{mark}_valid"] == 0 if field.nullable else None
     if is_number(kind):
-        return pa.array(values[name], kind, mask=absent)
+        return pa.array(values[name], mask=absent).cast(kind)
     mask = None if absent is None else pa.array(absent)
     if pa.types.is_struct(kind):
         inner = [_read_column(f.with_name(f"{name}_{f.name}"), values, size, counter) for f in kind]

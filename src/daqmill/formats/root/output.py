@@ -13,7 +13,8 @@ import uproot
 from daqmill.data.fragments import offsets_of
 from daqmill.data.metadata import TableMetadata
 from daqmill.formats.root import records, tree
-from daqmill.formats.root.branches import read_tree, table_to_branches
+from daqmill.formats.root.branches import Branch, read_tree, table_to_branches
+from daqmill.formats.root.records import Key
 from daqmill.formats.root.rntuple import read_rntuple, write_rntuple
 from daqmill.outputs.groups import GroupFormat, RowGroup
 from daqmill.outputs.spool import TableOutput
@@ -34,8 +35,27 @@ def _container_name(metadata: TableMetadata) -> str:
 
 def _descriptions(schema: pa.Schema) -> dict[str, str]:
     """Return the strings, by name, from which daqmill restores the table of a file."""
-    encoded = b64encode(schema.serialize()).decode()
-    return {"daqmill": _metadata(schema).json(), "daqmill_schema": encoded}
+    return {"daqmill": _metadata(schema).json(), "daqmill_schema": schema_to_text(schema)}
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return b64encode(schema.serialize()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(b64decode(text)))
+
+
+def tree_of_groups(
+    name: str, branches: Sequence[Branch], groups: Sequence[RowGroup]
+) -> tuple[Key, bytes]:
+    """Return the TTree that lists the baskets of `groups`, which have their offsets."""
+    baskets = np.frombuffer(b"".join(group.index for group in groups), tree.BASKET)
+    baskets = baskets.reshape(len(groups), len(branches))
+    starts = np.array([group.offset for group in groups], np.int64)
+    offsets = starts[:, None] + baskets["stored"].cumsum(axis=1) - baskets["stored"]
+    entries = offsets_of([group.events for group in groups])
+    return tree.tree_object(name, branches, baskets, offsets, entries)
 
 
 class TreeGroups(GroupFormat):
@@ -43,17 +63,17 @@ class TreeGroups(GroupFormat):
 
     blank_header = b"root".ljust(records.HEADER_BYTES, b"\0")
 
+    def branches(self, table: pa.Table) -> list[Branch]:
+        """Return the branches that hold a table, or raise TypeError if none can."""
+        return table_to_branches(table, _metadata(table.schema))
+
+    def tree_name(self, schema: pa.Schema) -> str:
+        return _container_name(_metadata(schema))
+
     def encode(self, table: pa.Table) -> RowGroup:
-        metadata = _metadata(table.schema)
-        branches = table_to_branches(table, metadata)
-        name, counters = _container_name(metadata), {branch.counter for branch in branches}
-        pieces, index = [], np.empty(len(branches), tree.BASKET)
-        for number, branch in enumerate(branches):
-            key, stored, plain_bytes = tree.basket(name, branch, self.compression)
-            pieces += [np.frombuffer(key, np.uint8), np.frombuffer(stored, np.uint8)]
-            maximum = branch.values.max() if branch.name in counters else 0
-            index[number] = len(key) + len(stored), plain_bytes, maximum
-        return RowGroup(len(table), np.concatenate(pieces), index.tobytes())
+        name, branches = self.tree_name(table.schema), self.branches(table)
+        data, index = tree.baskets_of(name, branches, self.compression)
+        return RowGroup(len(table), data, index.tobytes())
 
     def place(self, group: RowGroup, offset: int) -> Sequence[Any]:
         return tree.placed(group.data, np.frombuffer(group.index, tree.BASKET)["stored"], offset)
@@ -61,16 +81,9 @@ class TreeGroups(GroupFormat):
     def header_and_footer(
         self, schema: pa.Schema, groups: Sequence[RowGroup], end: int
     ) -> tuple[bytes, bytes]:
-        metadata = _metadata(schema)
-        branches = table_to_branches(schema.empty_table(), metadata)
-        baskets = np.frombuffer(b"".join(group.index for group in groups), tree.BASKET)
-        baskets = baskets.reshape(len(groups), len(branches))
-        starts = np.array([group.offset for group in groups], np.int64)
-        offsets = starts[:, None] + baskets["stored"].cumsum(axis=1) - baskets["stored"]
-        entries = offsets_of([group.events for group in groups])
         objects = [tree.string_object(*named) for named in _descriptions(schema).items()]
-        name = _container_name(metadata)
-        objects.append(tree.tree_object(name, branches, baskets, offsets, entries))
+        branches = self.branches(schema.empty_table())
+        objects.append(tree_of_groups(self.tree_name(schema), branches, groups))
         return records.header_and_footer(objects, end, self.compression)
 
     @classmethod
@@ -111,14 +124,24 @@ def _read(stream: BinaryIO, name: Path | str, columns: Sequence[str] | None) -> 
     file_bytes = stream.seek(0, SEEK_END)
     with uproot.open(stream, array_cache=None) as file:
         metadata = TableMetadata.parse(file.get("daqmill"), name)
-        schema = pa.ipc.read_schema(pa.py_buffer(b64decode(file["daqmill_schema"])))
+        schema = schema_from_text(file["daqmill_schema"])
         yield schema.empty_table()
-        wanted = [field for field in schema if not columns or field.name in [*columns, "key"]]
-        schema, events = pa.schema(wanted, schema.metadata), file[_container_name(metadata)]
-        step = max(events.num_entries * _READ_BYTES // file_bytes, 1)
-        for start in range(0, events.num_entries, step):
-            stop = min(start + step, events.num_entries)
+        schema, events = with_columns(schema, columns), file[_container_name(metadata)]
+        for start, stop in read_steps(events.num_entries, file_bytes):
             if isinstance(events, uproot.TTree):
                 yield read_tree(events, metadata, schema, start, stop)
             else:
                 yield read_rntuple(events, schema, start, stop)
+
+
+def with_columns(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    """Return the part of a schema that is read for `columns`."""
+    wanted = [field for field in schema if not columns or field.name in [*columns, "key"]]
+    return pa.schema(wanted, schema.metadata)
+
+
+def read_steps(entries: int, file_bytes: int) -> Iterator[tuple[int, int]]:
+    """Yield the first entry and the end of each piece in which a file is read."""
+    step = max(entries * _READ_BYTES // file_bytes, 1)
+    for start in range(0, entries, step):
+        yield start, min(start + step, entries)

@@ -6,7 +6,7 @@ All offsets are written with 64 bits, so one layout serves files of any size.
 import struct
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
@@ -15,6 +15,8 @@ from typing import Any
 import pyarrow as pa
 import uproot
 
+from daqmill.formats.root.classes import Class, append_layouts
+from daqmill.formats.root.objects import string
 from daqmill.outputs.closed import SPOOL_HEADER_BYTES
 
 HEADER_BYTES = SPOOL_HEADER_BYTES  # It holds the file's header and the record of its directory.
@@ -47,11 +49,6 @@ def compress(data: Any, name: str) -> Any:
     return uproot.compression.compress(data, _Zstd(1) if name == "zstd" else codec(name))
 
 
-def string(text: str) -> bytes:
-    data = text.encode()
-    return (bytes([len(data)]) if len(data) < 255 else struct.pack(">Bi", 255, len(data))) + data
-
-
 @dataclass(frozen=True)
 class Key:
     """The names in the header of a record."""
@@ -76,11 +73,12 @@ class Key:
 
 
 def header_and_footer(
-    objects: Sequence[tuple[Key, bytes]], end: int, compression: str
+    objects: Sequence[tuple[Key, bytes]], end: int, compression: str, classes: Iterable[Class] = ()
 ) -> tuple[bytes, bytes]:
     """Return a file's first `HEADER_BYTES`, and the records that list and hold `objects`.
 
-    Those records are to be written at `end`, and are the last of the file.
+    Those records are to be written at `end`, and are the last of the file. `classes` are those
+    that the trees hold.
     """
     footer = bytearray()
 
@@ -95,7 +93,8 @@ def header_and_footer(
         listing += footer[offset - end :][: len(key)]
     own = Key("TFile", _FILE_NAME)
     listing_offset, listing_bytes = add(own, listing)
-    classes = add(Key("TList", "StreamerInfo", "Doubly linked list"), _class_layouts(), compression)
+    layouts = append_layouts(_class_layouts(), classes)
+    layouts_record = add(Key("TList", "StreamerInfo", "Doubly linked list"), layouts, compression)
     free = struct.Struct(">hqq")
     size = end + len(footer) + len(own) + free.size
     free_record = add(own, free.pack(_FREE_VERSION, size, size + _FREE_BYTES))
@@ -106,7 +105,7 @@ def header_and_footer(
     header = b"root" + struct.pack(">iiq", _FILE_VERSION, _DIRECTORY_OFFSET, size)
     header += struct.pack(">qii", *free_record, 1)  # There is one free segment.
     header += struct.pack(">iBi", names_bytes, 8, setting.code if setting else 0)
-    header += struct.pack(">qih16s", *classes, 1, identity)
+    header += struct.pack(">qih16s", *layouts_record, 1, identity)
     directory = struct.pack(">hIIii", _DIRECTORY_VERSION, now, now, listing_bytes, names_bytes)
     directory += struct.pack(">qqqh16s", _DIRECTORY_OFFSET, 0, listing_offset, 1, identity)
     header = header.ljust(_DIRECTORY_OFFSET, b"\0") + own.pack(_DIRECTORY_OFFSET, room, room)

@@ -1,7 +1,7 @@
 """The bytes of a TTree: its baskets, which hold the values, and the object that lists them.
 
-The layouts are those of TTree version 20, TBranch version 13 and TLeaf version 2, with the
-settings that uproot gives a tree. The comments name the members as ROOT does.
+The layouts are those of TTree version 20, TBranch version 13, TBranchElement version 10 and TLeaf
+version 2, with the settings that uproot gives a tree. The comments name the members as ROOT does.
 """
 
 import struct
@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daqmill.data.kernel import I64
-from daqmill.formats.root.branches import Branch
-from daqmill.formats.root.records import KEY_OFFSET_FIELD, Key, compress, string
+from daqmill.data.kernel import I64, U8
+from daqmill.formats.root.branches import Branch, Element
+from daqmill.formats.root.objects import ObjectWriter, string
+from daqmill.formats.root.records import KEY_OFFSET_FIELD, Key, compress
 
 # What the tree must know about a basket: its bytes in the file and before compression, and the
 # largest value if its branch is a counter.
@@ -25,14 +26,14 @@ LETTERS = dict(zip(map(np.dtype, "?bBhHiIqQfd"), "OBbSsIiLlFD", strict=True))
 # A basket's key ends with: version, fBufferSize, fNevBufSize, fNevBuf, fLast and a flag.
 _BASKET_HEADER = struct.Struct(">HiiiiB")
 _DEFAULT_BASKET_BYTES, _DEFAULT_OFFSETS = 32000, 1000  # ROOT's, for a program that adds entries
-_IS_BYTE_COUNT, _NEW_CLASS = 0x40000000, 0xFFFFFFFF
 _REFERENCE_BASE = 2  # A reference to an object is its offset in the record, plus this.
-_ON_HEAP = 0x03000000  # the TObject bits kIsOnHeap and kNotDeleted
 _MUST_CLEANUP, _NO_BUFFER_MAP = 0x8, 0x400000  # the further bits of a tree, and of a branch
+_HOLDS_OBJECT = 0x20000  # the bit kBranchAny, which a branch has if it is split into members
+_SPLIT_LEVEL = 99  # This is ROOT's default, which gives every member a branch.
 _IO_FEATURES = bytes.fromhex("40000007 0000 1aa12f10 00")  # a TIOFeatures with none switched on
 
 
-def basket(tree: str, branch: Branch, compression: str) -> tuple[bytes, Any, int]:
+def _basket(tree: str, branch: Branch, compression: str) -> tuple[bytes, Any, int]:
     """Return a basket's key, its compressed content, and the bytes of both before compression.
 
     The key has no offset yet; `placed` fills that in.
@@ -54,6 +55,19 @@ def basket(tree: str, branch: Branch, compression: str) -> tuple[bytes, Any, int
     return key.pack(0, len(content), len(stored), header), stored, key_bytes + len(content)
 
 
+def baskets_of(tree: str, branches: Sequence[Branch], compression: str) -> tuple[U8, NDArray[Any]]:
+    """Return one basket of each branch, end to end, and a `BASKET` that describes each."""
+    counters = {branch.counter for branch in branches}
+    pieces, index = [], np.empty(len(branches), BASKET)
+    for number, branch in enumerate(branches):
+        key, stored, plain_bytes = _basket(tree, branch, compression)
+        pieces += [np.frombuffer(key, np.uint8), np.frombuffer(stored, np.uint8)]
+        counts = branch.name in counters or (branch.element and branch.element.item_class)
+        maximum = branch.values.max(initial=0) if counts else 0
+        index[number] = len(key) + len(stored), plain_bytes, maximum
+    return np.concatenate(pieces), index
+
+
 def placed(baskets: Any, sizes: I64, offset: int) -> list[Any]:
     """Return `baskets` in pieces, with each key stating where it is if the first is at `offset`."""
     view, pieces, start = memoryview(baskets), list[Any](), 0
@@ -64,63 +78,9 @@ def placed(baskets: Any, sizes: I64, offset: int) -> list[Any]:
     return pieces
 
 
-class _Objects(bytearray):
-    """A record into which objects are written as ROOT streams them."""
-
-    def pack(self, format: str, *values: Any) -> None:
-        self.extend(struct.pack(f">{format}", *values))
-
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        start = len(self)
-        self.pack("I", 0)
-        yield
-        struct.pack_into(">I", self, start, _IS_BYTE_COUNT | len(self) - start - 4)
-
-    @contextmanager
-    def object(self, version: int) -> Iterator[None]:
-        with self._counted():
-            self.pack("H", version)
-            yield
-
-    @contextmanager
-    def pointer(self, class_name: str, version: int) -> Iterator[None]:
-        with self._counted():
-            self.pack(f"I{len(class_name) + 1}s", _NEW_CLASS, class_name.encode())
-            with self.object(version):
-                yield
-
-    @contextmanager
-    def array(self, size: int) -> Iterator[None]:
-        """Write a TObjArray, whose items the caller writes."""
-        with self.object(3):
-            self.base()
-            self.pack("Bii", 0, size, 0)  # no name, the size and fLowerBound
-            yield
-
-    def empty_array(self) -> None:
-        with self.array(0):
-            pass
-
-    def base(self, bits: int = 0) -> None:
-        """Write a TObject."""
-        self.pack("HII", 1, 0, _ON_HEAP | bits)
-
-    def named(self, name: str, title: str, bits: int = 0) -> None:
-        """Write a TNamed."""
-        with self.object(1):
-            self.base(bits)
-            self.extend(string(name) + string(title))
-
-    def style(self, format: str, *values: float) -> None:
-        """Write a TAttLine, TAttFill or TAttMarker."""
-        with self.object(2):
-            self.pack(format, *values)
-
-
 def string_object(name: str, text: str) -> tuple[Key, bytes]:
     """Return the key and the content of a TObjString."""
-    out = _Objects()
+    out = ObjectWriter()
     with out.object(1):
         out.base()
         out.extend(string(text))
@@ -136,8 +96,8 @@ def tree_object(
     branch. `entries` has the first entry of each row group, and then the number of entries.
     """
     key = Key("TTree", name)
-    out = _Objects(len(key))  # References count from the start of the key.
-    counters, leaves = {branch.counter for branch in branches}, dict[str | None, int]()
+    out = ObjectWriter(len(key))  # References count from the start of the key.
+    writer = _BranchWriter(out, branches, baskets, offsets, entries)
     with out.object(20):
         out.named(name, "", _MUST_CLEANUP)
         out.style("hhh", 602, 1, 1)
@@ -150,15 +110,7 @@ def tree_object(
         # fMaxEntries, fMaxEntryLoop, fMaxVirtualSize, fAutoSave, fAutoFlush and fEstimate
         out.pack("6q", 10**12, 10**12, 0, -300_000_000, -30_000_000, 10**6)
         out.extend(bytes(2) + _IO_FEATURES)  # fClusterRangeEnd and fClusterSize are empty.
-        with out.array(len(branches)):
-            for branch, own, own_offsets in zip(branches, baskets.T, offsets.T, strict=True):
-                with _branch(out, branch, own, own_offsets, entries):
-                    leaves[branch.name] = len(out) + _REFERENCE_BASE
-                    maximum = int(own["maximum"].max(initial=0))
-                    is_counter = branch.name in counters
-                    _leaf(out, branch, leaves.get(branch.counter, 0), is_counter, maximum)
-        with out.array(len(leaves)):
-            out.pack(f"{len(leaves)}I", *leaves.values())
+        writer.write_all()
         # fAliases, fIndexValues, fIndex, fTreeIndex, fFriends, fUserInfo and fBranchRef are empty.
         out.extend(bytes(7 * 4))
     return key, bytes(out[len(key) :])
@@ -168,40 +120,117 @@ def _leaf_title(branch: Branch) -> str:
     return f"{branch.name}[{branch.counter}]" if branch.counter else branch.name
 
 
-@contextmanager
-def _branch(
-    out: _Objects, branch: Branch, baskets: NDArray[Any], offsets: I64, entries: I64
-) -> Iterator[None]:
-    """Write a TBranch, whose one leaf the caller writes."""
-    with out.pointer("TBranch", 13):
-        title = f"{_leaf_title(branch)}/{LETTERS[branch.values.dtype]}"
-        out.named(branch.name, title, _NO_BUFFER_MAP)
+class _BranchWriter:
+    """The writer of a tree's branches and leaves. It knows each branch by its place in the list."""
+
+    def __init__(
+        self,
+        out: ObjectWriter,
+        branches: Sequence[Branch],
+        baskets: NDArray[Any],
+        offsets: I64,
+        entries: I64,
+    ) -> None:
+        self._out, self._branches, self._entries = out, branches, entries
+        self._baskets, self._offsets = baskets.T, offsets.T
+        self._places = {branch.name: place for place, branch in enumerate(branches)}
+        self._counters = {branch.counter for branch in branches}
+        self._leaves: dict[int, int] = {}  # the references to those that are written
+
+    def write_all(self) -> None:
+        """Write the tree's fBranches and fLeaves."""
+        places = range(len(self._branches))
+        members = {member for place in places for member in self._members(place)}
+        with self._out.array(len(places) - len(members)):
+            for place in sorted(set(places) - members):
+                self._branch(place)
+        with self._out.array(len(places)):
+            for place in places:
+                self._leaf(place)
+
+    def _members(self, place: int) -> range:
+        element = self._branches[place].element
+        return range(place + 1, place + 1 + (element.members if element else 0))
+
+    def _maximum(self, place: int) -> int:
+        return int(self._baskets[place]["maximum"].max(initial=0))
+
+    def _branch(self, place: int, vector: tuple[int, int] | None = None) -> None:
+        """Write a pointer to a branch. `vector` has the place of its split vector, if it is a
+        member of one, and the reference to it."""
+        out, branch = self._out, self._branches[place]
+        if not (element := branch.element):
+            title = f"{_leaf_title(branch)}/{LETTERS[branch.values.dtype]}"
+            with out.pointer("TBranch", 13), self._plain_branch(place, title):
+                pass
+            return
+        reference = len(out) + _REFERENCE_BASE
+        with out.pointer("TBranchElement", 10):
+            with out.object(13), self._plain_branch(place, element.title, vector):
+                for member in self._members(place):
+                    self._branch(member, (place, reference) if element.item_class else None)
+            for name in element.class_name, element.parent_class, element.item_class:
+                out.extend(string(name))
+            # fCheckSum, fClassVersion, fID, fType, fStreamerType and fMaximum
+            numbers = element.checksum, element.version, element.place, element.role
+            out.pack("Ih4i", *numbers, element.type_code, self._maximum(place))
+            out.pack("2I", vector[1] if vector else 0, 0)  # fBranchCount and fBranchCount2
+
+    @contextmanager
+    def _plain_branch(
+        self, place: int, title: str, vector: tuple[int, int] | None = None
+    ) -> Iterator[None]:
+        """Write the members of a TBranch, whose own branches the caller writes."""
+        out, branch, entries = self._out, self._branches[place], self._entries
+        baskets, members = self._baskets[place], len(self._members(place))
+        out.named(branch.name, title, _NO_BUFFER_MAP | (_HOLDS_OBJECT if members else 0))
         out.style("hh", 0, 1001)
         # fCompress, fBasketSize, fEntryOffsetLen, fWriteBasket and fEntryNumber. Readers go by
         # each basket's own header, so fCompress can be 0.
-        offsets_room = _DEFAULT_OFFSETS if branch.counter else 0
+        offsets_room = 0 if branch.offsets is None else _DEFAULT_OFFSETS
         out.pack("4iq", 0, _DEFAULT_BASKET_BYTES, offsets_room, len(baskets), entries[-1])
         out.extend(_IO_FEATURES)
         # fOffset, fMaxBaskets, fSplitLevel, fEntries, fFirstEntry, fTotBytes and fZipBytes
         sizes = baskets["plain"].sum(), baskets["stored"].sum()
-        out.pack("3i4q", 0, len(entries), 0, entries[-1], 0, *sizes)
-        out.empty_array()  # fBranches
-        with out.array(1):  # fLeaves
+        offset, split = branch.element.offset if branch.element else 0, _SPLIT_LEVEL * bool(members)
+        out.pack("3i4q", offset, len(entries), split, entries[-1], 0, *sizes)
+        with out.array(members):  # fBranches
             yield
+        with out.array(1):  # fLeaves
+            self._leaf(place, vector[0] if vector else self._places.get(branch.counter or ""))
         out.empty_array()  # fBaskets
         # fBasketBytes, fBasketEntry and fBasketSeek have a last item for the basket that is next.
         out.pack(f"B{len(entries)}i", 1, *baskets["stored"], 0)
         out.pack(f"B{len(entries)}q", 1, *entries)
-        out.pack(f"B{len(entries)}q", 1, *offsets, 0)
+        out.pack(f"B{len(entries)}q", 1, *self._offsets[place], 0)
         out.extend(string(""))  # fFileName
 
+    def _leaf(self, place: int | None, counter: int | None = None) -> None:
+        """Write a pointer to a branch's leaf. The first pointer to a leaf holds the leaf itself."""
+        out = self._out
+        if place is None or place in self._leaves:
+            out.pack("I", 0 if place is None else self._leaves[place])
+            return
+        self._leaves[place], branch = len(out) + _REFERENCE_BASE, self._branches[place]
+        dtype, element = branch.values.dtype, branch.element
+        with out.pointer("TLeafElement" if element else f"TLeaf{LETTERS[dtype].upper()}", 1):
+            with out.object(2):
+                if element:
+                    _describe_element_leaf(out, branch, element)
+                else:
+                    out.named(branch.name, _leaf_title(branch))
+                    # fLen, fLenType, fOffset, fIsRange and fIsUnsigned
+                    is_counter = branch.name in self._counters
+                    out.pack("3i??", 1, dtype.itemsize, 0, is_counter, dtype.kind == "u")
+                self._leaf(counter)  # fLeafCount
+            if element:
+                out.pack("2i", element.place, element.type_code)
+            else:  # fMinimum and fMaximum
+                out.extend(np.array([0, self._maximum(place)], dtype.newbyteorder(">")).tobytes())
 
-def _leaf(out: _Objects, branch: Branch, counter: int, is_counter: bool, maximum: int) -> None:
-    """Write a TLeaf. `counter` is the reference to its counter's leaf, or 0."""
-    dtype = branch.values.dtype
-    with out.pointer(f"TLeaf{LETTERS[dtype].upper()}", 1):
-        with out.object(2):
-            out.named(branch.name, _leaf_title(branch))
-            # fLen, fLenType, fOffset, fIsRange, fIsUnsigned and fLeafCount
-            out.pack("3i??I", 1, dtype.itemsize, 0, is_counter, dtype.kind == "u", counter)
-        out.extend(np.array([0, maximum], dtype.newbyteorder(">")).tobytes())  # fMinimum, fMaximum
+
+def _describe_element_leaf(out: ObjectWriter, branch: Branch, element: Element) -> None:
+    out.named(element.title if element.item_class else branch.name.partition("[")[0], element.title)
+    dtype, is_number = branch.values.dtype, element.holds_numbers
+    unsigned = is_number and dtype.kind == "u"
+    out.pack("3i??", element.length, dtype.itemsize * is_number, 0, False, unsigned)

@@ -5,7 +5,9 @@ import uproot
 
 import daqmill
 from benchmarks.formats import write_podio
+from daqmill.components.plan import compile_plan
 from daqmill.config.load import load
+from daqmill.data.links import collection_id
 from daqmill.errors import ConfigError
 from daqmill.formats.podio import collection_ids
 
@@ -115,3 +117,64 @@ def test_edm4hep_goes_through_the_whole_chain(samples, tmp_path):
     assert ak.flatten(events.parents["index"], axis=2).to_list() == parents.to_list()
     target = collection_ids(path)["MCParticleCollection"]
     assert np.unique(ak.ravel(events.parents.collectionID)).to_list() == [target]
+
+
+def stripped(path, **branches):
+    with uproot.create(path) as file:
+        file["events"] = branches
+    return path
+
+
+def test_collections_are_found_from_their_branches_if_the_metadata_were_stripped(tmp_path):
+    with uproot.open(write(tmp_path / "whole.root")) as whole:
+        branches = {
+            name: whole["events"][name].array() for name in whole["events"].keys(recursive=False)
+        }
+    path = stripped(tmp_path / "a.root", **branches)
+    events, expected = (
+        source(p).open().read(10**6).rows.nested for p in (path, tmp_path / "whole.root")
+    )
+    assert events.to_list() == expected.to_list()
+    assert collection_ids(path)["MC"] == collection_id("MC")
+
+
+def test_the_older_layout_numbers_its_relations_and_vector_members(tmp_path):
+    track = {"chi2": 1.0, "states_begin": 0, "states_end": 2, "hits_begin": 1, "hits_end": 3}
+    branches = {
+        "Track": ak.Array([[track], []]),
+        "Track_0": ak.Array([[0.5, 1.5], []]),
+        "Track#0": refs([7, 8, 9], []),
+        "Track#1": refs([4], []),
+        "Track_L": ak.Array([[2.5], []]),
+        "Muon#0": refs([], [3]),
+    }
+    path = stripped(tmp_path / "a.root", **branches)
+    events = source(path).open().read(10**6).rows.nested
+    assert events.fields == ["Muon", "Track", "Track_L"]
+    assert events.Track.states.to_list() == [[[0.5, 1.5]], []]
+    assert events.Track.hits["index"].to_list() == [[[8, 9]], []]
+    assert events.Track.relation1["index"].to_list() == [[4], []]
+    assert events.Muon["index"].to_list() == [[], [3]]
+    with pytest.raises(ConfigError, match="ids are lost"):
+        collection_ids(path)
+
+
+def test_a_tree_needs_objects_to_count_as_podio(tmp_path):
+    hits = ak.Array([[{"cellID": 1, "energy": 2.0}] * count for count in (2, 0, 1)])
+    with uproot.create(tmp_path / "a.root") as file:
+        file.mktree("events", {"Hits": hits.type.content}, field_name=lambda a, b: f"{a}.{b}")
+        file["events"].extend({"Hits": hits})
+        file.mktree("plain", {"time": "int64", "samples": "var * int32"})
+    events = source(tmp_path / "a.root").open().read(10**6).rows.nested
+    assert (events.fields, events.Hits.to_list()) == (["Hits"], hits.to_list())
+    with pytest.raises(ConfigError, match="no podio collections"):
+        source(tmp_path / "a.root", category="plain").template()
+
+
+def test_collections_that_nothing_uses_are_not_read(tmp_path):
+    tables = config(write(tmp_path / "a.root", end=4))  # Reading `MC` would show damage.
+    tables["histograms"] = {"energy": {"x": "MC_hits.energy", "range": [0, 4]}}
+    tables["outputs"] = {"events": {"format": "arrow", "collections": ["Best"]}}
+    whole = load(tables)
+    chunk = compile_plan(whole).for_reading(whole).sources["sim"].open().read(10**6)
+    assert (chunk.rows.nested.fields, chunk.damage) == (["Best", "MC_hits"], ())
