@@ -1,6 +1,5 @@
-"""The delays of the page and of a start with devices, and the cost of watching a run."""
+"""The delays of the page and of a start with devices."""
 
-import json
 import socket
 import statistics
 import threading
@@ -12,14 +11,14 @@ import psutil
 
 from benchmarks.timing import cpu_seconds, measure_groups
 from daqmill.launch.broker import LocalBroker, free_ports
-from tools.harness.shifts import Up, chromium, crates, fetch
+from tools.harness.shifts import Up, chromium
 from tools.harness.stack import wait_for
 
 # This is shorter than the default, only so that the benchmark waits less.
 SOURCE_TIMEOUT_SECONDS = 2
 # In the browser, this gives the number of entries that the first histogram shows.
 ENTRIES_SCRIPT = (
-    "parseInt(document.querySelector('[data-histogram] span')?.innerText.replaceAll(',', ''))"
+    "parseInt(document.querySelector('[data-plot=marks] .note')?.innerText.replaceAll(',', ''))"
 )
 
 DEVICE_CODE = """
@@ -92,7 +91,7 @@ def live(directory, _scale):
             f"idle: {len(ours)} processes take {shares[0]:.1%} of a core, RabbitMQ {shares[1]:.1%}"
         )
 
-        page = stack.enter_context(chromium()).new_page()
+        page = stack.enter_context(chromium()).new_page(viewport={"width": 1300, "height": 1200})
         page.goto(up.page)
         up.start()
         front_ends = [FrontEnd(port, zero) for port in ports.values()]
@@ -124,42 +123,6 @@ def live(directory, _scale):
         front_ends[0].alive = False
         for where, seconds in seen.items():
             print(f"a dead source is named {where} {seconds:.2f} s after its timeout")
-
-
-def cost(directory, _scale):
-    """Watch an endless run in half of its seconds, as one page and Prometheus would.
-
-    Throughput wavers by more than the effect, so the CPU time of the watching is measured too.
-    """
-    tables = crates(size="256 B")
-    for source in tables["sources"].values():
-        del source["rate"]
-    with Up(directory, tables | {"outputs": {}}, quiet=True) as up:
-        up.start()
-        wait_for(lambda: up.events() > 500_000)
-        rates = {False: [], True: []}
-        for second in range(16):
-            watched, before, began = second % 4 in (1, 2), up.events(), time.monotonic()
-            for step in range(3):
-                if watched:
-                    json.loads(fetch(up.url, "/api/page")[1])
-                if watched and not step and second % 8 == 1:
-                    fetch(up.url, "/metrics")
-                time.sleep(max(began + (step + 1) / 3 - time.monotonic(), 0))
-            rates[watched].append((up.events() - before) / (time.monotonic() - began))
-        plain, watched = (statistics.mean(rates[key]) for key in (False, True))
-        error = sum(statistics.variance(r) / len(r) for r in rates.values()) ** 0.5 / plain
-        print(f"events a second: {plain:,.0f} unwatched, {watched:,.0f} watched")
-        print(f"watching costs {1 - watched / plain:.1%} of the throughput, +- {error:.1%}")
-        up.finish()
-        each = {}
-        for path in "/api/page", "/metrics":
-            before = cpu_seconds(up.services())
-            for _ in range(100):
-                fetch(up.url, path)
-            each[path] = (cpu_seconds(up.services()) - before) / 100
-        share = each["/api/page"] / 0.3 + each["/metrics"] / 5
-        print(f"one page and Prometheus take {share:.1%} of a core")
 
 
 def devices(directory, _scale):
@@ -205,4 +168,4 @@ def _start_delays(up):
 
 
 if __name__ == "__main__":
-    measure_groups(__doc__, live, cost, devices)
+    measure_groups(__doc__, live, devices)

@@ -2,17 +2,14 @@
 
 import json
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
 from numpy.typing import NDArray
 
-from daqmill.disk.directories import run_directory
 from daqmill.errors import RunError, explain
-from daqmill.runs.plots.contents import RunContents, stored_contents, stored_version
+from daqmill.runs.plots.contents import RunContents, StoredRuns, stored_contents, stored_version
 from daqmill.runs.plots.packing import compact
 from daqmill.runs.plots.queries import PlotQueries, Query, RatesQuery, RunsQuery
 
@@ -48,19 +45,11 @@ class _Reset:
     counts: dict[str, NDArray[Any]]
 
 
-def stored_runs(output: Path) -> list[int]:
-    """The numbers of the runs in an output directory, from the latest to the first."""
-    numbers = (path.name.removeprefix("run-") for path in output.glob("run-*"))
-    return sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
-
-
 class PlotAnswers:
     """The plots of the runs in one output directory. Only one thread at a time may use it."""
 
-    def __init__(
-        self, output: Path, directory_of: Callable[[Path, int], Path] = run_directory
-    ) -> None:
-        self._output, self._directory_of = output, directory_of
+    def __init__(self, runs: StoredRuns) -> None:
+        self._runs = runs
         self._answers: dict[object, _Answer] = {}
         self._stored: dict[int, RunContents] = {}
         self._reset: _Reset | None = None
@@ -96,7 +85,7 @@ class PlotAnswers:
             return open_run
         if not run:
             raise RunError("the plots appear with the first run")
-        directory = self._directory_of(self._output, run)
+        directory = self._runs.directory(run)
         contents = self._stored.get(run)
         if contents is None or contents.version != stored_version(directory):
             contents = stored_contents(directory)
@@ -127,7 +116,7 @@ class PlotAnswers:
     ) -> _Answer:
         made, began = time.monotonic(), time.thread_time()
         if isinstance(query, RunsQuery):
-            data: Any = stored_runs(self._output)
+            data: Any = self._runs.numbers()
         else:
             now = time.time() if contents.is_open else None
             data = contents.answer(query, reset.counts if reset else None, now, quiet)

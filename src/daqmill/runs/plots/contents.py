@@ -1,7 +1,7 @@
 """What a run has to plot, as of one commit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from daqmill.config.components import Histogram
+from daqmill.disk.directories import run_directory
 from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.runs import journal
 from daqmill.runs.formatting import main_level
@@ -55,6 +56,22 @@ class RunContents:
             choices = suggest(name, self.sections)
             raise ConfigError(f"run {self.summary['run']} has no histogram {name!r}; {choices}")
         return picture(self.sections[name], self.counts(name), query, (less or {}).get(name))
+
+
+@dataclass(frozen=True)
+class StoredRuns:
+    """The runs in an output directory. Those that are `named` may have been renamed by someone."""
+
+    output: Path
+    named: Mapping[int, Path] = field(default_factory=dict)
+
+    def numbers(self) -> list[int]:
+        """From the latest to the first."""
+        ends = (path.name.removeprefix("run-") for path in self.output.glob("run-*"))
+        return sorted({*self.named, *(int(end) for end in ends if end.isdecimal())}, reverse=True)
+
+    def directory(self, run: int) -> Path:
+        return self.named.get(run) or run_directory(self.output, run)
 
 
 def stored_version(directory: Path) -> object:

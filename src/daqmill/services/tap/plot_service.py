@@ -5,6 +5,7 @@ from functools import partial
 from daqmill.engine.service import CONTROLLER, TAP, Done, Event, Instruction, Message, Outbox
 from daqmill.errors import explain
 from daqmill.runs.plots.answers import PlotAnswers
+from daqmill.runs.plots.contents import StoredRuns
 from daqmill.runs.plots.queries import PlotQueries
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import ServiceHost
@@ -17,7 +18,8 @@ class TapWithPlots(ServiceHost):
 
     def __init__(self, context: ServiceContext) -> None:
         super().__init__(TAP, context, self._take_up)
-        self._answers, self._plot_outbox = PlotAnswers(context.config.output), Outbox(TAP)
+        self._answers = PlotAnswers(StoredRuns(context.config.output))
+        self._plot_outbox = Outbox(TAP)
         self._tap: Tap | None = None
 
     def handle(self, event: Event, now: float) -> list[Instruction]:

@@ -185,5 +185,6 @@ class Board {
 {
   const section = document.getElementById("plots"), carried = document.getElementById("plot-data");
   const backend = carried ? new ReportBackend(JSON.parse(carried.textContent)) : new ServerBackend();
-  new Board(section, backend, Number(section.dataset.run) || null);
+  const storedRun = "stored" in section.dataset ? Number(new URLSearchParams(location.search).get("run")) : null;
+  new Board(section, backend, storedRun);
 }
