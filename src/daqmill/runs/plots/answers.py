@@ -18,7 +18,7 @@ K = TypeVar("K")
 # A page asks once a second. A picture serves for a little less, so each page always gets a new one.
 _PICTURE_SECONDS = 0.9
 # A picture that takes long is renewed so seldom that it takes at most this share of a core.
-_PICTURE_CORE_SHARE = 0.05
+_PICTURE_CORE_SHARE = 0.03
 # So many pictures are kept, which is enough for several screens of different plots.
 _MOST_PICTURES = 128
 # So many stored runs are kept in memory: one that is shown, and a few that are laid over it.
