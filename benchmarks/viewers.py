@@ -82,7 +82,9 @@ def _measure(directory, matrix_bins):
         up.start()
         wait_for(lambda: (up.control.status()["summary"] or {}).get("levels"))
         paths, size, waits = _watch_in_browser(up)
-        print(f"a refresh has {size / 1000:.0f} kB; the matrix is renewed within {max(waits):.1f} s")
+        print(
+            f"a refresh has {size / 1000:.0f} kB; the matrix is renewed within {max(waits):.1f} s"
+        )
         shares = {False: [], True: []}
         for turn in range(TURNS):
             watched = turn % 4 in (1, 2)

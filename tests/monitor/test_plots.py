@@ -162,7 +162,11 @@ def test_a_report_has_the_true_bins_without_a_server(browser, stored):
     [
         ({"queries": [{"kind": "histogram", "name": "enrgy", "axes": [[None, 9]]}]}, 200, "energy"),
         ({"queries": [{"kind": "histogram", "name": "strips", "axes": [[None, 9]]}]}, 200, "axes"),
-        ({"queries": [{"kind": "histogram", "name": "a", "axes": [[None, 9999]] * 2}]}, 400, "bins"),
+        (
+            {"queries": [{"kind": "histogram", "name": "a", "axes": [[None, 9999]] * 2}]},
+            400,
+            "bins",
+        ),
         ({"run": 9}, 200, "run-000009"),
         ({"run": "../x"}, 400, "ask.run"),
     ],
@@ -189,7 +193,9 @@ def test_live_plots_keep_their_zoom_fall_to_zero_and_say_when_they_are_old(brows
         expect(plot.figure.locator(".old")).to_contain_text("old picture")
         page.unroute("**/api/plots*")
         expect(plot.figure.locator(".old")).to_be_hidden()
-        drawn = wait_for(lambda: (y := rates.canvas.evaluate("c => c.data[0]?.y")) and not y[-1] and y)
+        drawn = wait_for(
+            lambda: (y := rates.canvas.evaluate("c => c.data[0]?.y")) and not y[-1] and y
+        )
         assert max(drawn) > 250
 
         total = up.finish().histograms["sizes"].sum(flow=True)

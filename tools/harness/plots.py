@@ -14,12 +14,19 @@ def night(folder, hours, sources):
     """The configuration of a run on files. Its first source has 10 hits a second, the others 1."""
     random, seconds = np.random.default_rng(1), round(3600 * hours)
     fields = {"time": "<u8", "energy": "<u2", "strip": "<u2"}
-    source = {"format": "records", "tick": "1 ms", "origin": "2027-01-01T22:00:00Z", "fields": fields}
+    source = {
+        "format": "records",
+        "tick": "1 ms",
+        "origin": "2027-01-01T22:00:00Z",
+        "fields": fields,
+    }
     tables = {}
     for index in range(sources):
         times = np.arange(index, 1000 * seconds, 1000 if index else 100)
         if not index:
-            times = times[~np.isin(seconds - times // 1000, range(DIP_SECONDS[0], DIP_SECONDS[1], -1))]
+            times = times[
+                ~np.isin(seconds - times // 1000, range(DIP_SECONDS[0], DIP_SECONDS[1], -1))
+            ]
         hits = np.zeros(len(times), list(fields.items()))
         peaks = random.choice(LINES, len(hits)) + random.normal(0.5, 0.7, len(hits))
         flat = random.integers(0, 17_000, len(hits))
@@ -46,7 +53,10 @@ class Plot:
 
     def __init__(self, page, title):
         self.page, self.figure = page, page.locator(f'[data-plot="{title}"]')
-        self.canvas, self.note = self.figure.locator(".canvas"), self.figure.locator("figcaption .note")
+        self.canvas, self.note = (
+            self.figure.locator(".canvas"),
+            self.figure.locator("figcaption .note"),
+        )
 
     def ranges(self):
         self.canvas.locator(".nsewdrag").wait_for()

@@ -23,6 +23,7 @@ _SECURITY_POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; "
     "form-action 'none'; frame-ancestors 'none'"
 )
+FILE_HEADERS = {"Content-Security-Policy": _SECURITY_POLICY, "Cache-Control": "no-cache"}
 # All who ask within this time get the same page, so that more viewers cost hardly more.
 _SHARED_SECONDS = 0.5
 
@@ -30,11 +31,10 @@ _SHARED_SECONDS = 0.5
 def file_routes() -> APIRouter:
     """The routes of the page itself, and of its styles and scripts."""
     router = APIRouter()
-    headers = {"Content-Security-Policy": _SECURITY_POLICY, "Cache-Control": "no-cache"}
 
     def add(path: str, name: str) -> None:
         text = static(name)
-        router.add_api_route(path, lambda: Response(text, 200, headers, guess_type(name)[0]))
+        router.add_api_route(path, lambda: Response(text, 200, FILE_HEADERS, guess_type(name)[0]))
 
     add("/", "page.html")
     for file in (files("daqmill.monitor") / "static").iterdir():

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -93,7 +93,7 @@ def serving(
     observer: Observer | None,
 ) -> Iterator[None]:
     """Serve HTTP on a thread that lasts as long as the process. A slow client delays no data."""
-    app = FastAPI(openapi_url=None)
+    app = _new_app()
     registry = metrics.registry(
         context.config.partition, lambda: engine.status(STATUS_TIMEOUT_SECONDS)
     )
@@ -113,8 +113,6 @@ def serving(
             return PlainTextResponse("ready\n")
         return PlainTextResponse("no connection to the broker\n", 503)
 
-    for kind in (RequestValidationError, ConfigError, RunError, TimeoutError):
-        app.add_exception_handler(kind, _refusal)
     if observer:
         scans = BackgroundScan(Control(http.address, http.token), context.config)
         app.include_router(api.routes(observer, engine, scaler, scans))
@@ -122,17 +120,29 @@ def serving(
         app.include_router(StatusPage(observer, scans).routes())
         app.include_router(RunList(context.config, http.token).routes())
         app.include_router(file_routes())
-    server = uvicorn.Server(
-        uvicorn.Config(
-            _AccessCheck(app, http),
-            log_config=None,
-            log_level="error",
-            lifespan="off",
-            ws="none",
-        )
-    )
-    threading.Thread(target=server.run, args=([http.listener],), daemon=True).start()
+    threading.Thread(target=_run, args=(app, http), daemon=True).start()
     yield
+
+
+def serve_routes(http: HttpListener, routes: APIRouter) -> None:
+    """Serve only these routes, until the process gets SIGINT or SIGTERM."""
+    app = _new_app()
+    app.include_router(routes)
+    _run(app, http)
+
+
+def _new_app() -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    for kind in (RequestValidationError, ConfigError, RunError, TimeoutError):
+        app.add_exception_handler(kind, _refusal)
+    return app
+
+
+def _run(app: FastAPI, http: HttpListener) -> None:
+    options = uvicorn.Config(
+        _AccessCheck(app, http), log_config=None, log_level="error", lifespan="off", ws="none"
+    )
+    uvicorn.Server(options).run([http.listener])
 
 
 def _refusal(_: Request, error: Exception) -> Response:

@@ -5,12 +5,8 @@ const QUERIES_A_REQUEST = 16;
 // This is longer than the server waits for the tap, so that the server's reason comes first.
 const ANSWER_TIMEOUT_MS = 6000;
 
-async function request(path, options) {
-  const headers = localStorage.token ? { Authorization: `Bearer ${localStorage.token}` } : {};
-  const response = await fetch(`api/${path}`, { headers, ...options }), answer = await response.json();
-  if (!response.ok) throw new Error(answer.detail);
-  return answer;
-}
+// A report carries this script too, so it is no module, and imports one only when it has a server.
+const request = async (...given) => (await import("./requests.js")).request(...given);
 
 class ServerBackend {
   refreshes = true;
