@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tools.harness.stack import wait_for
 
-# Two lines lie four bins apart, one strip is dead, and the first source is silent for half a minute.
+# Two lines lie four bins apart, one strip is dead, and the first source is silent for 30 s.
 LINES, DEAD_STRIP = (1332, 1336), 77
 DIP_SECONDS = (210, 180)  # before the end
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from daqmill.cli import check, control, convert, dump, init, run, scan, unattended
+from daqmill.cli import check, control, convert, dump, init, run, scan, unattended, view
 from daqmill.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
 for _command in (
     *(init.init, check.check, run.run, run.up, run.down, run.serve, dump.dump, convert.convert),
     *(control.start, control.stop, control.pause, control.resume, control.call, control.scale),
-    *(control.change, scan.scan, control.status, control.runs, control.finish),
+    *(control.change, scan.scan, control.status, control.runs, view.view, control.finish),
     *(unattended.hooks, unattended.alarm),
 ):
     app.command()(_command)
