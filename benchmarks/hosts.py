@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.inputs import Crates
 from benchmarks.timing import arguments, heading, row
 from tools.harness.hosts import Hosts, why_not_possible
-from tools.harness.site import BrokerCluster, Services
+from tools.harness.site import AMQP_PORT, BrokerCluster, Services
+from tools.harness.stack import wait_for
 
 LINK_RATE = "100mbit"
 FRAGMENT_BYTES = 10_000
@@ -33,7 +34,13 @@ def measure(hosts, broker, count, events, transport):
         "outputs": {"events": {"format": "lmd", "select": "accepted"}},
     }
     roles = {name: [f"seb:{name}"] for name in sebs} | {name: ["atp"] for name in atps}
-    services = Services(hosts, tables, roles | {"tap": ["controller", "tap"]}, broker)
+    roles["tap"] = ["tap"]
+    services = Services(hosts, tables, roles | {"control": ["controller"]}, broker.url)
+    for name in roles:
+        services.start(hosts[name])
+    # The run begins with the controller, and is not to be timed while the others still start.
+    wait_for(lambda: len(hosts["broker"].clients(AMQP_PORT)) == len(roles))
+    services.start(hosts["control"])
     if any(services.wait_for_exits(600).values()):
         sys.exit(services.logs())
     crates.verify(sorted(services.folder.glob("*.lmd")), every=10)
@@ -49,6 +56,7 @@ def main():
         sys.exit(reason)
     names = [
         "broker",
+        "control",
         "tap",
         *(f"{role}{n}" for role in ("seb", "atp") for n in range(max(COUNTS))),
     ]
@@ -63,7 +71,7 @@ def main():
         broker.wait_until_up()
         heading("hosts of SEBs, and of ATPs", "MB a second", "x the first", "retries")
         for count in map(int, options.only):
-            summary = measure(hosts, broker.url, count, events, options.transport)
+            summary = measure(hosts, broker, count, events, options.transport)
             rate = count * events * FRAGMENT_BYTES / summary["seconds"] / 1e6
             first = first or rate
             row(str(count), f"{rate:.1f}", f"{rate / first:.2f}", str(summary["retries"]))

@@ -86,6 +86,12 @@ def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, 
         Claim(broker, "other", [name], new=True).close()
 
 
+def test_a_source_is_free_if_its_owner_died_while_taking_it(broker, name):
+    with closing(connect(broker)) as owner:
+        owner.channel().exchange_declare(f"daqmill:source:{name}", "fanout", auto_delete=True)
+    Claim(broker, "other", [name], new=True).close()
+
+
 def test_a_partition_whose_source_was_taken_while_it_was_away_gives_way(broker, name):
     lost, source = threading.Event(), f"daqmill:source:{name}"
     with closing(Claim(broker, "main", [name], True, lost.set)), closing(connect(broker)) as other:

@@ -254,6 +254,8 @@ def test_faults_of_the_network_and_of_nodes_lose_and_repeat_nothing(
         tables["outputs"]["sizes"]["collections"] = ["size"]
         cluster.wait_until_up()
         services = Services(hosts, tables, ROLES, url)
+        for name in ROLES:
+            services.start(hosts[name])
         stack.push(lambda failure, *_: failure and print(services.logs()))
         front_end = FrontEnd(hosts["front"], crates.files[1], events, services.events)
         stack.enter_context(closing(front_end))

@@ -93,7 +93,6 @@ class Services:
         self.folder = tap.folder / tables.get("output", "out") / "run-000001"
         for name in roles:
             write_config(hosts[name].folder, tables)
-            self.start(hosts[name])
 
     def start(self, host):
         command = [COMMAND, "serve", *self._roles[host.name], "run.toml", "--host", host.address]

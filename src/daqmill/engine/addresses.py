@@ -34,6 +34,7 @@ class Addresses:
                     break
                 silent_owner = True
                 await session.delete([name])
+            await session.forward(name, to=name)
         if self._broadcast_key:
             await session.forward(self._broadcast_key, to=self.first)
         self._refused_since = None

@@ -16,7 +16,7 @@ import logging
 import secrets
 import socket
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pika
@@ -128,7 +128,7 @@ class BrokerSession:
         await self._call(self._requests.queue_bind, self.name, self.name)
 
     async def take(self, name: str) -> bool:
-        """Receive what is sent to `name`, unless it belongs to another owner."""
+        """Receive what is forwarded to `name`, unless it belongs to another owner."""
         if not await self._declare(name):
             return False
         await self._call(self._requests.exchange_bind, self.name, name)
@@ -136,7 +136,6 @@ class BrokerSession:
         if not await self._declare(name):
             await self._call(self._requests.exchange_unbind, self.name, name)
             return False
-        await self.forward(name, to=name)
         return True
 
     async def forward(self, key: str, to: str) -> None:
@@ -148,8 +147,12 @@ class BrokerSession:
         for name in names:
             await self._call(self._requests.exchange_delete, name)
 
+    async def delete_if_unused(self, name: str) -> None:
+        """Delete a name that leads to no session, as when its owner died while taking it."""
+        await self._is_granted(self._requests.exchange_delete, name, if_unused=True)
+
     async def ask(self, name: str) -> None:
-        """Ask who owns `name`. An owner that is alive shows up in `answers`."""
+        """Ask who owns `name`, which must be forwarded. A live owner shows up in `answers`."""
         if not self._takes_answers:
             await self.forward(self.name, to=self.name)
             self._takes_answers = True
@@ -197,8 +200,13 @@ class BrokerSession:
         """
         owner = {"alternate-exchange": f"daqmill:owner:{self.owner}"}
         declare = self._requests.exchange_declare
+        return await self._is_granted(declare, name, "fanout", auto_delete=True, arguments=owner)
+
+    async def _is_granted(
+        self, request: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> bool:
         try:
-            await self._call(declare, name, "fanout", auto_delete=True, arguments=owner)
+            await self._call(request, *arguments, **options)
         except SessionLost as lost:
             if lost.reply_code != PRECONDITION_FAILED or self._requests.is_open:
                 raise
@@ -226,7 +234,7 @@ class BrokerSession:
         await self._reply()
 
     @contextlib.contextmanager
-    def _while_open(self) -> Any:
+    def _while_open(self) -> Iterator[None]:
         """pika may have read on, past the answer that was awaited, to the connection's end."""
         try:
             yield

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 _OWNER_TIMEOUT_SECONDS = 3
 # A new run is refused if it cannot claim its sources, so it tries for longer.
 _NEW_RUN_TIMEOUT_SECONDS = 10
+# Each source gets this much more, because it costs the broker two syncs of its disk.
+_SECONDS_PER_SOURCE = 0.03
 # An owner that is alive answers one question within this time, unless its host is very busy.
 _ANSWER_SECONDS = 0.25
 # A run that ends while its node of the broker is away waits this long for another node, on which it
@@ -36,12 +38,18 @@ class _SourceNames:
     async def take(self, session: BrokerSession) -> None:
         for name, source in self._sources.items():
             if not await session.take(name):
+                # Each binding costs the broker a write, so only those that are used are made.
+                await session.forward(name, to=name)
                 await session.ask(name)
                 await session.pause(_ANSWER_SECONDS)
+                await session.delete_if_unused(name)
+                if await session.take(name):
+                    continue
                 self.taken = source, session.answers.get(name)
                 if self.on_taken:
                     self.on_taken(*self.taken)
                 raise NameTaken(f"source {source} belongs to another partition")
+        await session.forward(self.first, to=self.first)
         self.taken = None
 
     async def release(self, session: BrokerSession) -> None:
@@ -69,7 +77,7 @@ class Claim:
         self._names, self._lost = _SourceNames(partition, sources), lost
         self._connection = BrokerConnection(broker, self._names, lambda *_: None, lambda _: None)
         try:
-            self._wait_for_sources(new)
+            self._wait_for_sources(new, len(sources))
         except (ConfigError, RunError):
             self._connection.close()
             raise
@@ -80,8 +88,9 @@ class Claim:
             self._connection.connected.wait(_RELEASE_TIMEOUT_SECONDS)
         self._connection.close()
 
-    def _wait_for_sources(self, new: bool) -> None:
-        deadline = time.monotonic() + (_NEW_RUN_TIMEOUT_SECONDS if new else _OWNER_TIMEOUT_SECONDS)
+    def _wait_for_sources(self, new: bool, count: int) -> None:
+        for_new_run = _NEW_RUN_TIMEOUT_SECONDS + count * _SECONDS_PER_SOURCE
+        deadline = time.monotonic() + (for_new_run if new else _OWNER_TIMEOUT_SECONDS)
         while not self._connection.connected.wait(0.05):
             source, owner = self._names.taken or (None, None)
             if owner:

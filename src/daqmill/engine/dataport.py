@@ -65,11 +65,13 @@ class _RemotePort:
     news: threading.Condition
     wanted: deque[_Fetch] = field(default_factory=deque)  # the first is the one in hand
     heard: float = 0.0  # when bytes last came, or were first asked for
+    began: float | None = None  # when the first bytes of the payload in hand came over a network
     failed: float | None = None  # when the first of the present failures came
     unreachable: tuple[_Fetch, Unreachable] | None = None  # with the last fetch that it cost
 
     def note_progress(self) -> None:
         self.heard = time.monotonic()
+        self.began = self.began or self.heard
 
 
 class DataPort:
@@ -206,8 +208,9 @@ class DataPort:
             if not remote.news.wait_for(lambda: remote.wanted, IDLE_SECONDS):
                 return False
             fetch = remote.wanted[0]
-        name = fetch.envelope.payload.id
-        if frames := peer.fetch(name + self._proof(name)):
+        payload, remote.began = fetch.envelope.payload, None
+        if frames := peer.fetch(payload.id + self._proof(payload.id)):
+            payload.seconds = remote.heard - (remote.began or remote.heard)
             fetch.then(frames)
         with self._lock:
             remote.note_progress()

@@ -27,6 +27,7 @@ class _PartialSlice:
     heard: float  # when the latest part came
     parts: dict[str, dict[int, SourceRows]]  # by SEB, and by the number of the part
     counts: dict[str, int] = field(default_factory=dict)  # by SEB, once its last part has come
+    seconds: float = 0.0  # the longest that a part took to come over a network
 
     def is_whole(self) -> bool:
         if len(self.counts) < len(self.parts):
@@ -48,9 +49,9 @@ class Atp(worker.StageWorker):
             case "assign":
                 self._request(envelope.assign)
             case "data":
-                self._add_part(envelope.sender, envelope.data, payload)
+                self._add_part(envelope, envelope.data, payload)
             case "last_data":
-                self._add_part(envelope.sender, envelope.last_data, payload)
+                self._add_part(envelope, envelope.last_data, payload)
             case _:
                 super().receive(envelope, payload)
                 for start in [start for start in self._partial if start < self.committed]:
@@ -66,8 +67,10 @@ class Atp(worker.StageWorker):
             for seb in self._sebs:
                 self.outbox.send(seb, data_request=pb.DataRequest(slice=slice_))
 
-    def _add_part(self, seb: str, data: pb.Data | pb.LastData, part: SourceRows) -> None:
-        slice_ = data.slice
+    def _add_part(
+        self, envelope: pb.Envelope, data: pb.Data | pb.LastData, part: SourceRows
+    ) -> None:
+        seb, slice_ = envelope.sender, data.slice
         partial_slice = self._partial.get(slice_.start)
         if partial_slice is None or partial_slice.assign.slice != slice_:
             return
@@ -77,19 +80,22 @@ class Atp(worker.StageWorker):
                 return
             partial_slice.counts[seb] = data.part + 1
         partial_slice.parts[seb][data.part], partial_slice.heard = part, self.outbox.now
+        partial_slice.seconds = max(partial_slice.seconds, envelope.payload.seconds)
         if partial_slice.is_whole():
             del self._partial[slice_.start]
             shares = [[parts[i] for i in sorted(parts)] for parts in partial_slice.parts.values()]
-            self.process(slice_, 0, partial(self._build, partial_slice.assign, shares))
+            self.process(slice_, 0, partial(self._build, partial_slice, shares))
 
-    def _build(self, assign: pb.Assign, shares: list[list[SourceRows]]) -> SliceContents:
+    def _build(self, whole: _PartialSlice, shares: list[list[SourceRows]]) -> SliceContents:
+        assign = whole.assign
         config, run = self.context.config, None
         if self.context.plan.sees_run:
             rows = ([rows for part in parts for rows in part.blocks] for parts in shares)
             run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
         contents = assemble(config, run, assign.slice.start, assign.slice.end, shares)
         batch = replace(contents.batch, changes=assign.changes, readings=assign.readings)
-        return replace(contents, batch=batch)
+        # A slow link makes slices smaller as slow code does, so that all ATPs' links are used.
+        return replace(contents, batch=batch, seconds=whole.seconds)
 
     def passed_on(self, slice_: pb.Slice) -> None:
         self.outbox.send(CONTROLLER, reply=pb.Reply(slice=slice_))

@@ -489,7 +489,7 @@ class Unreachable(_message.Message):
     def __init__(self, sender: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Payload(_message.Message):
-    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "port", "places")
+    __slots__ = ("sizes", "checksum", "id", "endpoint", "piece", "pieces", "port", "places", "seconds")
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -498,6 +498,7 @@ class Payload(_message.Message):
     PIECES_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     checksum: int
     id: bytes
@@ -506,7 +507,8 @@ class Payload(_message.Message):
     pieces: int
     port: bytes
     places: _containers.RepeatedCompositeFieldContainer[Place]
-    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ..., port: _Optional[bytes] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+    seconds: float
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., id: _Optional[bytes] = ..., endpoint: _Optional[str] = ..., piece: _Optional[int] = ..., pieces: _Optional[int] = ..., port: _Optional[bytes] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("frame", "offset")
