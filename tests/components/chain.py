@@ -113,7 +113,8 @@ class Chain:
         """With `sent`, batches go through the codec between stages. Counts must balance."""
         grid, result = self.config.build.grid, Result([], Counts())
         for start, end in pairwise([START, *sorted({cut // grid * grid for cut in cuts}), END]):
-            shares = [[SourceRows((self._share(rows, start, end),))] for rows in sources]
+            named = zip(self.config.sources, sources, strict=True)
+            shares = [[SourceRows((self._share(*each, start, end),))] for each in named]
             batch = assemble(self.config, run, start, end, shares).batch
             batch = replace(batch, changes=changes_text(self.plan.changes))
             for index, stage in enumerate(self.plan.stages):
@@ -125,12 +126,14 @@ class Chain:
             assert level.accepted + level.rejected + level.failed == level.built
         return result
 
-    def _share(self, rows, start, end):
+    def _share(self, name, rows, start, end):
         low = max(start - self.plan.reach, START)
         wanted = (rows.key >= low) & (rows.key < min(end + self.plan.reach, END))
         if self.plan.needs_earlier_events:
             for kind in set(rows.data["kind"].tolist()) - {PHYSICS}:
                 wanted[np.flatnonzero((rows.data["kind"] == kind) & (rows.key < low))[-1:]] = True
+        elif self.plan.recalls(name):
+            wanted[np.flatnonzero(rows.key < low)[-1:]] = True
         return rows[np.flatnonzero(wanted)]
 
 

@@ -6,7 +6,7 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill.algorithms.timing import TimedHits, merged
+from daqmill.algorithms.timing import consecutive_events
 from daqmill.components.model.declare import unfolder
 from daqmill.data import arrays
 from daqmill.data.batch import Flag
@@ -38,26 +38,7 @@ def gap(
     **collections: ak.Array,
 ) -> dict[str, Any]:
     """An event is a chain of hits, each at most `gap` after the one before."""
-    timed = {name: TimedHits.of(hits) for name, hits in collections.items()}
-    hits = merged(timed)
-    start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
-    rows = np.arange(len(start))
-    own = hits.find(rows, start), hits.find(rows, end)
-    offsets, firsts, stops, key, flags = _chains(
-        hits.time, hits.starts, hits.stops, *own, start, end, gap, _reach(gap, reach)
-    )
-    result = {"key": arrays.listed(offsets, key), "flags": arrays.listed(offsets, flags)}
-    counts = np.diff(offsets)
-    lasts, stops = offsets[1:][counts > 0], stops[counts > 0]
-    if len(timed) == 1 and len(key) and np.array_equal(stops[:-1], firsts[lasts[:-1]]):
-        firsts[-1] = stops[-1]
-        result[next(iter(timed))] = arrays.listed(offsets, arrays.listed(firsts, hits.items))
-    else:
-        ends = firsts[1:].copy()
-        ends[lasts - 1] = stops
-        for name, collection in timed.items():
-            result[name] = collection.between(counts, key, hits.time[ends - 1]).layout
-    return {name: ak.Array(layout) for name, layout in result.items()}
+    return consecutive_events(keys, collections, _chains, gap, _reach(gap, reach))
 
 
 @inline
@@ -82,11 +63,7 @@ def _chains(
     gap: int,
     reach: int,
 ) -> tuple[I64, I64, I64, I64, U8]:
-    """Find the chains that begin in each parent.
-
-    Returns the offsets of the parents' children, the first hit of each child, the hit at which each
-    parent's last child stops, and the key and flags of each child.
-    """
+    """Find the chains that begin in each parent, as `consecutive_events` asks for them."""
     room = 1
     for row in range(len(starts)):
         room += own_stops[row] - own_starts[row]

@@ -1,7 +1,8 @@
-"""Searching and merging hits by their time, for the unfolders `gap` and `window`."""
+"""Searching and merging hits by their time, for the unfolders `gap`, `coincidence` and `window`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import awkward as ak
 import numpy as np
@@ -47,6 +48,38 @@ def merged(collections: Mapping[str, TimedHits]) -> TimedHits:
         )
         first = TimedHits(offsets[:-1], offsets[1:], time)
     return first
+
+
+def consecutive_events(
+    keys: ak.Array, collections: Mapping[str, ak.Array], find: Callable[..., Any], *settings: int
+) -> dict[str, Any]:
+    """The result of an unfolder that cuts the merged hits into events, one after the other.
+
+    `find` gets the times, the range of them that each parent sees and the range that it owns, the
+    bounds of each parent, and `settings`. It returns the offsets of the parents' children, the
+    first hit of each child with room for one more, the hit at which each parent's last child stops,
+    and the key and flags of each child.
+    """
+    timed = {name: TimedHits.of(hits) for name, hits in collections.items()}
+    hits = merged(timed)
+    start, end = arrays.column(keys.layout, "start"), arrays.column(keys.layout, "end")
+    rows = np.arange(len(start))
+    own = hits.find(rows, start), hits.find(rows, end)
+    offsets, firsts, stops, key, flags = find(
+        hits.time, hits.starts, hits.stops, *own, start, end, *settings
+    )
+    result = {"key": arrays.listed(offsets, key), "flags": arrays.listed(offsets, flags)}
+    counts = np.diff(offsets)
+    lasts, stops = offsets[1:][counts > 0], stops[counts > 0]
+    if len(timed) == 1 and len(key) and np.array_equal(stops[:-1], firsts[lasts[:-1]]):
+        firsts[-1] = stops[-1]
+        result[next(iter(timed))] = arrays.listed(offsets, arrays.listed(firsts, hits.items))
+    else:
+        ends = firsts[1:].copy()
+        ends[lasts - 1] = stops
+        for name, collection in timed.items():
+            result[name] = collection.between(counts, key, hits.time[ends - 1]).layout
+    return {name: ak.Array(layout) for name, layout in result.items()}
 
 
 @arrays.for_any_type

@@ -77,7 +77,8 @@ def by_time(
         others = [others[index] for index in turn[:_SAMPLED_SOURCES]]
     for name in others:
         own, reference_times = (max(blocks[each], key=len).key for each in (name, first))
-        if len(own) and len(reference_times):
+        # The row that a veto's source recalls lies before the slice, and would seem to drift.
+        if all(len(times) and times[-1] >= keys[0] for times in (own, reference_times)):
             reports[name]["paired_hits"] = first, *_nearest_hits(own, reference_times)
 
 

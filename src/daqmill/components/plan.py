@@ -25,6 +25,7 @@ from daqmill.components.planning.changes import (
 from daqmill.components.planning.links import check_links
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
+from daqmill.components.planning.vetoes import busy_sources
 from daqmill.components.planning.wiring import wire
 from daqmill.components.processors.sink import ProcessorSink
 from daqmill.components.runner import Runner
@@ -54,6 +55,10 @@ class Plan:
     def has_user_code(self) -> bool:
         """Whether any component is not one of daqmill's own."""
         return any(stage.has_user_code for stage in self.stages) or bool(self.given.processors)
+
+    def recalls(self, source: str) -> bool:
+        """Whether the SEB of a source adds its latest earlier events, or hit, to each slice."""
+        return self.needs_earlier_events or source in busy_sources(self.graph)
 
     @cached_property
     def sees_run(self) -> bool:

@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 import awkward as ak
 import numpy as np
 
-from daqmill.components.model.graph import Graph
-from daqmill.components.model.nodes import Input, UnfolderNode
 from daqmill.data import arrays
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import F64, I64, Bool
@@ -32,19 +30,10 @@ class Quantity:
     """An input, and the fields within it that lead to numbers."""
 
     text: str  # as the configuration spells it
-    input: Input
     path: tuple[str, ...]
+    level: str
+    collection: str
     sources: frozenset[int]  # those whose items the input has, as far as that is known
-
-    @classmethod
-    def of(cls, graph: Graph, text: str, wanted: Input) -> "Quantity":
-        path = tuple(graph.split_quantity(text)[1])
-        if wanted.source is not None:
-            return cls(text, wanted, path, frozenset([wanted.source]))
-        made = (maker := graph.maker(wanted)) and not isinstance(maker, UnfolderNode)
-        collections = [source.collection_name for source in graph.config.sources.values()]
-        sources = (at for at, name in enumerate(collections) if name == wanted.name and not made)
-        return cls(text, wanted, path, frozenset(sources))
 
     def numbers(self, values: ak.Array) -> ak.Array:
         """The quantity's values, given those of its input. Raises RunError."""
@@ -65,10 +54,8 @@ class Quantity:
 
     def has_items_of(self, other: "Quantity") -> bool:
         """Whether both are fields of the same items."""
-        same_sources = self.sources and self.sources == other.sources
-        return self.input == other.input or bool(
-            same_sources and self.input.level == other.input.level
-        )
+        mine = self.level, self.collection, self.sources
+        return mine == (other.level, other.collection, other.sources)
 
 
 def of_two_sources(x: Quantity, y: Quantity | None) -> bool:

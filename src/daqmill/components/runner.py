@@ -12,6 +12,7 @@ from daqmill.components.execution.resources import Resources
 from daqmill.components.execution.slice_state import SliceState
 from daqmill.components.execution.triggers import DecisionStep, TriggerStep
 from daqmill.components.execution.unfolders import UnfolderStep
+from daqmill.components.execution.vetoes import VetoStep, find_intervals, veto_of
 from daqmill.components.histograms.filling import HistogramStep
 from daqmill.components.model import nodes
 from daqmill.components.model.graph import Graph
@@ -42,6 +43,8 @@ class Runner:
                 return HistogramStep(node, self._graph)
             case nodes.FactoryNode():
                 return FactoryStep(node, self._graph, self._resources)
+            case nodes.TriggerNode() if veto_of(node):
+                return VetoStep(node, self._graph, self._resources)
             case nodes.TriggerNode():
                 return TriggerStep(node, self._graph, self._resources)
             case nodes.UnfolderNode():
@@ -57,6 +60,7 @@ class Runner:
         stage, state = self._stages[index], SliceState(self._graph, batch)
         if index == 0:
             state.count_flags(self._graph.config.build.level)
+            find_intervals(state, self._reach)
         for node in stage.nodes:
             began = time.perf_counter()
             try:

@@ -92,7 +92,8 @@ class Factory(Component):
 
 
 class Trigger(Component):
-    """A trigger selects events. An event is accepted if any trigger of its level fires."""
+    """A trigger selects events. An event is accepted if any trigger of its level fires, and no
+    `veto` rejects it."""
 
     level: Name = "event"
     """The level whose events the trigger decides on."""

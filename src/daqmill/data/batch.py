@@ -115,7 +115,7 @@ class Batch:
     end: int
     tables: Mapping[str, Table]
     counts: Counts = field(default_factory=Counts)
-    # By histogram, the (bin, count) pairs of the slice.
+    # By histogram, the (cell, count) pairs of the slice, or (cell, weight) for each entry.
     histogram_entries: Mapping[str, I64] = field(default_factory=dict)
     asides: tuple[Aside, ...] = ()
     # When building by time: the index of a source, and the start and stop of keys that lack it.
@@ -124,6 +124,8 @@ class Batch:
     trigger_faults: tuple[TriggerFault, ...] = ()
     readings: str = ""  # those of live conditions within reach, each as a line of JSON
     last: bool = False  # whether the run ends with this slice; it is set only for the outputs
+    # For each veto that has not run yet, the start and then the stop of each of its intervals.
+    veto_intervals: Mapping[str, I64] = field(default_factory=dict)
 
     def missing_at(self, key: I64, until: I64, sources: int) -> U8:
         """The column `missing` for events that last from `key` up to `until`, both sorted."""

@@ -6,6 +6,7 @@ The fields have the names that they have in summary.json.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,23 @@ class TriggerCounts:
 
 
 @dataclass
+class VetoCounts:
+    """The time that the intervals of one veto cover, and the faults of their source."""
+
+    dead_picoseconds: int = 0
+    dead_since: int | None = None  # the key at which the first interval begins
+    dead_until: int | None = None  # the key at which the last one ends
+    faulty_rows: int = 0
+    first_end: int | None = None  # the key of the source's first row, if that ends an interval
+
+
+# With several vetoes, the time that any of them covers is counted under this name.
+ALL_VETOES = "all vetoes"
+# Of these counts, the total is not the sum.
+_EXTREMES: dict[str, Any] = {"dead_since": min, "dead_until": max}
+
+
+@dataclass
 class HistogramCounts:
     """The events that one histogram could not count, by the reason."""
 
@@ -83,6 +101,7 @@ _GROUPS = {
     "levels": LevelCounts,
     "components": ComponentCounts,
     "triggers": TriggerCounts,
+    "vetoes": VetoCounts,
     "histograms": HistogramCounts,
     "conditions": ConditionCounts,
 }
@@ -103,6 +122,7 @@ class Counts:
     conditions: dict[str, ConditionCounts] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)  # rows and events that were set aside
     retries: int = 0
+    vetoes: dict[str, VetoCounts] = field(default_factory=dict)
 
     def source(self, name: str) -> SourceCounts:
         return self.sources.setdefault(name, SourceCounts())
@@ -115,6 +135,9 @@ class Counts:
 
     def trigger(self, name: str) -> TriggerCounts:
         return self.triggers.setdefault(name, TriggerCounts())
+
+    def veto(self, name: str) -> VetoCounts:
+        return self.vetoes.setdefault(name, VetoCounts())
 
     def histogram(self, name: str) -> HistogramCounts:
         return self.histograms.setdefault(name, HistogramCounts())
@@ -184,5 +207,5 @@ def _sum(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
     total = left | right
     for name in left.keys() & right.keys():
         a, b = left[name], right[name]
-        total[name] = _sum(a, b) if isinstance(a, dict) else a + b
+        total[name] = _sum(a, b) if isinstance(a, dict) else _EXTREMES.get(name, add)(a, b)
     return total

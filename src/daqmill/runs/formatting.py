@@ -80,6 +80,15 @@ def count_tables(summary: Mapping[str, Any]) -> Iterator[tuple[list[str], list[l
                 row.append(_live_time(source.get("live_share"), source.get("live_seconds")))
         if rows:
             yield head, rows
+    if vetoes := summary.get("vetoes"):
+        yield ["veto", "vetoed", "dead time", "live time"], [*map(_veto_row, vetoes.items())]
+
+
+def _veto_row(veto: tuple[str, Mapping[str, Any]]) -> list[str]:
+    name, counts = veto
+    dead = f"{counts['dead_seconds']:,.6g} s ({counts['dead_share']:.2%})"
+    vetoed = f"{counts['vetoed']:,}" if "vetoed" in counts else ""
+    return [name, vetoed, dead, f"{counts['live_seconds']:,.6g} s"]
 
 
 def _live_time(share: float | None, seconds: float | None) -> str:

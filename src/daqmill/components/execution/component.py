@@ -137,7 +137,7 @@ class ComponentStep(Generic[N]):
         self, state: SliceState, rows: Picked, own_only: bool
     ) -> Callable[..., Results]:
         """Gather the inputs of `rows`. The result calls the code on a range within those rows."""
-        resources = self._resources.of(self.node, state.batch.run)
+        resources = self.resources(state)
         gathered, unpack = self.gather(state, rows, own_only), self.unpacker(state, rows)
         lacks_run_number = self._lacks_run_number(state)
 
@@ -161,6 +161,10 @@ class ComponentStep(Generic[N]):
                 raise
 
         return call
+
+    def resources(self, state: SliceState) -> Mapping[str, Any]:
+        """The arguments that are the same for all events of the slice."""
+        return self._resources.of(self.node, state.batch.run)
 
     def gather(self, state: SliceState, rows: Picked, own_only: bool) -> dict[str, Any]:
         """The inputs that have a row for each of `rows`, by argument."""

@@ -38,6 +38,7 @@ class SliceState:
         self.tables = dict(batch.tables)
         self.counts, self.asides = batch.counts.copy(), [*batch.asides]
         self.histogram_entries = dict(batch.histogram_entries)
+        self.veto_intervals = dict(batch.veto_intervals)
         # Components share their inputs for as long as no event leaves or is rejected.
         self.gathered_inputs: dict[Any, Layout] = {}
 
@@ -160,5 +161,6 @@ class SliceState:
             tables=self.tables,
             counts=self.counts,
             histogram_entries=self.histogram_entries,
+            veto_intervals=self.veto_intervals,
             asides=asides,
         )

@@ -9,8 +9,10 @@ from daqmill.components.execution.changes import prescales
 from daqmill.components.execution.component import ComponentStep, Unpack
 from daqmill.components.execution.guard import Guard
 from daqmill.components.execution.slice_state import SliceState
+from daqmill.components.model.graph import of_type
 from daqmill.components.model.nodes import DecisionNode, TriggerNode
 from daqmill.components.model.randomness import seeds
+from daqmill.data.kernel import U64, Bool
 from daqmill.rows import PHYSICS
 
 
@@ -38,16 +40,29 @@ class TriggerStep(ComponentStep[TriggerNode]):
 
 @dataclass(frozen=True)
 class DecisionStep:
-    """Accepts an event if a trigger of its level has fired and its parents are accepted."""
+    """Accepts an event if a trigger of its level has fired and its parents are accepted.
+
+    A veto counts as such a trigger only if the level has no other, but every veto must have fired.
+    """
 
     node: DecisionNode
 
     def __call__(self, state: SliceState, guard: Guard) -> None:
         level = self.node.level
         table = state.tables[level]
+        if self.node.vetoes:
+            table = replace(table, fired=table.fired * self._passes_vetoes(state, table.fired))
         accepted = table.accepted & ((table.fired != 0) | (table.kind != PHYSICS))
         state.set_table(level, replace(table, accepted=accepted))
         for name in state.levels_below(level):
             below = state.tables[name]
             keep = below.accepted & np.isin(below.parents[level], table.entry[accepted])
             state.set_table(name, replace(below, accepted=keep, fired=below.fired * keep))
+
+    def _passes_vetoes(self, state: SliceState, fired: U64) -> Bool:
+        triggers, vetoes = list(state.graph.config.triggers), self.node.vetoes
+        bits = np.uint64(sum(1 << triggers.index(name) for name in vetoes))
+        passes: Bool = fired & bits == bits
+        if len(of_type(TriggerNode, self.node.needs)) > len(vetoes):
+            passes &= fired != bits
+        return passes

@@ -65,7 +65,7 @@ class HistogramStep:
             for wanted in set(self._node.inputs.values())
         }
         quantities = self._wired.quantities.items()
-        return {key: each.numbers(gathered[each.input]) for key, each in quantities}
+        return {key: each.numbers(gathered[self._node.inputs[key]]) for key, each in quantities}
 
 
 class _Filling:

@@ -5,9 +5,19 @@ from functools import cached_property
 
 from daqmill.components.gates import WiredGate
 from daqmill.components.model.graph import Graph
-from daqmill.components.model.nodes import HistogramNode
+from daqmill.components.model.nodes import HistogramNode, Input, UnfolderNode
 from daqmill.components.quantities import Quantity, of_two_sources
 from daqmill.config.components import Histogram
+
+
+def quantity_of(graph: Graph, text: str, wanted: Input) -> Quantity:
+    """The quantity that the configuration spells `text`, and whose input is `wanted`."""
+    made = (maker := graph.maker(wanted)) and not isinstance(maker, UnfolderNode)
+    collections = [source.collection_name for source in graph.config.sources.values()]
+    sources = [at for at, name in enumerate(collections) if name == wanted.name and not made]
+    sources = sources if wanted.source is None else [wanted.source]
+    path = tuple(graph.split_quantity(text)[1])
+    return Quantity(text, path, wanted.level, wanted.name, frozenset(sources))
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class WiredHistogram:
     def of(cls, graph: Graph, node: HistogramNode) -> "WiredHistogram":
         section, tables = node.section, graph.config.gates
         texts = section.all_quantities(tables).items()
-        quantities = {key: Quantity.of(graph, text, node.inputs[key]) for key, text in texts}
+        quantities = {key: quantity_of(graph, text, node.inputs[key]) for key, text in texts}
 
         def wired(name: str) -> WiredGate:
             keys = tables[name].quantities(name)

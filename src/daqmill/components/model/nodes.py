@@ -99,6 +99,7 @@ class DecisionNode(Node):
     """The step that accepts or rejects the events of a level, after all its triggers have run."""
 
     label = "decision"
+    vetoes: list[str] = field(default_factory=list)  # the triggers that every event must pass
 
 
 @dataclass(eq=False, kw_only=True)

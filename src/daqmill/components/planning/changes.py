@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from daqmill.components.conditions.intervals import key_distance
+from daqmill.components.execution.vetoes import veto_of
 from daqmill.components.gates import gate
 from daqmill.components.model.changes import (
     PRESCALE,
@@ -125,6 +126,8 @@ def why_fixed(graph: Graph, node: ComponentNode, name: str) -> str:
     declared, own_keys = node.code.declared, type(node.section).model_fields.keys()
     if isinstance(node, ProcessorNode):
         return "a processor is constructed once, and keeps its state through the run"
+    if veto_of(node):
+        return "the dead time of a veto is counted for the whole run"
     if graph.levels[node.level].is_condition:
         return f"the intervals of {node.level!r} that it works on may span the key of a change"
     if node.moves_hits or (isinstance(node, UnfolderNode) and node.reach):

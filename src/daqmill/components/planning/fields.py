@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from daqmill.building.followers import OWN_TIME
+from daqmill.components.execution.vetoes import veto_of
 from daqmill.components.gates import WiredGate, gate
 from daqmill.components.histograms.wired import WiredHistogram
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import (
+    TIMESLICE,
     ComponentNode,
     HistogramNode,
     Input,
@@ -31,6 +33,9 @@ def check_fields(graph: Graph) -> None:
         elif isinstance(node, ComponentNode) and node.code.target is gate:
             _check_gate(graph, node.code.values["gate"])
             named += _named_fields(node.code.values["gate"].quantities)
+        elif veto := veto_of(node):
+            rows = Input(Relation.OWN, TIMESLICE, graph.config.sources[veto.source].collection_name)
+            named += [(key, rows, field) for key, field in veto.fields.items()]
         elif isinstance(node, ComponentNode):
             for key in node.code.declared.fields:
                 value, first = node.code.values[key], next(iter(node.inputs.values()))
@@ -46,7 +51,11 @@ def check_fields(graph: Graph) -> None:
 
 
 def _named_fields(quantities: Mapping[str, Quantity]) -> list[tuple[str, Input, str]]:
-    return [(key, each.input, (*each.path, "")[0]) for key, each in quantities.items()]
+    return [(key, _input(each), (*each.path, "")[0]) for key, each in quantities.items()]
+
+
+def _input(quantity: Quantity) -> Input:
+    return Input(Relation.OWN, quantity.level, quantity.collection)
 
 
 def _check_histogram(graph: Graph, node: HistogramNode, wired: WiredHistogram) -> None:
@@ -73,7 +82,7 @@ def _check_gate(graph: Graph, wired: WiredGate) -> None:
 
 def _check_pairs(graph: Graph, where: str, quantities: Iterable[Quantity]) -> None:
     """The items of sources pair up, item by item, only with themselves."""
-    of_sources = [each for each in quantities if _fields(graph, each.input)]
+    of_sources = [each for each in quantities if _fields(graph, _input(each))]
     if not all(each.has_items_of(of_sources[0]) for each in of_sources):
         raise ConfigError(f"{where}: {UNPAIRED}")
 

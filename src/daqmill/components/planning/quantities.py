@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from daqmill.components.gates import WiredGate
+from daqmill.components.histograms.wired import quantity_of
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import ComponentNode, Node
 from daqmill.components.planning.names import resolve
-from daqmill.components.quantities import Quantity
 from daqmill.errors import ConfigError, suggest
 
 
@@ -32,6 +32,6 @@ def wire_gate_trigger(graph: Graph, node: ComponentNode) -> None:
         )
     texts = gates[name].quantities(name)
     add_quantities(graph, node, texts)
-    quantities = {key: Quantity.of(graph, text, node.inputs[key]) for key, text in texts.items()}
+    quantities = {key: quantity_of(graph, text, node.inputs[key]) for key, text in texts.items()}
     wired = replace(parameter, value=WiredGate(gates[name], quantities))
     node.code = replace(node.code, parameters={"gate": wired})

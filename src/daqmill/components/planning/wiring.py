@@ -5,6 +5,7 @@ from daqmill.components.execution.per_event.results import (
     RESULT_TYPES,
     has_unknown_fields,
 )
+from daqmill.components.execution.vetoes import veto_of
 from daqmill.components.gates import gate
 from daqmill.components.model.graph import Graph, Level, join_column, of_type
 from daqmill.components.model.nodes import (
@@ -28,6 +29,7 @@ from daqmill.components.planning.levels import add_built_levels, add_unfolded_le
 from daqmill.components.planning.loading import load_components, load_resources
 from daqmill.components.planning.names import add_inputs
 from daqmill.components.planning.quantities import add_quantities, wire_gate_trigger
+from daqmill.components.planning.vetoes import check_veto
 from daqmill.config.components import Select
 from daqmill.config.schema import Config
 from daqmill.errors import ConfigError, suggest
@@ -135,6 +137,9 @@ def _add_to_decision(graph: Graph, level: Level, trigger: TriggerNode) -> None:
         level.decision = DecisionNode(name=level.name, where=where, level=level.name)
         graph.nodes.append(level.decision)
     level.decision.needs.append(trigger)
+    if veto := veto_of(trigger):
+        check_veto(graph, trigger, veto)
+        level.decision.vetoes.append(trigger.name)
 
 
 def _add_collections(graph: Graph, node: ComponentNode) -> None:

@@ -28,7 +28,7 @@ class _HeldChunk:
     """What the buffer still holds of one sorted chunk."""
 
     blocks: list[Rows]
-    specials: list[Rows]  # the rows of `blocks` that are not physics, if they are to be recalled
+    specials: list[Rows]  # the rows of `blocks` that may have to be recalled
     asides: list[Aside]
     asides_at: int
     top: int  # once this key is flushed, nothing of the chunk is needed
@@ -61,9 +61,9 @@ class RowBuffer:
         if step.asides:
             marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
         specials = [
-            block[np.flatnonzero(block.data["kind"] != PHYSICS)]
+            block[np.flatnonzero(block.data["kind"] != PHYSICS)] if block.triggered else block
             for block in step.blocks
-            if self._recall and block.triggered
+            if self._recall
         ]
         top = max((key for key, _ in marks), default=START)
         size = OVERHEAD_BYTES + sum(size for _, size in marks)
@@ -96,7 +96,7 @@ class RowBuffer:
         return self._marks[self._mark_from(start) : self._mark_from(end)]
 
     def rows(self, start: int, end: int) -> list[Rows]:
-        """The rows of a range and, if wanted, the latest earlier ones of each kind but physics."""
+        """The rows of a range and, if wanted, the latest earlier ones that `_latest` gives."""
         pieces = (
             block[slice(*block.key.searchsorted((start, end)))]
             for held in self._held
@@ -191,10 +191,14 @@ class RowBuffer:
             self.checkpoint, self._progress = held.checkpoint, held.progress
 
     def _latest(self, before: int) -> list[Rows]:
-        """The latest event of each kind other than physics, before this key."""
+        """The latest event of each kind other than physics, or the latest hit, before this key."""
         latest: dict[int, Rows] = {}
         for rows in self.recalled + [rows for held in self._held for rows in held.specials]:
             earlier = rows[: int(rows.key.searchsorted(before))]
+            if not rows.triggered:
+                if len(earlier) and (not latest or earlier.key[-1] >= latest[PHYSICS].key[0]):
+                    latest[PHYSICS] = earlier[np.array([len(earlier) - 1])]
+                continue
             for kind in np.unique(earlier.data["kind"]).tolist():
                 of_kind = earlier.data["kind"] == kind
                 key = earlier.key[of_kind][-1]

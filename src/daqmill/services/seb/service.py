@@ -82,7 +82,7 @@ class Seb(RunHandler):
     def _opened(self, reader: SourceReader) -> None:
         self._reader, slice_size = reader, self._context.config.slice_size
         self._buffer = RowBuffer(
-            slice_size, self._context.plan.needs_earlier_events, reader.recalled, reader.flushed
+            slice_size, self._context.plan.recalls(self._name), reader.recalled, reader.flushed
         )
         if reader.excused:
             self._excused = reader.excused

@@ -10,6 +10,7 @@ from daqmill.config.schema import Config
 from daqmill.errors import RunError
 from daqmill.runs import set_aside
 from daqmill.runs.moments import RunMoments
+from daqmill.services.tap.dead_time import veto_reasons
 from daqmill.services.tap.in_step import slip_mixes_events, slip_text
 from daqmill.sources.channels.table import channel_name
 
@@ -57,6 +58,7 @@ def reasons(summary: Mapping[str, Any], config: Config, errors: Mapping[str, str
         for flag, count in level.get("flags", {}).items():
             if count:
                 yield f"{count:,} of {level['built']:,} {name}s are flagged {flag}: {_FLAGS[flag]}"
+    yield from veto_reasons(summary, moments)
     if summary["incomplete"] and config.gives_whole_events:
         yield f"{summary['incomplete']:,} events lacked a source in the run that is replayed"
     for name, error in errors.items():

@@ -15,6 +15,7 @@ from daqmill.data.batch import AFTER_END, UNLISTED_CHANNEL
 from daqmill.data.counts import Counts, increase
 from daqmill.errors import RunError
 from daqmill.rows import END
+from daqmill.services.tap.dead_time import describe_vetoes
 from daqmill.services.tap.in_step import InStepChecks
 from daqmill.services.tap.origins import check_origins
 from daqmill.services.tap.outages import RunOutages, add_silences
@@ -163,6 +164,7 @@ class RunTotals:
             "ended_by": self._ended_by,
             "warnings": [],
         } | tree
+        describe_vetoes(summary)
         summary["reasons"] = list(reasons(summary, config, self._errors))
         summary["warnings"] = [*summary["reasons"], *warnings_of(summary, config)]
         return summary
