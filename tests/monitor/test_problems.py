@@ -49,6 +49,7 @@ def of_b(**keys):
         ({"modules": {"hv": {"failure": "no reply"}}}, "module.*no reply"),
         (of_b(health="full"), "source b.*full"),
         (of_b(losing={"count": 2, "of": 9}), "Source b.*losing"),
+        ({"unreachable": {"seb.b from atp.1": "atp.1 cannot reach seb.b"}}, "atp.1.*seb.b"),
         ({"absent": ["seb.b"]}, "SEB.*source b"),
         ({"absent": ["tap.1"]}, "tap.* 1\\."),
         ({"absent": ["tap", "atp"], "broker_connected": False}, "broker"),

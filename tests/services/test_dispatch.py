@@ -73,8 +73,8 @@ def test_slices_avoid_a_broken_link_and_a_failure_names_it(tmp_path):
     dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
     dispatch.add(Cut(0, 9, False, 1), 0)
     broken = [{"sender": "seb.a", "text": "atp.1 cannot reach seb.a"}]
-    with pytest.raises(RunError, match=r"50 times; atp\.1 cannot reach seb\.a"):
-        for now in range(0, 1000, 10):
+    with pytest.raises(RunError, match=r"200 times; atp\.1 cannot reach seb\.a"):
+        for now in range(0, 3000, 10):
             dispatch.heartbeat("seb.a", Heartbeat(), now)
             dispatch.heartbeat("atp.1", Heartbeat(pool="atp", unreachable=broken), now)
             dispatch.heartbeat("atp.2", Heartbeat(pool="atp"), now)

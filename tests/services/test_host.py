@@ -1,11 +1,11 @@
 from types import SimpleNamespace
 
-from daqmill.engine.service import Exit, Message, Signal, Task
+from daqmill.engine.service import Exit, Message, Signal, Task, Transfers
 from daqmill.engine.tasks import perform
 from daqmill.errors import RunError
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import RunHandler, ServiceHost
-from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State
+from daqmill.wire.messages_pb2 import Envelope, Flush, Run, State, Unreachable
 
 FIRST, SECOND = Run(number=1, started=10), Run(number=2, started=20)
 
@@ -70,3 +70,18 @@ def test_an_error_in_its_work_goes_with_every_heartbeat():
     first = service.handle(perform(work_in(tell(FIRST, state=State()))), 0)
     again = service.handle(Signal.TICK, 1)
     assert [message.envelope.heartbeat.failure for message in first + again] == ["no luck"] * 2
+
+
+def test_a_slice_is_claimed_for_as_long_as_its_data_keep_coming():
+    service, tell = hosted([])
+    tell(SECOND, state=State())
+    coming = [
+        Envelope(run=SECOND, last_data={"slice": {"start": 7}}),
+        Envelope(run=FIRST, batch={"slice": {"start": 3}}),
+        Envelope(run=SECOND, triggers={}),
+    ]
+    broken = [Unreachable(sender="seb.a")]
+    [beat] = service.handle(Transfers(coming, broken), 1)
+    assert (beat.envelope.heartbeat.holds, beat.envelope.heartbeat.unreachable) == ([7], broken)
+    [beat] = service.handle(Signal.TICK, 2)
+    assert not (beat.envelope.heartbeat.holds or beat.envelope.heartbeat.unreachable)

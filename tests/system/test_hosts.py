@@ -87,14 +87,14 @@ class Faults:
         self.front_end, self.rng = front_end, rng
         self.seconds = defaultdict(list)  # by kind, how long the run took to go on
 
-    def goes_on(self, kind=None, began=None):
+    def goes_on(self, kind=None, began=None, seconds=0):
         """Wait for the commit of events that are not sent yet, and note the longest pause.
 
         Several bursts are awaited, because the first may have taken a way that was not struck.
         """
         times, events = [began or time.monotonic()], self.services.events()
         wanted = self.front_end.sent + BURST_EVENTS * (AWAITED_BURSTS if kind else 1)
-        while events < wanted:
+        while events < wanted or times[-1] < times[0] + seconds:
             wait_for(lambda before=events: self.services.events() > before, HANG_SECONDS)
             events = self.services.events()
             times.append(time.monotonic())
@@ -116,8 +116,8 @@ class Faults:
         self.hosts.vanish(node)
         self.goes_on("a node vanishes", began)
         self.assert_sources_are_owned(node)
-        while time.monotonic() < began + seconds:
-            self.goes_on("a node is still away")
+        if seconds:
+            self.goes_on("a node stays away", seconds=seconds)
         self.hosts.plug_in(node)
         self.cluster.start(node)
         self.cluster.wait_until_up()

@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 _ID_BYTES = 16
 # Payloads count as arriving while bytes have come from their sender within this time.
 _FLOWING_SECONDS = 1
-# A port is unreachable if it still offers payloads this long after a fetch has failed, and those
-# cannot be fetched either. A process that has died makes no such offers.
+# A port is unreachable if it still offers payloads this long after its bytes have stopped, and
+# those cannot be fetched. A process that has died makes no such offers.
 _UNREACHABLE_AFTER_SECONDS = 1
 # An unreachable port is tried this often.
 _PROBE_SECONDS = 0.5
@@ -66,7 +66,8 @@ class _RemotePort:
     wanted: deque[_Fetch] = field(default_factory=deque)  # the first is the one in hand
     heard: float = 0.0  # when bytes last came, or were first asked for
     began: float | None = None  # when the first bytes of the payload in hand came over a network
-    failed: float | None = None  # when the first of the present failures came
+    failed: float | None = None  # when it was last heard before the present failures
+    logged: _Fetch | None = None  # the fetch with which the log has named those failures
     unreachable: tuple[_Fetch, Unreachable] | None = None  # with the last fetch that it cost
 
     def note_progress(self) -> None:
@@ -218,10 +219,9 @@ class DataPort:
         return True
 
     def _note_success(self, remote: _RemotePort) -> None:
-        if remote.unreachable:
-            fetch = remote.unreachable[0]
+        if fetch := remote.logged:
             log.info("%s reaches the data port of %s again", fetch.to, fetch.envelope.sender)
-        remote.failed = remote.unreachable = None
+        remote.failed = remote.unreachable = remote.logged = None
 
     def _note_failure(self, remote: _RemotePort, error: OSError) -> None:
         """Give up all that is wanted from the port. The controller assigns those slices again."""
@@ -229,16 +229,20 @@ class DataPort:
             last = remote.wanted[-1] if remote.wanted else None
             remote.wanted.clear()
         if remote.failed is None:
-            remote.failed = time.monotonic()
-        if last and last.offered > remote.failed + _UNREACHABLE_AFTER_SECONDS:
-            sender = last.envelope.sender
-            text = (
-                f"{last.to} on {self._host} cannot reach the data port of {sender} at "
-                f"{remote.endpoint}: {_explain(error)}"
-            )
-            if remote.unreachable is None:
-                log.warning("%s", text)
+            remote.failed = remote.heard
+        if last is None:
+            return
+        sender = last.envelope.sender
+        text = (
+            f"{last.to} on {self._host} cannot reach the data port of {sender} at "
+            f"{remote.endpoint}: {_explain(error)}"
+        )
+        if last.offered > remote.failed + _UNREACHABLE_AFTER_SECONDS:
             remote.unreachable = last, Unreachable(sender=sender, text=text)
+        # A process that has died closes its connections, and its supervisor reports that.
+        if remote.logged is None and (remote.unreachable or not isinstance(error, ConnectionError)):
+            remote.logged = last
+            log.warning("%s", text)
 
 
 def _explain(error: OSError) -> str:

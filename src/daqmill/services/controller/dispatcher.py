@@ -23,6 +23,9 @@ _LOST_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 100e6
 # So many attempts take over two minutes, which no passing fault explains.
 MAX_ATTEMPTS = 50
+# While a data port cannot be reached, an attempt counts this much. The run then waits about as long
+# for a link as for an absent service.
+_WEIGHT_WHILE_UNREACHABLE = 0.25
 # A slice may stand still for so many times the `timeout` of the components that have it. That
 # bounds what has no timeout of its own: compiling, resources, a processor's `end`, and writing.
 _STALL_TIMEOUTS = 60
@@ -42,6 +45,7 @@ class _SliceInFlight:
     seen: float = 0.0
     born: float = 0.0
     moved: float = 0.0  # when it last made progress
+    losses: float = 0.0  # the attempts that count towards MAX_ATTEMPTS
 
     def claim(self, stop: int, now: float) -> None:
         self.claimed = max(self.claimed, stop)
@@ -141,12 +145,14 @@ class SliceDispatcher:
     def _retry(self, flight: _SliceInFlight) -> None:
         flight.route, flight.attempt = (), flight.attempt + 1
         self.totals["retries_total"] += 1
-        if flight.attempt - flight.cut.attempt >= MAX_ATTEMPTS:
+        unreachable = self._running_services.unreachable
+        flight.losses += _WEIGHT_WHILE_UNREACHABLE if unreachable else 1
+        if flight.losses >= MAX_ATTEMPTS:
             advice = "check that the services reach each other's data ports, and have enough memory"
-            cause = next(iter(self._running_services.unreachable.values()), advice)
+            cause = next(iter(unreachable.values()), advice)
             raise RunError(
                 f"the keys from {flight.cut.start} to {flight.cut.end} were lost "
-                f"{MAX_ATTEMPTS} times; {cause}"
+                f"{flight.attempt - flight.cut.attempt} times; {cause}"
             )
 
     def _check_progress(self, now: float) -> None:
