@@ -61,5 +61,7 @@ def test_each_stored_run_is_replayed_once_with_its_own_number_and_the_files_are_
     assert [(kept / entry["copy"]).read_text() for entry in tables] == ["1.5", "2.5"]
     assert (large["key"], large["copy"]) == ("resources.gain.model", None)
     assert large["sha256"] == hashlib.sha256(model).hexdigest()
+    with pytest.raises(daqmill.ConfigError, match=r"^resources\.gain: unknown key 'modle'.*\?$"):
+        daqmill.replay(config, settings={"resources.gain.modle": 1})
     with pytest.raises(daqmill.ConfigError, match=r"daqmill\.replay"):
         daqmill.run(config)

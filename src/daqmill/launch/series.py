@@ -175,7 +175,8 @@ def take_series(
 
     With `resume`, a stored run that has been replayed with this configuration is not taken again.
     """
-    stored, series, refused = runs_to_replay(config), Series(config.histograms), list[ConfigError]()
+    stored, series = runs_to_replay(config), Series(config.histograms)
+    errors: list[ConfigError | RunError] = []
     _import_before_forks(config)
     with stop_on_signal() as stop:
         for done, path in enumerate(stored):
@@ -186,27 +187,22 @@ def take_series(
             try:
                 own = _for_one_run(config, path)
                 (number, *_) = next(iter(own.sources.values())).run_numbers()
-            except (ConfigError, RunError) as error:
-                series.add_failure(path, str(error))
-                continue
-            try:
                 directory, failure = _take(own, broker, resume, show)
-            except ConfigError as error:
-                refused.append(error)
-                directory, failure = path, str(error)
-            if failure:
-                series.add_failure(path, failure)
-            else:
+                if failure:
+                    raise RunError(failure)
                 series.add(path, number, Run(directory))
+            except (ConfigError, RunError) as error:
+                errors.append(error)
+                series.add_failure(path, str(error))
             if stop.is_set():
                 series.stopped = True
                 break
-            if len(refused) > 1 and str(refused[-1]) == str(refused[-2]) and not series.runs:
-                raise refused[-1]  # The fault lies in the configuration, and not in a stored run.
+            if not series.runs and len(errors) > 1 and errors[-1].args == errors[-2].args:
+                raise errors[-1]  # The fault lies in the configuration, and not in a stored run.
     if series.runs:
         series.save(config.output)
-    elif len(refused) == len(series.failures):
-        raise refused[0]
+    elif len(errors) == 1:
+        raise errors[0]
     return series
 
 

@@ -103,7 +103,7 @@ def _files_in(key: str, directory: Path, config: Config) -> Iterator[tuple[str, 
     ):
         yield key, directory, Path(), "the directory also holds the configuration or the output"
         return
-    found = (path for path in directory.rglob("*") if path.is_file())
+    found = (path for path in directory.rglob("*") if os.path.isfile(path))  # noqa: PTH113
     paths = sorted(islice(found, _MAX_DIRECTORY_FILES + 1))
     size = sum(path.stat().st_size for path in paths)
     if len(paths) > _MAX_DIRECTORY_FILES or size > _MAX_DIRECTORY_BYTES:
