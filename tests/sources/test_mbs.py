@@ -57,6 +57,7 @@ def test_a_classic_server_can_dismiss_its_client(connect):
     farewell[4] = 0xFFFFFFFF
     server.sendall(
         b"".join(packed(w, ">") for w in [[1, 512, 4, 2], *buffers(simple(30)), farewell])
+        + packed(buffers([])[0], ">")[:100]  # ucesb goes on with empty buffers
     )
     read = until(reader, ended)
     assert (events_of(rows_of(read)), damage(read)) == (simple(30), [])

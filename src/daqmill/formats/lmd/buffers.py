@@ -21,7 +21,7 @@ from daqmill.sources.decoder import copy_bytes, word_at
 # Buffers of a larger capacity keep their used length in a 32-bit field.
 SMALL_BUFFER_LENGTH = 16360
 # These stand in place of the number of the previous classic buffer.
-NO_BUFFER, _AFTER_DAMAGE = -1, -2
+NO_BUFFER, _AFTER_DAMAGE, _AFTER_DISMISSAL = -1, -2, -3
 
 # These are byte offsets in the header of a buffer.
 _FLAGS_AT, _NUMBER_AT, _ELEMENTS_AT, _LARGE_USED_AT = 8, 12, 16, 40
@@ -87,10 +87,12 @@ def read_classic_buffers(
     """Like `copy_sound_events`, but for classic buffers. It joins the pieces of spanning events.
 
     If `tail` is above 0, `data` starts with the first piece of an event, and the next buffer
-    follows after `tail` bytes. `number` is the number of the previous buffer, or NO_BUFFER or
-    _AFTER_DAMAGE. Returns the bytes used, the bytes filled, the next `tail` and `number`, and how
-    many buffers were lost.
+    follows after `tail` bytes. `number` is the number of the previous buffer, or what stands in its
+    place. Returns the bytes used, the bytes filled, the next `tail` and `number`, and how many
+    buffers were lost.
     """
+    if number == _AFTER_DISMISSAL:  # ucesb fills up its last stream, while the client leaves.
+        return len(data), 0, 0, number, 0
     if tail + HEADER_BYTES > len(data) and not final:
         return 0, 0, tail, number, 0
     at, filled, lost = min(tail, len(data)), 0, 0
@@ -150,7 +152,11 @@ def read_classic_buffers(
             bad[rest:stop] = DAMAGE_MARK
         if end > len(data):
             bad[min(stop, len(data) - 1) :] = DAMAGE_MARK
+        dismissed = sent_bytes and word_at(data, at + _ELEMENTS_AT, big) >= 2**31
         at = min(end, len(data))
+        if dismissed:
+            number, final = _AFTER_DISMISSAL, True
+            break
     if held and not final:
         return first, filled, first_tail, first_number, lost
     if held:
