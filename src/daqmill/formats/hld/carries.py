@@ -31,6 +31,9 @@ def add_missing_carries(numbers: Out[I64], state: Out[I64]) -> bool:
     for i in range(len(numbers)):
         number = numbers[i]
         top, step = number >> LOW_BITS, number - previous
+        if step >= 0 and not carries:  # This is nearly every number of a sound counter.
+            previous = number
+            continue
         if top == previous >> LOW_BITS and step <= _LONGEST_STEP - _LOW_WRAP:
             stuck_top, carries = top, carries + 1 if top == stuck_top else 1
         elif carries and top == stuck_top == previous >> LOW_BITS:

@@ -14,6 +14,7 @@ from daqmill.formats.lmd.events import (
     count_subevents,
     element_bytes,
     is_header,
+    sticky_event_bytes,
 )
 from daqmill.rows import MAX_FRAGMENT_BYTES
 from daqmill.sources.decoder import copy_bytes, word_at
@@ -133,12 +134,12 @@ def read_classic_buffers(
             if not (unfinished and start + piece == stop):
                 for i in range(4):
                     out[filled + (3 - i if big else i)] = (held - 8) // 2 >> 8 * i & 0xFF
-                if count_subevents(out, filled, filled + held, big) < 0:
-                    bad[first : start + piece] = DAMAGE_MARK
-                elif word_at(out, filled + 4, big) == STICKY:
+                if count_subevents(out, filled, filled + held, big) >= 0:
+                    filled += held
+                elif sticky_event_bytes(out, filled, filled + held, big) >= 0:
                     bad[first] = STICKY_MARK
                 else:
-                    filled += held
+                    bad[first : start + piece] = DAMAGE_MARK
                 held = 0
         else:
             bad[start : start + piece] = DAMAGE_MARK

@@ -48,8 +48,12 @@ def count_subevents(data: U8, at: int, stop: int, big: bool) -> int:
     """The number of subevents in the event at `at`, or BROKEN or INCOMPLETE."""
     if at + _EVENT_HEADER_BYTES > stop:
         return INCOMPLETE
-    size, kind = element_bytes(data, at, big), word_at(data, at + 4, big)
-    if kind not in (TYPE_10_1, STICKY) or not _EVENT_HEADER_BYTES <= size <= MAX_FRAGMENT_BYTES:
+    size = element_bytes(data, at, big)
+    if (
+        word_at(data, at + 4, big) != TYPE_10_1
+        or size < _EVENT_HEADER_BYTES
+        or size > MAX_FRAGMENT_BYTES
+    ):
         return BROKEN
     end, count = at + size, 0
     at += _EVENT_HEADER_BYTES
@@ -57,13 +61,26 @@ def count_subevents(data: U8, at: int, stop: int, big: bool) -> int:
         if at + 4 > stop:
             return INCOMPLETE
         size = element_bytes(data, at, big)
-        if kind == STICKY and word_at(data, at, big) == _REVOKED:
-            size = _SUBEVENT_HEADER_BYTES
         if size < _SUBEVENT_HEADER_BYTES or size & 3 or at + size > end:
             return BROKEN
         at += size
         count += 1
     return count if end <= stop else INCOMPLETE
+
+
+@kernel
+def sticky_event_bytes(data: U8, at: int, stop: int, big: bool) -> int:
+    """The size of the sticky event whose first 8 bytes are at `at`, or BROKEN or INCOMPLETE."""
+    size = element_bytes(data, at, big)
+    if word_at(data, at + 4, big) != STICKY or size > MAX_FRAGMENT_BYTES:
+        return BROKEN
+    if at + size > stop:
+        return INCOMPLETE
+    at, end = at + _EVENT_HEADER_BYTES, at + size
+    while at + _SUBEVENT_HEADER_BYTES <= end:
+        revoked = word_at(data, at, big) == _REVOKED
+        at += _SUBEVENT_HEADER_BYTES if revoked else element_bytes(data, at, big)
+    return size if at == end else BROKEN
 
 
 @kernel
@@ -151,7 +168,7 @@ def copy_sound_events(
     while at < stop:
         count = count_subevents(data, at, stop, big)
         kind = word_at(data, at + 4, big) if at + 8 <= stop else 0
-        if unfinished and kind in (TYPE_10_1, STICKY) and at + element_bytes(data, at, big) == stop:
+        if unfinished and kind == TYPE_10_1 and at + element_bytes(data, at, big) == stop:
             break
         if count >= 0 and sync_lost:
             # A subevent of one word looks like an empty event, but for its id.
@@ -160,13 +177,17 @@ def copy_sound_events(
                 count = BROKEN
         if count >= 0:
             size = element_bytes(data, at, big)
-            if kind == STICKY:
-                bad[at] = STICKY_MARK
-            else:
-                copy_bytes(data, at, at + size, out, filled)
-                filled += size
-            at, sync_lost = at + size, False
+            copy_bytes(data, at, at + size, out, filled)
+            at, filled, sync_lost = at + size, filled + size, False
             continue
+        if kind == STICKY:
+            if unfinished and at + element_bytes(data, at, big) == stop:
+                break
+            count = sticky_event_bytes(data, at, stop, big)
+            if count >= 0:
+                bad[at] = STICKY_MARK
+                at, sync_lost = at + count, False
+                continue
         header = kind in (FILE_HEADER, CLASSIC_FILE_HEADER, VARIABLE_BUFFER, STICKY_VARIABLE_BUFFER)
         if not final and (count == INCOMPLETE or (header and at + HEADER_BYTES > stop)):
             break

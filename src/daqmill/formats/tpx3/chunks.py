@@ -71,11 +71,6 @@ def global_time(high_word: int, low: int) -> int:
     return (high_word >> 16 & 0xFFFF) << 36 | low << 4
 
 
-@jitable
-def _is_chunk_header(data: U8, at: int) -> bool:
-    return word_at(data, at, False) == MAGIC and not data[at + 6] & 7
-
-
 @kernel
 def _chunk_end(data: U8, at: int, final: bool) -> int:
     """Where the chunk at `at` ends, which is early if bytes were lost. -1 if more must come
@@ -109,13 +104,15 @@ def decode_chunks(
     bare = state[BARE] != 0
     at, count = first if bare else 0, 0
     while at + 8 <= len(data) or (final and at < len(data)):
-        if at + 8 > len(data) or not (bare or _is_chunk_header(data, at)):
+        if at + 8 > len(data) or (
+            not bare and (word_at(data, at, False) != MAGIC or data[at + 6] & 7)
+        ):
             bad[at] = _UNKNOWN if bare else _OUTSIDE
             at += 1
             continue
         chip, end, cut = 0, at + 8, False  # A bare word stands for a chunk of its own.
         if not bare:
-            chip, end = data[at + 4], _chunk_end(data, at, final)
+            chip, end = int(np.int64(data[at + 4])), _chunk_end(data, at, final)
             if end < 0:
                 break
             cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
@@ -141,7 +138,7 @@ def decode_chunks(
                     pixel["x"] = word >> 52 & 0xFE | word >> 46 & 1
                     pixel["y"] = word >> 45 & 0xFC | word >> 44 & 3
                     count += 1
-            elif kind in EDGE_KINDS:
+            elif kind in (_RISING_1, _FALLING_1, _RISING_2, _FALLING_2):
                 now, state[HAS_EDGES] = (
                     unwrap(state, edge_time(word), TDC_BITS, sparse),
                     1,
