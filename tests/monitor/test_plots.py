@@ -135,7 +135,7 @@ def test_a_dip_three_minutes_before_the_end_of_eight_hours_is_wide_and_has_its_c
 
 
 def test_only_what_is_chosen_and_unfolded_is_asked_for(page):
-    page.locator(".chooser summary").click()
+    page.get_by_title("Choose the plots").click()
     page.locator(".choices").get_by_label("strips").uncheck()
     Plot(page, "energy").figure.locator(".fold").click()
     page.asked.clear()

@@ -84,7 +84,7 @@ class PlotAnswers:
         if open_run is not None and open_run.summary["run"] == run:
             return open_run
         if not run:
-            raise RunError("the plots appear with the first run")
+            raise RunError("no run has been taken since the controller started")
         directory = self._runs.directory(run)
         contents = self._stored.get(run)
         if contents is None or contents.version != stored_version(directory):

@@ -15,16 +15,20 @@ class Board {
     this.refusal = element("span", { className: "old", hidden: true });
     this.resetText = element("strong", { className: "since", hidden: true });
     this.choices = element("div", { className: "choices" });
-    this.chosenText = element("summary");
+    const chooser = this.chooser();
+    this.chooseButton = button("", "Choose the plots that are shown", () => {
+      chooser.hidden = !chooser.hidden;
+      this.chooseButton.ariaExpanded = String(!chooser.hidden);
+    });
     this.overlays = element("span", { className: "tools", hidden: true });
     this.restoreButton = button("Show whole run", "", () => this.command("restore"));
     this.restoreButton.hidden = true;
     const reset = button("Reset display", "Start the histograms from zero, for all viewers", () => this.command("reset"));
     reset.hidden = !backend.refreshes || Boolean(fixedRun);
     const more = [this.overlays, reset, this.restoreButton, this.resetText, this.refusal];
-    this.tools = element("div", { className: "tools", hidden: true }, this.chooser(), ...more);
+    this.tools = element("div", { className: "tools", hidden: true }, this.chooseButton, ...more);
     this.grid = element("div", { className: "figures" });
-    section.replaceChildren(element("div", { className: "bar" }, this.heading, this.tools), this.message, this.grid);
+    section.replaceChildren(element("div", { className: "bar" }, this.heading, this.tools), chooser, this.message, this.grid);
     matchMedia("(prefers-color-scheme: dark)").onchange = () => this.allFigures.forEach((figure) => figure.draw());
     if (backend.refreshes) {
       document.addEventListener("visibilitychange", () => this.refresh());
@@ -47,7 +51,7 @@ class Board {
       this.choose(listed.map(({ title }) => title), shown);
     };
     const tools = element("div", { className: "tools" }, filter, button("all", "", all(true)), button("none", "", all(false)));
-    return element("details", { className: "chooser" }, this.chosenText, tools, this.choices);
+    return element("div", { className: "chooser", hidden: true }, tools, this.choices);
   }
 
   get allFigures() {
@@ -93,7 +97,7 @@ class Board {
     this.allFigures.forEach(({ element }, index) => {
       if (this.grid.children[index] !== element) this.grid.insertBefore(element, this.grid.children[index] ?? null);
     });
-    this.chosenText.textContent = `choose (${chosen.length} of ${this.makers.length})`;
+    this.chooseButton.textContent = `choose (${chosen.length} of ${this.makers.length})`;
     this.tools.hidden = !this.makers.length;
   }
 

@@ -3,7 +3,9 @@
 const SPANS = [["300", "last 5 min"], ["3600", "last hour"], ["", "whole run"]];
 // The round distances between the ticks of a clock, in seconds.
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
-const TICK_PX = 72, DAY_SECONDS = 86400;
+// The label of a tick is this wide, and one that is turned on its side is this wide.
+const TICK_PX = 72, LABEL_PX = 14;
+const DAY_SECONDS = 86400;
 // This many steps of time show the last five minutes second by second.
 const RATE_STEPS = 360;
 // More sources than there are colours for lines are drawn as the rows of a matrix.
@@ -70,32 +72,42 @@ class RatesFigure extends Figure {
     return { label: `${CLOCK_LABELS[clock]}, from ${day(start)} ${clockText(start / 1000)}`, range, tickvals, ticktext };
   }
 
+  // The newest rows are not counted yet. That time is grey, so that it is not taken for a silence.
+  unwrittenShapes() {
+    const { end, latest } = this.data;
+    const label = { text: "not written yet", textangle: -90, font: { size: 11, color: cssColour("faint") } };
+    const [low, high] = this.timeAxis().range, px = (this.size[0] * (Math.min(latest, high) - Math.max(end, low))) / (high - low);
+    const grey = { fillcolor: cssColour("rule"), line: { width: 0 }, layer: "below", ...(px > LABEL_PX && { label }) };
+    return latest > end ? [{ ...bandShape("x", [end, latest]), ...grey }] : [];
+  }
+
   plot() {
     const { names, edges, end, begin } = this.data, { log } = this.settings, x = this.timeAxis();
     Object.assign(this.spanMenu, { value: this.span });
     this.wholeButton.hidden = !this.zoom;
+    const shapes = this.unwrittenShapes();
     if (this.isMatrix) {
       const rows = Array.from({ length: names.length + 1 }, (_, row) => row - 0.5);
       const range = (this.zoom?.[1] ?? [rows[0], rows.at(-1)]).toReversed();
       const every = Math.ceil(((range[0] - range[1]) * 12) / this.size[1]);
       const tickvals = [...names.keys()].filter((row) => row % every === 0);
       const ticks = { tickvals, ticktext: tickvals.map((row) => plainLabel(names[row])), tickfont: { size: 11 } };
-      setText(this.legend, `The colours are ${this.unit} a second. Blank means that nothing came.`);
+      setText(this.legend, `Colour: ${this.unit} a second. Blank: nothing came.`);
       const traces = [colourTrace(edges, rows, (step, row) => this.rate(row, step), log)];
-      return { traces, x, y: { label: "", range, showgrid: false, ...ticks } };
+      return { traces, x, y: { label: "", range, showgrid: false, ...ticks }, shapes };
     }
     const series = names.map((_, name) => Array.from(edges.slice(1), (_, step) => this.rate(name, step)));
     const colours = LINE_COLOURS.map(cssColour);
     const traces = series.map((rates, name) => stepTrace(edges, rates, log, colours[name]));
     // The first line is wider, so that it shows behind one that has the same values.
-    traces[0].line.width = names.length > 1 ? 3 : 1.5;
+    traces[0].line.width = names.length > 1 ? 4 : 1.5;
     const keys = names.map((name, index) => element("span", { style: `color: ${colours[index]}` }, `— ${name}`));
     this.legend.replaceChildren(...keys);
     const inView = series.map((rates) => rates.filter((_, step) => edges[step + 1] > x.range[0] && edges[step] < x.range[1]));
     const y = countAxis(`${this.unit} a second`, inView, log);
     // A rate of zero must not hide in the axis.
     if (!log) y.range[0] = -0.02 * y.range[1];
-    return { traces: end > begin ? traces : [], x, y };
+    return { traces: end > begin ? traces : [], x, y, shapes };
   }
 
   readout(time, row) {
