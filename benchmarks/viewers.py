@@ -26,13 +26,13 @@ def spread(hits):
 
 def _tables(directory, matrix_bins):
     (directory / "spread.py").write_text(SPREAD_CODE)
-    source = {"format": "simulator", "rate": 2000, "events": "endless"}
+    source = {"format": "simulator", "rate": 4000, "events": "endless"}
     spectrum = {"x": "hits.energy", "bins": 16384, "range": [0, 1000]}
     matrix = {"x": "spread.a", "y": "spread.b", "bins": matrix_bins, "range": [0, 4096]}
     histograms = {"matrix": matrix} | {f"energy{number}": spectrum for number in range(3)}
     return {
-        "build": {"by": "time"},
-        "sources": {f"s{number}": source | {"id": number} for number in range(2)},
+        "build": {"by": "time", "timeslice": "0.5 s"},  # Few slices make the run itself cheap.
+        "sources": {"detector": source},
         "factories": {"spread": {"use": "spread.py:spread", "level": "timeslice"}},
         "histograms": {name: each | {"level": "timeslice"} for name, each in histograms.items()},
     }
@@ -91,6 +91,7 @@ def _measure(directory, matrix_bins):
             shares[watched].append(_core_share(up, paths if watched else []))
         cost = statistics.mean(shares[True]) - statistics.mean(shares[False])
         error = sum(statistics.variance(each) / len(each) for each in shares.values()) ** 0.5
+        print(f"the run takes {statistics.mean(shares[False]):.1%} of a core")
         print(
             f"{VIEWERS} viewers take {cost:.1%} +- {error:.1%} of a core, "
             f"which is {cost / usable_cores():.1%} of this host's {usable_cores()} cores"

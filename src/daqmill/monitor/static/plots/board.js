@@ -29,7 +29,8 @@ class Board {
     this.tools = element("div", { className: "tools", hidden: true }, this.chooseButton, ...more);
     this.grid = element("div", { className: "figures" });
     section.replaceChildren(element("div", { className: "bar" }, this.heading, this.tools), chooser, this.message, this.grid);
-    matchMedia("(prefers-color-scheme: dark)").onchange = () => this.allFigures.forEach((figure) => figure.draw());
+    this.darkScheme = matchMedia("(prefers-color-scheme: dark)");
+    this.darkScheme.onchange = () => this.allFigures.forEach((figure) => figure.draw());
     if (backend.refreshes) {
       document.addEventListener("visibilitychange", () => this.refresh());
       setInterval(() => {
@@ -74,8 +75,9 @@ class Board {
   }
 
   takeContents({ level, sources, rates, histograms }) {
+    // Timeslices come at a fixed rate, which says little, so that plot is left out at first.
     const ofRates = (of, title, unit, lines) => ({
-      ...{ title, key: `${title} ${lines}`, byDefault: true },
+      ...{ title, key: `${title} ${lines}`, byDefault: unit !== "timeslices" },
       make: () => new RatesFigure(this, of, title, unit, lines),
     });
     this.makers = [

@@ -1,7 +1,7 @@
 // A figure is one plot with its caption and its tools.
 
 // The margins are fixed, so a place on the screen can be turned into values. Colours need a scale.
-const MARGINS_PX = { l: 56, r: 12, t: 8, b: 40 }, COLOUR_SCALE_PX = 46;
+const MARGINS_PX = { l: 56, r: 12, t: 8, b: 40 }, COLOUR_SCALE_PX = 40;
 // A pointer that moves less than this between press and release has clicked.
 const CLICK_PX = 5;
 // A second click within this time makes a double click.

@@ -2,12 +2,14 @@
 
 // More cells on an axis would make each update large.
 const MOST_MATRIX_CELLS = 512;
+// The labels of its y axis are written in full, such as 16,000, and need this much room.
+const MATRIX_LABELS_PX = 66;
 
 class MatrixFigure extends HistogramFigure {
   constructor(board, name, axes) {
     const tools = [["band0", "project an x band"], ["band1", "project a y band"], ["polygon", "draw a polygon"]];
     super(board, name, name, axes, tools);
-    this.margins.r += COLOUR_SCALE_PX;
+    Object.assign(this.margins, { l: MATRIX_LABELS_PX, r: this.margins.r + COLOUR_SCALE_PX });
     this.hint = element("p", { className: "note", hidden: true });
     this.polygonTools = element(
       "div",
