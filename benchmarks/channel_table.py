@@ -1,7 +1,7 @@
 """What a channel table costs: `python -m benchmarks.channel_table`.
 
-Hits of 2 boards with 16 channels are split into events and written. Without a table, the file has
-the same hits with the right times, so all runs give the same events.
+Hits of 2 boards with 16 channels are split into events and written to Parquet. Each run with a
+table is compared with one on a file whose hits have the right times already.
 """
 
 import shutil
@@ -11,47 +11,53 @@ import numpy as np
 import daqmill
 from benchmarks.timing import Stopwatch, heading, measure_groups, row
 
-HITS, HITS_AN_EVENT, CHANNELS, REPEATS = 8_000_000, 4, 32, 3
-HIT = np.dtype([("time", "<u8"), ("board", "<u2"), ("channel", "<u2"), ("energy", "<u4")])
+HITS, HITS_AN_EVENT, CHANNELS, REPEATS = 16_000_000, 4, 32, 2
 FIELDS = {"time": "<u8", "board": "<u2", "channel": "<u2", "energy": "<u4"}
+CONSTANTS = {"detector": "<i8", "gain": "<f8"}
+# Each input has its fields, and the number of columns of its table.
+INPUTS = {
+    "aligned": (FIELDS, 0),
+    "offsets": (FIELDS, 3),
+    "complete": (FIELDS | CONSTANTS, 0),
+    "constants": (FIELDS, 5),
+}
+COMPARISONS = {
+    "time offsets": ("aligned", "offsets"),
+    "offsets and two fields, against a file that has those fields": ("complete", "constants"),
+    "offsets and two fields, against a run that writes neither": ("aligned", "constants"),
+}
 
 
-def write_inputs(directory, count):
-    """Write the files and the tables, and return the number of events."""
-    rng, events = np.random.default_rng(1), count // HITS_AN_EVENT
+def write_inputs(directory, events):
+    rng, count = np.random.default_rng(1), events * HITS_AN_EVENT
     starts = np.cumsum(1000 + rng.exponential(10_000, events).astype(np.int64))
-    cable, delays = rng.integers(0, CHANNELS, count), rng.integers(-200, 200, CHANNELS)
-    hits = np.empty(count, HIT)
-    hits["time"] = starts.repeat(HITS_AN_EVENT) + rng.integers(0, 20, count)
-    hits["board"], hits["channel"] = divmod(cable, 16)
-    hits["energy"] = rng.integers(0, 8192, count)
-    for name in ("aligned.bin", "delayed.bin"):
-        hits.take(np.argsort(hits["time"], kind="stable")).tofile(directory / name)
-        hits["time"] = hits["time"].astype(np.int64) + delays[cable]
-    lines = [["board", "channel", "time_offset", "detector", "gain"]]
-    lines += [
-        [*divmod(at, 16), f"{-delays[at]} ns", at // 4, rng.random()] for at in range(CHANNELS)
-    ]
-    for name, width in ("offsets.csv", 3), ("constants.csv", 5):
+    time = starts.repeat(HITS_AN_EVENT) + rng.integers(0, 20, count)
+    cable, energy = rng.integers(0, CHANNELS, count), rng.integers(0, 8192, count)
+    delays, gains = rng.integers(-200, 200, CHANNELS), rng.random(CHANNELS)
+    lines = [["board", "channel", "time_offset", *CONSTANTS]]
+    lines += [[*divmod(at, 16), f"{-delays[at]} ns", at // 4, gains[at]] for at in range(CHANNELS)]
+    for name, (fields, width) in INPUTS.items():
+        raw = time + delays[cable] * bool(width)
+        hits = np.empty(count, list(fields.items()))
+        columns = raw, *divmod(cable, 16), energy, cable // 4, gains[cable]
+        for field, values in zip(fields, columns, strict=False):
+            hits[field] = values
+        hits.take(np.argsort(raw, kind="stable")).tofile(directory / f"{name}.bin")
         text = "".join(",".join(map(str, line[:width])) + "\n" for line in lines)
-        (directory / name).write_text(text)
-    return events
+        (directory / f"{name}.csv").write_text(text)
 
 
-def cpu_seconds(directory, events, table, gain):
-    source = {"format": "records", "tick": "1 ns", "fields": FIELDS}
-    source["url"] = str(directory / ("delayed.bin" if table else "aligned.bin"))
+def cpu_seconds(directory, events, name):
+    fields, has_table = INPUTS[name]
+    source = {"format": "records", "url": f"{directory / name}.bin", "tick": "1 ns"}
+    source |= {"fields": fields, "channels": f"{directory / name}.csv" if has_table else None}
     config = {
         "output": str(directory / "out"),
         "build": {"by": "time"},
-        "replicas": {"atp": 1, "unfolder": 1},
-        "sources": {"boards": source | ({"channels": str(directory / table)} if table else {})},
+        "sources": {"boards": source},
         "unfolders": {"events": {"use": "gap", "gap": "50 ns"}},
         "outputs": {"events": {"format": "parquet"}},
     }
-    if gain:
-        config["factories"] = {"calibrated": {"use": "linear", "by": "channel", "gain": gain}}
-        config["outputs"]["events"]["collections"] = ["calibrated"]
     with Stopwatch() as watch:
         summary = daqmill.run(config).summary
     assert (summary["status"], summary["events"]) == ("complete", events)
@@ -60,21 +66,14 @@ def cpu_seconds(directory, events, table, gain):
 
 
 def tables(directory, scale):
-    count = int(HITS * scale) // HITS_AN_EVENT * HITS_AN_EVENT
-    events, gains = write_inputs(directory, count), dict.fromkeys(range(16), 0.5)
-    cases = {
-        "time offsets": ((None, None), ("offsets.csv", None)),
-        "offsets, and two more fields that are written": ((None, None), ("constants.csv", None)),
-        "the same, with `linear` by the table or by its own constants": (
-            (None, gains),
-            ("constants.csv", "gain"),
-        ),
-    }
-    heading("the table has", "without, CPU ns a hit", "with", "its share of the run")
-    for name, pair in cases.items():
-        seconds = [[cpu_seconds(directory, events, *each) for each in pair] for _ in range(REPEATS)]
-        without, with_table = np.min(seconds, axis=0) / count * 1e9
-        row(name, f"{without:.0f}", f"{with_table:.0f}", f"{1 - without / with_table:.0%}")
+    events = int(HITS * scale) // HITS_AN_EVENT
+    write_inputs(directory, events)
+    turns = [[cpu_seconds(directory, events, name) for name in INPUTS] for _ in range(REPEATS)]
+    least = dict(zip(INPUTS, np.min(turns, axis=0) / events / HITS_AN_EVENT * 1e9, strict=True))
+    heading("the table has", "CPU ns a hit without it", "with it", "its share of the run")
+    for title, names in COMPARISONS.items():
+        without, with_table = map(least.get, names)
+        row(title, f"{without:.0f}", f"{with_table:.0f}", f"{1 - without / with_table:.0%}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import awkward as ak
 import numpy as np
@@ -87,10 +87,17 @@ class Rows:
         return len(self.key)
 
     def __getitem__(self, where: slice | NDArray[np.int64]) -> "Rows":
+        return self.with_keys(self.key[where], where)
+
+    def with_keys(self, key: NDArray[np.int64], where: slice | NDArray[np.int64]) -> "Rows":
+        """Some of the rows, whose keys the caller has already."""
+
+        def picked(column: NDArray[Any]) -> NDArray[Any]:
+            return column[where] if isinstance(where, slice) else column.take(where)
+
         nested = None if self.nested is None else self.nested[where]
-        data = self.data[where] if isinstance(where, slice) else self.data.take(where)
-        index = None if self.channel_index is None else self.channel_index[where]
-        return Rows(self.key[where], data, self.words, nested, index, self.channel_columns)
+        index = None if self.channel_index is None else picked(self.channel_index)
+        return Rows(key, picked(self.data), self.words, nested, index, self.channel_columns)
 
     @property
     def triggered(self) -> bool:

@@ -5,11 +5,13 @@ from collections import Counter
 from fractions import Fraction
 from math import floor
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daqmill.rows import END, Kind
+from daqmill.building.order import in_order
+from daqmill.rows import END, Kind, Rows
 from daqmill.services.seb.arrival import ChunkArrival
 from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
 from daqmill.sources.source import Chunk
@@ -176,3 +178,11 @@ def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
         assert step.watermark >= watermark
         watermark = step.watermark
     assert (step.undecided, watermark) == ([], END)
+
+
+@pytest.mark.parametrize("disorder", [5, 50_000])
+def test_rows_are_put_in_stable_order_whether_near_or_far_from_their_places(disorder):
+    key = (np.arange(20_000) + np.random.default_rng(1).integers(0, disorder, 20_000)) // 3
+    rows = in_order(Rows(key, np.arange(20_000).view([("place", "i8")])))
+    assert np.array_equal(rows.data["place"], np.argsort(key, kind="stable"))
+    assert np.array_equal(rows.key, np.sort(key))

@@ -37,7 +37,9 @@ def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tup
     tables = {s: rows.channel_columns for s, rows in given if rows.channel_columns is not None}
     if tables:
         firsts = dict(zip(tables, offsets_of([len(t) for t in tables.values()]), strict=False))
-        index = np.concatenate([rows.channel_index + firsts[s] for s, rows in blocks])
+        index = np.concatenate([np.asarray(r.channel_index) for _, r in blocks], dtype=np.int64)
+        if len(tables) > 1:
+            index += np.repeat([firsts[s] for s, _ in blocks], [len(rows) for _, rows in blocks])
         columns |= _looked_up(joined_records(list(tables.values())), arranged(index))
     return key, records_of(columns, nested)
 

@@ -5,7 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from daqmill.data import arrays
 from daqmill.data.kernel import I64, kernel
+from daqmill.rows import Rows
+
+# Inserting keys one by one beats NumPy's sort while they move by about this many places or fewer.
+# The spare moves let it get past one large event.
+_MOVES_A_KEY, _SPARE_MOVES = 12, 100_000
 
 
 def stable_order(key: I64) -> I64:
@@ -20,6 +26,29 @@ def stable_order(key: I64) -> I64:
     order.sort()
     order &= (1 << bits) - 1
     return order
+
+
+@arrays.for_any_type
+def _insertion_sort(key: I64) -> tuple[I64, I64, bool]:
+    """The sorted keys and their order, and False if it gave up because keys lay far off."""
+    keys, order = np.empty(len(key), np.int64), np.empty(len(key), np.int64)
+    one, moves_left = np.uint64(1), _SPARE_MOVES
+    for i in range(np.uint64(len(key))):
+        value, at = key[i], i
+        while at and keys[at - one] > value:
+            keys[at], order[at] = keys[at - one], order[at - one]
+            at -= one
+        keys[at], order[at] = value, i
+        moves_left += _MOVES_A_KEY - np.int64(i - at)
+        if moves_left < 0:
+            return keys, order, False
+    return keys, order, True
+
+
+def in_order(rows: Rows) -> Rows:
+    """The rows in the stable order of their keys. It is quickest if each is near its place."""
+    key, order, is_sorted = _insertion_sort(rows.key)
+    return rows.with_keys(key, order) if is_sorted else rows[stable_order(rows.key)]
 
 
 def merge(blocks: Sequence[I64]) -> tuple[I64, I64 | None]:

@@ -77,7 +77,7 @@ class ColumnTypes:
         if not self._is_number.get(name, True):
             return cells.text
         if is_text.any():
-            problem = "is not a number, unlike others in its column; empty it"
+            problem = "is not a number, unlike others in its column; correct or empty it"
             raise cells.fault(is_text.argmax(), problem)
         return numbers.cast(pa.float64()).fill_null(float("nan"))
 

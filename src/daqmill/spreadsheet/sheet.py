@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -38,11 +39,12 @@ class Sheet:
             columns, lines = read_cells(rows, header, header.lines + 1)
         except csv.Error as error:
             raise ValueError(str(error)) from None
-        bracketed = {column_name(t): re.search(r"[(\[](.*)[)\]]", t) for t in header.titles}
+        titles = (normalize("NFKC", title) for title in header.titles)
+        bracketed = {column_name(t): re.search(r"[(\[](.*)[)\]]", t) for t in titles}
         units = {name: found[1].strip() for name, found in bracketed.items() if found}
         for row in columns[:1].to_pylist():
             if not any(re.match(r"[-+]?[.,]?\d+(?![\d/])", cell) for cell in row.values()):
-                units |= {name: cell.strip("()[] ") for name, cell in row.items() if cell}
+                units = {name: cell.strip("()[] -") for name, cell in row.items()} | units
                 columns, lines = columns[1:], lines[1:]
         return cls(text, header, columns, lines, units)
 

@@ -49,7 +49,7 @@ def divide(table: ChannelTable, rows: Rows) -> RowsByChannel:
     index = rows.channel_index
     assert index is not None
     key, others = table.shifted(rows.key, index)
-    enabled = replace(rows, key=key)
+    enabled = replace(rows, key=key, channel_index=None if table.columns is None else index)
     if not others:
         return RowsByChannel(enabled, rows[:0], key)
     enabled = enabled[np.flatnonzero(table.is_enabled(index))]

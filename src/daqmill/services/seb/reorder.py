@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.building.order import stable_order
+from daqmill.building.order import in_order
 from daqmill.data.kernel import I64, Bool, kernel
 from daqmill.rows import END, START, Rows
 
@@ -56,7 +56,7 @@ class Reorderer:
         """
         shortest, longest = (0, 0) if ordered and not self._by_number else _extreme_steps(rows.key)
         own = rows.key if strays is None else np.delete(rows.key, strays)
-        rows = rows if shortest == 0 else rows[stable_order(rows.key)]
+        rows = rows if shortest == 0 else in_order(rows)
         if self._by_number and strays is None and shortest == 0 and longest <= 1:
             self._taken = [*self._taken, np.array([own[0], own[-1] + 1])]
         elif self._by_number and len(own):

@@ -116,13 +116,17 @@ class ChannelFile:
         if not len(sheet.lines):
             raise ValueError("it lists no channel")
         text = {name: sheet.columns[name] for name in (*self._keys, *self._field_columns)}
-        units = None
+        units, with_units = None, {}
         if self._offset_column:
             parts = pc.extract_regex(sheet.columns[self._offset_column], _UNIT_OF_CELL)
-            text[self._offset_column], units = (
-                pc.utf8_trim_whitespace(pc.struct_field(parts, at)) for at in (0, 1)
-            )
+            numbers, units = (pc.utf8_trim_whitespace(pc.struct_field(parts, at)) for at in (0, 1))
+            (with_units if matches(units, ".").any() else text)[self._offset_column] = numbers
         typed = self._types.convert(pa.table(text), sheet.lines, text_column="")
+        for name, numbers in with_units.items():
+            # To a spreadsheet such cells are text, so they keep their own decimal mark.
+            self._types = ColumnTypes(None, _DECIMAL_ADVICE)
+            own = self._types.convert(pa.table({name: numbers}), sheet.lines, text_column="")
+            typed = typed.append_column(name, own[name])
         channels = {name: self._channel_numbers(name, typed) for name in self._keys}
         finder, enabled = ChannelFinder(channels), self._enabled()
         self._check_listed_once(channels)
