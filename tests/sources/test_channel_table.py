@@ -146,6 +146,7 @@ SPELLINGS = [
     'Lab 2\r\n\r\nChannel;"Time offset [µs]";Gain (keV/ch);Note\r\n'
     '3;-0,0125;0,25;"a\r\nb"\r\n;;\r\n4,0;1;2\r\n',
     "gain\ttime_offset_ps\tchannel\n# Ge\n.25\t-12500\t3\n2\t1e6\t4\n",
+    "channel;time_offset (ns);gain\n;-;-\n3;-12.5 ns;0,25\n4;1000;2\n",
     "channel,time_offset,gain,spare\n,ns,keV/ch,\n3,-12.5,0.25,\n4,1000,2,\n",
 ]
 

@@ -46,7 +46,7 @@ class ChannelFile:
     def __init__(self, path: Path, template: Rows, by_time: bool) -> None:
         self._path, self._hit = path, template.data.dtype
         self._own_fields = [*(self._hit.names or ()), *getattr(template.nested, "fields", ())]
-        self._types = ColumnTypes(None, _DECIMAL_ADVICE)
+        self._types = ColumnTypes(None, _DECIMAL_ADVICE)  # It knows the offsets' decimal mark.
         integers = [name for name in self._hit.names or () if self._hit[name].kind in "iu"]
         if template.triggered or not integers:
             raise ConfigError("channels: a table needs hits with an integer field, like `channel`")
@@ -73,6 +73,7 @@ class ChannelFile:
     def write_offsets(self, offsets: Mapping[int, int]) -> None:
         """Give some rows new time offsets, in picoseconds. The old file stays beside the new."""
         in_title = self._offset_unit == "ns" or not self._offset_column
+        in_title &= not self._offsets_have_units
         offsets = {**dict.fromkeys(np.flatnonzero(self._offset_is_blank).tolist(), 0), **offsets}
         cells = {
             row: offset_text(offset).replace(".", self._types.mark) + " ns" * (not in_title)
@@ -116,17 +117,7 @@ class ChannelFile:
         if not len(sheet.lines):
             raise ValueError("it lists no channel")
         text = {name: sheet.columns[name] for name in (*self._keys, *self._field_columns)}
-        units, with_units = None, {}
-        if self._offset_column:
-            parts = pc.extract_regex(sheet.columns[self._offset_column], _UNIT_OF_CELL)
-            numbers, units = (pc.utf8_trim_whitespace(pc.struct_field(parts, at)) for at in (0, 1))
-            (with_units if matches(units, ".").any() else text)[self._offset_column] = numbers
-        typed = self._types.convert(pa.table(text), sheet.lines, text_column="")
-        for name, numbers in with_units.items():
-            # To a spreadsheet such cells are text, so they keep their own decimal mark.
-            self._types = ColumnTypes(None, _DECIMAL_ADVICE)
-            own = self._types.convert(pa.table({name: numbers}), sheet.lines, text_column="")
-            typed = typed.append_column(name, own[name])
+        typed, units = self._typed(text)
         channels = {name: self._channel_numbers(name, typed) for name in self._keys}
         finder, enabled = ChannelFinder(channels), self._enabled()
         self._check_listed_once(channels)
@@ -136,6 +127,26 @@ class ChannelFile:
         return ChannelTable(
             channels, finder, self._offsets(typed, units, enabled), enabled, columns
         )
+
+    def _typed(self, text: dict[str, Any]) -> tuple[pa.Table, list[str]]:
+        """These columns and the time offsets with their types, and the unit in each offset."""
+        lines, name = self._sheet.lines, self._offset_column
+        if name is None:
+            return self._types.convert(pa.table(text), lines, text_column=""), []
+        parts = pc.extract_regex(self._sheet.columns[name], _UNIT_OF_CELL)
+        numbers, units = (pc.utf8_trim_whitespace(pc.struct_field(parts, at)) for at in (0, 1))
+        if not self._offsets_have_units:
+            typed = self._types.convert(pa.table(text | {name: numbers}), lines, text_column="")
+            return typed, units.to_pylist()
+        # To a spreadsheet, a cell with a unit is text, so it keeps its own decimal mark.
+        others = ColumnTypes(None, _DECIMAL_ADVICE).convert(pa.table(text), lines, text_column="")
+        offsets = self._types.convert(pa.table({name: numbers}), lines, text_column="")
+        return others.append_column(name, offsets[name]), units.to_pylist()
+
+    @property
+    def _offsets_have_units(self) -> bool:
+        name = self._offset_column
+        return bool(name and matches(self._sheet.columns[name], r"(?i)\d *\pL?s$").any())
 
     def _require(self, name: str, is_right: Bool, problem: str) -> None:
         if not is_right.all():
@@ -178,13 +189,13 @@ class ChannelFile:
             return None
         self._require(
             name,
-            ~(np.isnan(values) & enabled),
+            np.isfinite(values) | ~enabled,
             "is no number; fill it in, or switch the channel off",
         )
         values = np.where(np.isnan(values), 0, values)
         return values.astype(np.int64) if _are_whole(values).all() else values
 
-    def _offsets(self, typed: pa.Table, units: Any, enabled: Bool) -> I64:
+    def _offsets(self, typed: pa.Table, cell_units: list[str], enabled: Bool) -> I64:
         """A column that is empty from top to bottom stands for offsets that are not known yet."""
         name = self._offset_column
         if name is None or self._offset_is_blank.all():
@@ -192,7 +203,7 @@ class ChannelFile:
         values = self._numbers(name, typed)
         self._require(name, ~(np.isnan(values) & enabled), 'is not a time like "-12.5 ns"')
         values = np.where(np.isnan(values), 0, values)
-        units = np.array([unit or self._offset_unit for unit in units.to_pylist()])
+        units = np.array([unit or self._offset_unit for unit in cell_units])
         problem = f'has no unit; write it like "-12.5 ns", or call the column "{_TIME_OFFSET} (ns)"'
         self._require(name, (units != "") | (values == 0), problem)
         for unit in np.unique(units[values != 0]).tolist():
