@@ -93,6 +93,7 @@ def test_a_rising_clock_phase_or_a_dead_column_moves_no_column_by_a_period():
 def initialised(path, folder):
     """The offsets that `init` sets, and what `check --offsets` says without and with them."""
     config = folder / "camera.toml"
+    (folder / "camera-tpx3.csv").write_text("A file of the user's is in the way.")
     CliRunner().invoke(app, ["init", str(path), "-o", str(config)], catch_exceptions=False)
     loaded = load(config)
     [(name, source)] = [each for each in loaded.sources.items() if each[1].signal == "pixels"]

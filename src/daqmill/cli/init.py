@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from daqmill.errors import ConfigError
+from daqmill.errors import ConfigError, RunError
 from daqmill.runs.formatting import printable
 
 if TYPE_CHECKING:
@@ -104,9 +104,9 @@ def init(
         raise ConfigError(f"{config}: {error.strerror}; name another with --config") from None
     try:
         check(loaded := first_of_series(load(config)))
-    except ConfigError as error:
+        _add_column_tables(config, loaded)
+    except (ConfigError, RunError) as error:
         raise ConfigError(f"wrote {config}, but it needs an edit: {error}") from None
-    _add_column_tables(config, loaded)
     print(f"wrote {config}; take a run with: daqmill run {shlex.quote(str(config))}")
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from daqmill.data.kernel import I64
 from daqmill.spreadsheet.cells import ERROR_CELL, Cells, matches
 
-_NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
+NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*( ?[°%][A-Za-z]*| [^\W\d]\S*)")
 # One of these may stand between groups of three digits.
 _DIGIT_GROUP_SEPARATOR = "[ '\N{RIGHT SINGLE QUOTATION MARK}]"
@@ -63,7 +63,7 @@ class ColumnTypes:
     def without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
         """Remove the unit from a column in which every value has the same one, like "22.5 °C"."""
         if name not in self._is_number:
-            values = text.filter(~matches(text, _NO_VALUE))
+            values = text.filter(~matches(text, NO_VALUE))
             first = _WITH_UNIT.fullmatch(values[0].as_py()) if len(values) else None
             if first and matches(values, rf"^[-+]?\d[\d.,]*\Q{first[1]}\E$").all():
                 self._units[name] = first[1]
@@ -71,7 +71,7 @@ class ColumnTypes:
 
     def _typed(self, name: str, cells: Cells) -> pa.ChunkedArray:
         numbers = self.numbers(cells.text)
-        is_text = np.asarray(numbers.is_null()) & ~matches(cells.text, _NO_VALUE)
+        is_text = np.asarray(numbers.is_null()) & ~matches(cells.text, NO_VALUE)
         if (has_numbers := numbers.null_count < len(numbers)) or is_text.any():
             self._is_number.setdefault(name, has_numbers)
         if not self._is_number.get(name, True):

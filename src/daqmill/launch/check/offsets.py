@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,7 @@ def offset_advice(config: Config, write: bool = False) -> list[str]:
 def write_column_tables(config: Config, stem: str) -> dict[str, Path]:
     """Write a channel table for each Timepix3 source that has late columns. Returns the tables.
 
-    Their names begin with `stem`.
+    Their names begin with `stem`. No file is written over.
     """
     cameras = (name for name, source in config.sources.items() if has_pixels(source))
     written = {}
@@ -73,7 +74,9 @@ def write_column_tables(config: Config, stem: str) -> dict[str, Path]:
             table = TableMeasurement(config, samples)
             table.measure_columns()
             if table.finds_a_shift:
-                written[name] = config.directory / f"{stem}-{name}.csv"
+                endings = chain([""], (f"-{number}" for number in count(2)))
+                paths = (config.directory / f"{stem}-{name}{ending}.csv" for ending in endings)
+                written[name] = next(path for path in paths if not path.exists())
                 table.write(written[name])
     return written
 
@@ -112,9 +115,9 @@ def _align_channels(
         elif name == table.sources[0]:
             owners += ((table, row) for row in range(len(table.table)))
             times += table.times_by_channel()
-    if (count := sum(len(each) > 0 for each in times)) > MAX_CHANNELS:
+    if (with_hits := sum(len(each) > 0 for each in times)) > MAX_CHANNELS:
         raise ConfigError(
-            f"{count:,} channels have hits, and --offsets measures up to {MAX_CHANNELS:,}; "
+            f"{with_hits:,} channels have hits, and --offsets measures up to {MAX_CHANNELS:,}; "
             "switch some off"
         )
     sources = {}
