@@ -11,7 +11,8 @@ import numpy as np
 import daqmill
 from benchmarks.timing import Stopwatch, heading, measure_groups, row
 
-HITS, HITS_AN_EVENT, CHANNELS, REPEATS = 16_000_000, 4, 32, 2
+# The input is a stretch of events that is repeated.
+STRETCHES, STRETCH_EVENTS, HITS_AN_EVENT, CHANNELS = 48, 250_000, 4, 32
 FIELDS = {"time": "<u8", "board": "<u2", "channel": "<u2", "energy": "<u4"}
 CONSTANTS = {"detector": "<i8", "gain": "<f8"}
 # Each input has its fields, and the number of columns of its table.
@@ -28,9 +29,9 @@ COMPARISONS = {
 }
 
 
-def write_inputs(directory, events):
-    rng, count = np.random.default_rng(1), events * HITS_AN_EVENT
-    starts = np.cumsum(1000 + rng.exponential(10_000, events).astype(np.int64))
+def write_inputs(directory, stretches):
+    rng, count = np.random.default_rng(1), STRETCH_EVENTS * HITS_AN_EVENT
+    starts = np.cumsum(1000 + rng.exponential(10_000, STRETCH_EVENTS).astype(np.int64))
     time = starts.repeat(HITS_AN_EVENT) + rng.integers(0, 20, count)
     cable, energy = rng.integers(0, CHANNELS, count), rng.integers(0, 8192, count)
     delays, gains = rng.integers(-200, 200, CHANNELS), rng.random(CHANNELS)
@@ -42,7 +43,11 @@ def write_inputs(directory, events):
         columns = raw, *divmod(cable, 16), energy, cable // 4, gains[cable]
         for field, values in zip(fields, columns, strict=False):
             hits[field] = values
-        hits.take(np.argsort(raw, kind="stable")).tofile(directory / f"{name}.bin")
+        hits = hits.take(np.argsort(raw, kind="stable"))
+        with (directory / f"{name}.bin").open("wb") as file:
+            for _ in range(stretches):
+                file.write(hits)
+                hits["time"] += int(starts[-1])
         text = "".join(",".join(map(str, line[:width])) + "\n" for line in lines)
         (directory / f"{name}.csv").write_text(text)
 
@@ -66,9 +71,10 @@ def cpu_seconds(directory, events, name):
 
 
 def tables(directory, scale):
-    events = int(HITS * scale) // HITS_AN_EVENT
-    write_inputs(directory, events)
-    turns = [[cpu_seconds(directory, events, name) for name in INPUTS] for _ in range(REPEATS)]
+    stretches = max(round(STRETCHES * scale), 1)
+    events = stretches * STRETCH_EVENTS
+    write_inputs(directory, stretches)
+    turns = [[cpu_seconds(directory, events, name) for name in INPUTS] for _ in range(2)]
     least = dict(zip(INPUTS, np.min(turns, axis=0) / events / HITS_AN_EVENT * 1e9, strict=True))
     heading("the table has", "CPU ns a hit without it", "with it", "its share of the run")
     for title, names in COMPARISONS.items():
