@@ -34,12 +34,12 @@ def _insertion_sort(key: I64) -> tuple[I64, I64, bool]:
     keys, order = np.empty(len(key), np.int64), np.empty(len(key), np.int64)
     one, moves_left = np.uint64(1), _SPARE_MOVES
     for i in range(np.uint64(len(key))):
-        value, at = key[i], i
+        value, at = key[i], np.uint64(i)
         while at and keys[at - one] > value:
             keys[at], order[at] = keys[at - one], order[at - one]
             at -= one
         keys[at], order[at] = value, i
-        moves_left += _MOVES_A_KEY - np.int64(i - at)
+        moves_left += _MOVES_A_KEY - int(np.int64(i - at))
         if moves_left < 0:
             return keys, order, False
     return keys, order, True
