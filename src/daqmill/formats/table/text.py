@@ -23,8 +23,8 @@ from daqmill.formats.table.reader import TablePiece
 from daqmill.sources import files
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Window
 from daqmill.sources.source import Damage
-from daqmill.spreadsheet.cells import ERROR_CELL, TOTAL_LABEL, Cells, matches, read_cells
-from daqmill.spreadsheet.columns import ColumnTypes
+from daqmill.spreadsheet.cells import TOTAL_LABEL, Cells, matches, read_cells
+from daqmill.spreadsheet.columns import NO_VALUE, ColumnTypes
 from daqmill.spreadsheet.header import column_name, find_header
 from daqmill.spreadsheet.text import encoding_of, with_plain_characters
 
@@ -40,7 +40,6 @@ _HEXADECIMAL = r"^0[xX][0-9a-fA-F]{1,15}$"
 # A spreadsheet shows a number of 12 digits or more like this, and saves only the digits it shows.
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"
 _ROUNDED_PROBLEM = "was rounded by a spreadsheet; go back to the file that has all the digits"
-NO_VALUE = rf"(?i)^(-*|ol|n/?a|nan|null|none|{ERROR_CELL})$"
 _UNITS_BY_ENCODING = {"utf-16-le": "<u2", "utf-16-be": ">u2"}
 
 
