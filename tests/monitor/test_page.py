@@ -20,6 +20,7 @@ def test_a_shifter_takes_a_run_from_a_phone(page, up):
     page.goto(up.page)
     expect(page.locator("#start")).to_be_enabled()
     assert "token" not in page.url
+    assert page.locator("#buttons").bounding_box()["height"] < 60
     page.fill("[name=comment]", HOSTILE)
     page.fill("[name=type]", "<s>")
     page.fill("[name=duration]", "2 hours")

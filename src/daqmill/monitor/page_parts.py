@@ -120,7 +120,7 @@ def health(status: Status) -> Html:
     groups: dict[str, list[str]] = {}
     for name, source in status["sources"].items():
         groups.setdefault(source["health"], []).append(name)
-    items = []
+    items = [tag("span", "sources", class_="past")]
     for each in (each for each in reversed(HEALTH_LABELS) if each in groups):
         names = groups[each]
         who = ", ".join(names) if len(names) <= _SOURCES_NAMED else f"{len(names)} sources"
@@ -170,11 +170,15 @@ def modules(status: Status) -> Html:
         label = each["state"], _MODULE_TONES.get(each["state"], "plain")
         is_unheard = each["state"] == "down" and status["just_started"]
         state = badge(*HEALTH_LABELS["unheard"] if is_unheard else label)
-        rows.append((name, state, values_text(each["values"])))
+        rows.append((name, state, _values(each["values"])))
     for name, each in status["conditions"].items():
         values = each["values"] | dict.fromkeys(each["lacking"])
-        rows.append((name, badge("condition", "plain"), values_text(values)))
+        rows.append((name, badge("condition", "plain"), _values(values)))
     return table(("name", "state", "values"), rows, "modules") if rows else Html()
+
+
+def _values(values: Mapping[str, Any]) -> Html:
+    return join(tag("code", values_text({name: value})) for name, value in values.items())
 
 
 def problems(status: Status) -> Html:

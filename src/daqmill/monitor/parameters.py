@@ -9,6 +9,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from daqmill.components.model.changes import PRESCALE
 from daqmill.components.model.code import Code
 from daqmill.components.model.nodes import ComponentNode
 from daqmill.components.plan import Plan, compile_plan
@@ -55,6 +56,7 @@ class RunForm:
 
 
 def _form(plan: Plan) -> dict[str, Any]:
+    """The parameters of the code come first, since people set those most often."""
     config, graph = plan.given, plan.graph
     nodes = {node.where: node for node in graph.components}
     code = {where: node.code for where, node in nodes.items()}
@@ -68,22 +70,23 @@ def _form(plan: Plan) -> dict[str, Any]:
         node: ComponentNode | None = nodes.get(where)
         return node is not None and not why_fixed(graph, node, name)
 
-    parameters = [
-        _field(f"{where}.{name}".lstrip("."), *about) | {"can_change": can_change(where, name)}
-        for where, section in _tables(config)
-        for name, about in _keys(where, section, code.get(where)).items()
-    ]
+    of_code: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for where, section in _tables(config):
+        for name, about in _keys(where, section, code.get(where)).items():
+            field = _field(f"{where}.{name}".lstrip("."), *about)
+            is_of_code = name not in type(section).model_fields or name == PRESCALE
+            field["can_change"] = can_change(where, name)
+            (of_code if is_of_code else others).append(field)
     only_one = "a run needs a source" if len(config.sources) == 1 else ""
     sources = {name: only_one or needed_by(graph, [name]) for name in config.sources}
     sources |= dict.fromkeys(modules_without_ports(config), "")
-    return {"parameters": parameters, "sources": sources}
+    return {"parameters": [*of_code, *others], "sources": sources}
 
 
 def _tables(config: Config) -> Iterator[tuple[str, Section]]:
-    """Each table with its key. Those with parameters that people often set come first."""
-    first = ("triggers", "factories", "modules", "unfolders", "folders", "processors", "resources")
-    for group in dict.fromkeys([*first, *Config.model_fields]):
-        value = getattr(config, group)
+    """Each table of the configuration, with its key."""
+    for group, value in config:
         if isinstance(value, Section):
             yield group, value
         elif isinstance(value, dict):

@@ -24,7 +24,7 @@ def ending_text(ended_by: str | None, terms: Mapping[str, Any]) -> str:
     events, seconds = int(terms.get("events", 0)), terms.get("seconds", 0)
     texts: dict[str | None, str] = {
         EndedBy.INPUT: "Its input came to an end.",
-        EndedBy.EVENTS: f"It reached its limit of {events:,} events.",
+        EndedBy.EVENTS: f"It reached its limit of {events:,} events, and wrote all that was read.",
         EndedBy.DURATION: f"It reached its time limit of {duration_text(seconds)}.",
         EndedBy.STOP: "It was stopped by hand.",
         EndedBy.SHUTDOWN: "It was stopped because the services were shut down.",

@@ -30,7 +30,7 @@ export function showDevices(page) {
   select.append(...Object.keys(commands).filter((name) => !known.includes(name)).map((name) => new Option(name)));
   if (select.value in commands && JSON.stringify(commands[select.value]) !== chosen) showArguments();
   byId("devices").hidden = !page.has_devices;
-  form.hidden = !select.options.length;
+  form.hidden = select.options.length < 2;
   enableButton();
 }
 

@@ -19,7 +19,7 @@ function parameterField({ key, value, kind, choices, meaning }) {
     ? element("select", { name: key }, ...options)
     : element("input", { name: key, value, placeholder: value || "not set", spellcheck: false });
   Object.assign(input.dataset, { value, kind });
-  const help = element("small", {}, [meaning, kind && `(${kind})`].filter(Boolean).join(" "));
+  const help = element("small", {}, [meaning, kind && `Give ${kind}.`].filter(Boolean).join(" "));
   return element("label", { className: "parameter" }, element("span", {}, key), input, help);
 }
 
