@@ -32,6 +32,13 @@ def page(browser):
     assert all(url.startswith(("http://127.0.0.1:", "file:", "blob:")) for url in asked)
 
 
+@pytest.fixture
+def plain_page(page):
+    """The same without the plots, whose drawing takes most of a test's time."""
+    page.route("**/plots.js", lambda route: route.abort())
+    return page
+
+
 @pytest.fixture(scope="session")
 def _one_process(tmp_path_factory):
     tables = crates(timeout="1 s")

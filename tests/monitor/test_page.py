@@ -79,7 +79,8 @@ def test_a_shifter_takes_a_run_from_a_phone(page, up):
     assert fits(page)
 
 
-def test_a_confirmation_that_was_left_open_stops_no_later_run(page, up):
+def test_a_confirmation_that_was_left_open_stops_no_later_run(plain_page, up):
+    page = plain_page
     old = up.start()
     page.goto(up.page)
 
@@ -108,7 +109,8 @@ def test_a_confirmation_that_was_left_open_stops_no_later_run(page, up):
     expect(page.locator("#contact")).to_be_hidden()
 
 
-def test_a_dead_source_is_named_with_advice_and_remembered(page, up):
+def test_a_dead_source_is_named_with_advice_and_remembered(plain_page, up):
+    page = plain_page
     page.goto(up.page)
     up.start(settings=["sources.a.rate=40000", "sources.b.rate=40000"])
     expect(page.locator("#health .badge")).to_have_text(["SILENT", "sending"])
@@ -120,10 +122,11 @@ def test_a_dead_source_is_named_with_advice_and_remembered(page, up):
     expect(page.locator("#problems")).to_contain_text("Then: Source b has been silent")
     page.goto((run.folder / "report.html").as_uri())
     assert re.search(r"\d\d:\d\d:\d\d.* s after the start", page.inner_text(".outages"))
-    assert "Source b has been silent" in page.inner_text(".problems")
+    assert page.inner_text(".problems").count("Source b") == 1
 
 
-def test_a_watcher_is_told_of_the_token_and_a_wrong_one_is_refused(page, up):
+def test_a_watcher_is_told_of_the_token_and_a_wrong_one_is_refused(plain_page, up):
+    page = plain_page
     page.goto(up.url)
     expect(page.locator("#login")).to_contain_text("Steering needs")
     for wrong in "wrong", f"\N{LEFT DOUBLE QUOTATION MARK}{up.token}":
@@ -140,7 +143,8 @@ def test_a_watcher_is_told_of_the_token_and_a_wrong_one_is_refused(page, up):
     expect(page.locator("#login")).to_be_hidden()
 
 
-def test_a_scan_is_taken_stopped_and_resumed_from_the_page(page, up):
+def test_a_scan_is_taken_stopped_and_resumed_from_the_page(plain_page, up):
+    page = plain_page
     page.goto(up.page)
     page.click("#options-title")
     page.select_option("[name=scan_key]", "triggers.odd.prescale")

@@ -3,15 +3,18 @@
 import json
 import re
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
+from daqmill.config.load import load
+from daqmill.runs.ledger import Ledger
 from tools.harness.namespace import ADDRESS, network_namespace
 from tools.harness.shifts import Up, crates
-from tools.harness.stack import USER_CODE, command, wait_for
+from tools.harness.stack import USER_CODE, command, experiment, wait_for
 
 TESTS = Path(__file__).parents[1]
 RATE = 500
@@ -25,7 +28,8 @@ def address():
         yield f"127.0.0.1:{taken.getsockname()[1]}"
 
 
-def test_the_page_tells_the_truth_through_a_bad_night(page, tmp_path, address):
+def test_the_page_tells_the_truth_through_a_bad_night(plain_page, tmp_path, address):
+    page = plain_page
     tables = crates(rate=RATE)
     tables["sources"]["b"]["missing"] = 0.01
     tables["sources"]["board"] = {"format": "lmd", "url": f"tcp://{address}", "timeout": "200 ms"}
@@ -33,9 +37,16 @@ def test_the_page_tells_the_truth_through_a_bad_night(page, tmp_path, address):
     tables["modules"] = {"hv": {"use": f"{TESTS}/modules/devices.py:Supply"}}
     logbook = {"use": f"{TESTS}/hooks/user_hooks.py:Logbook", "path": "logbook"}
     tables["hooks"] = {"logbook": logbook}
+    on_files = load(experiment("number") | {"partition": tables["partition"]})
+    with closing(Ledger(tmp_path / "out")) as ledger:
+        ledger.begin(on_files)  # This is all that is left of a `daqmill run` that died at once.
     (tmp_path / "trouble").write_text("raise")
     with Up(tmp_path, tables) as up:
         page.goto(up.page)
+        expect(page.locator("#banner")).to_contain_text("Run 1 is unfinished")
+        expect(page.locator("#runs .badge")).to_have_text("unfinished")
+        assert "run 1 is degraded" in command("finish", up.config).stdout
+        expect(page.locator("#banner")).not_to_contain_text("unfinished")
         page.click("#options-title")
         expect(page.locator("[name=without][value=a]")).to_be_disabled()
         expect(page.locator("#without")).to_contain_text("a (trigger odd needs it)")
@@ -51,6 +62,7 @@ def test_the_page_tells_the_truth_through_a_bad_night(page, tmp_path, address):
         page.click("#call-button")
         expect(page.locator("#modules")).to_contain_text("volts = 80")
         up.finish()
+        expect(page.locator("#problems")).to_contain_text(re.compile(f"Then: [^.]*{address}"))
 
         expect(page.locator("#options-title")).to_contain_text("sources")
         page.click("#options-title")
@@ -62,7 +74,7 @@ def test_the_page_tells_the_truth_through_a_bad_night(page, tmp_path, address):
         text = up.command("status").stdout
         assert "the logbook is down" in text and "broken = unknown" in text and "None" not in text
 
-        stored = up.output / "run-000002/problems.json"
+        stored = up.output / "run-000003/problems.json"
         wait_for(lambda: stored.exists() and "missing" in stored.read_text() and up.events() > 3000)
         controller = up.services("controller")[0]
         controller.kill()
@@ -86,7 +98,7 @@ def test_the_page_tells_the_truth_through_a_bad_night(page, tmp_path, address):
         page.goto(up.page)
         expect(page.locator("#runs tr").nth(1)).to_contain_text("cut short by a crash")
         expect(page.locator("#problems")).to_contain_text("The controller was restarted")
-        summary = up.opened(2).summary
+        summary = up.opened(3).summary
     assert summary["configuration"]["triggers"]["odd"]["prescale"] == 2
     assert "logbook" in summary["configuration"]["hooks"]
     assert summary["events"] >= events and summary["status"] == "degraded"

@@ -26,6 +26,7 @@ class LiveStatus:
         self._began = self._listening_since = self._caught_up_at = now
         self._rates = CounterRates[tuple[str, str]]()
         self._losses: dict[tuple[str, str], RecurringLoss] = {}  # by kind and source
+        self._causes: dict[str, str] = {}  # by source, why it was not connected in the last sample
 
     def sample(self, raw: dict[str, Any], now: float) -> dict[str, Any]:
         """The status that follows from `raw`, which is what `RunControl.status` gives."""
@@ -78,11 +79,16 @@ class LiveStatus:
         gauges, active = raw["services"].get(address, {}), raw["state"] in ACTIVE_STATES
         fill = min(gauges.get("buffer_bytes", 0) / gauges.get("buffer_capacity_bytes", 1), 1)
         age, is_heard = gauges.get("data_age_seconds", 0), address in raw["services"]
-        cause = raw["hindrances"].get(address, "") if active else ""
+        # An SEB whose run is ending no longer minds that its front end is gone.
+        is_ending = raw["state"] == "draining"
+        if not is_ending:
+            self._causes[name] = raw["hindrances"].get(address, "") if active else ""
+        cause = self._causes.get(name, "")
         # Nothing is read during a pause, so that time does not count against a source.
         overdue = min(age, now - self._listening_since) > source.timeout / SECOND
         # At the start of a run, a front end has its timeout in which to come up.
         outage = bool(active and gauges.get("outage") and (gauges["rows_total"] or overdue))
+        outage |= is_ending and bool(cause)
         # The first of these that holds is the health of the source.
         conditions = {
             "left out": active and name in raw["terms"].get("without", ()),
@@ -92,7 +98,7 @@ class LiveStatus:
             "paused": raw["state"] == "paused",
             "unreachable": outage and cause,
             "silent": gauges.get("silent"),
-            "ended": gauges.get("ended"),
+            "ended": gauges.get("ended") or (is_ending and not gauges),
             "full": source.live and fill >= _FULL_FRACTION,
             "quiet": source.live and overdue,
             "waiting": not gauges.get("rows_total"),
@@ -114,8 +120,10 @@ class LiveStatus:
         gauges = raw["services"].get(seb_of(name), {})
         counts = (raw.get("summary") or {}).get("sources", {}).get(name, {})
         lost = gauges["lost_total"] if _has_caught_up(gauges) and "lost_total" in gauges else None
+        missing = self._loss(raw, ("missing", name), counts.get("missing"), events)
         return {
-            "missing": self._loss(raw, ("missing", name), counts.get("missing"), events),
+            # A source's outage ends when it is read out, and must not come back as a loss.
+            "missing": None if raw["state"] == "draining" else missing,
             "losing": self._loss(raw, ("lost", name), lost, gauges.get("rows_total", 0)),
         }
 

@@ -93,8 +93,9 @@ class Observer:
                 found |= {} if raw["run"] else self._earlier_failure
                 # A new controller cannot tell yet whether its predecessor's problems are over.
                 is_unsure = status["just_started"] and run is not None and run == raw["taken_up"]
+                logged = {problems.logged_key(key): text for key, text in found.items()}
                 # The hook process sends its own alarms.
-                self._problem_log.update(found | self._hook_problems, run, time.time(), is_unsure)
+                self._problem_log.update(logged | self._hook_problems, run, time.time(), is_unsure)
                 self._raise_alarms(status, found)
             status["problems"] = self._problem_log.entries()
         return status | {"unfinished": self._unfinished}

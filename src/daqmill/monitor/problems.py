@@ -33,6 +33,11 @@ def kind_of(key: str) -> str:
     return key.partition(" ")[0]
 
 
+def logged_key(key: str) -> str:
+    """The key of a problem in the log, in which a quiet source and its outage are one problem."""
+    return key.replace("quiet source ", "outage of source ")
+
+
 def is_undecided(status: Mapping[str, Any], key: str) -> bool:
     """Whether `status` cannot tell if a problem that `find` no longer gives is really over."""
     kind, state = kind_of(key), status["state"]
