@@ -29,10 +29,12 @@ GATES = {
 }
 CODE = """
 def scaled(hits): return 0.1 * hits.energy - 0.3
+def label(hits): return ak.Array([["abcd"[at] for at in event] for event in hits.channel.tolist()])
 def share(hits): return 1 / ak.num(hits)
 """
 TABLES = {
     "each": {"each": "hits.channel", "values": [2, 0, 1]},
+    "named": {"each": "label", "values": ["c", "a"]},
     "weighted": {"weight": "scaled", "y": "hits.channel"},
     "items": {"gate": ["low", "corner"]},
     "events": {"gate": "both"},
@@ -61,6 +63,7 @@ def entries(event):
     for hit in event:
         energy = hit["energy"]
         yield f"each_{hit['channel']}", energy, 1
+        yield f"named_{'abcd'[hit['channel']]}", energy, 1
         yield "weighted", (energy, hit["channel"]), 0.1 * energy - 0.3
         yield "items", energy, low(hit) and corner(hit)
         yield "events", energy, bool(inside_both(event))
@@ -99,7 +102,7 @@ def test_all_kinds_of_histogram_are_exact_at_any_cuts_and_after_restarts(tmp_pat
         CODE,
         unfolders=GAP,
         gates=GATES,
-        factories={name: {"use": name} for name in ("scaled", "share")},
+        factories={name: {"use": name} for name in ("scaled", "label", "share")},
         triggers={"both": {"use": "gate", "gate": "both"}},
         histograms={name: common | table for name, table in TABLES.items()},
         outputs={"events": {"format": "arrow", "select": "all"}},
@@ -109,6 +112,7 @@ def test_all_kinds_of_histogram_are_exact_at_any_cuts_and_after_restarts(tmp_pat
     assert whole.column("accepted") == [bool(inside_both(event)) for event in events]
     unlisted = sum(any(hit["channel"] == 3 for hit in event) for event in events)
     skipped = {name: counts.skipped for name, counts in whole.counts.histograms.items()}
+    assert skipped.pop("named")[filling.UNLISTED] > unlisted
     assert skipped == {"each": {filling.UNLISTED: unlisted}}
 
     (tmp_path / "whole").mkdir()
@@ -118,7 +122,10 @@ def test_all_kinds_of_histogram_are_exact_at_any_cuts_and_after_restarts(tmp_pat
     logged = committed_histograms(sections, tmp_path, state)
     sink.finish()
     saved = committed_histograms(sections, tmp_path, sink.sync())
-    assert saved.keys() == {"each_0", "each_1", "each_2", *TABLES} - {"each"}
+    assert saved.keys() == {"each_0", "each_1", "each_2", "named_a", "named_c", *TABLES} - {
+        "each",
+        "named",
+    }
     for name, counts in committed_counts(sections, tmp_path, sink.sync()).items():
         sums, squares = np.zeros((2, *saved[name].shape))
         for _, place, weight in (e for event in events for e in entries(event) if e[0] == name):

@@ -101,7 +101,9 @@ def test_a_veto_that_cannot_work_is_refused_before_the_run(tmp_path, keys, probl
 def test_a_busy_interval_outlasts_many_slices_of_a_real_run(tmp_path):
     layout = [("time", "<u8"), ("on", "<u2")]
     np.array([(at, 1) for at in range(0, 100_001, 10)], layout).tofile(tmp_path / "detector")
-    np.array([(5_005, 1), (95_005, 0)], layout).tofile(tmp_path / "busy")
+    # Before and after it the signal changes every 50 us, so its long silence is unusual.
+    edges = [*range(5, 5_006, 50), *range(95_005, 99_990, 50)][:-1]
+    np.array([(at, 1 - n % 2) for n, at in enumerate(edges)], layout).tofile(tmp_path / "busy")
     common = {"format": "records", "tick": "1 us", "fields": dict(layout)}
     run = daqmill.run(
         TABLES
@@ -116,7 +118,7 @@ def test_a_busy_interval_outlasts_many_slices_of_a_real_run(tmp_path):
             "outputs": {"events": {"format": "arrow", "select": "accepted"}},
         }
     )
-    assert (run.summary["warnings"], len(run.events)) == ([], 1001)
-    dead = {"dead_seconds": 0.09, "live_seconds": 0.01, "dead_share": 0.9}
-    assert run.summary["vetoes"] == {"busy": dead | {"vetoed": 9000, "faulty_rows": 0}}
-    assert "0.09 s (90.00%)" in (run.folder / "report.html").read_text()
+    assert (run.summary["warnings"], len(run.events)) == ([], 506)
+    dead = {"dead_seconds": 0.09495, "live_seconds": 0.00505, "dead_share": 0.9495}
+    assert run.summary["vetoes"] == {"busy": dead | {"vetoed": 9495, "faulty_rows": 0}}
+    assert "0.09495 s (94.95%)" in (run.folder / "report.html").read_text()

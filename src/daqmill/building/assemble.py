@@ -1,7 +1,7 @@
 """The ATP's assembly step: from every source's share of a slice to its first table."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
 from daqmill.data.batch import Batch, Table
 from daqmill.data.counts import Counts
-from daqmill.data.kernel import U8
+from daqmill.data.kernel import I64, U8
 from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources.ready import ready_table
 from daqmill.wire.payloads import SliceContents, SourceRows
@@ -27,9 +27,17 @@ _Reports: TypeAlias = Mapping[str, dict[str, Any]]
 
 
 def assemble(
-    config: Config, run: int | None, start: int, end: int, shares: Sequence[Sequence[SourceRows]]
+    config: Config,
+    run: int | None,
+    start: int,
+    end: int,
+    shares: Sequence[Sequence[SourceRows]],
+    busy_signals: Mapping[str, Callable[[Any], I64]] | None = None,
 ) -> SliceContents:
-    """`shares` has the parts of each source, in the order of the configuration."""
+    """`shares` has the parts of each source, in the order of the configuration.
+
+    `busy_signals` has, for each source that is one, what finds its intervals in its hits.
+    """
     names, counts = list(config.sources), Counts()
     blocks = {name: [rows for p in shares[i] for rows in p.blocks] for i, name in enumerate(names)}
     reports = {name: dict(shares[i][-1].report or {}) for i, name in enumerate(names)}
@@ -39,6 +47,11 @@ def assemble(
         if own := [keys for keys in own if len(keys)]:
             reports[name]["first"] = min(int(keys[0]) for keys in own)
             reports[name]["last"] = max(int(keys[-1]) for keys in own)
+    for name, intervals in (busy_signals or {}).items():
+        if any(map(len, blocks[name])):
+            reports[name]["busy"] = intervals(
+                merged_hits([(0, b) for b in blocks[name]], "time")[1]
+            )
     asides = tuple(aside for parts in shares for aside in parts[-1].asides)
     batch, lacking = Batch(run, start, end, {}, counts, asides=asides), dict[str, int]()
     if config.gives_whole_events:

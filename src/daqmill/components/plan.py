@@ -25,13 +25,14 @@ from daqmill.components.planning.changes import (
 from daqmill.components.planning.links import check_links
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
-from daqmill.components.planning.vetoes import busy_sources
+from daqmill.components.planning.vetoes import busy_signals
 from daqmill.components.planning.wiring import wire
 from daqmill.components.processors.sink import ProcessorSink
 from daqmill.components.runner import Runner
 from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
 from daqmill.data.batch import Batch
+from daqmill.data.kernel import I64
 from daqmill.errors import ConfigError, suggest
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import RunInfo, Sink
@@ -56,9 +57,14 @@ class Plan:
         """Whether any component is not one of daqmill's own."""
         return any(stage.has_user_code for stage in self.stages) or bool(self.given.processors)
 
+    @cached_property
+    def busy_signals(self) -> Mapping[str, Callable[[Any], I64]]:
+        """For each source that is a busy signal, what finds its intervals in its hits."""
+        return busy_signals(self.graph)
+
     def recalls(self, source: str) -> bool:
         """Whether the SEB of a source adds its latest earlier events, or hit, to each slice."""
-        return self.needs_earlier_events or source in busy_sources(self.graph)
+        return self.needs_earlier_events or source in self.busy_signals
 
     @cached_property
     def sees_run(self) -> bool:

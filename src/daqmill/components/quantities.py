@@ -1,6 +1,6 @@
 """Quantities, such as `hits.energy`, and how those of one histogram or gate are paired up."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -35,8 +35,11 @@ class Quantity:
     collection: str
     sources: frozenset[int]  # those whose items the input has, as far as that is known
 
-    def numbers(self, values: ak.Array) -> ak.Array:
-        """The quantity's values, given those of its input. Raises RunError."""
+    def numbers(self, values: ak.Array, words: Sequence[str] = ()) -> ak.Array:
+        """The quantity's values, given those of its input. Raises RunError.
+
+        With `words` the values must be text, and each gives its place among those, or else -1.
+        """
         if not values.fields and str(values.type).endswith("unknown"):
             # Python code gave only empty lists, or only None.
             return ak.Array(arrays.optional(np.full(len(values), -1), ak.to_layout(np.empty(0))))
@@ -48,8 +51,12 @@ class Quantity:
         if values.fields:
             fields = ", ".join(values.fields)
             raise RunError(f"{self.text!r} has several fields; name one of {fields}")
-        if str(values.type).rstrip("]").endswith("string"):
-            raise RunError(f"{self.text!r} is text, and numbers are needed")
+        if (is_text := str(values.type).rstrip("]").endswith("string")) != bool(words):
+            found, needed = ("text", "numbers") if is_text else ("not text", "words")
+            raise RunError(f"{self.text!r} is {found}, and {needed} are needed")
+        if words:
+            places = ak.str.index_in(values, words)
+            return ak.fill_none(places, -1, axis=places.ndim - 1)
         return values
 
     def has_items_of(self, other: "Quantity") -> bool:

@@ -58,27 +58,41 @@ class Veto:
         named |= {f"where.{name}": name for name in self.where or ()}
         return {key: name for key, name in named.items() if name}
 
-    def intervals(self, rows: Layout, own: tuple[int, int], counts: VetoCounts) -> I64:
-        """The intervals that the source's rows give. Faults of rows in the range `own` count."""
+    def intervals(self, rows: Layout) -> I64:
+        """The start and then the stop of each interval that the source's rows give."""
         for name, values in (self.where or {}).items():
             rows = arrays.take(rows, np.flatnonzero(np.isin(arrays.column(rows, name), values)))
         start = stop = arrays.column(rows, "time")
-        is_own = (start >= own[0]) & (start < own[1])
         if self.state:
             on = arrays.column(rows, self.state) != 0
-            if len(on) and is_own[0] and not on[0]:
-                counts.first_end = int(start[0])
-            if not self.repeats:
-                counts.faulty_rows += int(np.count_nonzero(is_own[1:] & ~on[1:] & ~on[:-1]))
             start, stop = start[on], np.append(start[1:], END)[: len(on)][on]
         elif self.length:
-            ticks, tick = arrays.column(rows, self.length), float(self.tick or 1)
-            lengths = np.rint(np.nan_to_num(ticks * tick, nan=-1).clip(-1, END)).astype(np.int64)
-            stop = start + np.minimum(lengths.clip(0), END - start.clip(0))
-            faulty = (lengths < 0) | np.append(False, stop[1:] < stop[:-1])[: len(stop)]
-            counts.faulty_rows += int(np.count_nonzero(is_own & faulty))
+            stop = np.maximum(self._ends(rows, self.length), start)
         edges: I64 = joined(start - self.before, stop + self.after)
         return edges
+
+    def count_faults(self, rows: Layout, own: tuple[int, int], counts: VetoCounts) -> None:
+        """Count the rows with keys in the range `own` that do not fit the row before them."""
+        time = arrays.column(rows, "time")
+        is_own = (time >= own[0]) & (time < own[1])
+        if self.state:
+            off = arrays.column(rows, self.state) == 0
+            if len(off) and is_own[0] and off[0]:
+                counts.first_end = int(time[0])
+            if not self.repeats:
+                counts.faulty_rows += int(np.count_nonzero(is_own[1:] & off[1:] & off[:-1]))
+        elif self.length:
+            ends = self._ends(rows, self.length)
+            faulty = ends < time
+            faulty[1:] |= ends[1:] < ends[:-1]
+            counts.faulty_rows += int(np.count_nonzero(is_own & faulty))
+
+    def _ends(self, rows: Layout, field: str) -> I64:
+        """Where each row's length ends. One that is negative or NaN ends just before the row."""
+        time, lengths = arrays.column(rows, "time"), arrays.column(rows, field).astype(np.float64)
+        lengths = np.rint(np.nan_to_num(lengths * float(self.tick or 1), nan=-1).clip(-1, END))
+        ends: I64 = time + np.minimum(lengths.astype(np.int64), END - time.clip(0))
+        return ends
 
 
 @arrays.for_any_type

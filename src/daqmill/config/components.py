@@ -46,6 +46,8 @@ Select: TypeAlias = str | tuple[str, ...]
 # A range of keys is a time, or an integer when building by number. It is converted when the
 # components are planned, because a replay takes its kind of key from the recorded run.
 Keys: TypeAlias = int | str
+# This becomes part of the name of a histogram, in which ROOT gives other characters a meaning.
+Label: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,48}$")]
 Names: TypeAlias = Annotated[tuple[Name, ...], Listed]
 
 
@@ -194,10 +196,13 @@ class Histogram(Section):
     its `values`."""
     values: (
         Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
-        | Annotated[tuple[int, ...], Field(min_length=1, max_length=MAX_MEMBERS)]
+        | Annotated[
+            tuple[int, ...] | tuple[Label, ...], Field(min_length=1, max_length=MAX_MEMBERS)
+        ]
         | None
     ) = None
-    """The values of `each`, as a list of integers. A single number N stands for 0 to N - 1."""
+    """The values of `each`, as a list of integers or of words. A single number N stands for 0 to
+    N - 1."""
     weight: str | None = None
     """The quantity that each entry adds to its bin. By default, each adds 1."""
     gate: Names = ()
@@ -230,9 +235,14 @@ class Histogram(Section):
         return self.quantities | {key: text for pairs in of_gates for key, text in pairs}
 
     @property
-    def listed_values(self) -> list[int]:
+    def listed_values(self) -> list[Any]:
         values = self.values
         return [*range(values)] if isinstance(values, int) else sorted(set(values or ()))
+
+    @property
+    def words(self) -> list[str]:
+        """The values of `each`, if they are text."""
+        return [value for value in self.listed_values if isinstance(value, str)]
 
     @property
     def member_count(self) -> int:

@@ -92,7 +92,14 @@ class Atp(worker.StageWorker):
         if self.context.plan.sees_run:
             rows = ([rows for part in parts for rows in part.blocks] for parts in shares)
             run = self._run_numbers.of(dict(zip(config.sources, rows, strict=True)))
-        contents = assemble(config, run, assign.slice.start, assign.slice.end, shares)
+        contents = assemble(
+            config,
+            run,
+            assign.slice.start,
+            assign.slice.end,
+            shares,
+            self.context.plan.busy_signals,
+        )
         batch = replace(contents.batch, changes=assign.changes, readings=assign.readings)
         # A slow link makes slices smaller as slow code does, so that all ATPs' links are used.
         return replace(contents, batch=batch, seconds=whole.seconds)

@@ -17,7 +17,6 @@ from daqmill.data import arrays
 from daqmill.data.arrays import Layout
 from daqmill.data.counts import ALL_VETOES, VetoCounts
 from daqmill.data.kernel import I64
-from daqmill.errors import RunError
 
 
 def veto_of(node: Node) -> Veto | None:
@@ -43,10 +42,10 @@ def find_intervals(state: SliceState, reach: int) -> None:
     table, own = state.tables[TIMESLICE], (state.batch.start, state.batch.end)
     for name, veto in vetoes.items():
         counts, rows = state.counts.veto(name), _rows_of(state, veto.source)
-        try:
-            found = np.empty(0, np.int64) if rows is None else veto.intervals(rows, own, counts)
-        except RunError as error:
-            raise RunError(f"triggers.{name}: {error}") from None
+        found = np.empty(0, np.int64)
+        if rows is not None:
+            found = veto.intervals(rows)
+            veto.count_faults(rows, own, counts)
         state.veto_intervals[name] = found
         _count_dead_time(counts, found, own)
     if len(vetoes) > 1:

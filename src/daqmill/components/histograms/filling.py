@@ -64,8 +64,11 @@ class HistogramStep:
             wanted: ak.Array(inputs.gather(state, self._node, wanted, rows))
             for wanted in set(self._node.inputs.values())
         }
-        quantities = self._wired.quantities.items()
-        return {key: each.numbers(gathered[self._node.inputs[key]]) for key, each in quantities}
+        words = {"each": self._node.section.words}
+        return {
+            key: quantity.numbers(gathered[self._node.inputs[key]], words.get(key, ()))
+            for key, quantity in self._wired.quantities.items()
+        }
 
 
 class _Filling:
@@ -142,7 +145,7 @@ class _Filling:
         if section.weight:
             columns = self._only(columns, np.isfinite(columns["weight"]), BAD_WEIGHT)
         if section.each:
-            listed = np.array(section.listed_values)
+            listed = np.array(range(len(section.words)) or section.listed_values)
             columns = self._only(columns, np.isin(columns["each"], listed), UNLISTED)
             first = np.searchsorted(listed, columns["each"]) * cells_of_member(section)
         axes = [columns[key] for key in "xy" if key in columns]

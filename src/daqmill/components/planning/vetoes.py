@@ -1,10 +1,14 @@
 """Checks the table of a veto against the rest of the configuration."""
 
+from collections.abc import Callable
+
 from daqmill.components.execution.vetoes import veto_of
 from daqmill.components.model.graph import Graph
 from daqmill.components.model.nodes import TIMESLICE, ComponentNode
 from daqmill.components.veto import Veto
 from daqmill.config.components import Trigger
+from daqmill.data.arrays import Layout
+from daqmill.data.kernel import I64
 from daqmill.errors import ConfigError, suggest
 
 
@@ -38,7 +42,7 @@ def check_veto(graph: Graph, node: ComponentNode, veto: Veto) -> None:
         raise ConfigError(f"{where}: a veto takes no `inputs`, `reach` or `prescale`")
 
 
-def busy_sources(graph: Graph) -> frozenset[str]:
-    """The sources whose last earlier row must come with each slice."""
+def busy_signals(graph: Graph) -> dict[str, Callable[[Layout], I64]]:
+    """For each source whose rows may hold for any length of time, what finds its intervals."""
     vetoes = filter(None, map(veto_of, graph.nodes))
-    return frozenset(veto.source for veto in vetoes if veto.needs_last_row)
+    return {veto.source: veto.intervals for veto in vetoes if veto.needs_last_row}
