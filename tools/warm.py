@@ -51,7 +51,7 @@ def run_algorithms(directory: Path, kind: str, unfolder: dict[str, object]) -> N
 
 def main() -> None:
     for module in pkgutil.walk_packages(daqmill.__path__, "daqmill."):
-        if not module.name.endswith("__main__"):
+        if module.name not in ("daqmill.__main__", "daqmill.engine.verbs"):  # that needs pyverbs
             import_module(module.name)
     with tempfile.TemporaryDirectory() as directory:
         for kind in FIELD_TYPES:

@@ -54,6 +54,20 @@ class Namespace:
         )
         return self
 
+    def allow_privileges(self):
+        label = "pod-security.kubernetes.io/enforce=privileged"
+        self.kubectl("label", "--overwrite", "namespace", self.name, label)
+
+    def growing_storage(self):
+        """The values of a volume whose claim may grow. A default class must allow that."""
+        if not (volume := self.kubectl("get", "pv", f"{self.name}-0", "-o", "name", check=False)):
+            return {}
+        kind = {"provisioner": "kubernetes.io/no-provisioner", "allowVolumeExpansion": True}
+        apply(self._own("StorageClass", self.name, **kind, apiVersion="storage.k8s.io/v1"))
+        change = json.dumps({"spec": {"storageClassName": self.name}})
+        self.kubectl("patch", volume.strip(), "-p", change)
+        return {"className": self.name}
+
     def describe(self):
         print(self.kubectl("get", "pods,pvc", check=False))
         print(
@@ -66,7 +80,9 @@ class Namespace:
 
     def __exit__(self, *_):
         self.kubectl("delete", "statefulsets,deployments,pods", "--all", "--now")
-        self.kubectl("delete", "namespace,pv", "-l", f"test={self.name}", "--wait=false")
+        self.kubectl(
+            "delete", "namespace,pv,storageclass", "-l", f"test={self.name}", "--wait=false"
+        )
 
     def kubectl(self, *arguments, **options):
         return call("kubectl", "-n", self.name, *arguments, **options).stdout

@@ -244,6 +244,47 @@ def test_two_releases_are_two_partitions_and_prometheus_finds_every_pod(namespac
         )
 
 
+def test_a_card_s_seb_a_table_alarms_any_broker_id_and_a_larger_volume(namespace):
+    namespace.allow_privileges()
+    source = {"format": "records", "url": "udp://:5001", "tick": "1 us", "channels": "map.csv"}
+    source["fields"] = {"time": "<u8", "channel": "<u8"}
+    tables = {"build": {"by": "time"}, "sources": {"card": source}, "alarms": {"channels": "CHAT"}}
+    tables["outputs"] = {"hits": {"format": "parquet", "level": "timeslice"}}
+    config, table = write_config(namespace.folder, tables), namespace.folder / "map.csv"
+    table.write_bytes("channel;gain;note\r\n0;2,5;20 °C\r\n".encode("utf-16"))
+    namespace.kubectl(
+        "create", "secret", "generic", "alarms", "--from-literal=CHAT=http://[::1]:9/"
+    )
+    node = namespace.get("nodes")["items"][0]["status"]["addresses"][0]["address"]
+    release = Release(namespace).install(
+        f"--set-file=config={config}",
+        f"--set-file=files.map.csv={table}",
+        sources={"card": {"hostNetwork": True, "hostDevices": ["/dev/kmsg"]}},
+        networkPolicy={"nodes": [f"{node}/32"]},
+        controller={"envFrom": [{"secretRef": {"name": "alarms"}}]},
+        broker={"securityContext": {"runAsUser": 1_000_660_000, "runAsGroup": 0}},
+        tap={"storage": namespace.growing_storage()},
+    )
+    in_seb = ("exec", "daq-seb-card-0", "--")
+    namespace.kubectl(*in_seb, "test", "-c", "/dev/kmsg")
+    release.daqmill("start")
+    wait_for(lambda: ":1389 " in namespace.kubectl(*in_seb, "cat", "/proc/net/udp"))
+
+    before = release.pods()
+    release.helm("upgrade", "--reuse-values", "--set=tap.storage.size=60Gi")
+    claim = namespace.get("pvc", "data-daq-tap-0")
+    assert claim["spec"]["resources"]["requests"]["storage"] == "60Gi"
+    assert release.pods() == before
+
+    send = (
+        "import socket, struct; hits = b''.join(struct.pack('<QQ', t, 0) for t in range(50))\n"
+        f"socket.socket(type=socket.SOCK_DGRAM).sendto(hits, ({node!r}, 5001))"
+    )
+    namespace.kubectl("exec", "daq-tap-0", "--", "python", "-c", send)
+    wait_for(lambda: release.status()["sources"]["card"]["health"] != "waiting")
+    assert ak.flatten(release.stop().arrays().hits.gain).tolist() == [2.5] * 50
+
+
 @contextmanager
 def prometheus(namespace):
     """Discovers pods by their annotations, and reaches them through the API server."""

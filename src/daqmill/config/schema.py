@@ -123,7 +123,7 @@ class Config(Components):
     partition: Name = "main"
     """A name that keeps this event builder's messages apart from those of others on the same
     broker."""
-    transport: Annotated[Literal["auto", "tcp", "broker"], AnyCase] = "auto"
+    transport: Annotated[Literal["auto", "tcp", "rdma", "broker"], AnyCase] = "auto"
     """How the data [travel between processes](../operating/running.md#transports)."""
     run_number: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """The [run number](../writing/components.md#the-run-number) that components get. By default, it

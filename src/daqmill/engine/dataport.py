@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from daqmill.engine.rdma_transport import open_rdma_port
 from daqmill.engine.segments import TRIM_SECONDS
 from daqmill.engine.tcp_transport import TcpPeer, TcpPort
 from daqmill.engine.transports import (
@@ -78,11 +79,14 @@ class _RemotePort:
 class DataPort:
     """Holds the payloads that this process has sent, and fetches those that others hold."""
 
-    def __init__(self, host: str, port: int, secret: bytes, shares: bool, populate: bool) -> None:
+    def __init__(
+        self, host: str, port: int, secret: bytes, shares: bool, populate: bool, rdma: bool = False
+    ) -> None:
         """With `shares`, peers on this host use shared memory. For `populate`, see `mapped`."""
         self._host, self._secret, self._populate = host, secret, populate
         self._name = os.urandom(_ID_BYTES)
-        self._tcp = TcpPort(host, port, self._name, self._take, self._start)
+        self._rdma = open_rdma_port(host) if rdma else None
+        self._tcp = TcpPort(host, port, self._name, self._take, self._start, self._rdma)
         self._local = LocalPort(self._name, self._take, self._start) if shares else None
         self._held: dict[bytes, _HeldPayload] = {}  # in the order of their offers
         self._remotes: dict[bytes, _RemotePort] = {}
@@ -162,6 +166,9 @@ class DataPort:
             self._drop_old_payloads(time.monotonic())
             if self._local:
                 self._local.segments.trim()
+            if self._rdma:
+                self._rdma.outgoing.trim()
+                self._rdma.incoming.trim()
 
     def _drop_old_payloads(self, now: float) -> None:
         """A payload is kept while its receiver still reads an earlier one, however slowly."""
@@ -178,7 +185,7 @@ class DataPort:
         if self._local:
             with suppress(ConnectionError):
                 return LocalPeer(remote.name, self._populate)
-        return TcpPeer(remote.name, remote.endpoint, remote.note_progress)
+        return TcpPeer(remote.name, remote.endpoint, remote.note_progress, self._rdma)
 
     def _pull(self, remote: _RemotePort) -> None:
         while self._is_needed(remote):

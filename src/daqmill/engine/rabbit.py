@@ -54,8 +54,8 @@ class RabbitBus(Bus):
         if network.host is not None:
             # Only a tap is sure to read all that it gets.
             shares, populate = config.transport == "auto", addresses[0].startswith(TAP)
-            secret = network.secret.encode()
-            self._port = DataPort(network.host, network.port, secret, shares, populate)
+            secret, rdma = network.secret.encode(), config.transport == "rdma"
+            self._port = DataPort(network.host, network.port, secret, shares, populate, rdma)
         self._pieces = PieceCollector()
         self._warnings: set[str] = set()
         self._connections: set[BrokerConnection] = set()

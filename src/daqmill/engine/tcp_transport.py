@@ -1,23 +1,36 @@
 """Payloads over TCP: a data port's server, and a client that can tell a slow link from a cut one.
 
 The client names the port that it wants, and the server confirms that it is that port. Each request
-is then answered by a head, the sizes of the frames, and the frames themselves.
+is then answered by a head, the sizes of the frames, and the frames themselves. With RDMA,
+only those frames take another way.
 """
 
+import errno
 import logging
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from daqmill.engine.transports import FETCH_TIMEOUT_SECONDS, IDLE_SECONDS, REQUEST_BYTES, TakeFrames
+from daqmill.engine.rdma_transport import RdmaCarrier
+from daqmill.engine.transports import (
+    FETCH_TIMEOUT_SECONDS,
+    IDLE_SECONDS,
+    REQUEST_BYTES,
+    Carrier,
+    TakeFrames,
+)
 from daqmill.errors import ConfigError
 from daqmill.wire import codec
 from daqmill.wire.codec import Frame, checksum
+
+if TYPE_CHECKING:
+    from daqmill.engine.verbs import RdmaPort
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +47,8 @@ _MOST_STRANGERS = 256
 _MOST_BUFFERS = 1024
 # The head has the checksum and the number of the frames.
 _HEAD = struct.Struct("<QI")
-_CONFIRMED = b"\1"
+# The server confirms its name with the way that its frames take.
+_BY_TCP, _BY_RDMA = b"\1", b"\2"
 
 
 def _endpoint(address: Sequence[object]) -> str:
@@ -82,14 +96,43 @@ def _send(connection: socket.socket, pieces: list[Frame]) -> None:
             pieces[at] = memoryview(pieces[at])[sent:]
 
 
+class _TcpCarrier:
+    """The carrier that moves bytes over the connection itself."""
+
+    def __init__(self, connection: socket.socket, progress: Callable[[], None]) -> None:
+        self._connection, self._progress = connection, progress
+
+    def send(self, pieces: list[Frame]) -> None:
+        _send(self._connection, pieces)
+
+    def receive(self, size: int) -> memoryview:
+        return _read(self._connection, size, self._progress)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _carrier(
+    connection: socket.socket, rdma: "RdmaPort | None", progress: Callable[[], None]
+) -> Carrier:
+    tcp = _TcpCarrier(connection, progress)
+    return RdmaCarrier(rdma, tcp, progress) if rdma else tcp
+
+
 class TcpPort:
     """The server that sends payloads over TCP."""
 
     def __init__(
-        self, host: str, port: int, name: bytes, take: TakeFrames, start: Callable[..., None]
+        self,
+        host: str,
+        port: int,
+        name: bytes,
+        take: TakeFrames,
+        start: Callable[..., None],
+        rdma: "RdmaPort | None",
     ) -> None:
         """`start` runs a function with its arguments on a thread."""
-        self._name, self._take, self._start = name, take, start
+        self._name, self._take, self._start, self._rdma = name, take, start, rdma
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
         self.answering: set[bytes] = set()  # the requests whose frames are on their way
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -112,13 +155,13 @@ class TcpPort:
                 time.sleep(_READ_SECONDS)
 
     def _answer_all(self, client: socket.socket) -> None:
-        with client, suppress(OSError):
+        with suppress(OSError), closing(_carrier(client, self._rdma, lambda: None)) as carrier:
             try:
                 _set_options(client)
                 if _read(client, len(self._name)) != self._name:
                     return
-                client.sendall(_CONFIRMED)
-                has_secret = self._answer(client)
+                client.sendall(_BY_RDMA if self._rdma else _BY_TCP)
+                has_secret = self._answer(client, carrier)
             finally:
                 self._strangers.release()
             while has_secret:
@@ -126,16 +169,18 @@ class TcpPort:
                 client.settimeout(2 * IDLE_SECONDS)
                 client.recv(1, socket.MSG_PEEK)
                 client.settimeout(None)
-                has_secret = self._answer(client)
+                has_secret = self._answer(client, carrier)
 
-    def _answer(self, client: socket.socket) -> bool:
+    def _answer(self, client: socket.socket, carrier: Carrier) -> bool:
         request = bytes(_read(client, REQUEST_BYTES))
         if (frames := self._take(request)) is None:
             return False
         self.answering.add(request)
         try:
             sizes = np.array([len(frame) for frame in frames], "<u4").tobytes()
-            _send(client, [_HEAD.pack(checksum(frames), len(frames)), sizes, *codec.padded(frames)])
+            _send(client, [_HEAD.pack(checksum(frames), len(frames)), sizes])
+            if pieces := codec.padded(frames):
+                carrier.send(pieces)
         finally:
             self.answering.discard(request)
         return True
@@ -144,16 +189,23 @@ class TcpPort:
 class TcpPeer:
     """A connection to another process's TcpPort. Raises OSError if that cannot be reached."""
 
-    def __init__(self, name: bytes, endpoint: str, progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: bytes,
+        endpoint: str,
+        progress: Callable[[], None],
+        rdma: "RdmaPort | None" = None,
+    ) -> None:
         """`progress` is called whenever a part of a payload has come."""
-        self._endpoint, self._progress = endpoint, progress
+        self._endpoint = endpoint
         host, _, port = endpoint.rpartition(":")
         self._socket = socket.create_connection((host.strip("[]"), int(port)), _SILENCE_SECONDS)
+        self._carrier = _carrier(self._socket, rdma, progress)
         try:
             _set_options(self._socket)
             self._socket.sendall(name)
-            if _read(self._socket, len(_CONFIRMED)) != _CONFIRMED:
-                raise ConnectionResetError
+            if _read(self._socket, len(_BY_TCP)) != (_BY_RDMA if rdma else _BY_TCP):
+                raise OSError(errno.EPROTO, "only one of the two has the transport rdma")
         except OSError:
             self.close()
             raise
@@ -161,18 +213,19 @@ class TcpPeer:
     def fetch(self, request: bytes) -> list[Frame]:
         self._socket.sendall(request)
         digest, count = _HEAD.unpack(_read(self._socket, _HEAD.size))
-        sizes = np.frombuffer(self._read_at_most_a_payload(4 * count), "<u4").tolist()
-        joined = self._read_at_most_a_payload(sum(size + -size % 8 for size in sizes))
-        frames = codec.split(joined, sizes)
+        sizes = np.frombuffer(_read(self._socket, _at_most_a_payload(4 * count)), "<u4").tolist()
+        total = _at_most_a_payload(sum(size + -size % 8 for size in sizes))
+        frames = codec.split(self._carrier.receive(total) if total else b"", sizes)
         if checksum(frames) != digest:
             log.warning("a payload from %s does not match its checksum", self._endpoint)
             raise ConnectionAbortedError  # The sizes may be wrong too, and so all that follows.
         return frames
 
     def close(self) -> None:
-        self._socket.close()
+        self._carrier.close()
 
-    def _read_at_most_a_payload(self, size: int) -> memoryview:
-        if size > 2 * MAX_PAYLOAD_BYTES:  # The factor leaves room for the padding.
-            raise ConnectionAbortedError
-        return _read(self._socket, size, self._progress)
+
+def _at_most_a_payload(size: int) -> int:
+    if size > 2 * MAX_PAYLOAD_BYTES:  # The factor leaves room for the padding.
+        raise ConnectionAbortedError
+    return size

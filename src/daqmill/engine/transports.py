@@ -33,6 +33,16 @@ class Peer(Protocol):
     def close(self) -> None: ...
 
 
+class Carrier(Protocol):
+    """What moves the bytes of payloads over one connection between hosts. It raises OSError."""
+
+    def send(self, pieces: list[Frame]) -> None: ...
+
+    def receive(self, size: int) -> memoryview: ...
+
+    def close(self) -> None: ...
+
+
 def _local_address(name: bytes) -> str:
     """An address in Linux's abstract namespace, which needs no file and ends at this host."""
     return f"\0daqmill-{name.hex()}"

@@ -132,6 +132,6 @@ def network_for(config: Config, broker: str, secret: str, host: str | None, port
     if host in ("0.0.0.0", "::"):
         raise ConfigError(f"--host {host}: give the address at which the others reach this host")
     is_local = all(is_loopback(node.host) for node in nodes(broker))
-    if host is None and (config.transport == "tcp" or is_local):
+    if host is None and (config.transport in ("tcp", "rdma") or is_local):
         host = LOOPBACK
     return Network(broker, secret, None if config.transport == "broker" else host, port)

@@ -15,6 +15,7 @@ from daqmill.config.alarms import AlarmSettings
 from daqmill.config.clocks import check_clocks
 from daqmill.config.components import Condition
 from daqmill.config.schema import Config
+from daqmill.engine.rdma_transport import check_rdma
 from daqmill.errors import ConfigError, suggest
 from daqmill.hooks.calling import load_hook
 from daqmill.modules.check import check_modules
@@ -35,6 +36,8 @@ _NEAR_ZERO_PARTS = 4096
 
 def check(config: Config) -> Plan:
     """Look at the sources, the components and the output directory. Raises ConfigError."""
+    if config.transport == "rdma":
+        check_rdma()
     check_modules(config)
     _check_sources(config)
     _check_leader(config)
