@@ -1,4 +1,4 @@
-"""The file in which the hook process tells the controller which hooks are failing."""
+"""The file in which the hook process tells the tap beside it which hooks are failing."""
 
 import json
 from contextlib import suppress

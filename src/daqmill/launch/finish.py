@@ -11,7 +11,7 @@ from pathlib import Path
 
 from daqmill.config.load import validate
 from daqmill.config.schema import Config
-from daqmill.disk.directories import run_directory
+from daqmill.disk.directories import run_directory, state_directory
 from daqmill.errors import ConfigError, RunError
 from daqmill.launch.hook_process import ENDING_WAIT_SECONDS
 from daqmill.launch.run import supervise_run
@@ -19,6 +19,7 @@ from daqmill.launch.stop_signal import RunAbandoned
 from daqmill.runs.ending import EndedBy
 from daqmill.runs.journal import SETUP_NAME
 from daqmill.runs.ledger import RUNNING, Ledger, RunRecord
+from daqmill.runs.reading import is_run
 from daqmill.runs.unfinished import is_unfinished
 from daqmill.section import find_key, value_of
 
@@ -55,6 +56,7 @@ def finish_run(config: Config, entry: RunRecord, hook_seconds: float = math.inf)
         return entry
 
     own = _own_configuration(config, entry)
+    _require_all_state_here(own, entry)
     directory, failure = supervise_run(own, None, reopen, lambda _: None, hook_seconds)
     if failure:
         raise RunError(f"{directory.name} failed: {failure}")
@@ -75,6 +77,21 @@ def finish_before_up(config: Config) -> None:
             raise
         except (ConfigError, RunError) as error:
             log.warning("run %d could not be finished: %s", entry.number, error)
+
+
+def _require_all_state_here(config: Config, entry: RunRecord) -> None:
+    """A run that had begun on several hosts would otherwise be ended without its data."""
+    directory, terms = run_directory(config.output, entry.number), json.loads(entry.terms or "{}")
+    live = {name for name, source in config.sources.items() if source.live}
+    sources = live.difference(terms.get("without", ()))
+    spools = (state_directory(directory) / f"seb-{name}" for name in sources)
+    if entry.anchor_source is not None and not (
+        is_run(directory) and all(map(Path.is_dir, spools))
+    ):
+        raise ConfigError(
+            f"{directory}: lacks the files of its tap or of an SEB. If those ran on other hosts, "
+            "start the services with the run's configuration again, and then stop the run"
+        )
 
 
 def _own_configuration(config: Config, entry: RunRecord) -> Config:

@@ -1,5 +1,6 @@
 """The thread that watches the controller, logs its problems, and sends them to people."""
 
+import json
 import logging
 import math
 import threading
@@ -11,9 +12,8 @@ from typing import Any, Self
 from daqmill.config.schema import Config
 from daqmill.disk.directories import run_directory
 from daqmill.engine.loop import Bus, Engine
-from daqmill.engine.service import CONTROLLER
+from daqmill.engine.service import CONTROLLER, PlotCall
 from daqmill.errors import RunError
-from daqmill.hooks.failures import recorded_failures
 from daqmill.monitor import problem_log, problems
 from daqmill.monitor.alarms import LAST_WAIT_SECONDS, Alarms
 from daqmill.monitor.live_status import LiveStatus
@@ -21,6 +21,7 @@ from daqmill.runs import unfinished
 from daqmill.runs.formatting import ACTIVE_STATES
 from daqmill.runs.ledger import RUNNING, Ledger
 from daqmill.services.context import ServiceContext
+from daqmill.wire.messages_pb2 import PlotRequest
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Observer:
         self._noted_run: int | None = None  # the run whose taking up is in the log
         self._noted_death = -math.inf  # the time of the latest death that is in the log
         self._stored = (-math.inf, 0)  # when the run's problems were stored, and their revision
-        # These two come from the disk, which only the thread reads. A request never waits for it.
+        # These two come from disks, so only the thread renews them. A request never waits for that.
         self._hook_problems: dict[str, str] = {}
         self._unfinished: list[int] = []
         self._has_read_ledger = False
@@ -103,7 +104,7 @@ class Observer:
     def _keep_sampling(self) -> None:
         while not self._closing.wait(_SAMPLE_SECONDS):
             try:
-                self._hook_problems = problems.of_hooks(recorded_failures(self.context.config))
+                self._ask_for_hook_failures()
                 status = self.status()
                 self._store_problems(status)
                 self._find_unfinished_runs(status)
@@ -111,6 +112,17 @@ class Observer:
                 pass
             except Exception:  # One bad sample must not end the alarms for the rest of the night.
                 log.exception("the status could not be sampled")
+
+    def _ask_for_hook_failures(self) -> None:
+        """The hooks run beside the tap, which may be on another host."""
+
+        def answered(text: str, refusal: Exception | None) -> None:
+            if refusal is None:
+                self._hook_problems = problems.of_hooks(json.loads(text))
+
+        if self.context.config.hooks:
+            request = PlotRequest(action=PlotRequest.HOOK_FAILURES)
+            self._engine.signal(CONTROLLER, PlotCall(request, answered))
 
     def _note_restarts(self, raw: dict[str, Any], run: int | None) -> None:
         if raw["taken_up"] not in (None, self._noted_run):

@@ -52,27 +52,29 @@ def routes(answer: Callable[[PlotQueries], Awaitable[str]]) -> APIRouter:
     return router
 
 
+async def ask_tap(engine: Engine, request: PlotRequest) -> str:
+    """The tap's answer. Raises RunError if it has none."""
+    answer = Future[str]()
+    answer.set_running_or_notify_cancel()  # The answer may come after the request has ended.
+
+    def answered(text: str, refusal: Exception | None) -> None:
+        return answer.set_exception(refusal) if refusal else answer.set_result(text)
+
+    engine.signal(CONTROLLER, PlotCall(request, answered))
+    return await asyncio.wait_for(asyncio.wrap_future(answer), _ANSWER_SECONDS)
+
+
 def of_services(engine: Engine) -> APIRouter:
     """The routes of a controller, which asks the tap. A request that waits takes no thread."""
 
-    async def ask_tap(request: PlotRequest) -> str:
-        answer = Future[str]()
-        answer.set_running_or_notify_cancel()  # The answer may come after the request has ended.
-
-        def answered(text: str, refusal: Exception | None) -> None:
-            return answer.set_exception(refusal) if refusal else answer.set_result(text)
-
-        engine.signal(CONTROLLER, PlotCall(request, answered))
-        return await asyncio.wait_for(asyncio.wrap_future(answer), _ANSWER_SECONDS)
-
-    router = routes(lambda asked: ask_tap(PlotRequest(queries=asked.model_dump_json())))
+    router = routes(lambda asked: ask_tap(engine, PlotRequest(queries=asked.model_dump_json())))
 
     @router.post("/api/histograms/reset")
     async def reset() -> None:
-        await ask_tap(PlotRequest(action=PlotRequest.RESET))
+        await ask_tap(engine, PlotRequest(action=PlotRequest.RESET))
 
     @router.post("/api/histograms/restore")
     async def restore() -> None:
-        await ask_tap(PlotRequest(action=PlotRequest.RESTORE))
+        await ask_tap(engine, PlotRequest(action=PlotRequest.RESTORE))
 
     return router

@@ -20,8 +20,9 @@ from daqmill.runs.formatting import (
     time_text,
 )
 from daqmill.runs.moments import RunMoments
+from daqmill.runs.reading import REPORT
 
-NAME = "report.html"
+NAME = REPORT
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
 )
@@ -89,10 +90,7 @@ def details(summary: Mapping[str, Any], problems: Sequence[problem_log.Entry] = 
         used = [at for at in range(len(head)) if any(row[at] for row in outages)]
         titles, *rows = ([row[at] for at in used] for row in (head, *outages))
         parts += [tag("h2", "Outages"), table(titles, rows, "outages")]
-    if problems:
-        in_order = sorted(problems, key=lambda entry: entry["since"])
-        parts += [tag("h2", "Problems and restarts"), problem_log.as_table(in_order)]
-    parts.append(tag("h2", "Counts"))
+    parts += [_problems(problems), tag("h2", "Counts")]
     parts += [
         tag("div", table(*each, "counts"), class_="scrolls") for each in count_tables(summary)
     ]
@@ -120,6 +118,18 @@ def tiles(summary: Mapping[str, Any], rates: Mapping[str, float]) -> Html:
         parts += [tag("i", quantity_text(rates[key], "Hz"))] if key in rates else []
         found.append(tag("div", *parts, class_=tone, id=key))
     return tag("div", *found, class_="tiles")
+
+
+def with_problems(text: str, problems: Sequence[problem_log.Entry]) -> str:
+    """Complete a report from a tap that does not see the problems which the controller keeps."""
+    before, end, after = text.rpartition("</body>")
+    return "".join([before, _problems(problems), end, after])
+
+
+def _problems(problems: Sequence[problem_log.Entry]) -> Html:
+    in_order = sorted(problems, key=lambda entry: entry["since"])
+    parts = tag("h2", "Problems and restarts"), problem_log.as_table(in_order)
+    return join(parts if problems else ())
 
 
 def _outages(summary: Mapping[str, Any]) -> Iterator[list[str]]:

@@ -6,29 +6,33 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi import APIRouter, Path, Query, Response
+from fastapi.responses import FileResponse, HTMLResponse
 
 from daqmill.config.schema import Config
 from daqmill.disk.directories import run_directory
-from daqmill.monitor import access, report
+from daqmill.engine.loop import Engine
+from daqmill.monitor import access, problem_log, report
 from daqmill.monitor.markup import Html, badge, join, table, tag
+from daqmill.monitor.plot_routes import ask_tap
 from daqmill.runs import unfinished
 from daqmill.runs.ending import ending_text, option_texts
 from daqmill.runs.formatting import STATE_TONES, duration_text, result_of, run_figures
-from daqmill.runs.ledger import Ledger
-from daqmill.runs.reading import SUMMARY
+from daqmill.runs.ledger import RUNNING, Ledger
+from daqmill.runs.reading import SUMMARY, is_run
+from daqmill.wire.messages_pb2 import PlotRequest
 
 # A run's row has this many of its reasons. Its report has them all.
 _REASONS_SHOWN = 2
-# Run numbers have 32 bits. A larger number in a request must not make a file name too long.
+# Run numbers have 32 bits.
 _MOST_RUNS = 2**32
 
 
 class RunList:
     """The routes that list all runs of a partition, and that serve their reports."""
 
-    def __init__(self, config: Config, token: str) -> None:
+    def __init__(self, config: Config, token: str, engine: Engine) -> None:
+        self._engine = engine
         self._output, self._partition, self._token = config.output, config.partition, token
 
     def routes(self) -> APIRouter:
@@ -37,11 +41,14 @@ class RunList:
         router.add_api_route("/api/runs/{run}/report", self._report)
         return router
 
-    def _report(self, run: int) -> Response:
-        path = run_directory(self._output, min(abs(run), _MOST_RUNS)) / report.NAME
-        if path.is_file():
-            return FileResponse(path, headers={"Cache-Control": "no-cache"})
-        return JSONResponse({"detail": "the controller does not see this run's report"}, 404)
+    async def _report(self, run: Annotated[int, Path(ge=1, lt=_MOST_RUNS)]) -> Response:
+        """On several hosts, the report lies on the tap's disk and not on the controller's."""
+        directory, headers = run_directory(self._output, run), {"Cache-Control": "no-cache"}
+        if (directory / report.NAME).is_file():
+            return FileResponse(directory / report.NAME, headers=headers)
+        text = await ask_tap(self._engine, PlotRequest(action=PlotRequest.REPORT, report_of=run))
+        problems = problem_log.stored(directory, run_has_ended=True)
+        return HTMLResponse(report.with_problems(text, problems), headers=headers)
 
     def _list(
         self, count: Annotated[int, Query(ge=1, lt=_MOST_RUNS)], search: str = ""
@@ -67,7 +74,7 @@ class RunList:
         )
         started, length, events = run_figures(entry)
         state = badge(result, STATE_TONES[result])
-        return tag("b", number), started, length, events, state, join(about), self._link(number)
+        return tag("b", number), started, length, events, state, join(about), self._link(entry)
 
     def _old_reasons(self, entry: Mapping[str, Any]) -> list[str]:
         """The ledger of 0.1.0 has no reasons, but the summary has its warnings."""
@@ -77,11 +84,13 @@ class RunList:
                 return list(json.loads(path.read_bytes())["warnings"])
         return []
 
-    def _link(self, run: int) -> Html:
+    def _link(self, entry: Mapping[str, Any]) -> Html:
         """A link cannot send the token, so it carries a key that opens only this report."""
-        if not (run_directory(self._output, run) / report.NAME).exists():
+        directory = run_directory(self._output, entry["run"])
+        is_at_tap = directory.is_dir() and not is_run(directory) and entry["status"] != RUNNING
+        if not (is_at_tap or (directory / report.NAME).exists()):
             return Html()
-        path = f"api/runs/{run}/report"
+        path = f"api/runs/{entry['run']}/report"
         key = access.link_key(self._token, f"/{path}")
         return tag("a", "report", href=f"{path}?key={key}", target="_blank")
 

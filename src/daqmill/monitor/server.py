@@ -118,7 +118,7 @@ def serving(
         app.include_router(api.routes(observer, engine, scaler, scans))
         app.include_router(plot_routes.of_services(engine))
         app.include_router(StatusPage(observer, scans).routes())
-        app.include_router(RunList(context.config, http.token).routes())
+        app.include_router(RunList(context.config, http.token, engine).routes())
         app.include_router(file_routes())
     threading.Thread(target=_run, args=(app, http), daemon=True).start()
     yield

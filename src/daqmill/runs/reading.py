@@ -29,6 +29,7 @@ from daqmill.runs.set_aside_reading import SetAsideReader
 from daqmill.sources.source import Source
 
 SUMMARY = "summary.json"
+REPORT = "report.html"
 _PART = re.compile(r"([\w-]+(?:\.\d+)?)-(\d{4,})\.[a-z].*")
 
 

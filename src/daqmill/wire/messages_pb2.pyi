@@ -398,26 +398,32 @@ class CallResult(_message.Message):
     def __init__(self, id: _Optional[str] = ..., result: _Optional[str] = ..., failure: _Optional[str] = ..., wrong: _Optional[bool] = ...) -> None: ...
 
 class PlotRequest(_message.Message):
-    __slots__ = ("id", "action", "queries", "run", "quiet")
+    __slots__ = ("id", "action", "queries", "run", "quiet", "report_of")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ANSWER: _ClassVar[PlotRequest.Action]
         RESET: _ClassVar[PlotRequest.Action]
         RESTORE: _ClassVar[PlotRequest.Action]
+        REPORT: _ClassVar[PlotRequest.Action]
+        HOOK_FAILURES: _ClassVar[PlotRequest.Action]
     ANSWER: PlotRequest.Action
     RESET: PlotRequest.Action
     RESTORE: PlotRequest.Action
+    REPORT: PlotRequest.Action
+    HOOK_FAILURES: PlotRequest.Action
     ID_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     QUIET_FIELD_NUMBER: _ClassVar[int]
+    REPORT_OF_FIELD_NUMBER: _ClassVar[int]
     id: str
     action: PlotRequest.Action
     queries: str
     run: int
     quiet: bool
-    def __init__(self, id: _Optional[str] = ..., action: _Optional[_Union[PlotRequest.Action, str]] = ..., queries: _Optional[str] = ..., run: _Optional[int] = ..., quiet: _Optional[bool] = ...) -> None: ...
+    report_of: int
+    def __init__(self, id: _Optional[str] = ..., action: _Optional[_Union[PlotRequest.Action, str]] = ..., queries: _Optional[str] = ..., run: _Optional[int] = ..., quiet: _Optional[bool] = ..., report_of: _Optional[int] = ...) -> None: ...
 
 class PlotAnswer(_message.Message):
     __slots__ = ("id", "failure")

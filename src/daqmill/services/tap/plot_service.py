@@ -1,12 +1,16 @@
 """The service at the address `tap`, which also answers for the plots of the page."""
 
+import json
 from functools import partial
 
+from daqmill.disk.directories import run_directory
 from daqmill.engine.service import CONTROLLER, TAP, Done, Event, Instruction, Message, Outbox
-from daqmill.errors import explain
+from daqmill.errors import RunError, explain
+from daqmill.hooks.failures import recorded_failures
 from daqmill.runs.plots.answers import PlotAnswers
 from daqmill.runs.plots.contents import StoredRuns
 from daqmill.runs.plots.queries import PlotQueries
+from daqmill.runs.reading import REPORT
 from daqmill.services.context import ServiceContext
 from daqmill.services.host import ServiceHost
 from daqmill.services.tap.service import Tap
@@ -38,6 +42,13 @@ class TapWithPlots(ServiceHost):
         return self._tap
 
     def _answer(self, request: pb.PlotRequest, tap: Tap | None) -> str:
+        if request.action == pb.PlotRequest.HOOK_FAILURES:
+            return json.dumps(recorded_failures(self._context.config))
+        if request.action == pb.PlotRequest.REPORT:
+            path = run_directory(self._context.config.output, request.report_of) / REPORT
+            if not path.is_file():
+                raise RunError(f"run {request.report_of} has no report")
+            return path.read_text(encoding="utf-8")
         open_run = tap.contents() if tap else None
         if request.action == pb.PlotRequest.RESET:
             self._answers.reset(request.run, open_run)
