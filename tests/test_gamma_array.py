@@ -4,16 +4,16 @@ import csv
 import runpy
 import shutil
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import awkward as ak
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import daqmill
+from daqmill.cli import app
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gamma_array"
 # With bins of 4 keV, the matrix is quick to write and read.
@@ -28,8 +28,7 @@ def test_waveforms_with_unknown_offsets_and_gains_give_the_true_matrix(tmp_path)
     for name, content in data.items():
         (folder / f"{name}.dat").write_bytes(content)
     config = folder / "experiment.toml"
-    check = [sys.executable, "-m", "daqmill", "check", config, "--offsets", "--write"]
-    subprocess.run(check, check=True)
+    assert CliRunner().invoke(app, ["check", str(config), "--offsets", "--write"]).exit_code == 0
     daqmill.run(config, settings=SETTINGS)
     runpy.run_path(str(folder / "calibrate.py"))
 

@@ -174,7 +174,7 @@ def _bins(section: Histogram, axes: list[F64]) -> Any:
 
 def _counted(cells: I64, size: int) -> I64:
     # With few entries for the bins, sorting the entries is quicker than a table of all bins.
-    if size > 4 * len(cells):
+    if size > 16 * len(cells):
         return np.stack(np.unique(cells, return_counts=True), axis=1)
     counts = np.bincount(cells)
     filled = np.flatnonzero(counts)
