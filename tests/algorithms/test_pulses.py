@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import daqmill
+from daqmill.errors import ConfigError
 
 RANDOM = np.random.default_rng(0)
 DECAY, RISE, FLAT = 80.0, 20, 12
@@ -62,3 +63,8 @@ def test_no_waveform_gives_nan_and_a_short_one_is_an_error():
     assert np.isnan(found.energy).to_list() == [True, False]
     with pytest.raises(ValueError, match=r"61 samples.*trapezoid needs 62"):
         processed([np.zeros(61, np.uint16)])
+
+
+def test_a_setting_that_would_have_no_effect_is_refused_with_the_configuration():
+    with pytest.raises(ConfigError, match="give `rise`"):
+        processed([np.zeros(100, np.uint16)], rise=None)

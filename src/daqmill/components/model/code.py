@@ -152,7 +152,13 @@ def bind(
             raise ConfigError(f"{where}: unknown key {key!r}; {suggest(key, [*names, *own_keys])}")
     parameters = {p.name: _parameter(p, values, directory, f"{where}.{p.name}") for p in settable}
     takes_any_inputs = any(p.kind == p.VAR_KEYWORD for p in called)
-    return Code(target, declared, arguments, takes_any_inputs, parameters)
+    code = Code(target, declared, arguments, takes_any_inputs, parameters)
+    if kind == "factory" and not code.is_user_code:
+        try:
+            code.start()  # A built-in class checks whether its parameters fit together.
+        except ValueError as error:
+            raise ConfigError(f"{where}: {error}") from None
+    return code
 
 
 def signature_of(target: Any, where: str) -> list[inspect.Parameter]:
