@@ -50,8 +50,6 @@ EVENTS = "events"
 _TYPES_KEY = b"podio"  # A table's schema has the types of its podio collections under this key.
 _SCHEMA_NAME = "daqmill_podio_schema"  # the string in a file from which daqmill restores the table
 _COLLECTIONS = TypeAdapter(dict[str, Collection])
-# podio has no collection of booleans, and ROOT and podio disagree on the name of a signed byte.
-_WIDER = {np.dtype(np.bool_): np.uint8, np.dtype(np.int8): np.int16}
 
 
 def types_as_metadata(collections: Mapping[str, Collection]) -> dict[bytes, bytes]:
@@ -156,7 +154,8 @@ def _event_branches(table: pa.Table) -> tuple[list[Branch], dict[str, Collection
         if branch.name in counters:
             branches.append(branch)
             continue
-        values = branch.values.astype(_WIDER.get(branch.values.dtype, branch.values.dtype))
+        # podio has no collection of booleans.
+        values = branch.values.view(np.uint8) if branch.values.dtype == bool else branch.values
         kind = user_data(str(number_type(values.dtype)))
         offsets = np.arange(len(table) + 1) if branch.offsets is None else branch.offsets
         branches += vector_branches(branch.name, kind.data, offsets, pa.array(values))

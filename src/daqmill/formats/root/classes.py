@@ -17,6 +17,7 @@ NUMBERS: dict[str, tuple[int, np.dtype[Any]]] = {
     name: (code, np.dtype(dtype))
     for name, code, dtype in [
         ("bool", 18, "?"),
+        ("signed char", 1, "i1"),
         ("char", 1, "i1"),
         ("unsigned char", 11, "u1"),
         ("short", 2, "i2"),
