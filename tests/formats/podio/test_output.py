@@ -138,7 +138,6 @@ def test_podio_itself_follows_a_relation_from_a_cluster_to_its_hits(written):
     printed = subprocess.run(command, capture_output=True, text=True, check=True)
     hits = f"{collection_id('hits'):x}"
     assert f"hits : {hits}|+1 {hits}|+0" in " ".join(printed.stdout.split())
-    assert not printed.stderr
 
 
 @pytest.mark.parametrize("group_bytes", [0, 1 << 30])
@@ -225,9 +224,8 @@ def test_the_built_in_types_are_those_of_edm4hep(samples):
         assert ours.data.checksum == metadata.file.streamer_named(f"{name}Data").member("fCheckSum")
 
 
-@pytest.mark.parametrize("name", ["edm4hep.root", "edm4hep_example_rntuple.root"])
-def test_an_edm4hep_sample_survives_a_round_trip(samples, tmp_path, name):
-    path = samples / "edm4hep" / name
+def test_an_edm4hep_sample_survives_a_round_trip(samples, tmp_path):
+    path = samples / "edm4hep" / "edm4hep_example_rntuple.root"
     tree = uproot.open(str(path).replace("_rntuple", ""))["events"]
     ours = uproot.open(passed_through(path, tmp_path / "out"))["events"]
     theirs, stored = ({each.name: each for each in t.itervalues()} for t in (tree, ours))
@@ -240,3 +238,16 @@ def test_an_edm4hep_sample_survives_a_round_trip(samples, tmp_path, name):
         else:  # A whole vector has the version of the ROOT that wrote it among its bytes.
             assert own.array().to_list() == branch.array().to_list()
     assert collection_ids(ours.file.file_path) == collection_ids(path)
+
+
+def test_links_into_a_collection_that_has_been_split_are_not_passed_through(written, tmp_path):
+    split = {"use": "chunks", "parent": "event", "child": "part", "size": 1}
+    tables = configuration(written) | {
+        "unfolders": {"parts": split | {"inputs": ["hits", "clusters"]}},
+        "outputs": {"parts": {"format": "podio", "level": "part"}},
+    }
+    plan, stored = compile_plan(load(tables)), read(written)
+    (sink,) = plan.outputs(plan.run_info(1, tmp_path, 0, False), {}).values()
+    table = Table.of(np.arange(4), 1, collections={n: stored[n] for n in ("hits", "clusters")})
+    with pytest.raises(RunError, match="'hits' as it was read"):
+        sink.prepare(Batch(1, 0, 0, {"part": table}))

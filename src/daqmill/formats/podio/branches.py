@@ -29,10 +29,11 @@ class TreeBranches:
     def __init__(self, tree: Any) -> None:
         self._tree, self._whole = tree, {branch.name: branch for branch in tree.branches}
         self._members: dict[str, dict[str, Any]] = {}
+        self._types: dict[str, Type] = {}
         for whole in tree.branches:
             for branch in whole.branches or [whole]:
                 name, _, path = branch.name.partition("[")[0].partition(".")
-                if path and (branch is whole or item_name(whole.typename)):
+                if path and (branch is whole or self.item_name(name)):
                     self._members.setdefault(name, {})[path] = branch
         vectors = (name for name in self._whole if name in self._members or self.item_name(name))
         self.names = list(dict.fromkeys([*vectors, *self._members]))
@@ -50,8 +51,9 @@ class TreeBranches:
 
     def item_type(self, name: str) -> Type:
         """Raises TypeError unless the items are numbers or plain objects."""
-        item = self.item_name(name)
-        return number_type(item) or stored_class(self._tree, item)
+        if (item := self.item_name(name)) not in self._types:
+            self._types[item] = number_type(item) or stored_class(self._tree, item)
+        return self._types[item]
 
     def cluster(self, entry: int) -> range:
         """Return the entries that are stored together with `entry`."""

@@ -15,8 +15,9 @@ from daqmill.formats.root.classes import NUMBERS, Class, Member, Type, type_name
 from daqmill.formats.root.elements import split_lists
 from daqmill.outputs.columns import lists_to_arrow, records_to_arrow
 from daqmill.outputs.schemas import is_list, is_number
+from daqmill.units import SECOND
 
-_PICOSECONDS_PER_NANOSECOND = 1000
+NANOSECOND = SECOND // 10**9  # EDM4hep has its times in this unit.
 
 
 def as_lists(column: pa.Array) -> tuple[I64, pa.Array]:
@@ -121,7 +122,7 @@ class _Fields:
     def count_time_from(self, event_times: I64) -> None:
         """Make an integer `time` the nanoseconds since its event. The exact times stay `left`."""
         if (time := self._values.get("time")) is not None and pa.types.is_integer(time.type):
-            since = (np.asarray(time) - event_times) / _PICOSECONDS_PER_NANOSECOND
+            since = (np.asarray(time) - event_times) / NANOSECOND
             self._values["time"] = pa.array(since)
             self._kept.add("time")
 

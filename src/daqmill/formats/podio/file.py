@@ -1,7 +1,11 @@
 """The reading of one category of a podio file, as collections of records with links."""
 
+import os
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +21,15 @@ from daqmill.formats.podio.names import METADATA, has_old_layout, stored_collect
 # At most this much of a file is unpacked at once, which bounds the memory that a reader needs.
 _BLOCK_BYTES = 32 << 20
 _OLD_METADATA = "metadata"  # Before podio had frames, this tree listed the collections.
+_LOCK = threading.RLock()  # The services of a process share an open file, and its position.
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Report any failure to read the file as a ConfigError."""
+    """Keep other threads from reading, and report any failure to read as a ConfigError."""
     try:
-        yield
+        with _LOCK:
+            yield
     except ConfigError:
         raise
     except Exception as error:  # uproot and its codecs raise many kinds on bad bytes
@@ -88,7 +94,9 @@ class PodioFile:
                 raise ConfigError(f"{path}: not a ROOT file")
             import uproot
 
-            self.root = stack.enter_context(uproot.open(stream, array_cache=None))
+            self.root = stack.enter_context(
+                uproot.open(stream, array_cache=None, use_threads=False)
+            )
             classes = self.root.classnames(cycle=False, recursive=False)
             tables = {name for name, kind in classes.items() if kind in ("TTree", "ROOT::RNTuple")}
             self.categories = tables - {METADATA}
@@ -98,7 +106,7 @@ class PodioFile:
             self.frames = Category(self.root, category)
             if not (self.frames.is_podio or METADATA in tables) or "daqmill" in classes:
                 raise ConfigError(f"{path}: {category!r} holds no podio collections")
-            self.close = stack.pop_all().close
+            self.close = weakref.finalize(self, stack.pop_all().close)
 
     def entries_in(self, size: int) -> int:
         """Return about how many entries take `size` bytes of the file."""
@@ -119,6 +127,27 @@ class PodioFile:
         with suppress(ConfigError), reading(self.path):
             return [number for number in self.frames.values(header, "runNumber") if number >= 0]
         return []
+
+
+def version_of(path: Path) -> tuple[int, ...]:
+    """Return numbers that change when a file does."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def shared_file(path: Path, category: str) -> PodioFile:
+    """Return an open file, which the caller does not close.
+
+    uproot takes seconds to open a tree with thousands of branches, and the plan, the reader and the
+    outputs all need it. So each process keeps the last file open.
+    """
+    with reading(path):
+        return _last_file(path, category, version_of(path), os.getpid())
+
+
+@lru_cache(1)
+def _last_file(path: Path, category: str, version: tuple[int, ...], process: int) -> PodioFile:
+    return PodioFile(path, category)
 
 
 def _listed_ids(file: Any, metadata: Any, category: str) -> dict[str, int]:

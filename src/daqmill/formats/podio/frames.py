@@ -11,15 +11,13 @@ from daqmill.data.kernel import I64
 from daqmill.data.links import LINK_FIELDS, collection_id
 from daqmill.data.metadata import TableMetadata
 from daqmill.errors import RunError
-from daqmill.formats.podio.conversion import as_lists, to_type
+from daqmill.formats.podio.conversion import NANOSECOND, as_lists, to_type
 from daqmill.formats.podio.groups import parameter_type, types_as_metadata
 from daqmill.formats.podio.names import EVENT_HEADER, PARAMETER_TYPES, PARAMETERS
 from daqmill.formats.podio.types import OBJECT_ID, Collection
 from daqmill.formats.root.classes import type_name
 from daqmill.outputs.columns import lists_to_arrow, records_to_arrow, to_arrow
 from daqmill.outputs.schemas import field_of
-
-_PICOSECONDS_PER_NANOSECOND = 1000
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class FrameMaker:
     collections: Mapping[str, Collection]  # those that have a podio type
     renames: Mapping[str, Mapping[str, str]]  # by collection and member: the field that fills it
     passed: frozenset[str]  # the collections that are as a podio source has read them
-    replaced: Mapping[int, str]  # by id, those of that source which a factory has made anew
+    replaced: Mapping[int, str]  # by id, those of that source which have been made anew or split
     run: int  # the number for the event headers, unless the events have their own
 
     def __call__(self, table: Table) -> pa.RecordBatch:
@@ -59,7 +57,7 @@ class FrameMaker:
         members = {
             "eventNumber": table.entry if by_time else table.key,
             "runNumber": np.full(events, self.run),
-            "timeStamp": table.key.clip(0) // _PICOSECONDS_PER_NANOSECOND * by_time,
+            "timeStamp": table.key.clip(0) // NANOSECOND * by_time,
             "weight": np.ones(events),
         }
         items = records_to_arrow({name: pa.array(values) for name, values in members.items()})
@@ -78,8 +76,8 @@ class FrameMaker:
             for number in np.unique(ids[index >= 0]).tolist():
                 if name in self.passed and number in self.replaced:
                     raise RunError(
-                        f"{label} leads into {self.replaced[number]!r} as it was read, which a "
-                        "factory replaces; give that factory another name"
+                        f"{label} leads into {self.replaced[number]!r} as it was read, but a "
+                        "factory replaces that or an unfolder splits it; write it as it was read"
                     )
                 if number in untyped and number not in written:
                     raise RunError(f"{label} leads into {untyped[number]!r}; name that in `types`")

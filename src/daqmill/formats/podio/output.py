@@ -80,12 +80,13 @@ class PodioOutput(TableOutput):
         if len(run.data_runs) > 1 and EVENT_HEADER not in collections:
             raise ConfigError(f"podio's event headers need a run number, but {UNCLEAR}; {REMEDY}")
         remade = given.ids.keys() & metadata.made_from
+        changed = remade if self.level == "event" else given.ids.keys()
         maker = FrameMaker(
             metadata,
             self._collections(metadata.collections, given),
             self.members,
             frozenset(given.types.keys() - remade - self.types.keys() - self.subsets.keys()),
-            {given.ids[name]: name for name in remade},
+            {given.ids[name]: name for name in changed},
             (*run.data_runs, run.number)[0],
         )
         others = passed.other_categories(source) if source else {}

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from daqmill.data import arrays
 from daqmill.errors import ConfigError
-from daqmill.formats.podio.file import Category, PodioFile, reading
+from daqmill.formats.podio.file import Category, PodioFile, reading, shared_file
 from daqmill.formats.podio.metadata import Models, read_models, read_types
 from daqmill.formats.podio.names import PARAMETERS, has_old_layout
 from daqmill.formats.podio.source import PodioSource
@@ -50,18 +50,18 @@ class Input:
 
 def describe(source: PodioSource) -> Input:
     path = source.input_files()[0]
-    with closing(PodioFile(path, source.category)) as file, reading(path):
-        return replace(_stored_types(file.frames), models=read_models(file.frames.metadata))
+    with reading(path):
+        frames = shared_file(path, source.category).frames
+        return replace(_stored_types(frames), models=read_models(frames.metadata))
 
 
 def other_categories(source: PodioSource) -> dict[str, Frames]:
     """Return the frames that describe the files and the runs, by category."""
     first, *rest = source.input_files()
-    with closing(PodioFile(first, source.category)) as file:
-        names = [name for name in (*_OF_THE_FILE, _RUNS) if name in file.categories]
-        if file.frames.metadata is None:
-            return {}
-    names = [name for name in names if name != source.category]
+    file = shared_file(first, source.category)
+    if file.frames.metadata is None:
+        return {}
+    names = [name for name in (*_OF_THE_FILE, _RUNS) if name in file.categories - {source.category}]
     return {name: _frames([first, *rest] if name == _RUNS else [first], name) for name in names}
 
 

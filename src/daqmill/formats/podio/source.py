@@ -12,7 +12,7 @@ import numpy as np
 
 from daqmill.data.arrays import Layout
 from daqmill.errors import ConfigError, RunError, suggest
-from daqmill.formats.podio.file import PodioFile
+from daqmill.formats.podio.file import PodioFile, shared_file, version_of
 from daqmill.formats.podio.names import EVENT_HEADER
 from daqmill.rows import Rows
 from daqmill.section import Listed
@@ -20,8 +20,8 @@ from daqmill.sources import files
 from daqmill.sources.ready import ReadySource, ready_rows
 from daqmill.sources.source import Chunk, Damage, Reader, Source
 
-# Several services of a process ask what each file holds, and opening one that has hundreds of
-# branches takes a good part of a second. The answers for this many files are kept.
+# Several services of a process ask what each file holds, and opening one can take seconds. The
+# answers for this many files are kept.
 _REMEMBERED_FILES = 4096
 
 
@@ -35,15 +35,13 @@ class _Contents:
 
 
 def _contents(path: Path, category: str) -> _Contents:
-    status = path.stat()
-    return _contents_at(path, category, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _contents_at(path, category, version_of(path))
 
 
 @lru_cache(_REMEMBERED_FILES)
 def _contents_at(path: Path, category: str, version: tuple[int, ...]) -> _Contents:
-    with closing(PodioFile(path, category)) as file:
-        frames = file.frames
-        return _Contents(list(frames.collections), frames.ids, file.run_numbers(EVENT_HEADER))
+    file = shared_file(path, category)
+    return _Contents(list(file.frames.collections), file.frames.ids, file.run_numbers(EVENT_HEADER))
 
 
 def _check_names(path: Path, wanted: Iterable[str], known: list[str]) -> None:
@@ -71,10 +69,9 @@ class PodioSource(ReadySource):
         paths, names = self.input_files(), self.collections
         if names is None:
             names = tuple(_contents(paths[0], self.category).names)
-        for path in paths:
+        for path in reversed(paths):  # The first file is then the one that stays open.
             _check_names(path, names, _contents(path, self.category).names)
-        with closing(PodioFile(paths[0], self.category)) as file:
-            return ready_rows([], file.read(names, 0, 0))
+        return ready_rows([], shared_file(paths[0], self.category).read(names, 0, 0))
 
     def template(self) -> Rows:
         return self._empty_rows
@@ -120,7 +117,7 @@ class _PodioReader:
         if index == len(self._paths):
             return Chunk(rows, self._position, last=True, progress=1.0)
         try:
-            file = self._file = self._file or PodioFile(self._paths[index], self._source.category)
+            file = self._file = self._file or shared_file(self._paths[index], self._source.category)
         except ConfigError as error:
             raise RunError(str(error)) from None
         stop, entries = (
@@ -153,8 +150,6 @@ class _PodioReader:
         return {name: events[part].to_packed() for name, events in self._block_events.items()}
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
         self._file, self._block, self._block_events = None, range(0), {}
 
 

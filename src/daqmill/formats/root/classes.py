@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,7 +62,7 @@ class Class:
     version: int
     members: tuple[Member, ...]
 
-    @property
+    @cached_property
     def checksum(self) -> int:
         """The number by which ROOT tells whether two layouts of a class are the same."""
         return checksum(self.name + "".join(m.name + m.declared_type for m in self.members))
