@@ -9,12 +9,12 @@ function peakText(axis, counts, lessBackground) {
   const edges = cellEdges(axis), centres = Array.from(counts, (_, i) => (edges[i] + edges[i + 1]) / 2);
   const net = lessBackground ? withoutBackground(centres, counts) : Array.from(counts), total = sum(net);
   const parts = [`${countText(sum(counts))} counts`];
-  if (lessBackground) parts.push(`${countText(total)} above the background`);
+  if (lessBackground) parts.push(`${countText(Math.abs(total) < 100 ? total : Math.round(total))} above the background`);
   const centroid = sum(net.map((count, i) => count * centres[i])) / total;
   const sigma = Math.sqrt(sum(net.map((count, i) => count * (centres[i] - centroid) ** 2)) / total);
   if (total > 0) parts.push(`centroid\u00a0${edgeText(axis, centroid)}`);
   if (total > 0 && sigma >= 0) {
-    parts.push(`σ\u00a0${edgeText(axis, sigma)}`, `FWHM (2.355 σ)\u00a0${edgeText(axis, FWHM_A_SIGMA * sigma)}`);
+    parts.push(`σ\u00a0${edgeText(axis, sigma)}`, `FWHM\u00a0${edgeText(axis, FWHM_A_SIGMA * sigma)}`);
   }
   const merged = axis.merged > 1 ? ` (from bins merged by ${axis.merged})` : "";
   return `${edgeText(axis, edges[0])} to ${edgeText(axis, edges.at(-1))}: ${parts.join(", ")}${merged}`;
