@@ -179,11 +179,11 @@ class Board {
     this.wanted ||= this.isOpen !== open && !failure;
     Object.assign(this, { run, isOpen: open });
     setText(this.heading, run ? `Plots of run ${run}` : "Plots");
-    setText(this.resetText, reset ? `Histograms since ${clockText(reset)}; the run's files keep everything.` : "");
+    setText(this.resetText, reset ? `Histograms since ${zonedText(reset)}; the run's files keep everything.` : "");
     this.restoreButton.hidden = !reset;
     this.grid.hidden = Boolean(failure);
     const unwritten = open && now - written > UNWRITTEN_SECONDS;
-    const gap = unwritten ? `Nothing has been written since ${clockText(written)}, so the histograms stand still.` : "";
+    const gap = unwritten ? `Nothing has been written since ${zonedText(written)}, so the histograms stand still.` : "";
     setText(this.message, failure ? `There is nothing to plot: ${failure}.` : gap);
   }
 }

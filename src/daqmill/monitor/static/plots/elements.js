@@ -35,6 +35,8 @@ const COUNT_FORMAT = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const SHORT_FORMAT = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
 const countText = (count) => (Math.abs(count) < 10 ? SHORT_FORMAT : COUNT_FORMAT).format(count);
 const clockText = (unix) => new Date(unix * 1000).toLocaleTimeString("en-GB");
+// The rest of the page has the controller's time zone, which need not be the browser's.
+const zonedText = (unix) => new Date(unix * 1000).toLocaleTimeString("en-GB", { timeZoneName: "short" });
 
 // A value with enough digits to tell apart values that differ by `step`.
 function valueText(value, step) {

@@ -103,7 +103,7 @@ class Figure {
   showAge() {
     const madeAt = this.answers.main?.madeAt;
     const old = this.board.backend.refreshes && this.isShown && Date.now() - madeAt > OLD_MS;
-    setText(this.oldText, old ? `old picture, of ${clockText(madeAt / 1000)}` : "");
+    setText(this.oldText, old ? `old picture, of ${zonedText(madeAt / 1000)}` : "");
     this.element.classList.toggle("outdated", old);
   }
 

@@ -69,7 +69,7 @@ class RatesFigure extends Figure {
     const ticktext = tickvals.map((at) =>
       step < DAY_SECONDS ? clockText(origin + at).slice(0, step < 60 ? 8 : 5) : day(new Date((origin + at) * 1000)),
     );
-    return { label: `${CLOCK_LABELS[clock]}, from ${day(start)} ${clockText(start / 1000)}`, range, tickvals, ticktext };
+    return { label: `${CLOCK_LABELS[clock]}, from ${day(start)} ${zonedText(start / 1000)}`, range, tickvals, ticktext };
   }
 
   // The newest rows are not counted yet. That time is grey, so that it is not taken for a silence.
