@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 import pyarrow as pa
 from pydantic import AfterValidator
 
-from daqmill.components.model.run_number import REMEDY, UNCLEAR
 from daqmill.data.links import collection_id
 from daqmill.errors import ConfigError, suggest
 from daqmill.formats.podio import passed
@@ -78,7 +77,10 @@ class PodioOutput(TableOutput):
         metadata, source = self.table_metadata(collections, run), _podio_source(run.sources)
         given = passed.describe(source) if source else passed.Input()
         if len(run.data_runs) > 1 and EVENT_HEADER not in collections:
-            raise ConfigError(f"podio's event headers need a run number, but {UNCLEAR}; {REMEDY}")
+            raise ConfigError(
+                "podio's event headers need one run number, and the data state several; take each "
+                "run by itself, or set `run_number`"
+            )
         remade = given.ids.keys() & metadata.made_from
         changed = remade if self.level == "event" else given.ids.keys()
         maker = FrameMaker(
