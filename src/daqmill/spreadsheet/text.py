@@ -1,13 +1,14 @@
 """The text of a file, in any encoding that Windows or Unix programs save tables in."""
 
 from codecs import getincrementaldecoder
+from contextlib import suppress
 from pathlib import Path
-
-import chardet
 
 # Only these are tried, because the few bytes of "°C" in a short file would also pass for Korean or
 # Thai.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# Binary files and UTF-16 have these bytes, which UTF-8 allows but no table in it has.
+_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\r"))
 _PLAIN_CHARACTERS = {
     "\r\n": "\n",
     "\r": "\n",
@@ -30,6 +31,12 @@ def read_text(path: Path, limit_mib: int) -> str:
 
 def encoding_of(data: bytes) -> str:
     """The encoding of some text. Raises ValueError."""
+    if len(data.translate(None, _CONTROL_BYTES)) == len(data):
+        with suppress(UnicodeDecodeError):
+            data.decode("utf-8")
+            return "utf-8-sig"  # It reads UTF-8 with and without a mark.
+    import chardet  # Its first use takes longer than all else in reading a small table.
+
     encoding = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding=None
     )["encoding"]
