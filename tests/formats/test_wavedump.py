@@ -23,7 +23,7 @@ def pulse(number):
 def test_the_real_file_gives_its_values(samples):
     path = samples.parent / "more-data/wavedump/one_channel_WD1.dat"
     assert survey([str(path)]).sources == {"wavedump": {"format": "wavedump", "url": str(path)}}
-    read = chunks(source("time", format="wavedump", url=str(path)), 100_000)
+    read = chunks(source("time", format="wavedump", url=str(path), digitizer="x730"), 100_000)
     waveforms = ak.concatenate([chunk.rows.nested.samples for chunk in read])
     assert ak.num(waveforms).tolist() == [130] * 10_002
     assert ak.sum(waveforms) == 10_017_715_033
@@ -64,7 +64,13 @@ def test_the_samples_of_an_x742_are_never_read_as_integers(tmp_path, more, cell)
     assert (row["samples"], row["start_cell"]) == (samples.tolist(), cell)
 
 
+def test_building_by_time_never_guesses_the_tick():
+    assert source("time", format="wavedump", url="a", digitizer="x724").tick == 10_000
+    with pytest.raises(ConfigError, match="tick: is missing"):
+        source("time", format="wavedump", url="a")
+
+
 def test_a_file_without_headers_is_refused(tmp_path):
     (tmp_path / "wave0.dat").write_bytes(pulse(0).tobytes() * 9)
     with pytest.raises(ConfigError, match="OUTPUT_FILE_HEADER"):
-        source("time", tmp_path, format="wavedump", url="wave0.dat").template()
+        source("number", tmp_path, format="wavedump", url="wave0.dat").template()

@@ -7,10 +7,11 @@ size in bytes, the board, the pattern, the channel, the event counter and the tr
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import awkward as ak
 import numpy as np
+from pydantic import model_validator
 
 from daqmill.data import arrays
 from daqmill.data.fragments import offsets_of
@@ -31,21 +32,12 @@ _MAX_SAMPLE = 2**14 - 1
 _MAX_CORRECTED_SAMPLE = 2**16
 
 
-class _Family(NamedTuple):
-    """What differs between the families of digitizers. The files do not state it."""
-
-    sample: str = "<u2"
-    tick_picoseconds: int = 8000
-    time_bits: int = 31  # The bit above these only says that the time tag has wrapped.
-    number_bits: int = 24
-
-
-_FAMILIES = {
-    "x721": _Family(sample="u1"),
-    "x724": _Family(tick_picoseconds=10_000),
-    "x731": _Family(sample="u1"),
-    "x742": _Family("<f4", 8500, 30, 22),
-}
+# The files do not state the type of their samples. Those of the other families have 16 bits.
+_SAMPLE_TYPES = {"x721": "u1", "x731": "u1", "x742": "<f4"}
+# These ticks and widths are from CAEN's manuals. For other families, the user gives the tick.
+_TICK_PICOSECONDS = {"x724": 10_000, "x725": 8000, "x730": 8000}
+_NUMBER_BITS = 24
+_TIME_BITS = 31  # The bit above these only says that the time tag has wrapped.
 _Digitizer = Literal["x720", "x721", "x724", "x725", "x730", "x731", "x740", "x742", "x751", "x761"]
 
 
@@ -97,8 +89,8 @@ class WaveDumpSource(EncodedSource):
     """This source reads the waveforms that CAEN's WaveDump writes as binary files with headers."""
 
     digitizer: Annotated[_Digitizer, AnyCase] | None = None
-    """The family of the digitizer, which sets the type of the samples, `tick` and `bits`. The
-    default is 16-bit samples and a time tag of 31 bits in units of 8 ns."""
+    """The family of the digitizer, which sets the type of the samples; the default is 16 bits. For
+    an x724, x725 or x730 it also sets `tick`, which building by time needs."""
 
     keys_stand_alone: ClassVar[bool] = True
 
@@ -108,16 +100,25 @@ class WaveDumpSource(EncodedSource):
         yield LikelyKeys({"digitizer": "x742"}, "number")
 
     @property
-    def _family(self) -> _Family:
-        return _FAMILIES.get(self.digitizer or "", _Family())
+    def _sample_type(self) -> np.dtype[Any]:
+        return np.dtype(_SAMPLE_TYPES.get(self.digitizer or "", "<u2"))
 
     def set_defaults(self) -> None:
-        family = self._family
         if self.by_time:
-            tick = Fraction(family.tick_picoseconds)
-            self.default(tick=tick, bits=family.time_bits, number_bits=family.number_bits)
+            self.default(bits=_TIME_BITS, number_bits=_NUMBER_BITS)
+            if self.digitizer in _TICK_PICOSECONDS:
+                self.default(tick=Fraction(_TICK_PICOSECONDS[self.digitizer]))
         else:
-            self.default(bits=family.number_bits)
+            self.default(bits=_NUMBER_BITS)
+
+    @model_validator(mode="after")
+    def _tick_is_known(self) -> Self:
+        if self.by_time and "tick" not in self.model_fields_set:
+            raise ValueError(
+                "tick: is missing, and the files do not state it; give the unit of the trigger "
+                f"time tag, or name the `digitizer` if it is one of {', '.join(_TICK_PICOSECONDS)}"
+            )
+        return self
 
     def stated_bytes(self, data: U8) -> int:
         return _stated_bytes(data, 0) if len(data) >= _HEADER_BYTES else 0
@@ -131,7 +132,7 @@ class WaveDumpSource(EncodedSource):
                 "not a binary WaveDump file with headers; WaveDump writes those with "
                 "OUTPUT_FILE_FORMAT BINARY and OUTPUT_FILE_HEADER YES"
             )
-        kind = np.dtype(self._family.sample)
+        kind = self._sample_type
         data = head.data[_LONG_HEADER_BYTES : self.stated_bytes(head.data)]
         samples = data[: len(data) - len(data) % kind.itemsize].view(kind)
         most = _MAX_CORRECTED_SAMPLE if kind.kind == "f" else _MAX_SAMPLE
@@ -146,7 +147,7 @@ class WaveDumpSource(EncodedSource):
         return self._rows(np.empty(0, np.uint8), *np.empty((2, 0), np.int64))
 
     def decode(self, window: Window, state: Any) -> Decoded:
-        data, sample_bytes = window.data, np.dtype(self._family.sample).itemsize
+        data, sample_bytes = window.data, self._sample_type.itemsize
         starts, stops = np.empty((2, len(data) // _HEADER_BYTES), np.int64)
         bad = np.zeros(len(data), np.uint8)
         used, count = _find_records(data, sample_bytes, window.final, starts, stops, bad)
@@ -154,14 +155,14 @@ class WaveDumpSource(EncodedSource):
         return Decoded(rows, used, None, flaws_of(bad[:used], "not a whole WaveDump record"))
 
     def _rows(self, data: U8, starts: I64, stops: I64) -> Rows:
-        family, firsts = self._family, starts + _HEADER_BYTES
+        firsts = starts + _HEADER_BYTES
         header = joined(data, starts, firsts).view("<u4").reshape(-1, _HEADER_BYTES // 4)
         columns = {
             "board": header[:, 1].astype(np.uint16),
             "channel": header[:, 3].astype(np.uint16),
             "pattern": header[:, 2].astype(np.uint16),
             "number": header[:, 4],
-            "time_tag": header[:, 5] & 2**family.time_bits - 1,
+            "time_tag": header[:, 5] & 2**_TIME_BITS - 1,
         }
         if self.digitizer == "x742":
             # It records a multiple of 8 samples, so the size tells the two headers apart.
@@ -170,7 +171,7 @@ class WaveDumpSource(EncodedSource):
             cells = joined(data, firsts - 4, firsts).view("<u4").astype(np.int16)
             columns["start_cell"] = np.where(is_long, cells, np.int16(-1))
         key = columns["time_tag"] if self.by_time else columns.pop("number")
-        samples = joined(data, firsts, stops).view(family.sample)
+        samples = joined(data, firsts, stops).view(self._sample_type)
         offsets = offsets_of((stops - firsts) // samples.itemsize)
         waveforms = arrays.listed(offsets, ak.contents.NumpyArray(samples))
         nested = ak.Array(arrays.records(samples=waveforms))
