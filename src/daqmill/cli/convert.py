@@ -39,7 +39,7 @@ def convert(
             raise ConfigError(f"{path}: exists already; the last name must be that of a new file")
     gzipped = target.suffix.lower() == ".gz"
     suffix = Path(target.stem).suffix if gzipped else target.suffix
-    tables = _configuration(inputs, format or suffix[1:], gzipped, gap)
+    tables = _configuration(inputs, format or suffix[1:], gzipped, gap, settings or [])
     try:
         scratch = TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent)
     except OSError as error:
@@ -73,7 +73,7 @@ def convert(
 
 
 def _configuration(
-    inputs: list[str], format: str, gzipped: bool, gap: str | None
+    inputs: list[str], format: str, gzipped: bool, gap: str | None, settings: list[str]
 ) -> dict[str, Any]:
     """The tables of a run that reads `inputs` and writes one file in `format`."""
     from daqmill import plugins
@@ -92,6 +92,10 @@ def _configuration(
     if gzipped and not issubclass(formats[format.lower()], RawFileOutput):
         raise ConfigError(f"format {format} has its own compression; leave out .gz")
     found = survey(inputs)
+    given = {setting.partition("=")[0].strip() for setting in settings}
+    for name, each in found.found.items():
+        for key in {f"sources.{name}.{key}" for key in each.likely.guesses} - given:
+            raise ConfigError(f"{each.likely.doubt}; add --set {key}=VALUE")
     for warning in found.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     output = {"format": format, "level": found.level, "max_size": "1000 TB"}

@@ -89,7 +89,8 @@ def _contents(
     found = recognise(path)
     source = found.source
     if found.likely.doubt:
-        print(f"warning: {path}: {found.likely.doubt}", file=sys.stderr)
+        guesses = (f"; {key} is taken to be {value}" for key, value in found.likely.guesses.items())
+        print(f"warning: {path}: {found.likely.doubt}{''.join(guesses)}", file=sys.stderr)
     if source.format == "run" and (format := table_files.table_format(path)):
         return f"{path}: {format.suffix}", _records(table_files.read_table(format, path), skip)
 

@@ -138,6 +138,7 @@ def _tables(survey: "Survey", directory: Path) -> Iterator[str]:
         yield from (f"[sources.{name}]", *_key_lines(table | {"url": url}))
         if doubt := survey.found[name].likely.doubt:
             yield f"# Check this: {printable(doubt)}."
+        yield from (f"# {key} = ..." for key in survey.found[name].likely.guesses)
         yield from (*_commented_keys(survey.found[name], len(survey.sources) > 1), "")
     if survey.level == "timeslice":
         yield from (table.lstrip() for table in _analysis(survey))

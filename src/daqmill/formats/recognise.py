@@ -73,7 +73,7 @@ def _read_head_as(format: str, path: Path) -> tuple[Found, list[Damage]] | None:
     for likely in section.likely_keys(path):
         for by in [likely.by] if likely.by else ["number", "time"]:
             try:
-                source = source_of(section, format, path, by, **likely.keys)
+                source = source_of(section, format, path, by, **likely.keys, **likely.guesses)
             except ValueError:
                 continue
             if likely.by or by == "time" or isinstance(source, ReadySource) or source.triggered:
@@ -210,7 +210,7 @@ def survey(names: list[str]) -> Survey:
     for label, (paths, found, url) in zip(labels, series, strict=True):
         sources[label] = {"format": found.source.format, "url": url or _glob_for(paths)}
         sources[label] |= found.likely.keys
-        if found.likely.doubt:
+        if found.likely.doubt and not found.likely.guesses:  # A run refuses to go without those.
             warnings.append(f"sources.{label}: {found.likely.doubt}")
         rows = found.head
         fields = frozenset([*(rows.data.dtype.names or ()), *getattr(rows.nested, "fields", ())])

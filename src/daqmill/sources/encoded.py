@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,18 +15,17 @@ from pydantic import model_validator
 from daqmill.data.kernel import U8
 from daqmill.disk.linux import require_linux
 from daqmill.errors import ConfigError, RunError
-from daqmill.rows import END, Rows
+from daqmill.rows import Rows
 from daqmill.sources import files
 from daqmill.sources.address import Address, module_of, parse
-from daqmill.sources.clocks import Instant, picoseconds_between
 from daqmill.sources.connections import Connection, Device, NamedPipe, TcpClient, TcpServer
+from daqmill.sources.dated import DatedSource
 from daqmill.sources.decoder import MAX_WINDOW_BYTES, Datagrams, Decoded, Window, over_the_limit
 from daqmill.sources.file_kinds import other_format
 from daqmill.sources.holder import Session, SocketHolder
 from daqmill.sources.ring import Ring, RingWindow
-from daqmill.sources.source import Chunk, Reader, Source, finish
+from daqmill.sources.source import Chunk, Reader, finish
 from daqmill.sources.stream import StreamReader
-from daqmill.units import SECOND
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ HEAD_BYTES = 64 << 10
 _HEAD_READS = 4
 
 
-class EncodedSource(Source):
+class EncodedSource(DatedSource):
     """A format supplies `empty` and `decode`, and may add `recognise` and `decode_datagrams`.
 
     All four are pure. `state` is JSON: None at first, and then what the last call returned, also
@@ -55,8 +54,6 @@ class EncodedSource(Source):
     aligned: bool = False
     """Set this if a pipe or device begins like a file whenever it is opened, and never within a
     record."""
-    epoch: Instant | None = None
-    """The date that the time stamps count from, if they are dates such as Unix time."""
 
     takes_datagrams: ClassVar[bool] = False
     # Whether the format has marks by which it finds its next record from anywhere.
@@ -101,10 +98,6 @@ class EncodedSource(Source):
         scheme = self.address.scheme if self.address else None
         if self.listen and scheme not in ("tcp", "udp"):
             raise ValueError("listen is for a url with tcp://")
-        if self.epoch and self._by != "time":
-            raise ValueError("epoch applies only when building by time")
-        if self.epoch and self.bits < 64:
-            raise ValueError("epoch needs bits = 64: a counter that wraps is no date")
         return self
 
     @property
@@ -123,16 +116,6 @@ class EncodedSource(Source):
     @property
     def live(self) -> bool:
         return "://" in self.url or self._pipe is not None
-
-    @property
-    def zero(self) -> datetime | None:
-        return self.epoch or super().zero
-
-    @property
-    def ticks_removed(self) -> int:
-        if not (self.epoch and self._run_origin):
-            return 0
-        return picoseconds_between(self.epoch, self._run_origin) // self.tick
 
     def input_files(self) -> list[Path]:
         return [] if self.live else files.find(self._directory, self.url)
@@ -240,23 +223,10 @@ class EncodedSource(Source):
         return state
 
     def _check_dates(self, epoch: datetime, paths: list[Path], state: Any) -> None:
-        """Keys reach only about 100 days from the run's origin, so the user has to name one."""
         stamp = self._first_stamp(paths, state) if paths else None
-        if abs(self.ticks_removed) >= 2**63:
-            raise ConfigError(f"{self.url}: 64 bits of this `tick` do not reach the origin")
-        if self._run_origin and not (stamp and abs(stamp - self.ticks_removed) * self.tick > END):
-            return
-        if paths and stamp is None:
+        if paths and stamp is None and not self._run_origin:
             raise ConfigError(f'{self.url}: it begins without time stamps; try build.by = "number"')
-        try:
-            since = timedelta(seconds=float(stamp * self.tick / SECOND)) if stamp else None
-            day = (epoch + since if since else datetime.now()).date()
-        except OverflowError:
-            raise ConfigError(f"{self.url}: its time stamps are no dates; check `tick`") from None
-        raise ConfigError(
-            f"{self.url}: its time stamps are dates, so the run needs an origin near them; "
-            f"set origin = {day}"
-        )
+        self.check_dates(self.url, epoch, stamp)
 
     def heads(self) -> Iterator[tuple[Path, Rows]]:
         """The first rows of each file, if their keys do not depend on the files before."""

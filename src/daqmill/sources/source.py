@@ -79,6 +79,8 @@ class LikelyKeys:
     keys: Mapping[str, Any] = field(default_factory=dict)
     by: str | None = None  # the build mode, if it is not plain from the format
     doubt: str = ""  # what the user has to check, because the file does not state it
+    # These serve only to look at the file. A run needs the user's own values for them.
+    guesses: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Reader(Protocol):

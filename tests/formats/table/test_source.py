@@ -82,8 +82,8 @@ def check_resumes(reader, size):
 def test_every_format_gives_the_same_hits_from_any_position(tmp_path, kind):
     WRITERS[kind](path := tmp_path / "hits.dat")
     assert rows_of(check_resumes(table(path, tick="2 ps"), 1000)) == RIGHT
-    found = survey([str(path)])
-    assert found.sources["table"]["tick"] == "1 ps" and "no unit" in found.warnings[0]
+    # The file states no unit, and a guess must not get into a configuration.
+    assert survey([str(path)]).sources == {"table": {"format": "table", "url": str(path)}}
 
 
 def long_csv(lines=30_000):
@@ -148,6 +148,8 @@ def test_a_whole_run_keeps_the_fractions_of_a_tick_and_its_channel_table(tmp_pat
         ("time,e\n1,2\n", {}, "tick: is missing"),
         ("time_ns,e\n1,2\n", {"tick": "1 us"}, "units of 1 ns"),
         ("t_ns,timestamp\n1,2\n", {}, "more than one column"),
+        ("time_s,e\n1742300000.5,2\n", {}, "100 days.*epoch = 1970-01-01"),
+        ("time_s,e\n1742300000.5,2\n", {"tick": "1 s", "epoch": "1970-01-01"}, "= 2025-03-18"),
         ("when,e\n1,2\n", {}, "`column`"),
         ("time_ps,e\n1.43E+13,2\n", {}, "line 2.*rounded by a spreadsheet"),
         ("time_ns,energy\n1,2\n", {"fields": "energie"}, "did you mean 'energy'"),
@@ -157,6 +159,21 @@ def test_what_is_unclear_is_refused_before_the_run(tmp_path, text, options, mess
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(ConfigError, match=message):
         table(tmp_path / "a.csv", **options).template()
+
+
+@pytest.mark.parametrize(
+    ("kind", "tick", "times"),
+    [
+        (pa.float64(), "1 s", [1742255999.75, 1742256002.5]),
+        (pa.uint64(), "1 ns", [1742255999_750_000_000, 1742256002_500_000_000]),
+        (pa.timestamp("ms"), "1 ms", [1742255999_750, 1742256002_500]),
+    ],
+)
+def test_unix_times_count_from_the_origin(tmp_path, kind, tick, times):
+    parquet.write_table(pa.table({"time": pa.array(times, kind), "e": [1, 2]}), tmp_path / "a.pq")
+    dated = table(tmp_path / "a.pq", tick=tick, epoch="1970-01-01", origin="2025-03-18")
+    dated = dated.with_run_origin(dated.origin)
+    assert [key + dated.total_offset for key in keys(chunks(dated))] == [-25e10, 25e11]
 
 
 def test_the_files_of_a_glob_share_their_types_and_may_be_empty(tmp_path):

@@ -50,6 +50,8 @@ def stated_tick(column: pa.Field) -> Fraction | None:
 
 def numbers(column: pa.ChunkedArray, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The values as this type. An absent value is NaN, or 0 for a type of whole numbers."""
+    if pa.types.is_temporal(column.type):
+        column = column.cast(pa.int64())  # Arrow casts times to no other type of number.
     column = column.cast(pa.from_numpy_dtype(dtype), safe=False)
     if column.null_count:
         column = column.fill_null(float("nan") if dtype.kind == "f" else 0)

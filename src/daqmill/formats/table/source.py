@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import model_validator
 
-from daqmill.errors import ConfigError, suggest
+from daqmill.errors import ConfigError, RunError, suggest
 from daqmill.formats.table.columns import (
     KEY_NAMES,
     hit_rows,
@@ -26,24 +26,24 @@ from daqmill.formats.table.containers import MAX_LISTED_CHARACTERS, Container, o
 from daqmill.formats.table.reader import DecodedTable, TableFile, TableReader
 from daqmill.formats.table.text import CsvTable
 from daqmill.outputs.schemas import is_list
-from daqmill.rows import Rows
+from daqmill.rows import END, Rows
 from daqmill.section import Listed
 from daqmill.sources import files
+from daqmill.sources.dated import DatedSource
 from daqmill.sources.file_kinds import container_of
-from daqmill.sources.source import LikelyKeys, Reader, Source, source_of
+from daqmill.sources.source import LikelyKeys, Reader, source_of
 from daqmill.spreadsheet.header import column_name
 from daqmill.units import time_text
 
 # The header of a CSV file lies within so many bytes.
 _TITLE_BYTES = 4096
-_OUT_OF_REACH = (
-    "a key is absent, or beyond the 100 days that keys reach; check `tick`, and let times count "
-    "from the start of the run"
-)
+# The median of so many first times is a sound one, even if one or two of them are wild.
+_FIRST_TIMES = 5
+_OUT_OF_REACH = "a key is absent, or beyond the 100 days that keys reach"
 _ABSENT = "a whole number is absent in the column {}; to read that as NaN, list it in `floats`"
 
 
-class TableSource(Source):
+class TableSource(DatedSource):
     """This source reads a table with one row for each hit from CSV, Parquet, Arrow, ROOT or HDF5
     files. When building by time, `tick` is required unless the column of times states its unit."""
 
@@ -84,15 +84,17 @@ class TableSource(Source):
                 yield LikelyKeys(by=by)
             else:
                 tick = "1 ns" if pa.types.is_floating(key.type) else "1 ps"
-                doubt = f"{key.name} states no unit, so its `tick` is taken to be {tick}"
-                yield LikelyKeys({"tick": tick}, by, doubt)
+                doubt = f"{key.name} states no unit, so a run needs its `tick`"
+                yield LikelyKeys(by=by, doubt=doubt, guesses={"tick": tick})
             return
         raise errors[0]
 
     @model_validator(mode="after")
-    def _narrow_counter_has_tick(self) -> Self:
-        if self.by_time and self.bits < 64 and "tick" not in self.model_fields_set:
-            raise ValueError("tick: is missing, and a counter that wraps needs it")
+    def _has_tick_where_needed(self) -> Self:
+        """A run's settings depend on the tick in these cases, before any file is read."""
+        if self.by_time and "tick" not in self.model_fields_set and (self.bits < 64 or self.epoch):
+            needing = "`epoch`" if self.epoch else "a counter that wraps"
+            raise ValueError(f"tick: is missing, and {needing} needs it")
         return self
 
     @property
@@ -169,6 +171,8 @@ class TableSource(Source):
                     np.float64 if column_name(column.name) in floats else number_type(column.type)
                 )
                 types[name] = np.result_type(dtype, types.get(name, dtype))
+        if self.by_time:
+            self._check_reach(first, columns[self._by], tick)
         read = {column.name for column in columns.values()}
         unread = [title for title in schema.names if title not in read and self.fields is None]
         notes = [f"these columns hold no numbers, and are not read: {', '.join(unread)}"]
@@ -176,6 +180,25 @@ class TableSource(Source):
         return _HitDecoder(
             self, list(schemas), self._by, types, tick, tuple(notes * bool(unread)), empty
         )
+
+    def _check_reach(self, path: Path, key: pa.Field, tick: Fraction) -> None:
+        """Refuse times that keys do not reach, since the run would set every row aside."""
+        try:
+            with closing(self.open_file(path)) as file:
+                table = file.read([key.name], None, _TITLE_BYTES).table[:_FIRST_TIMES]
+        except RunError as error:
+            raise ConfigError(str(error)) from None
+        times = numbers(table[0], np.dtype(np.float64)) if len(table) else np.empty(0)
+        times = times[np.isfinite(times)]
+        stamp = int(np.median(times)) if len(times) else None
+        if self.epoch:
+            self.check_dates(str(path), self.epoch, stamp)
+        elif stamp and abs(stamp) * tick > END:
+            raise ConfigError(
+                f"{path}: {key.name} is beyond the 100 days that keys reach; give its unit as "
+                '`tick` in a source with format = "table", and for Unix times also '
+                "epoch = 1970-01-01"
+            )
 
     def _known_names(self, key: str, path: Path, schema: pa.Schema) -> list[str]:
         """The names of the columns that the source's `key` lists."""
@@ -242,6 +265,8 @@ class _HitDecoder:
     def decode(self, table: pa.Table, state: Any) -> DecodedTable:
         column = table[self.key]
         ticks = numbers(column, number_type(column.type) or self.types[self.key])
+        if removed := self.source.ticks_removed:
+            ticks = ticks.astype(np.float64 if ticks.dtype.kind == "f" else np.int64) - removed
         key, unfit = scaled(ticks, self.tick)
         bad = {_OUT_OF_REACH: unfit | np.asarray(column.is_null()) if column.null_count else unfit}
         if not self.source.by_time and ticks.dtype.kind == "f":
