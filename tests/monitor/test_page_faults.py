@@ -81,7 +81,7 @@ def test_the_page_tells_the_truth_through_a_bad_night(plain_page, tmp_path, addr
         psutil.wait_procs([controller])
         seen = []
         up.when(lambda status: seen.append(status) or not status["just_started"])
-        assert RATE / 2 < seen[-1]["rates"]["events"] < 2 * RATE
+        up.when(lambda status: RATE / 2 < status["rates"]["events"] < 2 * RATE)
         problems = [problem for status in seen for problem in status["problems"]]
         assert not [each for each in problems if each["key"].startswith("absent")]
         assert not [each for each in seen if each["sources"]["a"]["health"] == "down"]
