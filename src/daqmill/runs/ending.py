@@ -29,7 +29,7 @@ def ending_text(ended_by: str | None, terms: Mapping[str, Any]) -> str:
         EndedBy.STOP: "It was stopped by hand.",
         EndedBy.SHUTDOWN: "It was stopped because the services were shut down.",
         EndedBy.DEVICE: "It was stopped because a device failed.",
-        EndedBy.CRASH: "It was cut short by a crash, and was finished afterwards.",
+        EndedBy.CRASH: "It was cut short by a crash or a failure, and was finished afterwards.",
     }
     return texts.get(ended_by, "")
 
