@@ -100,6 +100,7 @@ def live(directory, _scale):
         wait_for(lambda: up.events() > 200)
         delays = []
         for count in range(1, 6):
+            time.sleep(count / 5)  # A hit may come at any moment between two refreshes.
             front_ends[0].marks, began = count, time.monotonic()
             page.wait_for_function(f"() => {ENTRIES_SCRIPT} >= {count}", polling=20)
             delays.append(time.monotonic() - began)

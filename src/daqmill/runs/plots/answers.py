@@ -15,8 +15,8 @@ from daqmill.runs.plots.queries import PlotQueries, Query, RatesQuery, RunsQuery
 
 K = TypeVar("K")
 
-# A page asks once a second. A picture serves for a little less, so each page always gets a new one.
-_PICTURE_SECONDS = 0.9
+# A page asks about once a second. A picture serves for less, so each page always gets a new one.
+_PICTURE_SECONDS = 0.7
 # A picture that takes long is renewed so seldom that it takes at most this share of a core.
 _PICTURE_CORE_SHARE = 0.03
 # So many pictures are kept, which is enough for several screens of different plots.
