@@ -38,6 +38,7 @@ from daqmill.launch.supervisor_pipe import SupervisorPipe
 from daqmill.monitor.access import LOOPBACK
 from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import RUNNING, Ledger
+from daqmill.sources.ready import ReadySource
 
 if TYPE_CHECKING:
     from daqmill.launch.broker import LocalBroker
@@ -259,6 +260,9 @@ def supervise(config: Config, broker: str | None, hook_seconds: float) -> Iterat
         require_linux("a run with a broker")
     with ExitStack() as stack:
         parent_watch = stack.enter_context(closing(ParentWatch()))
+        for source in config.sources.values():
+            if isinstance(source, ReadySource):
+                source.read_ahead()
         groups = _check_in_child(config, broker is not None, parent_watch)
         # It is forked first, so that it holds none of the sockets.
         hooks = stack.enter_context(calling_hooks(config, parent_watch, hook_seconds))

@@ -9,6 +9,8 @@ from daqmill.errors import RunError
 
 # This metadata marks a field whose type is unknown, because the slice had no value of it.
 _NEVER_SEEN = {b"daqmill": b"never seen"}
+# This metadata marks a column of lists which a slice leaves out if all of them would be empty.
+EMPTY_IF_ABSENT = {b"daqmill": b"empty if absent"}
 
 
 def _is_null(typed: pa.Field | pa.Array) -> bool:
@@ -69,7 +71,7 @@ def _merge_field(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
     """Return a field that can hold the values of both. `path` names it in errors."""
     left, right = ours.type, theirs.type
     for one, other in (ours, theirs), (theirs, ours):
-        if one.metadata == _NEVER_SEEN:
+        if one.metadata == _NEVER_SEEN or (_is_null(one) and other.metadata == EMPTY_IF_ABSENT):
             return other
     if _is_null(ours) or _is_null(theirs):
         return _as_optional(theirs if _is_null(ours) else ours)
@@ -89,7 +91,8 @@ def _merge_field(ours: pa.Field, theirs: pa.Field, path: str) -> pa.Field:
             f"collection {path!r} is {left} for some events and {right} for others; "
             "make its factory return one type"
         )
-    return pa.field(ours.name, kind, ours.nullable or theirs.nullable)
+    metadata = ours.metadata if ours.metadata == EMPTY_IF_ABSENT else None
+    return pa.field(ours.name, kind, ours.nullable or theirs.nullable, metadata)
 
 
 def unify_schemas(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
@@ -99,6 +102,12 @@ def unify_schemas(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
     return pa.schema(_merge_fields(ours, theirs, ""), ours.metadata)
 
 
+def _absent_column(field: pa.Field, rows: int) -> pa.Array:
+    if field.metadata == EMPTY_IF_ABSENT:
+        return pa.repeat(pa.scalar([], field.type), rows)
+    return pa.nulls(rows, field.type)
+
+
 def cast_to_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return `table` with `schema`, which `unify_schemas` made from the table's own."""
     if table.schema == schema:
@@ -106,7 +115,7 @@ def cast_to_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     columns = [
         table[field.name].cast(field.type, safe=False)
         if field.name in table.column_names
-        else pa.nulls(len(table), field.type)
+        else _absent_column(field, len(table))
         for field in schema
     ]
     return pa.table(columns, schema)

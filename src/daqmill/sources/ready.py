@@ -47,6 +47,12 @@ class ReadySource(Source):
         # The keys were checked when the events were built, so no step between two is suspect.
         self.default(disorder=MAX_TIME_PICOSECONDS if self.by_time else 2**62)
 
+    def read_ahead(self) -> None:
+        """Do slow work on the files once, for all processes that are forked later.
+
+        It raises no ConfigError, since the check before a run reports what is wrong.
+        """
+
 
 def ready_table(blocks: Sequence[Rows]) -> Table:
     """The events of a ready source's share of a slice."""

@@ -159,6 +159,20 @@ def test_a_restart_repeats_nothing_and_parts_and_open_files_read_the_same(
     assert ak.num(stored.hits).to_list() == [n % 3 for n in range(120)]
 
 
+@pytest.mark.parametrize("group_bytes", [0, 1 << 30])
+def test_slices_that_do_not_know_a_collections_fields_change_nothing(
+    tmp_path, monkeypatch, group_bytes
+):
+    monkeypatch.setattr(spool, "MIN_GROUP_BYTES", group_bytes)
+    first, last = (frames(n, 1, clusters=ak.Array([[]])) for n in (0, 3))
+    tap(tmp_path).write(first, frames(1, 2), last).finish()
+    assert {n for n in collection_ids(tmp_path / "events-0000.root") if "clusters" in n} == {
+        "clusters",
+        "clusters_size",
+    }
+    assert daqmill.open(tmp_path).events.clusters_size.to_list() == [[], [1], [2], []]
+
+
 def test_a_run_without_events_has_a_file_with_all_types(tmp_path):
     path = tap(tmp_path).finish() / "events-0000.root"
     assert collection_ids(path).keys() == {"hits", "clusters", "EventHeader"}

@@ -1,3 +1,5 @@
+import shutil
+
 import awkward as ak
 import numpy as np
 import pytest
@@ -105,11 +107,18 @@ def test_a_ttree_and_an_rntuple_of_the_same_events_agree(samples):
     assert tree.to_list() == rntuple.to_list()
 
 
-def test_edm4hep_goes_through_the_whole_chain(samples, tmp_path):
-    path = samples / "edm4hep" / "edm4hep.root"
+def test_edm4hep_goes_through_the_whole_chain_and_is_opened_once(samples, tmp_path, monkeypatch):
+    def noting(*arguments, opener=uproot.open, **options):
+        with (tmp_path / "opened").open("a") as log:  # All processes of the run write to it.
+            log.write("x")
+        return opener(*arguments, **options)
+
+    monkeypatch.setattr(uproot, "open", noting)
+    path = shutil.copy(samples / "edm4hep" / "edm4hep.root", tmp_path)
     outputs = {"outputs": {"events": {"format": "parquet"}}, "output": str(tmp_path)}
     run = daqmill.run(config(path) | outputs)
     assert (run.summary["status"], run.summary["events"]) == ("complete", 3)
+    assert (tmp_path / "opened").read_text() == "x"
     events = run.arrays(columns=["MCParticleCollection"]).MCParticleCollection
     tree = uproot.open(path)["events"]
     assert events.vertex.x.to_list() == tree["MCParticleCollection.vertex.x"].array().to_list()
@@ -178,3 +187,5 @@ def test_collections_that_nothing_uses_are_not_read(tmp_path):
     whole = load(tables)
     chunk = compile_plan(whole).for_reading(whole).sources["sim"].open().read(10**6)
     assert (chunk.rows.nested.fields, chunk.damage) == (["Best", "MC_hits"], ())
+    listed = source(tmp_path / "a.root", collections=["MC", "Best"]).reading_only({"Best"})
+    assert listed.template().nested.fields == ["MC", "Best"]

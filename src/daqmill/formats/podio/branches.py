@@ -30,6 +30,7 @@ class TreeBranches:
         self._tree, self._whole = tree, {branch.name: branch for branch in tree.branches}
         self._members: dict[str, dict[str, Any]] = {}
         self._types: dict[str, Type] = {}
+        self._without_entries: dict[tuple[str, ...], tuple[I64, Layout]] = {}
         for whole in tree.branches:
             for branch in whole.branches or [whole]:
                 name, _, path = branch.name.partition("[")[0].partition(".")
@@ -64,6 +65,14 @@ class TreeBranches:
 
     def read(self, name: str, start: int, stop: int, member: str = "") -> tuple[I64, Layout]:
         """Return the offsets and the items of a vector, or one `member` of those."""
+        if start < stop or not (item := self.item_name(name)):
+            return self._read(name, start, stop, member)
+        # uproot is slow to find a branch's type, and hundreds of vectors have the same few.
+        if (kind := (item, member, *self.members(name))) not in self._without_entries:
+            self._without_entries[kind] = self._read(name, start, stop, member)
+        return self._without_entries[kind]
+
+    def _read(self, name: str, start: int, stop: int, member: str) -> tuple[I64, Layout]:
         if name not in self._members:
             return _read_lists(self._whole[name], start, stop)
         if member:

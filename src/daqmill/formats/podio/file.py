@@ -1,5 +1,6 @@
 """The reading of one category of a podio file, as collections of records with links."""
 
+import io
 import os
 import threading
 import weakref
@@ -34,6 +35,21 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # uproot and its codecs raise many kinds on bad bytes
         raise ConfigError(f"{path}: cannot be read as podio: {first_line(error)}") from None
+
+
+class _ForkSafeFile(io.FileIO):
+    """A file whose position, unlike that of a descriptor, forked processes do not share."""
+
+    _position = 0
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        self._position = super().seek(position, whence)
+        return self._position
+
+    def read(self, size: int) -> bytes:  # type: ignore[override]
+        data = os.pread(self.fileno(), size, self._position)
+        self._position += len(data)
+        return data
 
 
 class Category:
@@ -89,7 +105,7 @@ class PodioFile:
     def __init__(self, path: Path, category: str) -> None:
         self.path = path
         with reading(path), ExitStack() as stack:
-            stream = stack.enter_context(path.open("rb"))
+            stream = stack.enter_context(_ForkSafeFile(path))
             if stream.read(4) != b"root":
                 raise ConfigError(f"{path}: not a ROOT file")
             import uproot
@@ -139,14 +155,14 @@ def shared_file(path: Path, category: str) -> PodioFile:
     """Return an open file, which the caller does not close.
 
     uproot takes seconds to open a tree with thousands of branches, and the plan, the reader and the
-    outputs all need it. So each process keeps the last file open.
+    outputs all need it. So the last file stays open, also in the processes that are forked later.
     """
     with reading(path):
-        return _last_file(path, category, version_of(path), os.getpid())
+        return _last_file(path, category, version_of(path))
 
 
 @lru_cache(1)
-def _last_file(path: Path, category: str, version: tuple[int, ...], process: int) -> PodioFile:
+def _last_file(path: Path, category: str, version: tuple[int, ...]) -> PodioFile:
     return PodioFile(path, category)
 
 

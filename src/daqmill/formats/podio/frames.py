@@ -17,7 +17,7 @@ from daqmill.formats.podio.names import EVENT_HEADER, PARAMETER_TYPES, PARAMETER
 from daqmill.formats.podio.types import OBJECT_ID, Collection
 from daqmill.formats.root.classes import type_name
 from daqmill.outputs.columns import lists_to_arrow, records_to_arrow, to_arrow
-from daqmill.outputs.schemas import field_of
+from daqmill.outputs.schemas import EMPTY_IF_ABSENT, field_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class FrameMaker:
         batch = to_arrow(table, self.metadata)
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         times = table.key if self.metadata.by == "time" else None
+        # A slice without any item may not know a collection's fields, and then lacks their columns.
+        of_fields = set[str]()
         for name, collection in self.collections.items():
             if name == EVENT_HEADER and name not in self.metadata.collections:
                 columns[name] = to_type(name, self._headers(table), collection.type)[0]
@@ -45,12 +47,16 @@ class FrameMaker:
                 if (own := f"{name}_{field.replace('.', '_')}") in columns:
                     raise RunError(f"{own!r} names both a collection and a field of {name!r}")
                 columns[own] = values
+                of_fields.add(own)
         columns |= _parameters(columns, len(table))
         for name in self.collections:
             self._check_links(name, columns)
         stored = batch.schema.metadata | types_as_metadata(self.collections)
-        schema = pa.schema(map(field_of, columns, columns.values()), stored)
-        return pa.record_batch(list(columns.values()), schema)
+        fields = [
+            each.with_metadata(EMPTY_IF_ABSENT) if each.name in of_fields else each
+            for each in map(field_of, columns, columns.values())
+        ]
+        return pa.record_batch(list(columns.values()), pa.schema(fields, stored))
 
     def _headers(self, table: Table) -> pa.Array:
         by_time, events = self.metadata.by == "time", len(table)

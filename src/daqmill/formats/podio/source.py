@@ -57,12 +57,16 @@ class PodioSource(ReadySource):
     category: str = "events"
     """The category of frames that gives the events."""
     collections: Annotated[tuple[str, ...], Listed] | None = None
-    """The collections that the run may use; all by default. Only the used ones are read."""
+    """The collections to read. By default they are those that the run uses."""
 
     only_by: ClassVar[str] = "number"
 
     def input_files(self) -> list[Path]:
         return files.find(self._directory, self.url)
+
+    def read_ahead(self) -> None:
+        with suppress(ConfigError):
+            self.run_numbers()
 
     @cached_property
     def _empty_rows(self) -> Rows:
@@ -80,6 +84,8 @@ class PodioSource(ReadySource):
         return list(getattr(self.template().nested, "fields", ()))
 
     def reading_only(self, collections: set[str]) -> Source:
+        if self.collections is not None:
+            return self
         rows = self.template()
         kept = {n: rows.nested.layout[n] for n in self.collection_names() if n in collections}  # type: ignore[union-attr]
         return self.model_copy(

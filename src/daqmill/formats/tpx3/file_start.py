@@ -24,8 +24,8 @@ from daqmill.sources.decoder import Window
 
 # The largest chunk has this size, so a file with chunks has a header within it.
 _CHUNK_BYTES = 64 << 10
-# The SPIDR library begins a file with this mark and the size of its header. Its readers limit that
-# size to the second value.
+# The SPIDR library begins a file with this mark and the size of all its headers. Its readers limit
+# that size to the second value, which is that of its two headers and a chip's pixel settings.
 _SPIDR_MARK, _MAX_SPIDR_HEADER_BYTES = b"SPDR", 66_304
 # Bare words have no mark, so this share of them must be of a type that the board is known to send.
 _KNOWN_SHARE = 0.75
