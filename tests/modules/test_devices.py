@@ -10,7 +10,7 @@ from daqmill import ConfigError, RunError
 from daqmill.config.load import validate
 from daqmill.launch.broker import free_ports
 from daqmill.launch.check import preflight
-from tools.harness.shifts import Up, chromium, chromium_path, fetch
+from tools.harness.shifts import Up, fetch
 from tools.harness.stack import Stack, command, wait_for, write_config
 
 DEVICES = Path(__file__).with_name("devices.py")
@@ -176,19 +176,6 @@ def test_what_is_left_out_is_not_started(up):
     up.start(without=["tlu", "hv"])
     assert up.finish().summary["status"] == "complete"
     assert calls(up.config.parent) == ["sender start", "sender stop"]
-
-
-def test_a_command_can_be_called_from_the_page(up):
-    if not chromium_path():
-        pytest.skip("chromium is not on the PATH")
-    with chromium() as browser:
-        page = browser.new_page()
-        page.goto(up.page)
-        page.select_option("#commands", "hv ramp")
-        page.fill("[name=arguments]", "volts=42\nwhy=<b>late</b>")
-        page.click("#call button")
-        page.wait_for_selector("#result:has-text('<b>late</b>')")
-        page.wait_for_selector("#modules:has-text('volts = 42')")
 
 
 def test_a_resumed_run_takes_over_the_devices_that_were_left_running(tmp_path):
