@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from functools import cache
 
 import awkward as ak
 import numpy as np
@@ -60,8 +61,13 @@ def configuration(url, **keys):
     }
 
 
+def source(path, **keys):
+    return load(configuration(path, **keys)).sources["sim"]
+
+
+@cache
 def read(path, **keys):
-    return load(configuration(path, **keys)).sources["sim"].open().read(10**9).rows.nested
+    return source(path, **keys).open().read(10**9).rows.nested
 
 
 def passed_through(url, folder, **keys):
@@ -110,7 +116,7 @@ def test_collections_get_their_types_ids_relations_and_headers(written):
     assert stored.GPStringValues.to_list() == [[["x", ""], []], [], [], [["é"]]]
     header = stored.EventHeader[:, 0]
     assert (header.runNumber.to_list(), header.eventNumber.to_list()) == ([7] * 4, [0, 1, 2, 3])
-    assert collection_ids(written)["hits"] == collection_id("hits")
+    assert source(written).collection_ids()["hits"] == collection_id("hits")
     assert collection_id("EventHeader") == 3616779153  # as in the files that podio writes
     with uproot.open(written) as file:
         assert file["events/clusters"].typename == "vector<edm4hep::ClusterData>"
@@ -121,7 +127,7 @@ def test_collections_get_their_types_ids_relations_and_headers(written):
         )
     assert dict(zip(names, kinds, strict=True))["best"] == "edm4hep::CalorimeterHitCollection"
     assert [name for name, subset in zip(names, subsets, strict=True) if subset] == ["best"]
-    opened = daqmill.open(written.parent).events
+    opened = daqmill.open(written.parent).arrays(columns=["clusters", "raw"])
     assert opened.clusters.to_list() == stored.clusters.to_list()
     assert opened.raw.to_list() == [[], [{"ok": True, "samples": [1, 2]}], [], []]
 
@@ -129,7 +135,7 @@ def test_collections_get_their_types_ids_relations_and_headers(written):
 def test_our_own_file_passes_through_unchanged(written, tmp_path):
     again = passed_through(written, tmp_path / "again")
     assert read(again).to_list() == read(written).to_list()
-    assert collection_ids(again) == collection_ids(written)
+    assert source(again).collection_ids() == source(written).collection_ids()
 
 
 @pytest.mark.skipif(not shutil.which("podio-dump"), reason="podio and EDM4hep are not installed")
@@ -147,30 +153,22 @@ def test_a_restart_repeats_nothing_and_parts_and_open_files_read_the_same(
     monkeypatch.setattr(spool, "MIN_GROUP_BYTES", group_bytes)
     writer = tap(tmp_path, max_size="16 kB").write(frames(0, 30)).commit().write(frames(30, 5))
     writer.reopen("events")
-    writer.write(frames(30, 30), events(60, 1), frames(61, 59)).commit()
-    while_open = daqmill.open(tmp_path).events
+    # One slice lacks the collections, and one does not know the fields of its clusters.
+    unknown = frames(63, 1, clusters=ak.Array([[]]))
+    writer.write(frames(30, 30), events(60, 1), frames(61, 2), unknown, frames(64, 56)).commit()
+    while_open = daqmill.open(tmp_path).arrays(columns=["clusters"])
     parts = sorted(writer.finish().glob("events-*"))
     assert len(parts) > 1
-    assert daqmill.open(tmp_path).events.clusters.to_list() == while_open.clusters.to_list()
-    stored = ak.concatenate([read(part) for part in parts])
+    names = "EventHeader", "hits", "clusters", "clusters_size"
+    stored = ak.concatenate([read(part, collections=names) for part in parts])
+    assert stored.clusters.to_list() == while_open.clusters.to_list()
     assert stored.EventHeader.eventNumber[:, 0].to_list() == list(range(120))
     sums = ak.sum(daqmill.linked(stored.hits, stored.clusters.hits).energy, axis=2)
     assert sums.to_list() == stored.clusters.energy.to_list()
     assert ak.num(stored.hits).to_list() == [n % 3 for n in range(120)]
-
-
-@pytest.mark.parametrize("group_bytes", [0, 1 << 30])
-def test_slices_that_do_not_know_a_collections_fields_change_nothing(
-    tmp_path, monkeypatch, group_bytes
-):
-    monkeypatch.setattr(spool, "MIN_GROUP_BYTES", group_bytes)
-    first, last = (frames(n, 1, clusters=ak.Array([[]])) for n in (0, 3))
-    tap(tmp_path).write(first, frames(1, 2), last).finish()
-    assert {n for n in collection_ids(tmp_path / "events-0000.root") if "clusters" in n} == {
-        "clusters",
-        "clusters_size",
-    }
-    assert daqmill.open(tmp_path).events.clusters_size.to_list() == [[], [1], [2], []]
+    assert stored.clusters_size.to_list() == [[n % 3] * (n % 3 > 0) for n in range(120)]
+    for part in parts:
+        assert source(part).collection_ids().keys() == {*names, "hits_time"}
 
 
 def test_a_run_without_events_has_a_file_with_all_types(tmp_path):
@@ -185,7 +183,7 @@ def test_a_data_model_adds_types(tmp_path):
     keys = {"types": TYPES | {"seeds": "my::Seed"}, "members": {"seeds": {"at": {"x": "x"}}}}
     writer = tap(tmp_path, ["hits", "clusters", "seeds"], "number", model="my.yaml", **keys)
     path = writer.write(frames(2, 1, seeds=seeds)).finish() / "events-0000.root"
-    stored = read(path)
+    stored = read(path, collections=("seeds", "EventHeader"))
     first, second = stored.seeds[0].to_list()
     assert (first["at"], first["quality"], first["good"]) == ({"x": 1.5, "pad": [0, 0]}, 9, True)
     assert (first["path"], first["hit"]["index"], second["hit"]["index"]) == (seed["path"], 1, -2)
@@ -251,7 +249,7 @@ def test_an_edm4hep_sample_survives_a_round_trip(samples, tmp_path):
             assert bytes(own.basket(0).data) == bytes(branch.basket(0).data)
         else:  # A whole vector has the version of the ROOT that wrote it among its bytes.
             assert own.array().to_list() == branch.array().to_list()
-    assert collection_ids(ours.file.file_path) == collection_ids(path)
+    assert collection_ids(ours.file.file_path) == source(path).collection_ids()
 
 
 def test_links_into_a_collection_that_has_been_split_are_not_passed_through(written, tmp_path):
