@@ -202,7 +202,7 @@ class Histogram(Section):
         | None
     ) = None
     """The values of `each`, as a list of integers or of words. A single number N stands for 0 to
-    N - 1."""
+    N - 1. By default, they are those of the channel tables' column with that name."""
     weight: str | None = None
     """The quantity that each entry adds to its bin. By default, each adds 1."""
     gate: Names = ()
@@ -276,8 +276,8 @@ class Histogram(Section):
             raise ValueError("a symmetric matrix needs the same `bins` and `range` on both axes")
         if (self.each is None) != (self.values is None):
             raise ValueError(
-                "`each` and `values` must be given together, such as "
-                '`each = "hits.channel"` and `values = 16` for the channels 0 to 15'
+                "`each` needs `values`, unless it names a column of a channel table, and `values` "
+                'needs `each`; write `each = "hits.channel"` and `values = 16` for channels 0 to 15'
             )
         limit = MAX_BINS // 2 if self.weight else MAX_BINS
         if prod(bins + 2 for _, bins, _, _ in self.axes) * self.member_count > limit:

@@ -11,9 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from daqmill.config.files import read_toml, with_includes
+from daqmill.config.histogram_values import add_values, lacking_values
 from daqmill.config.schema import Config
 from daqmill.config.settings import Settings, read_settings
 from daqmill.errors import ConfigError
+from daqmill.section import find_key
 
 # In the location of a fault, pydantic also names the member of a union, or writes "[key]" for the
 # key of a dict. The user wrote neither.
@@ -31,6 +33,10 @@ def load(config: str | PathLike[str] | Mapping[str, Any], settings: Settings = (
     tables = with_includes(tables, directory)
     for setting in read_settings(settings):
         setting.apply_to(tables)
+    if histograms := lacking_values(tables):
+        sources = validate(tables | {find_key(tables, "histograms"): {}}, directory).sources
+        for name, histogram in histograms.items():
+            add_values(name, histogram, sources)
     return validate(tables, directory)
 
 

@@ -235,6 +235,26 @@ def write_new_table(path: Path, channels: Mapping[str, I64], offsets: I64) -> No
         file.writelines(",".join(map(str, line)) + "\n" for line in lines)
 
 
+def column_values(path: Path, name: str) -> set[int | str]:
+    """The integers or words in a column of a table. Raises OSError or ValueError.
+
+    Unlike a ChannelFile, this needs nothing of the source's data, which only its SEB may see.
+    """
+
+    def first_column(names: list[str]) -> str | None:
+        return next(filter(None, names)) if name in names else None
+
+    sheet = Sheet.read(path, MAX_TABLE_MIB, name, first_column)
+    types = ColumnTypes(None, _DECIMAL_ADVICE)
+    column = types.convert(sheet.columns.select([name]), sheet.lines, text_column="")[name]
+    if column.type != pa.float64():
+        return set(column.to_pylist()) - {""}
+    numbers = np.asarray(column)
+    if not _are_whole(numbers := numbers[~np.isnan(numbers)]).all():
+        raise ValueError(f"its column {name} has numbers that are not whole")
+    return set(numbers.astype(np.int64).tolist())
+
+
 def offset_text(offset_picoseconds: int) -> str:
     """A time offset in nanoseconds. With three decimals, it could be taken for thousands."""
     return f"{offset_picoseconds / 1000:z.2f}"
