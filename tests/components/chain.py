@@ -132,7 +132,7 @@ class Chain:
         if self.plan.needs_earlier_events:
             for kind in set(rows.data["kind"].tolist()) - {PHYSICS}:
                 wanted[np.flatnonzero((rows.data["kind"] == kind) & (rows.key < low))[-1:]] = True
-        elif self.plan.recalls(name):
+        elif self.plan.signal_finders(name):
             wanted[np.flatnonzero(rows.key < low)[-1:]] = True
         return rows[np.flatnonzero(wanted)]
 

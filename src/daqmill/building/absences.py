@@ -4,7 +4,7 @@ A piece of silence has its first and last key and their Unix times, the `events`
 it lies at the start or end of the slice. The tap joins the pieces of consecutive slices.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from daqmill.units import SECOND
 
 
 def by_time(
-    reports: Mapping[int, dict[str, Any]], start: int, end: int
+    reports: Mapping[int, dict[str, Any]], start: int, end: int, may_be_silent: Collection[int]
 ) -> list[tuple[int, int, int]]:
     """Add the pieces to the `reports`. Returns each source with a range in which events lack it.
 
@@ -32,12 +32,10 @@ def by_time(
     for index, report in reports.items():
         ranges = known = absent_ranges(report.get("outages", ()))
         excused = report.pop("excused", ())  # the keys at which devices were starting or stopping
-        busy = report.pop("busy", None)
-        if rates:
+        if rates and index not in may_be_silent:
             own, watermark = rates[index], given[index][-1]
             others = [each for each in witnesses if each is not own]
             silent = silences.without(silences.silences(own, others, watermark), excused)
-            silent = silent if busy is None else _while_not_busy(silent, busy)
             late = list[Range]()
             if not own.total or start <= own.settled_at:
                 late = silences.without(silences.late_start(own, others, watermark), excused)
@@ -53,16 +51,6 @@ def by_time(
             ranges = [*known, *silent, *late]
         absent += [(index, since, until) for since, until in silences.joined(ranges)]
     return absent
-
-
-def _while_not_busy(silent: list[Range], busy: I64) -> list[Range]:
-    """A busy signal has nothing to send while it is on. `busy` has each start and then its stop."""
-    starts, stops = busy.reshape(-1, 2).T
-    found = []
-    for since, until in silent:
-        near = slice(stops.searchsorted(since), starts.searchsorted(until))
-        found += silences.without([(since, until)], busy.reshape(-1, 2)[near].tolist())
-    return found
 
 
 def by_number(reports: Sequence[dict[str, Any]], table: Table, own: slice) -> None:

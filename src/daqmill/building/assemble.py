@@ -1,7 +1,7 @@
 """The ATP's assembly step: from every source's share of a slice to its first table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from daqmill.config.replay import as_recorded
 from daqmill.config.schema import Config
 from daqmill.data.batch import Batch, Table
 from daqmill.data.counts import Counts
-from daqmill.data.kernel import I64, U8
+from daqmill.data.kernel import U8
 from daqmill.rows import FOLLOWS, PHYSICS, Kind, Rows
 from daqmill.sources.ready import ready_table
 from daqmill.wire.payloads import SliceContents, SourceRows
@@ -32,11 +32,11 @@ def assemble(
     start: int,
     end: int,
     shares: Sequence[Sequence[SourceRows]],
-    busy_signals: Mapping[str, Callable[[Any], I64]] | None = None,
+    may_be_silent: Collection[str] = (),
 ) -> SliceContents:
     """`shares` has the parts of each source, in the order of the configuration.
 
-    `busy_signals` has, for each source that is one, what finds its intervals in its hits.
+    `may_be_silent` names the sources that have no usual rate, so that no silence is an outage.
     """
     names, counts = list(config.sources), Counts()
     blocks = {name: [rows for p in shares[i] for rows in p.blocks] for i, name in enumerate(names)}
@@ -47,11 +47,6 @@ def assemble(
         if own := [keys for keys in own if len(keys)]:
             reports[name]["first"] = min(int(keys[0]) for keys in own)
             reports[name]["last"] = max(int(keys[-1]) for keys in own)
-    for name, intervals in (busy_signals or {}).items():
-        if any(map(len, blocks[name])):
-            reports[name]["busy"] = intervals(
-                merged_hits([(0, b) for b in blocks[name]], "time")[1]
-            )
     asides = tuple(aside for parts in shares for aside in parts[-1].asides)
     batch, lacking = Batch(run, start, end, {}, counts, asides=asides), dict[str, int]()
     if config.gives_whole_events:
@@ -59,7 +54,7 @@ def assemble(
         # This run's summary has none of the sources of the recorded run.
         config = as_recorded(config).model_copy(update={"sources": {}})
     elif config.build.by == "time":
-        table, batch, lacking = _by_time(config, batch, blocks, reports)
+        table, batch, lacking = _by_time(config, batch, blocks, reports, may_be_silent)
     else:
         table = _by_number(config, batch, blocks, reports)
     first, stop = table.key.searchsorted((start, end))
@@ -80,7 +75,7 @@ def _collections(config: Config, blocks: _Blocks) -> dict[str, list[tuple[int, R
 
 
 def _by_time(
-    config: Config, batch: Batch, blocks: _Blocks, reports: _Reports
+    config: Config, batch: Batch, blocks: _Blocks, reports: _Reports, may_be_silent: Collection[str]
 ) -> tuple[Table, Batch, dict[str, int]]:
     """Returns the timeslices, the batch with its absences, and the triggers that followers lack."""
     keys, grid, sources = (batch.start, batch.end), config.build.timeslice, len(config.sources)
@@ -96,7 +91,8 @@ def _by_time(
     timed = {i: reports[name] for i, (name, s) in enumerate(config.sources.items()) if s.by_time}
     clocks = {name: reports[name] for name, source in config.sources.items() if source.by_time}
     comparisons.by_time(blocks, clocks, keys, config.leader)
-    if absent := absences.by_time(timed, *keys):
+    irregular = [index for index, name in enumerate(config.sources) if name in may_be_silent]
+    if absent := absences.by_time(timed, *keys, irregular):
         batch = replace(batch, absent=tuple(absent))
         table = replace(table, missing=batch.missing_at(table.key, table.key + grid, sources))
     if followed is None:

@@ -25,7 +25,7 @@ from daqmill.components.planning.changes import (
 from daqmill.components.planning.links import check_links
 from daqmill.components.planning.provenance import check_replay, provenance
 from daqmill.components.planning.schedule import schedule
-from daqmill.components.planning.vetoes import busy_signals
+from daqmill.components.planning.vetoes import busy_vetoes, signal_finders
 from daqmill.components.planning.wiring import wire
 from daqmill.components.processors.sink import ProcessorSink
 from daqmill.components.runner import Runner
@@ -36,6 +36,7 @@ from daqmill.data.kernel import I64
 from daqmill.errors import ConfigError, suggest
 from daqmill.outputs.parts import FileOutput
 from daqmill.outputs.sink import RunInfo, Sink
+from daqmill.rows import Rows
 from daqmill.runs.info import run_info
 
 
@@ -58,13 +59,13 @@ class Plan:
         return any(stage.has_user_code for stage in self.stages) or bool(self.given.processors)
 
     @cached_property
-    def busy_signals(self) -> Mapping[str, Callable[[Any], I64]]:
-        """For each source that is a busy signal, what finds its intervals in its hits."""
-        return busy_signals(self.graph)
+    def may_be_silent(self) -> set[str]:
+        """The busy signals that send a row only when something changes, which may be never."""
+        return {veto.source for veto in busy_vetoes(self.graph) if not veto.repeats}
 
-    def recalls(self, source: str) -> bool:
-        """Whether the SEB of a source adds its latest earlier events, or hit, to each slice."""
-        return self.needs_earlier_events or source in self.busy_signals
+    def signal_finders(self, source: str) -> list[Callable[[Rows], I64]]:
+        """For each busy signal in the rows of a source, what finds the rows that have it."""
+        return signal_finders(self.graph, source)
 
     @cached_property
     def sees_run(self) -> bool:

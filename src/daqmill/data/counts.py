@@ -67,6 +67,8 @@ class VetoCounts:
     dead_picoseconds: int = 0
     dead_since: int | None = None  # the key at which the first interval begins
     dead_until: int | None = None  # the key at which the last one ends
+    first_hit: int | None = None  # the time of the first hit of any source
+    last_hit: int | None = None
     faulty_rows: int = 0
     first_end: int | None = None  # the key of the source's first row, if that ends an interval
 
@@ -74,7 +76,12 @@ class VetoCounts:
 # With several vetoes, the time that any of them covers is counted under this name.
 ALL_VETOES = "all vetoes"
 # Of these counts, the total is not the sum.
-_EXTREMES: dict[str, Any] = {"dead_since": min, "dead_until": max}
+_EXTREMES: dict[str, Any] = {
+    "dead_since": min,
+    "dead_until": max,
+    "first_hit": min,
+    "last_hit": max,
+}
 
 
 @dataclass

@@ -98,7 +98,7 @@ class Atp(worker.StageWorker):
             assign.slice.start,
             assign.slice.end,
             shares,
-            self.context.plan.busy_signals,
+            self.context.plan.may_be_silent,
         )
         batch = replace(contents.batch, changes=assign.changes, readings=assign.readings)
         # A slow link makes slices smaller as slow code does, so that all ATPs' links are used.

@@ -4,6 +4,7 @@ The ATP finds the intervals before any component runs, and they travel with the 
 may be of any length, because the source's SEB sends its last earlier row with each slice.
 """
 
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,25 @@ def find_intervals(state: SliceState, reach: int) -> None:
         every = np.concatenate([*state.veto_intervals.values()]).reshape(-1, 2)
         every = every[np.argsort(every[:, 0], kind="stable")]
         _count_dead_time(state.counts.veto(ALL_VETOES), joined(*every.T), own)
+    if times := _first_and_last_hits(state, own):
+        for counts in state.counts.vetoes.values():
+            counts.first_hit, counts.last_hit = min(times), max(times)
     # An earlier row has served its purpose, and no component must see it without its neighbours.
     ends = inputs.shifted(table.key, graph.config.build.timeslice)
     if first := int(np.searchsorted(inputs.shifted(ends, reach), own[0], "right")):
         state.set_table(TIMESLICE, table[first:])
+
+
+def _first_and_last_hits(state: SliceState, own: tuple[int, int]) -> list[int]:
+    """The times of the slice's first and last own hit in each collection of the sources."""
+    collections, times = state.tables[TIMESLICE].collections, list[int]()
+    names = {source.collection_name for source in state.graph.config.sources.values()}
+    for name in names & collections.keys():
+        if arrays.is_timed(layout := layout_of(collections[name])):
+            time = arrays.column(arrays.flat(layout)[1], "time")
+            first, stop = bisect_left(time, own[0]), bisect_left(time, own[1])
+            times += [int(time[first]), int(time[stop - 1])] if first < stop else []
+    return times
 
 
 def _rows_of(state: SliceState, source: str) -> Layout | None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -28,7 +28,7 @@ class _HeldChunk:
     """What the buffer still holds of one sorted chunk."""
 
     blocks: list[Rows]
-    specials: list[Rows]  # the rows of `blocks` that may have to be recalled
+    specials: list[Rows]  # the rows of `blocks` that are not physics, if they are to be recalled
     asides: list[Aside]
     asides_at: int
     top: int  # once this key is flushed, nothing of the chunk is needed
@@ -44,11 +44,20 @@ class RowBuffer:
     """An SEB's rows, as sorted blocks whose ranges of keys may overlap.
 
     It also keeps marks: keys with the bytes that lie between them, by which the controller cuts
-    slices.
+    slices. Each slice also gets some earlier rows. With `recall`, those are the latest event of
+    each kind other than physics. Each of `signals` finds the rows of a busy signal, of which the
+    slice gets the latest.
     """
 
-    def __init__(self, slice_size: int, recall: bool, recalled: list[Rows], flushed: int) -> None:
-        self._coarsest, self._recall = slice_size // 4 + 1, recall
+    def __init__(
+        self,
+        slice_size: int,
+        recall: bool,
+        recalled: list[Rows],
+        flushed: int,
+        signals: Sequence[Callable[[Rows], I64]] = (),
+    ) -> None:
+        self._coarsest, self._recall, self._signals = slice_size // 4 + 1, recall, signals
         self._held: deque[_HeldChunk] = deque()
         self._marks: list[tuple[int, int]] = []
         self.recalled, self.flushed = recalled, flushed
@@ -61,9 +70,9 @@ class RowBuffer:
         if step.asides:
             marks.append((step.asides_at, sum(int(aside.data.nbytes) for aside in step.asides)))
         specials = [
-            block[np.flatnonzero(block.data["kind"] != PHYSICS)] if block.triggered else block
+            block[np.flatnonzero(block.data["kind"] != PHYSICS)]
             for block in step.blocks
-            if self._recall
+            if self._recall and block.triggered
         ]
         top = max((key for key, _ in marks), default=START)
         size = OVERHEAD_BYTES + sum(size for _, size in marks)
@@ -191,14 +200,25 @@ class RowBuffer:
             self.checkpoint, self._progress = held.checkpoint, held.progress
 
     def _latest(self, before: int) -> list[Rows]:
-        """The latest event of each kind other than physics, or the latest hit, before this key."""
+        """The earlier rows that a slice which begins at this key gets."""
+        if not self._signals:
+            return self._latest_of_each_kind(before)
+        blocks = self.recalled + [block for held in self._held for block in held.blocks]
+        earlier = [
+            rows[: int(rows.key.searchsorted(before))] for rows in blocks if rows.key[0] < before
+        ]
+        latest: dict[int, Rows] = {}
+        for find in self._signals:
+            lasts = [rows[places[-1:]] for rows in earlier if len(places := find(rows))]
+            if lasts:
+                last = max(reversed(lasts), key=lambda rows: rows.key[0])  # Of equals, the later.
+                latest[int(last.key[0])] = last
+        return [latest[key] for key in sorted(latest)]
+
+    def _latest_of_each_kind(self, before: int) -> list[Rows]:
         latest: dict[int, Rows] = {}
         for rows in self.recalled + [rows for held in self._held for rows in held.specials]:
             earlier = rows[: int(rows.key.searchsorted(before))]
-            if not rows.triggered:
-                if len(earlier) and (not latest or earlier.key[-1] >= latest[PHYSICS].key[0]):
-                    latest[PHYSICS] = earlier[np.array([len(earlier) - 1])]
-                continue
             for kind in np.unique(earlier.data["kind"]).tolist():
                 of_kind = earlier.data["kind"] == kind
                 key = earlier.key[of_kind][-1]

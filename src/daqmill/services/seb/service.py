@@ -81,8 +81,10 @@ class Seb(RunHandler):
 
     def _opened(self, reader: SourceReader) -> None:
         self._reader, slice_size = reader, self._context.config.slice_size
+        plan = self._context.plan
+        signals = plan.signal_finders(self._name)
         self._buffer = RowBuffer(
-            slice_size, self._context.plan.recalls(self._name), reader.recalled, reader.flushed
+            slice_size, plan.needs_earlier_events, reader.recalled, reader.flushed, signals
         )
         if reader.excused:
             self._excused = reader.excused

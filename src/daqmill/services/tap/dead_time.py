@@ -9,11 +9,9 @@ from daqmill.units import SECOND
 
 
 def describe_vetoes(summary: dict[str, Any]) -> None:
-    """Replace the raw counts of each veto by its dead time from the run's first key to its last."""
-    timed = [each for each in summary["sources"].values() if "follows" not in each]
-    keys = [each[end] for each in timed for end in ("first", "last") if end in each]
-    first, last = min(keys, default=0), max(keys, default=0)
+    """Replace the raw counts of each veto by its dead time from the run's first hit to its last."""
     for name, counts in summary.get("vetoes", {}).items():
+        first, last = counts.pop("first_hit", 0), counts.pop("last_hit", 0)
         # Every interval touches a row, so only the first and the last can reach beyond the keys.
         early = max(first - counts.pop("dead_since", first), 0)
         late = max(counts.pop("dead_until", last) - last, 0)
