@@ -12,6 +12,7 @@ import daqmill
 # The built-in algorithms compile for each set of field types that they meet. These are the types
 # of `channel` and `energy` in the simulator and CoMPASS, and the usual ones of records.
 FIELD_TYPES = ("u2", "u4")
+WAVEFORM_TYPES = ("u1", "u2", "i2")  # Digitizers have 8 to 16 bits.
 UNFOLDERS = (
     {"use": "gap", "gap": "100 ns"},
     {"use": "window", "inputs": {"seed": "a", "hits": "hits"}, "before": "1 us", "after": "1 us"},
@@ -49,6 +50,43 @@ def run_algorithms(directory: Path, kind: str, unfolder: dict[str, object]) -> N
     )
 
 
+def run_spectroscopy(directory: Path, kind: str) -> None:
+    """`kind` is the type of the samples and of the fields by which a channel table is searched."""
+    fields = {"time": "u8", "channel": kind}
+    hits = np.ones(100, [*fields.items(), ("samples", kind, 8)])
+    hits["time"] = np.arange(100) * 1000
+    hits.tofile(directory / "waveforms")
+    (directory / "map.csv").write_text("channel,detector,shield,gain\n1,0,0,0.5\n")
+    source = {
+        "format": "records",
+        "url": str(directory / "waveforms"),
+        "tick": "1 ns",
+        "fields": fields | {"samples": f"{kind}[8]"},
+        "channels": str(directory / "map.csv"),
+    }
+    triangle = [[0, 0], [0, 1], [1, 0]]
+    daqmill.run(
+        {
+            "output": str(directory / "out"),
+            "build": {"by": "time"},
+            "sources": {"a": source, "b": source},
+            "unfolders": {"events": {"use": "coincidence", "window": "100 ns"}},
+            "factories": {
+                "shaped": {"use": "pulses", "baseline": 2, "rise": 2},
+                "calibrated": {"use": "linear", "inputs": "shaped", "gain": "gain"},
+                "clean": {"use": "suppress", "inputs": "calibrated", "by": "detector"},
+                "added": {"use": "sum_by", "inputs": "clean", "by": "detector"},
+            },
+            "gates": {"low": {"x": "added.energy", "y": "added.amplitude", "polygon": triangle}},
+            "triggers": {
+                "low": {"use": "gate", "gate": "low"},
+                "free": {"use": "veto", "source": "a", "after": "1 ns"},
+            },
+            "outputs": {"events": {"format": "root", "collections": "added", "select": "all"}},
+        }
+    )
+
+
 def main() -> None:
     for module in pkgutil.walk_packages(daqmill.__path__, "daqmill."):
         if module.name not in ("daqmill.__main__", "daqmill.engine.verbs"):  # that needs pyverbs
@@ -57,6 +95,8 @@ def main() -> None:
         for kind in FIELD_TYPES:
             for unfolder in UNFOLDERS:
                 run_algorithms(Path(directory), kind, unfolder)
+        for kind in WAVEFORM_TYPES:
+            run_spectroscopy(Path(directory), kind)
 
 
 if __name__ == "__main__":
