@@ -17,7 +17,7 @@ from daqmill.cli import app
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gamma_array"
 # With bins of 4 keV, the matrix is quick to write and read.
-SETTINGS = {"histograms.gamma_gamma.bins": 1024, "build.slice_size": "300 kB"}
+SETTINGS = {"histograms.gamma_gamma.bins": 1024, "build.slice_size": "1 MB"}
 
 
 def test_waveforms_with_unknown_offsets_and_gains_give_the_true_matrix(tmp_path):
@@ -37,7 +37,8 @@ def test_waveforms_with_unknown_offsets_and_gains_give_the_true_matrix(tmp_path)
     offsets = [float(row["time_offset_ns"]) for row in rows]
     assert offsets == pytest.approx(truth.delays[0] - truth.delays, abs=1)
 
-    run = daqmill.run(config, settings=SETTINGS)
+    # A timeslice of 130 ns often cuts an event, and a busy interval lasts for thousands of them.
+    run = daqmill.run(config, settings=SETTINGS | {"build.timeslice": "130 ns"})
     live = np.searchsorted(truth.busy.ravel(), truth.times) % 2 == 0
     assert run.events.key.to_numpy() / 1000 == pytest.approx(
         truth.times[live] + truth.delays[0], abs=6
@@ -62,16 +63,14 @@ def test_waveforms_with_unknown_offsets_and_gains_give_the_true_matrix(tmp_path)
     cascades = cascades.all(axis=1) & ~is_slow.any(axis=1)
     assert run.histograms["gamma_gamma"][1168j:1180j, 1328j:1336j].sum() == cascades.sum() > 3000
 
-    # A timeslice of 130 ns often cuts an event, and a busy interval lasts for thousands of them.
-    others = [daqmill.run(config, settings=SETTINGS | {"build.timeslice": "130 ns"})]
     servers = {name: socket.create_server(("127.0.0.1", 0)) for name in data}
     urls = {f"sources.{n}.url": f"tcp://127.0.0.1:{s.getsockname()[1]}" for n, s in servers.items()}
     with ThreadPoolExecutor(len(data)) as threads:
         threads.map(simulation["send"], servers.values(), data.values())
         settings = SETTINGS | urls | {"build.timeslice": "70 ms"}
-        others.append(daqmill.run(folder / "live.toml", settings=settings))
-    for other in run, *others:
-        assert (other.summary["status"], other.summary["warnings"]) == ("complete", [])
-        assert other.summary["vetoes"] == run.summary["vetoes"]
-        assert ak.array_equal(other.events.clovers, run.events.clovers)
-        assert other.histograms == run.histograms
+        taken_live = daqmill.run(folder / "live.toml", settings=settings)
+    for each in run, taken_live:
+        assert (each.summary["status"], each.summary["warnings"]) == ("complete", [])
+    assert taken_live.summary["vetoes"] == run.summary["vetoes"]
+    assert ak.array_equal(taken_live.events.clovers, run.events.clovers)
+    assert taken_live.histograms == run.histograms

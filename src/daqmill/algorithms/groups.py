@@ -30,7 +30,7 @@ def sum_by(
     offsets, items = arrays.flat(hits.layout)
     columns = {name: arrays.column(items, name) for name in field}
     ranks = columns[field[0]].astype(np.float64)
-    group_offsets, groups, largest = _groups(offsets, group_numbers(items, by), ranks)
+    group_offsets, groups, largest = _groups(offsets, *group_numbers(items, by), ranks)
     leaders = arrays.take(items, largest)
     fields = {name: leaders[name] for name in leaders.fields}
     for name, values in columns.items():
@@ -41,13 +41,13 @@ def sum_by(
     return ak.Array(arrays.listed(group_offsets, arrays.records(**fields)))
 
 
-def group_numbers(items: Layout, by: tuple[str, ...]) -> I64:
-    """A small number from 0 for each item, which is the same for those that agree in `by`."""
+def group_numbers(items: Layout, by: tuple[str, ...]) -> tuple[I64, int]:
+    """A small number from 0 for each item, which those that agree in `by` share, and its limit."""
     numbers = _numbered(arrays.column(items, by[0]))
     for name in by[1:]:
         more = _numbered(arrays.column(items, name))
         numbers = _numbered(numbers * (more.max(initial=0) + 1) + more)
-    return numbers
+    return numbers, int(numbers.max(initial=0)) + 1
 
 
 def _numbered(values: Any) -> I64:
@@ -60,19 +60,19 @@ def _numbered(values: Any) -> I64:
 
 
 @arrays.for_any_type
-def _groups(offsets: I64, numbers: I64, ranks: F64) -> tuple[I64, I64, I64]:
+def _groups(offsets: I64, numbers: I64, limit: int, ranks: F64) -> tuple[I64, I64, I64]:
     """The offsets of each event's groups, the group of each item, and each group's largest item."""
     group_offsets = np.zeros(len(offsets), np.int64)
     groups, largest = np.empty(len(numbers), np.int64), np.empty(len(numbers), np.int64)
-    latest = np.full(numbers.max() + 1 if len(numbers) else 0, -1)  # by number, its latest group
+    latest = np.zeros(limit, np.int64)  # by number, its latest group, counted from 1
     count = 0
     for row in range(len(offsets) - 1):
         for at in range(offsets[row], offsets[row + 1]):
-            group = latest[numbers[at]]
+            group = latest[numbers[at]] - 1
             if group < group_offsets[row]:
-                group = latest[numbers[at]] = count
-                largest[group] = at
+                group, largest[count] = count, at
                 count += 1
+                latest[numbers[at]] = count
             elif ranks[at] > ranks[largest[group]]:
                 largest[group] = at
             groups[at] = group

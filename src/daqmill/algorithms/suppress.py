@@ -21,19 +21,19 @@ def suppress(
 ) -> ak.Array:
     """The hits of an event, without those of shields and of the detectors inside those shields."""
     offsets, items = arrays.flat(hits.layout)
-    kept = _unshielded(offsets, group_numbers(items, by), arrays.column(items, shield) != 0)
+    kept = _unshielded(offsets, *group_numbers(items, by), arrays.column(items, shield) != 0)
     remaining = arrays.take(items, np.flatnonzero(kept))
     return ak.Array(arrays.listed(offsets_of(kept)[offsets], remaining))
 
 
 @arrays.for_any_type
-def _unshielded(offsets: I64, numbers: I64, is_shield: Bool) -> Bool:
+def _unshielded(offsets: I64, numbers: I64, limit: int, is_shield: Bool) -> Bool:
     kept = np.empty(len(numbers), np.bool_)
-    fired = np.full(numbers.max() + 1 if len(numbers) else 0, -1)  # by number, its latest event
+    fired = np.zeros(limit, np.int64)  # by number, its latest event, counted from 1
     for row in range(len(offsets) - 1):
         for at in range(offsets[row], offsets[row + 1]):
             if is_shield[at]:
-                fired[numbers[at]] = row
+                fired[numbers[at]] = row + 1
         for at in range(offsets[row], offsets[row + 1]):
-            kept[at] = fired[numbers[at]] != row
+            kept[at] = fired[numbers[at]] != row + 1
     return kept
