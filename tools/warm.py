@@ -55,11 +55,11 @@ def run_spectroscopy(directory: Path, kind: str) -> None:
     fields = {"time": "u8", "channel": kind}
     hits = np.ones(100, [*fields.items(), ("samples", kind, 8)])
     hits["time"] = np.arange(100) * 1000
-    hits.tofile(directory / "waveforms")
+    for name in "ab":
+        hits.tofile(directory / name)
     (directory / "map.csv").write_text("channel,detector,shield,gain\n1,0,0,0.5\n")
     source = {
         "format": "records",
-        "url": str(directory / "waveforms"),
         "tick": "1 ns",
         "fields": fields | {"samples": f"{kind}[8]"},
         "channels": str(directory / "map.csv"),
@@ -69,7 +69,7 @@ def run_spectroscopy(directory: Path, kind: str) -> None:
         {
             "output": str(directory / "out"),
             "build": {"by": "time"},
-            "sources": {"a": source, "b": source},
+            "sources": {name: source | {"url": str(directory / name)} for name in "ab"},
             "unfolders": {"events": {"use": "coincidence", "window": "100 ns"}},
             "factories": {
                 "shaped": {"use": "pulses", "baseline": 2, "rise": 2},

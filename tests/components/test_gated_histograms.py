@@ -1,6 +1,7 @@
 """Histograms with `each`, weights, gates and symmetry, against loops in plain Python."""
 
 import json
+from contextlib import nullcontext
 from itertools import permutations, product
 
 import numpy as np
@@ -10,6 +11,7 @@ import uproot
 from daqmill.components import histograms, quantities
 from daqmill.components.gates import in_polygon
 from daqmill.components.histograms import filling
+from daqmill.components.planning.fields import check_fields
 from daqmill.errors import ConfigError
 from daqmill.launch.check import preflight
 from daqmill.runs.histograms import committed_counts, committed_histograms
@@ -182,3 +184,25 @@ def test_a_table_that_cannot_work_is_refused_before_the_run(tmp_path, table, pro
     tables = {"h": {"x": "hits.energy", "range": [0, 8]} | table}
     with pytest.raises(ConfigError, match=problem):
         preflight.check(configure(tmp_path, unfolders=GAP, gates=gates, histograms=tables))
+
+
+@pytest.mark.parametrize(
+    ("x", "by", "problem"),
+    [
+        ("added.sise", "channel", "histograms.h.x: .*'sise'.*'size'"),
+        ("added.size", "chanel", "factories.added.by: .*'chanel'.*'channel'"),
+        ("added.cfd", "channel", "no field 'cfd'"),
+        ("added.short", "baseline", None),
+    ],
+)
+def test_fields_are_checked_through_the_built_in_factories(tmp_path, x, by, problem):
+    factories = {
+        "shaped": {"use": "pulses", "field": "energy", "baseline": 1, "rise": 1}
+        | {"charges": {"short": [0, 1]}},
+        "calibrated": {"use": "linear", "inputs": "shaped"},
+        "added": {"use": "sum_by", "inputs": "calibrated", "by": by},
+    }
+    tables = {"h": {"x": x, "range": [0, 8]}}
+    run = chain(tmp_path, unfolders=GAP, factories=factories, histograms=tables)
+    with pytest.raises(ConfigError, match=problem) if problem else nullcontext():
+        check_fields(run.plan.graph)

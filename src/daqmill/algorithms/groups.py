@@ -17,7 +17,7 @@ Fields = Annotated[tuple[str, ...], Listed, Field(min_length=1)]
 _DIRECT_VALUES = 1 << 16
 
 
-@factory(native=True, fields=("by", "field"))
+@factory(native=True, fields=("by", "field"), item_fields=lambda fields, **_: [*fields, "size"])
 def sum_by(
     hits: ak.Array,
     *,

@@ -6,14 +6,14 @@ import awkward as ak
 import numpy as np
 from pydantic import Field
 
-from daqmill.components.model.declare import factory
+from daqmill.components.model.declare import factory, same_fields
 from daqmill.data import arrays
 
 # A number in quotes is still a number, and not the name of a field.
 Constants: TypeAlias = Annotated[float | dict[int, float] | str, Field(union_mode="left_to_right")]
 
 
-@factory(native=True, fields=("field", "by", "gain", "offset"))
+@factory(native=True, fields=("field", "by", "gain", "offset"), item_fields=same_fields)
 def linear(
     hits: ak.Array,
     *,

@@ -1,5 +1,6 @@
 """The factory `pulses`, which takes the energy, time and charges of each hit from its waveform."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -29,7 +30,12 @@ def _usable(charges: dict[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
     return charges
 
 
-@factory(native=True, fields=("field",))
+def _item_fields(fields: Sequence[str], **settings: Any) -> list[str]:
+    pulses = Pulses(**settings)
+    return [*pulses.kept_fields(fields), *pulses.made_fields]
+
+
+@factory(native=True, fields=("field",), item_fields=_item_fields)
 @dataclass(frozen=True, kw_only=True)
 class Pulses:
     """The hits, with the baseline, energy, time and charges that their waveforms give."""
@@ -69,6 +75,14 @@ class Pulses:
         if self.delay and not self.fraction:
             raise ValueError("`delay` is of the discriminator, so give `fraction`")
 
+    @property
+    def made_fields(self) -> list[str]:
+        absent = {"energy": not self.rise, "cfd": not self.fraction}
+        return [name for name in (*_RESULTS, *(self.charges or ())) if not absent.get(name)]
+
+    def kept_fields(self, fields: Sequence[str]) -> list[str]:
+        return [name for name in fields if self.keep_samples or name != self.field]
+
     def __call__(self, hits: ak.Array) -> ak.Array:
         offsets, items = arrays.flat(hits.layout)
         if self.field not in items.fields or items[self.field].purelist_depth != 2:
@@ -91,11 +105,9 @@ class Pulses:
             self.delay or 0,
             gates,
         )
-        kept = (name for name in items.fields if self.keep_samples or name != self.field)
-        absent = {"energy": not self.rise, "cfd": not self.fraction}
-        made = zip((*_RESULTS, *(self.charges or ())), results, strict=True)
-        fields = {name: items[name] for name in kept}
-        fields |= {name: values for name, values in made if not absent.get(name)}
+        made = dict(zip((*_RESULTS, *(self.charges or ())), results, strict=True))
+        fields = {name: items[name] for name in self.kept_fields(items.fields)}
+        fields |= {name: made[name] for name in self.made_fields}
         return ak.Array(arrays.listed(offsets, arrays.records(**fields)))
 
     def _check_lengths(self, lengths: I64, gates: I64) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from daqmill.algorithms import radix
-from daqmill.components.model.declare import factory
+from daqmill.components.model.declare import factory, same_fields
 from daqmill.data import arrays
 from daqmill.data.arrays import Layout
 from daqmill.data.kernel import I64, U64
@@ -18,7 +18,7 @@ from daqmill.section import Listed
 _ONE = np.uint64(1)
 
 
-@factory(native=True, fields=("by",))
+@factory(native=True, fields=("by",), item_fields=same_fields)
 def sort(
     hits: ak.Array,
     *,

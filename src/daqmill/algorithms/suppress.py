@@ -6,13 +6,13 @@ import awkward as ak
 import numpy as np
 
 from daqmill.algorithms.groups import Fields, group_numbers
-from daqmill.components.model.declare import factory
+from daqmill.components.model.declare import factory, same_fields
 from daqmill.data import arrays
 from daqmill.data.fragments import offsets_of
 from daqmill.data.kernel import I64, Bool
 
 
-@factory(native=True, fields=("by", "shield"))
+@factory(native=True, fields=("by", "shield"), item_fields=same_fields)
 def suppress(
     hits: ak.Array,
     *,

@@ -27,6 +27,8 @@ class Declaration:
     outputs: Sequence[str] | None = None
     reach: str | int | Callable[..., int] | None = None  # a function is given the parameters
     fields: Sequence[str] = ()  # the parameters that name a field of its first input
+    # The fields of its items, from those of its first input's items and from the parameters.
+    item_fields: Callable[..., Sequence[str]] | None = None
     spans: str | None = None  # the parameter that says how far apart hits may belong together
     native: bool = False  # it takes unsigned and strided fields as they are, without a copy
     fallible: bool = True  # it may fail on an event, whose raw data must then be at hand
@@ -44,11 +46,17 @@ class Options(TypedDict, total=False):
     outputs: Sequence[str]
     reach: str | int | Callable[..., int]
     fields: Sequence[str]
+    item_fields: Callable[..., Sequence[str]]
     spans: str
     native: bool
     fallible: bool
     exhaustive: bool
     links: Mapping[str, str] | Callable[..., Mapping[str, str]]
+
+
+def same_fields(fields: Sequence[str], **_: Any) -> Sequence[str]:
+    """The `item_fields` of a factory whose items have the fields of those that it is given."""
+    return fields
 
 
 @dataclass(frozen=True)

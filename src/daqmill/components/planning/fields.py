@@ -42,7 +42,7 @@ def check_fields(graph: Graph) -> None:
                 fields = value if isinstance(value, list | tuple) else [value]
                 named += [(key, first, field) for field in fields]
         for key, wanted, field in named:
-            known = _fields(graph, wanted) if isinstance(field, str) else None
+            known = _known_fields(graph, wanted) if isinstance(field, str) else None
             if known and field not in known:
                 problem = f"has no field {field!r}" if field else "needs a field, after a dot"
                 raise ConfigError(
@@ -85,6 +85,15 @@ def _check_pairs(graph: Graph, where: str, quantities: Iterable[Quantity]) -> No
     of_sources = [each for each in quantities if _fields(graph, _input(each))]
     if not all(each.has_items_of(of_sources[0]) for each in of_sources):
         raise ConfigError(f"{where}: {UNPAIRED}")
+
+
+def _known_fields(graph: Graph, wanted: Input) -> list[str] | None:
+    """The fields of an input that comes from a source, or from factories that declare theirs."""
+    maker = graph.maker(wanted)
+    if isinstance(maker, ComponentNode) and (item_fields := maker.code.declared.item_fields):
+        given = _known_fields(graph, next(iter(maker.inputs.values())))
+        return given and list(item_fields(given, **maker.code.values))
+    return _fields(graph, wanted)
 
 
 def _fields(graph: Graph, wanted: Input) -> list[str] | None:
