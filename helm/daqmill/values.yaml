@@ -56,7 +56,7 @@ seb:
 # The values of single SEBs, by the name of the source. They override those of `seb`.
 # A source that listens also needs `expose: {type, nodePort, annotations, from}`. Add `port` and
 # `protocol` to that if a module listens in place of the source.
-# SEBs and devices also take `hostNetwork: true`, `ports: {http, data}` and `hostDevices: [/dev/NAME]`.
+# SEBs and devices also take `hostNetwork`, `ports: {http, data}`, `hostDevices: [/dev/NAME]` and `privileged`.
 sources: {}
 # Each module without ports, such as the driver of a power supply, has a pod. These values apply to
 # all of them. Its volume only records whether the device has been started.

@@ -257,7 +257,7 @@ def test_sebs_on_one_node_get_its_network_and_cards_and_ports_of_their_own(tmp_p
     objects = render(
         config=UDP + '[sources.b]\nformat = "simulator"',
         seb={"hostNetwork": True},
-        sources={"card": {"hostDevices": ["/dev/xdma0"]}},
+        sources={"card": {"hostDevices": ["/dev/xdma0"], "privileged": True}},
         networkPolicy={"nodes": ["10.0.0.0/24"]},
     )
     assert configuration(objects, tmp_path).sources["card"].url == "udp://10.0.0.7:5000"

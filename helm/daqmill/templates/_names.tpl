@@ -86,8 +86,7 @@ imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   readOnlyRootFilesystem: true
-  {{- if $values.hostDevices }}
-  # Only a privileged container may open a device that no device plug-in has given it.
+  {{- if $values.privileged }}
   privileged: true
   {{- else }}
   allowPrivilegeEscalation: false
