@@ -280,6 +280,17 @@ def test_on_openshift_only_the_ids_that_a_user_chose_are_set():
     assert re.findall(ids, json.dumps([*objects.values()])) == ["7"]
 
 
+def test_the_values_of_a_release_of_0_1_0_give_the_same_pods():
+    """With --reuse-values, Helm gives the templates none of the defaults that were added since."""
+    config = SIMULATED + 'modules.supply.use = "lab:Supply"'
+    values = {"config": config, "existingSecret": "ours"}
+    added = "device devices broker.securityContext networkPolicy.nodes"
+    added += " services.envFrom services.capabilities"
+    reused = render(*(f"--set={key}=null" for key in added.split()), **values)
+    assert "device:supply" in pods(reused)
+    assert reused == render(**values)
+
+
 def test_files_that_are_not_utf_8_keep_their_bytes(tmp_path):
     contents = {"map.csv": "channel;T (°C)\r\n".encode("cp1252"), "gains.npy": bytes(range(256))}
     for name, content in contents.items():

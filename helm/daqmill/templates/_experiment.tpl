@@ -12,6 +12,8 @@ This template gives, as JSON, what the chart reads from the run configuration:
   {{- fail (printf "this chart needs Helm 3.17 or later, and this is Helm %s" .Capabilities.HelmVersion.Version) -}}
 {{- end -}}
 {{- include "daqmill.checkInput" . -}}
+{{- /* After --reuse-values, a release of 0.1.0 lacks `device` and `devices`, and their defaults. */ -}}
+{{- $ofAllDevices := merge (deepCopy (.Values.device | default dict)) (dict "storage" (dict "size" "1Gi")) -}}
 {{- $files := dict -}}
 {{- include "daqmill.flatten" (list $files "" .Values.files) -}}
 {{- $_ := set $files "daqmill.toml" (.Values.config | default (.Files.Get "files/simulated.toml")) -}}
@@ -69,7 +71,7 @@ This template gives, as JSON, what the chart reads from the run configuration:
   {{- end -}}
 {{- end -}}
 {{- range $devices -}}
-  {{- $own := list $.Values.device (get $.Values.devices . | default dict) -}}
+  {{- $own := list $ofAllDevices (get ($.Values.devices | default dict) . | default dict) -}}
   {{- $services = append $services (dict "part" (print "device-" .) "role" (print "device:" .) "device" . "own" $own) -}}
 {{- end -}}
 

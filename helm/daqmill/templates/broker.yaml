@@ -45,7 +45,9 @@ spec:
       {{- pick $broker "nodeSelector" "tolerations" | toYaml | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 5
-      {{- include "daqmill.podSecurity" (list $ $broker.securityContext 999) | nindent 6 }}
+      {{- /* After --reuse-values, a release of 0.1.0 lacks these defaults, and would run as root. */}}
+      {{- $defaults := dict "runAsNonRoot" true "runAsUser" 999 "runAsGroup" 999 "seccompProfile" (dict "type" "RuntimeDefault") }}
+      {{- include "daqmill.podSecurity" (list $ (mergeOverwrite $defaults ($broker.securityContext | default dict)) 999) | nindent 6 }}
       containers:
         - name: rabbitmq
           image: {{ $broker.image | quote }}
