@@ -92,7 +92,7 @@ def test_wrong_files_and_names_are_refused(tmp_path):
         source(path, collections=["MC_hit"]).template()
     with pytest.raises(ConfigError, match=r'build\.by = "number"'):
         load(config(path), ["build.by=time"])
-    for content, message in (b"text", "not a ROOT"), (path.read_bytes()[:300], "cannot be read"):
+    for content, message in (b"text", "not a ROOT"), (path.read_bytes()[:1000], "cut off"):
         path.write_bytes(content)
         with pytest.raises(ConfigError, match=message):
             source(path).template()

@@ -48,6 +48,8 @@ class _ForkSafeFile(io.FileIO):
 
     def read(self, size: int) -> bytes:  # type: ignore[override]
         data = os.pread(self.fileno(), size, self._position)
+        if size and self._position and not data:
+            raise EOFError(f"it is cut off before byte {self._position:,}; copy or write it again")
         self._position += len(data)
         return data
 
