@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peers, plot, runs
+from benchmarks import hosts, peers, plot, runs
 from benchmarks.inputs import Crates, write_hits
 from daqmill.config.schema import MAX_SOURCES
 from daqmill.launch.broker import LocalBroker
@@ -115,6 +115,7 @@ def main():
         "writing": (Comparison.writing,),
         "disk": (Comparison.disk,),
         "sources": (Comparison.most_sources,),
+        "hosts": (lambda report, _: hosts.scaling(report.options.scale),),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)

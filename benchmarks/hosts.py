@@ -47,22 +47,16 @@ def measure(hosts, broker, count, events, transport):
     return json.loads((services.folder / "summary.json").read_text())
 
 
-def main():
-    parser = arguments(__doc__, [str(count) for count in COUNTS])
-    parser.add_argument("--transport", default="auto")
-    parser.set_defaults(directory=None)  # The hosts do not see this machine's /dev/shm.
-    options = parser.parse_args()
+def scaling(scale, counts=COUNTS, transport="auto", directory=None):
+    """Print the table. The hosts' folders are made in `directory`, which cannot be in /dev/shm."""
     if reason := why_not_possible():
-        sys.exit(reason)
-    names = [
-        "broker",
-        "control",
-        "tap",
-        *(f"{role}{n}" for role in ("seb", "atp") for n in range(max(COUNTS))),
-    ]
-    events, first = int(EVENTS * options.scale), None
+        print(f"\nThe scaling over several hosts is not measured: {reason}")
+        return
+    names = ["broker", "control", "tap"]
+    names += [f"{role}{n}" for role in ("seb", "atp") for n in range(max(counts))]
+    events, first = int(EVENTS * scale), None
     with (
-        tempfile.TemporaryDirectory(dir=options.directory) as root,
+        tempfile.TemporaryDirectory(dir=directory) as root,
         Hosts(Path(root), names) as hosts,
     ):
         for host in hosts.values():
@@ -70,11 +64,19 @@ def main():
         broker = BrokerCluster([hosts["broker"]])
         broker.wait_until_up()
         heading("hosts of SEBs, and of ATPs", "MB a second", "x the first", "retries")
-        for count in map(int, options.only):
-            summary = measure(hosts, broker, count, events, options.transport)
+        for count in counts:
+            summary = measure(hosts, broker, count, events, transport)
             rate = count * events * FRAGMENT_BYTES / summary["seconds"] / 1e6
             first = first or rate
             row(str(count), f"{rate:.1f}", f"{rate / first:.2f}", str(summary["retries"]))
+
+
+def main():
+    parser = arguments(__doc__, [str(count) for count in COUNTS])
+    parser.add_argument("--transport", default="auto")
+    parser.set_defaults(directory=None)
+    options = parser.parse_args()
+    scaling(options.scale, [*map(int, options.only)], options.transport, options.directory)
 
 
 if __name__ == "__main__":

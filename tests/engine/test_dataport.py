@@ -56,7 +56,9 @@ def test_a_payload_is_kept_while_its_receiver_reads_an_earlier_one():
 
 def test_a_payload_through_the_broker_is_arriving_until_it_or_a_later_one_is_whole():
     pieces = PieceCollector()
-    lost, whole, later = (Envelope(sender="a", payload=Payload(id=bytes([n]))) for n in range(3))
+    lost, whole, later = (
+        Envelope(sender="a", payload=Payload(id=bytes([n]), sizes=[1 << 20])) for n in range(3)
+    )
     for envelope in lost, whole, later:
         pieces.announce("b", envelope)
 

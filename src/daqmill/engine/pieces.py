@@ -9,6 +9,8 @@ from daqmill.wire.messages_pb2 import Envelope
 # Announced payloads count as arriving while any piece has come within this time. On a link of
 # 100 Mbit/s a piece takes a third of a second, and its sender may first serve other receivers.
 _FLOWING_SECONDS = 3
+# Small payloads get only the time that they take at this rate, so that their loss shows soon.
+_SLOWEST_BYTES_PER_SECOND = 100e3
 
 
 class PieceCollector:
@@ -44,9 +46,11 @@ class PieceCollector:
 
     def arriving(self, announced_before: float) -> list[tuple[str, Envelope]]:
         """The receivers and envelopes of the payloads that are on their way."""
-        since, found = time.monotonic() - _FLOWING_SECONDS, []
+        now, found = time.monotonic(), []
         with self._lock:
             for route, announced in list(self._announced.items()):
+                size = max((sum(each.payload.sizes) for _, each in announced), default=0)
+                since = now - min(size / _SLOWEST_BYTES_PER_SECOND, _FLOWING_SECONDS)
                 if not announced or max(self._heard, announced[-1][0]) < since:
                     del self._announced[route]
                 else:
