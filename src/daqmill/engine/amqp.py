@@ -107,6 +107,7 @@ class BrokerConnection:
         self._stale: list[str] = []  # the sessions that may have left an exchange behind
         self._woken = self._warned = False
         self._timeout_seconds, self._timeouts = _FIRST_TIMEOUT_SECONDS, 0
+        self._most_echoes = _MOST_ECHOES_BEHIND_PAYLOADS if follows else _MOST_ECHOES
         self._node_index = 0
         self.connected = threading.Event()
         self._loop = asyncio.new_event_loop()
@@ -199,7 +200,7 @@ class BrokerConnection:
                 if not session.blocked:
                     session.send_echo(self._names.first)
                 is_due = len(self._nodes) > 1 or echo % _ECHOES_PER_WRITE == _ECHOES_PER_WRITE - 1
-                if session.unconfirmed_writes or (is_due and not self._follows):
+                if session.unconfirmed_writes or is_due:
                     session.send_write()
                 await session.pause(_ECHO_SECONDS)
                 if self._is_silent(session):
@@ -216,20 +217,20 @@ class BrokerConnection:
             self._report_loss(session, lost)
 
     def _is_silent(self, session: BrokerSession) -> bool:
-        most = _MOST_ECHOES_BEHIND_PAYLOADS if self._follows else _MOST_ECHOES
-        return session.unanswered_echoes >= most
+        return session.unanswered_echoes >= self._most_echoes
 
     def _is_in_doubt(self, session: BrokerSession) -> bool:
-        is_cut_off = session.unconfirmed_writes >= _MOST_ECHOES
+        is_cut_off = session.unconfirmed_writes >= self._most_echoes
         return self._is_silent(session) or is_cut_off or self._has_to_follow
 
     @property
     def _has_to_follow(self) -> bool:
-        """Whether the connection that this one follows has left the session that it had."""
+        """Whether the connection that this one follows has moved, or is on another node."""
         if self._follows is None or (theirs := self._follows._session) is None:
             return False
         self._followed = self._followed or theirs
-        return theirs is not self._followed
+        is_elsewhere = self._session is not None and self._session.node != theirs.node
+        return is_elsewhere or theirs is not self._followed
 
     def _allow_more_time(self, lost: SessionLost) -> None:
         if isinstance(lost.cause, TimeoutError):
