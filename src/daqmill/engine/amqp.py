@@ -41,8 +41,9 @@ _ECHO_SECONDS = 0.5
 # After so many echoes without an answer, another session is tried. They are counted and not timed,
 # so that a stall of this process does not look like one of the broker.
 _MOST_ECHOES = 3
-# An echo may wait behind megabytes on a connection for payloads, which therefore gets a minute.
-_MOST_ECHOES_BEHIND_PAYLOADS = 120
+# On a connection for payloads an echo may wait behind megabytes. It gets from 4 s to a minute, by
+# the time that those bytes would take at 1 MB/s.
+_ECHOES_BEHIND_PAYLOADS, _SLOWEST_BYTES_PER_ECHO = (8, 120), 500_000
 # A node that is cut off from its cluster still answers echoes, but confirms no write. A write costs
 # the broker a sync of its disk. With one address, which may be a balancer, it is therefore rare.
 _ECHOES_PER_WRITE = 10
@@ -107,7 +108,6 @@ class BrokerConnection:
         self._stale: list[str] = []  # the sessions that may have left an exchange behind
         self._woken = self._warned = False
         self._timeout_seconds, self._timeouts = _FIRST_TIMEOUT_SECONDS, 0
-        self._most_echoes = _MOST_ECHOES_BEHIND_PAYLOADS if follows else _MOST_ECHOES
         self._node_index = 0
         self.connected = threading.Event()
         self._loop = asyncio.new_event_loop()
@@ -188,6 +188,8 @@ class BrokerConnection:
             raise
         if old is not None:
             old.close()
+            if self.connected.is_set() and not self._follows:
+                log.warning("%s has no majority; moved to %s", name_of(old.node), name_of(node))
         self._session, self._followed = session, followed
         self._report_connected(session)
         self._publish_waiting()
@@ -217,10 +219,16 @@ class BrokerConnection:
             self._report_loss(session, lost)
 
     def _is_silent(self, session: BrokerSession) -> bool:
-        return session.unanswered_echoes >= self._most_echoes
+        return session.unanswered_echoes >= self._most_echoes(session)
+
+    def _most_echoes(self, session: BrokerSession) -> int:
+        if self._follows is None:
+            return _MOST_ECHOES
+        fewest, most = _ECHOES_BEHIND_PAYLOADS
+        return min(fewest + session.bytes_since_echo // _SLOWEST_BYTES_PER_ECHO, most)
 
     def _is_in_doubt(self, session: BrokerSession) -> bool:
-        is_cut_off = session.unconfirmed_writes >= self._most_echoes
+        is_cut_off = session.unconfirmed_writes >= self._most_echoes(session)
         return self._is_silent(session) or is_cut_off or self._has_to_follow
 
     @property

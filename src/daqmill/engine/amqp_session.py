@@ -16,6 +16,7 @@ import logging
 import secrets
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -107,11 +108,18 @@ class BrokerSession:
         self.name = f"daqmill:session:{secrets.token_hex(8)}"  # of its queue and its exchange
         self.blocked = False  # the broker has an alarm, and reads nothing that is published
         self.unanswered_echoes = self.unconfirmed_writes = 0
+        # The bytes that have passed either way: in all, and up to each echo that is on its way.
+        self._bytes, self._bytes_at_answered_echo, self._bytes_at_echoes = 0, 0, deque[int]()
         self.answers: dict[str, str] = {}  # by name, the owner that has answered `ask`
         self._receive, self._takes_answers = receive, False
         self._connections: list[AsyncioConnection] = []
         self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
         self._done = self._outcomes.put_nowait
+
+    @property
+    def bytes_since_echo(self) -> int:
+        """The most that can lie before the next echo: all since the last answered one was sent."""
+        return self._bytes - self._bytes_at_answered_echo
 
     async def open(self) -> None:
         """Connect, and make the queue. Only a node that has its cluster's majority can do that."""
@@ -161,6 +169,7 @@ class BrokerSession:
     def send_echo(self, name: str) -> None:
         """Send a message to this session by the way that the messages for `name` take."""
         self.unanswered_echoes += 1
+        self._bytes_at_echoes.append(self._bytes)
         self.publish(name, self.name.encode(), pika.BasicProperties(type=_ECHO))
 
     def send_write(self) -> None:
@@ -175,6 +184,7 @@ class BrokerSession:
 
     def publish(self, key: str, body: bytes, kind: pika.BasicProperties | None = None) -> None:
         if self._publisher.is_open and not self.blocked:
+            self._bytes += len(body)
             self._publisher.basic_publish(_EXCHANGE, key, body, kind)
 
     async def pause(self, seconds: float) -> None:
@@ -264,9 +274,12 @@ class BrokerSession:
 
     def _on_message(self, _: object, method: Any, kind: pika.BasicProperties, body: bytes) -> None:
         if kind.type is None:
+            self._bytes += len(body)
             self._receive(method.routing_key, body)
         elif kind.type == _ECHO and body == self.name.encode():
             self.unanswered_echoes = 0
+            if self._bytes_at_echoes:
+                self._bytes_at_answered_echo = self._bytes_at_echoes.popleft()
         elif kind.type == _QUESTION and isinstance(kind.reply_to, str):
             answer = f"{method.routing_key}\n{self.owner}".encode()
             self.publish(kind.reply_to, answer, pika.BasicProperties(type=_ANSWER))
