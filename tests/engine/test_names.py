@@ -77,12 +77,13 @@ def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, 
     monkeypatch.setattr(claim, "_OWNER_TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(claim, "_NEW_RUN_TIMEOUT_SECONDS", 1)
     with closing(connect(broker)) as owner:
-        hold_silently(owner, f"daqmill:source:{name}", "main")
+        hold_silently(owner, f"daqmill:source:{name}", name)
+        hold_silently(owner, f"daqmill:partition:{name}", name)
         with pytest.raises(daqmill.RunError, match="cannot start"):
             Claim(broker, "other", [name], new=True)
         # The successor of that controller gets the source, and can give it up.
         monkeypatch.undo()
-        Claim(broker, "main", [name], new=False).close()
+        Claim(broker, name, [name], new=False).close()
         Claim(broker, "other", [name], new=True).close()
 
 
@@ -92,9 +93,26 @@ def test_a_source_is_free_if_its_owner_died_while_taking_it(broker, name):
     Claim(broker, "other", [name], new=True).close()
 
 
+def test_a_second_controller_of_a_partition_leaves_the_sources_to_the_first(
+    broker, name, monkeypatch
+):
+    monkeypatch.setattr(claim, "_ANSWER_SECONDS", 1)
+    shared, own = f"{name}_shared", f"{name}_own"
+    with closing(Claim(broker, name, [f"{name}_first", shared], new=True)):
+        Claim(broker, name, [shared, own], new=True).close()
+        with pytest.raises(daqmill.ConfigError, match=f"belongs to partition {name}"):
+            Claim(broker, "other", [shared], new=True)
+        Claim(broker, "other", [own], new=True).close()
+    assert not exists(broker, f"daqmill:source:{shared}")
+
+
 def test_a_partition_whose_source_was_taken_while_it_was_away_gives_way(broker, name):
     lost, source = threading.Event(), f"daqmill:source:{name}"
-    with closing(Claim(broker, "main", [name], True, lost.set)), closing(connect(broker)) as other:
-        other.channel().exchange_delete(source)  # as when the broker has missed its heartbeats
+    with closing(Claim(broker, name, [name], True, lost.set)), closing(connect(broker)) as other:
+        # The broker deletes both names when it has missed their owner's heartbeats.
+        other.channel().exchange_delete(source)
         hold_silently(other, source, "other")
+        other.channel().exchange_delete(f"daqmill:partition:{name}")
+        wait_for(lost.is_set)
+        lost.clear()  # The run may not have been ready to stop.
         wait_for(lost.is_set)

@@ -142,9 +142,13 @@ class BrokerSession:
         await self._call(self._requests.exchange_bind, self.name, name)
         # The broker may have deleted the exchange just now, and another owner may have made it.
         if not await self._declare(name):
-            await self._call(self._requests.exchange_unbind, self.name, name)
+            await self.give_up(name)
             return False
         return True
+
+    async def give_up(self, name: str) -> None:
+        """Stop receiving what is forwarded to `name`."""
+        await self._call(self._requests.exchange_unbind, self.name, name)
 
     async def forward(self, key: str, to: str) -> None:
         """Have what is sent with the routing key `key` go where the messages for a name go."""
@@ -155,9 +159,9 @@ class BrokerSession:
         for name in names:
             await self._call(self._requests.exchange_delete, name)
 
-    async def delete_if_unused(self, name: str) -> None:
-        """Delete a name that leads to no session, as when its owner died while taking it."""
-        await self._is_granted(self._requests.exchange_delete, name, if_unused=True)
+    async def delete_if_unused(self, name: str) -> bool:
+        """Delete a name that leads to no session. Returns False if it still leads to one."""
+        return await self._is_granted(self._requests.exchange_delete, name, if_unused=True)
 
     async def ask(self, name: str) -> None:
         """Ask who owns `name`, which must be forwarded. A live owner shows up in `answers`."""

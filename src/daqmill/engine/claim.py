@@ -30,19 +30,22 @@ class _SourceNames:
     def __init__(self, partition: str, sources: Sequence[str]) -> None:
         # All partitions go in the same order, so that one of two that start together gets them all.
         self._sources = {f"daqmill:source:{name}": name for name in sorted(sources)}
-        self.owner, self.first = partition, next(iter(self._sources))
+        # Two controllers of one partition, such as one and its successor, share its sources. They
+        # find each other by the partition's own name.
+        self.owner, self.first = partition, f"daqmill:partition:{partition}"
         # The source that the latest attempt found taken, and its owner if that has answered.
         self.taken: tuple[str, str | None] | None = None
         self.on_taken: Callable[[str, str | None], None] | None = None
 
     async def take(self, session: BrokerSession) -> None:
+        await session.take(self.first)
         for name, source in self._sources.items():
             if not await session.take(name):
                 # Each binding costs the broker a write, so only those that are used are made.
                 await session.forward(name, to=name)
                 await session.ask(name)
                 await session.pause(_ANSWER_SECONDS)
-                await session.delete_if_unused(name)
+                await session.delete_if_unused(name)  # Its owner may have died while taking it.
                 if await session.take(name):
                     continue
                 self.taken = source, session.answers.get(name)
@@ -53,9 +56,19 @@ class _SourceNames:
         self.taken = None
 
     async def release(self, session: BrokerSession) -> None:
-        """A queue that an earlier controller left on a dead node would keep the names for ever."""
-        if not self.taken and session.unanswered_echoes <= 1:
-            await session.delete(self._sources)
+        """Delete the names, unless another controller of this partition is alive and has them.
+
+        A queue that an earlier controller left on a dead node would keep the names for ever.
+        """
+        if self.taken or session.unanswered_echoes > 1:
+            return
+        await session.give_up(self.first)
+        if not await session.delete_if_unused(self.first):
+            await session.ask(self.first)
+            await session.pause(_ANSWER_SECONDS)
+        if self.first not in session.answers:
+            # A controller that was too slow to answer then misses its echoes, and claims again.
+            await session.delete([*self._sources, self.first])
 
 
 class Claim:
@@ -63,7 +76,8 @@ class Claim:
 
     Raises ConfigError, naming the owner, if one is taken. A `new` run starts only once it has
     its sources. A run that is taken up again goes on while the broker is away, and claims them as
-    soon as it can. `lost` is called if another partition has got a source while this one was away.
+    soon as it can. If another partition has got a source while this one was away, `lost` is called
+    again and again, because a run that is still being opened cannot be stopped yet.
     """
 
     def __init__(
@@ -75,6 +89,7 @@ class Claim:
         lost: Callable[[], None] = lambda: None,
     ) -> None:
         self._names, self._lost = _SourceNames(partition, sources), lost
+        self._has_given_way = False
         self._connection = BrokerConnection(broker, self._names, lambda *_: None, lambda _: None)
         try:
             self._wait_for_sources(new, len(sources))
@@ -109,11 +124,12 @@ class Claim:
                 return
 
     def _give_way(self, source: str, owner: str | None) -> None:
-        self._names.on_taken = None
-        log.error(
-            "the run is being stopped, because %s took source %s while this partition had no "
-            "connection to the broker",
-            f"partition {owner}" if owner else "another partition",
-            source,
-        )
+        if not self._has_given_way:
+            log.error(
+                "the run is being stopped, because %s took source %s while this partition had no "
+                "connection to the broker",
+                f"partition {owner}" if owner else "another partition",
+                source,
+            )
+        self._has_given_way = True
         self._lost()
