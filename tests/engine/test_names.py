@@ -1,5 +1,6 @@
 """Who owns an address or a source, on a real broker."""
 
+import math
 import os
 import threading
 from contextlib import closing
@@ -40,9 +41,9 @@ def exists(broker, exchange):
         return True
 
 
-def serving(broker, address):
+def serving(broker, *wanted):
     inbox = SimpleQueue()
-    receive, names = lambda _, body: inbox.put(body), Addresses([address])
+    receive, names = lambda _, body: inbox.put(body), Addresses(wanted)
     return closing(BrokerConnection(broker, names, receive, inbox.put)), inbox
 
 
@@ -71,6 +72,18 @@ def test_an_address_is_taken_from_a_process_that_is_silent(broker, name, monkeyp
             wait_for(successor.connected.is_set)
             successor.publish(address, [b"taken over"])
             assert inbox.get(timeout=60) == b"taken over"
+
+
+def test_a_process_that_was_replaced_leaves_the_broker(broker, name, monkeypatch):
+    monkeypatch.setattr(addresses, "_HANDOVER_SECONDS", math.inf)
+    address, other = f"daqmill.{name}.tap", f"daqmill.{name}.controller"
+    serves, _ = serving(broker, address, other)
+    with serves as stalled, closing(connect(broker)) as connection:
+        wait_for(stalled.connected.is_set)
+        with serving(broker, address)[0]:
+            connection.channel().exchange_delete(address)  # as if it had found the owner silent
+            wait_for(lambda: not exists(broker, other))
+            assert not stalled.connected.is_set()
 
 
 def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, monkeypatch):

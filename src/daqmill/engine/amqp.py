@@ -181,6 +181,8 @@ class BrokerConnection:
         except NameTaken as taken:
             await _close_and_wait(session)
             self._stale.pop()
+            if old is not None:  # A process that has been replaced must not go on sending.
+                self._drop(old)
             self._warn(str(taken))
             return False
         except BaseException:
@@ -213,10 +215,13 @@ class BrokerConnection:
                 if self._is_in_doubt(session):
                     return
         except SessionLost as lost:
-            self._session = None
-            self.connected.clear()
-            session.close()
+            self._drop(session)
             self._report_loss(session, lost)
+
+    def _drop(self, session: BrokerSession) -> None:
+        self._session = None
+        self.connected.clear()
+        session.close()
 
     def _is_silent(self, session: BrokerSession) -> bool:
         return session.unanswered_echoes >= self._most_echoes(session)
