@@ -3,6 +3,8 @@
 import statistics
 import threading
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -16,6 +18,8 @@ from tools.harness.stack import wait_for
 VIEWERS = 5
 # The run is watched and not watched in turns of this length, so that a drift cancels.
 TURN_SECONDS, TURNS = 4, 8
+# A page asks for this every ten seconds. Here it is once in each turn, which is more often.
+RUN_LIST = "/api/page/runs?count=15"
 SPREAD_CODE = """
 import awkward as ak
 
@@ -50,17 +54,20 @@ def _watch_in_browser(up):
             note = matrix.note.inner_text()
             wait_for(lambda note=note: matrix.note.inner_text() != note)
             changes.append(time.monotonic())
-    paths = [each.url.removeprefix(up.url) for each in answers.values()]
+    paths = [answers[path].url.removeprefix(up.url) for path in ("/api/page", "/api/plots")]
     return paths, sum(len(fetch(up.url, path)[1]) for path in paths), np.diff(changes[1:])
 
 
 def _view(url, paths, delay):
     """Ask as a page does, without a browser, which would take the run's cores."""
     began = time.monotonic()
-    for second in range(TURN_SECONDS):
-        time.sleep(max(began + second + delay - time.monotonic(), 0))
-        for path in paths:
-            assert fetch(url, path)[0] == 200
+    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:  # A browser keeps it open.
+        for second in range(TURN_SECONDS):
+            time.sleep(max(began + second + delay - time.monotonic(), 0))
+            for path in paths + [RUN_LIST] * bool(paths and not second):
+                connection.request("GET", path)
+                response = connection.getresponse()
+                assert response.read() and response.status == 200
 
 
 def _core_share(up, paths):

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from daqmill.config.load import load
 from daqmill.runs.ledger import Ledger
+from tools.harness.plots import Plot
 from tools.harness.proxy import PASSWORD, USER, nginx
 from tools.harness.shifts import fetch, fits
 
@@ -109,7 +110,7 @@ def test_a_confirmation_that_was_left_open_stops_no_later_run(plain_page, up):
     expect(page.locator("#contact")).to_be_hidden()
 
 
-def test_a_dead_source_is_named_with_advice_and_remembered(plain_page, up):
+def test_a_dead_source_is_named_with_advice_and_remembered(browser, plain_page, up):
     page = plain_page
     page.goto(up.page)
     up.start(settings=["sources.a.rate=40000", "sources.b.rate=40000"])
@@ -120,9 +121,10 @@ def test_a_dead_source_is_named_with_advice_and_remembered(plain_page, up):
     expect(page.locator("#last-run")).to_contain_text(re.compile("degraded.*b: silent"))
     expect(page.locator("#runs tr").nth(1)).to_contain_text(re.compile("degraded.*b: silent"))
     expect(page.locator("#problems")).to_contain_text("Then: Source b has been silent")
-    page.goto((run.folder / "report.html").as_uri())
-    assert re.search(r"\d\d:\d\d:\d\d.* s after the start", page.inner_text(".outages"))
-    assert page.inner_text(".problems").count("Source b") == 1
+    with browser.new_page(java_script_enabled=False) as report:  # Its plots take time.
+        report.goto((run.folder / "report.html").as_uri())
+        assert re.search(r"\d\d:\d\d:\d\d.* s after the start", report.inner_text(".outages"))
+        assert report.inner_text(".problems").count("Source b") == 1
 
 
 def test_a_watcher_is_told_of_the_token_and_a_wrong_one_is_refused(plain_page, up):
@@ -176,7 +178,7 @@ def proxy(up, tmp_path):
         yield url
 
 
-def test_all_runs_and_their_reports_are_reached_behind_a_proxy(browser, up, proxy):
+def test_plots_and_all_runs_and_their_reports_are_reached_behind_a_proxy(browser, up, proxy):
     first = up.control.wait(up.start(events=1, comment="the Needle"))["run"]
     config = load(up.config)
     with closing(Ledger(config.output)) as ledger:
@@ -188,6 +190,10 @@ def test_all_runs_and_their_reports_are_reached_behind_a_proxy(browser, up, prox
         expect(page.locator("#login")).to_contain_text("Watching and steering need")
         page.fill("[name=token]", up.token)
         page.click("#login button")
+        counts, plot = up.opened(first).histograms["sizes"].values(), Plot(page, "sizes")
+        plot.figure.scroll_into_view_if_needed()
+        fullest = counts.argmax()
+        plot.expect_reading(fullest + 0.5, None, f"(bin {fullest})\n{counts.max():,.0f} counts")
         expect(page.locator("#runs tr")).to_have_count(1 + 15)
         page.click("#older")
         expect(page.locator("#runs tr")).to_have_count(1 + first + 20)

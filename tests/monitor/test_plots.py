@@ -36,9 +36,9 @@ def stored(tmp_path_factory):
 
 
 @contextmanager
-def opened(browser, address):
+def opened(browser, address, height=1500):
     """A page that must raise no error, and whose queries are noted in `asked`."""
-    page = browser.new_page(viewport={"width": 1300, "height": 1500}, timezone_id="Europe/Berlin")
+    page = browser.new_page(viewport={"width": 1300, "height": height}, timezone_id="Europe/Berlin")
     errors, page.asked = [], []
     page.set_default_timeout(60_000)
     page.on("pageerror", lambda error: errors.append(error))
@@ -146,15 +146,20 @@ def test_only_what_is_chosen_and_unfolded_is_asked_for(page):
     assert not any("data" in answer for answer in answers.json()["answers"])
 
 
-def test_a_report_has_the_true_bins_without_a_server(browser, stored):
+def test_a_report_has_the_true_bins_and_all_plots_and_follows_the_colour_scheme(browser, stored):
     counts, line = stored[3]["energy"].values(), LINES[0]
-    with opened(browser, (stored[1].folder / "report.html").as_uri()) as page:
+    with opened(browser, (stored[1].folder / "report.html").as_uri(), height=100) as page:
+        expect(page.locator("#plots .nsewdrag")).to_have_count(3)  # All are off the screen.
+        page.set_viewport_size({"width": 1300, "height": 1500})
         plot = Plot(page, "energy")
         zoom_to_true_bins(plot, line)
         plot.expect_reading(line + 0.5, None, f"(bin {line})\n{counts[line]:,.0f} counts")
         expected = f"\n{stored[3]['strips'].values()[40, 2]:,.0f} counts"
         Plot(page, "strips").expect_reading(40.5, 1400, expected)
         assert not page.asked
+        page.emulate_media(color_scheme="dark")
+        ink = page.evaluate("getComputedStyle(document.body).color")
+        expect(plot.canvas.locator(".xtick text").first).to_have_css("fill", ink)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +177,9 @@ def test_a_report_has_the_true_bins_without_a_server(browser, stored):
     ],
 )
 def test_a_wrong_query_is_told_its_fault(stored, ask, status, cause):
-    found = fetch(stored[0].rstrip("/"), f"/api/plots?ask={quote(json.dumps(ask))}")
+    address, token = stored[0].split("/#token=")
+    behind_a_proxy = {"Host": "daq.example", "X_Daqmill_Token": token}
+    found = fetch(address, f"/api/plots?ask={quote(json.dumps(ask))}", **behind_a_proxy)
     assert found[0] == status
     assert cause in found[1]
 

@@ -24,5 +24,5 @@ def view(
     from daqmill.runs.reading import find_run
 
     routes, listener = stored_page.routes(find_run(path)), server.listen(http, controls=True)
-    print(f"page: http://{listener.address}/", flush=True)
+    print(f"page: {listener.page}", flush=True)  # Behind a proxy, reading needs its token.
     server.serve_routes(listener, routes)

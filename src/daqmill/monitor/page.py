@@ -1,5 +1,6 @@
 """The routes of the status page. Its parts are drawn here, and the browser puts them in place."""
 
+import asyncio
 import threading
 import time
 from importlib.resources import files
@@ -58,16 +59,20 @@ class StatusPage:
         router.add_api_route("/api/page/form", lambda: self._form.describe(self._observer.status()))
         return router
 
-    def _page(self, request: Request, folded: str = "", fresh: bool = False) -> Response:
+    async def _page(self, request: Request, folded: str = "", fresh: bool = False) -> Response:
         """The `folded` parts are left out. After a command, the page asks for a `fresh` one."""
         shared = self._shared
         if fresh or shared is None or time.monotonic() > shared[0] + _SHARED_SECONDS:
-            status = self._observer.status()
-            with self._lock:
-                shared = self._shared = time.monotonic(), self._draw(status)
+            shared = await asyncio.to_thread(self._renew)
         page, left_out = shared[1], folded.split(",")
         parts = {name: html for name, html in page["parts"].items() if name not in left_out}
         return JSONResponse(page | {"parts": parts, "token": request.state.token})
+
+    def _renew(self) -> tuple[float, dict[str, Any]]:
+        status = self._observer.status()
+        with self._lock:
+            self._shared = time.monotonic(), self._draw(status)
+            return self._shared
 
     def _draw(self, status: dict[str, Any]) -> dict[str, Any]:
         alarm, scan = "\N{WARNING SIGN} " * bool(open_problems(status)), self._scan.status()

@@ -186,7 +186,7 @@ class _AccessCheck:
             return _error_response(
                 401,
                 f"{'wrong token' if token == 'wrong' else 'this needs a token'}: set DAQMILL_TOKEN "
-                "to the controller's, or open the page at the address that `daqmill up` printed",
+                "to the controller's, or open the page at the address that daqmill printed",
             )
         if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _error_response(

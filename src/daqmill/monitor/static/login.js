@@ -30,7 +30,7 @@ export function showLogin(state, canWatch) {
   byId("login").hidden = state === "right";
   const need = canWatch ? "You are watching. Steering needs" : "Watching and steering need";
   const stale = state === "wrong" ? "This browser has a wrong token. " : "";
-  byId("login-need").textContent = `${stale}${need} the controller's token:`;
+  byId("login-need").textContent = `${stale}${need} the controller's token, which is its DAQMILL_TOKEN or ends the address that it printed:`;
 }
 
 byId("login").onsubmit = (event) => {

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,8 +16,13 @@ from daqmill.runs.plots.queries import PlotQueries, Query, RatesQuery, RunsQuery
 
 K = TypeVar("K")
 
-# A page asks about once a second. A picture serves for less, so each page always gets a new one.
-_PICTURE_SECONDS = 0.7
+# A page waits between two requests for as long as it is told. One viewer gets the short time, so a
+# hit soon shows. Five get the long one, so they cost the run little.
+_SHORT_WAIT_SECONDS, _LONG_WAIT_SECONDS = 0.4, 1.0
+# Requests are counted over several waits, so that the wait is steady.
+_REQUESTS_COUNTED_SECONDS = 5
+# Pages get the long wait when they ask this often, and a shorter one in proportion below that.
+_BUSY_REQUESTS_A_SECOND = 5
 # A picture that takes long is renewed so seldom that it takes at most this share of a core.
 _PICTURE_CORE_SHARE = 0.03
 # So many pictures are kept, which is enough for several screens of different plots.
@@ -33,7 +39,7 @@ class _Answer:
     tag: str
     version: object  # of the run when this was made
     made: float  # on the monotonic clock
-    lasts_seconds: float
+    core_seconds: float  # that it took to make
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class PlotAnswers:
         self._answers: dict[object, _Answer] = {}
         self._stored: dict[int, RunContents] = {}
         self._reset: _Reset | None = None
+        self._asked_at: deque[float] = deque()  # of the latest requests, on the monotonic clock
+        self._wait_seconds = _LONG_WAIT_SECONDS
 
     def answer(
         self, asked: PlotQueries, latest: int, open_run: RunContents | None, quiet: bool = False
@@ -66,6 +74,7 @@ class PlotAnswers:
             contents = self._contents(run, open_run)
         except (RunError, OSError) as error:
             return json.dumps(head | {"failure": explain(error), "answers": []})
+        self._wait_seconds = head["wait"] = self._pace() if contents.is_open else _LONG_WAIT_SECONDS
         if contents.is_open and contents.rates:
             head |= {"open": True, "now": time.time(), "written": contents.rates["until"]}
         answers = (self._as_json(query, contents, reset, quiet) for query in asked.queries)
@@ -79,6 +88,14 @@ class PlotAnswers:
 
     def restore(self) -> None:
         self._reset = None
+
+    def _pace(self) -> float:
+        """Count a request, and return the seconds that its page is to wait before the next."""
+        self._asked_at.append(now := time.monotonic())
+        while self._asked_at[0] < now - _REQUESTS_COUNTED_SECONDS:
+            self._asked_at.popleft()
+        load = len(self._asked_at) / _REQUESTS_COUNTED_SECONDS / _BUSY_REQUESTS_A_SECOND
+        return max(min(load, 1) * _LONG_WAIT_SECONDS, _SHORT_WAIT_SECONDS)
 
     def _contents(self, run: int, open_run: RunContents | None) -> RunContents:
         if open_run is not None and open_run.summary["run"] == run:
@@ -99,8 +116,11 @@ class PlotAnswers:
         now, known = time.monotonic(), self._answers.get(key)
         moves = isinstance(query, RunsQuery) or (isinstance(query, RatesQuery) and contents.is_open)
         is_current = known is not None and known.version == contents.version and not moves
+        # A picture serves all who ask within one wait. Rates have only one new value a second.
+        lasts = _LONG_WAIT_SECONDS if moves else self._wait_seconds
+        lasts = max(lasts, known.core_seconds / _PICTURE_CORE_SHARE) if known else 0
         # The last picture of an open run must not pass for that of the run when it has ended.
-        serves = known and contents.is_open and now < known.made + known.lasts_seconds
+        serves = known and contents.is_open and now < known.made + lasts
         if known is None or not (is_current or serves):
             try:
                 known = self._make(query, contents, reset, quiet)
@@ -121,8 +141,8 @@ class PlotAnswers:
             now = time.time() if contents.is_open else None
             data = contents.answer(query, reset.counts if reset else None, now, quiet)
         text = json.dumps(data, allow_nan=False)
-        lasts = max(_PICTURE_SECONDS, (time.thread_time() - began) / _PICTURE_CORE_SHARE)
-        return _Answer(text, xxhash.xxh3_64_hexdigest(text.encode()), contents.version, made, lasts)
+        tag = xxhash.xxh3_64_hexdigest(text.encode())
+        return _Answer(text, tag, contents.version, made, time.thread_time() - began)
 
 
 def _keep(cache: dict[K, Any], key: K, value: object, most: int) -> None:

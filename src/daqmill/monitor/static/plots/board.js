@@ -1,6 +1,11 @@
 // The board holds the figures that are chosen, and asks only for those that are on the screen.
 
-const REFRESH_MS = 1000;
+// The server says how long to wait before the next request. This is the wait if it does not answer.
+const RETRY_MS = 1000;
+// The ages of the pictures are looked at this often, also while a request hangs.
+const AGE_CHECK_MS = 1000;
+// A run that is laid over another has nearly always ended, so it is asked for again only this often.
+const OVERLAY_MS = 10_000;
 // So many histograms are shown until the viewer chooses.
 const FIRST_HISTOGRAMS = 10;
 // A run that has data is committed several times a second, so a gap of this length is worth a note.
@@ -33,10 +38,7 @@ class Board {
     this.darkScheme.onchange = () => this.allFigures.forEach((figure) => figure.draw());
     if (backend.refreshes) {
       document.addEventListener("visibilitychange", () => this.refresh());
-      setInterval(() => {
-        this.allFigures.forEach((figure) => figure.showAge());
-        if (!this.asking) this.refresh();
-      }, REFRESH_MS);
+      setInterval(() => this.allFigures.forEach((figure) => figure.showAge()), AGE_CHECK_MS);
     }
     this.refresh();
   }
@@ -134,12 +136,15 @@ class Board {
     this.wanted = true;
     if (this.asking || document.hidden) return;
     this.asking = true;
+    clearTimeout(this.timer);
     while (this.wanted) {
       await new Promise((resolve) => setTimeout(resolve)); // Figures that change together ask together.
       this.wanted = false;
+      this.dueAt = performance.now() + RETRY_MS;
       await this.update().catch((error) => setText(this.message, `The plots cannot be renewed: ${error.message}.`));
     }
     this.asking = false;
+    if (this.backend.refreshes) this.timer = setTimeout(() => this.refresh(), this.dueAt - performance.now());
   }
 
   async update() {
@@ -151,8 +156,13 @@ class Board {
       return this.backend.ask(run, [...first, ...queries]);
     };
     const deliver = (some, answers) => some.forEach(({ figure, role, query }, i) => figure.receive(role, query, answers(i)));
-    const own = wishes.filter(({ role }) => role !== "overlay"), overlaid = wishes.filter(({ role }) => role === "overlay");
+    const own = wishes.filter(({ role }) => role !== "overlay");
+    const overlaid = wishes.filter(({ figure, role, query }) => {
+      const known = figure.answers.overlay;
+      return role === "overlay" && !(known?.asked === JSON.stringify(query) && Date.now() < known.madeAt + OVERLAY_MS);
+    });
     const reply = await ask(this.fixedRun, own, { kind: "contents", have: this.contentsTag ?? "" });
+    if (reply.wait) this.dueAt = performance.now() + 1000 * reply.wait;
     const [contents, ...answers] = reply.answers, failure = reply.failure ?? contents.failure;
     if (!failure) await this.backend.library();
     this.showHead(reply, failure);

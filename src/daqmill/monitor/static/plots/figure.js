@@ -6,7 +6,7 @@ const MARGINS_PX = { l: 56, r: 12, t: 8, b: 40 }, COLOUR_SCALE_PX = 40;
 const CLICK_PX = 5;
 // A second click within this time makes a double click.
 const DOUBLE_CLICK_MS = 300;
-// A picture is renewed each second. One that has missed two renewals says that it is old.
+// A picture is renewed at least each second. One that has missed two renewals says that it is old.
 const OLD_MS = 3500;
 const HAS_MOUSE = matchMedia("(hover: hover)").matches;
 
@@ -47,8 +47,9 @@ class Figure {
     return this.settings.tool ?? (HAS_MOUSE ? "zoom" : "read");
   }
 
+  // A report draws also what is off the screen, since it may be printed.
   get isShown() {
-    return this.visible && !this.settings.folded;
+    return (this.visible || !this.board.backend.refreshes) && !this.settings.folded;
   }
 
   get data() {
@@ -154,8 +155,9 @@ class Figure {
       this.board.refresh();
     };
     const seen = new IntersectionObserver((entries) => {
+      const wasShown = this.isShown;
       this.visible = entries.at(-1).isIntersecting;
-      if (this.visible) update();
+      if (this.isShown && !wasShown) update();
     });
     const sized = new ResizeObserver(update);
     seen.observe(this.element);

@@ -12,10 +12,10 @@ function peakText(axis, counts, lessBackground) {
   if (lessBackground) parts.push(`${countText(Math.abs(total) < 100 ? total : Math.round(total))} above the background`);
   const centroid = sum(net.map((count, i) => count * centres[i])) / total;
   const sigma = Math.sqrt(sum(net.map((count, i) => count * (centres[i] - centroid) ** 2)) / total);
-  if (total > 0) parts.push(`centroid\u00a0${edgeText(axis, centroid)}`);
-  if (total > 0 && sigma >= 0) {
-    parts.push(`σ\u00a0${edgeText(axis, sigma)}`, `FWHM\u00a0${edgeText(axis, FWHM_A_SIGMA * sigma)}`);
-  }
+  // Digits far below the statistical error of the centroid would only be noise.
+  const text = (value) => valueText(value, Math.max(binWidth(axis) / 1000, sigma / Math.sqrt(total) / 20 || 0));
+  if (total > 0) parts.push(`centroid\u00a0${text(centroid)}`);
+  if (total > 0 && sigma >= 0) parts.push(`σ\u00a0${text(sigma)}`, `FWHM\u00a0${text(FWHM_A_SIGMA * sigma)}`);
   const merged = axis.merged > 1 ? ` (from bins merged by ${axis.merged})` : "";
   return `${edgeText(axis, edges[0])} to ${edgeText(axis, edges.at(-1))}: ${parts.join(", ")}${merged}`;
 }

@@ -5,6 +5,8 @@ const SPANS = [["300", "last 5 min"], ["3600", "last hour"], ["", "whole run"]];
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 // The label of a tick is this wide, and one that is turned on its side is this wide.
 const TICK_PX = 72, LABEL_PX = 14;
+// A letter of a source's name is at most about this wide. The names get up to this share of a plot.
+const LETTER_PX = 7, NAMES_SHARE = 0.45;
 const DAY_SECONDS = 86400;
 // This many steps of time show the last five minutes second by second.
 const RATE_STEPS = 360;
@@ -16,7 +18,7 @@ class RatesFigure extends Figure {
   constructor(board, of, title, unit, lines) {
     super(board, `rates of ${of}`, title, []);
     Object.assign(this, { of, unit, isMatrix: lines > LINE_COLOURS.length });
-    if (this.isMatrix) Object.assign(this.margins, { l: 72, r: this.margins.r + COLOUR_SCALE_PX });
+    if (this.isMatrix) this.margins.r += COLOUR_SCALE_PX;
     this.spanMenu = menu("The time that is shown", SPANS, this.span, (span) => this.change({ span, zoom: null }));
     this.tools.prepend(this.spanMenu);
     this.legend = element("p", { className: "legend" });
@@ -82,7 +84,10 @@ class RatesFigure extends Figure {
   }
 
   plot() {
-    const { names, edges, end, begin } = this.data, { log } = this.settings, x = this.timeAxis();
+    const { names, edges, end, begin } = this.data, { log } = this.settings;
+    const namesPx = LETTER_PX * (highest(names.map(({ length }) => length)) + 2);
+    if (this.isMatrix) this.margins.l = Math.round(Math.min(namesPx, NAMES_SHARE * this.canvas.clientWidth));
+    const x = this.timeAxis();
     Object.assign(this.spanMenu, { value: this.span });
     this.wholeButton.hidden = !this.zoom;
     const shapes = this.unwrittenShapes();

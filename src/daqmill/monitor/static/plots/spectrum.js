@@ -50,10 +50,11 @@ class SpectrumFigure extends HistogramFigure {
     const traces = [stepTrace(cellEdges(axis), counts, log, cssColour("blue"), fill)];
     if (overlay) {
       series.push(Array.from(overlay.counts, (count) => count * overlay.factor));
-      traces.push(stepTrace(cellEdges(overlay.axis), series[1], log, cssColour("orange")));
+      // Where the bins are dense, the line becomes an area, through which this run must show.
+      traces.push(stepTrace(cellEdges(overlay.axis), series[1], log, cssColour("orange"), { opacity: 0.55 }));
     }
     this.showBelow(overlay);
-    const label = `counts per ${SHORT_FORMAT.format(binWidth(axis) * axis.merged)}`;
+    const label = `counts per bin of ${SHORT_FORMAT.format(binWidth(axis) * axis.merged)}`;
     const y = countAxis(label, series, log), band = this.marking ?? mark;
     return { traces, x: this.axisLayout(0), y, shapes: band ? [bandShape("x", band)] : [] };
   }
