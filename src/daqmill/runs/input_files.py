@@ -17,6 +17,7 @@ import xxhash
 from daqmill.disk.directories import state_directory
 from daqmill.disk.durable import write_whole
 from daqmill.errors import RESUME_ADVICE, RunError, refuse_newer
+from daqmill.outputs.checksums import checksum_of
 
 VERSION = 1
 NAME = "input-files.json"
@@ -85,7 +86,7 @@ class InputFiles:
             if now.size != then.size:
                 raise _refusal(path, f"has gone from {then.size:,} to {now.size:,} bytes")
             if path in checksums:
-                if now != then and _checksum(path) != checksums[path]:
+                if now != then and checksum_of(path) != checksums[path]:
                     raise _refusal(path, "has been given other content")
             elif now.modified_ns != then.modified_ns:
                 touch = "touch -d @{}.{:09} FILE".format(*divmod(then.modified_ns, 10**9))
@@ -145,14 +146,6 @@ def _load(record: Path) -> tuple[dict[Path, Stamp], dict[Path, str]]:
     files = {Path(name): entry for name, entry in content["files"].items()}
     stamps = {path: Stamp(*stamp) for path, (*stamp, _) in files.items()}
     return stamps, {path: checksum for path, (*_, checksum) in files.items() if checksum}
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(_READ_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _refusal(path: Path, change: str, remedy: str = "restore it") -> RunError:
