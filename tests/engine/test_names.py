@@ -77,7 +77,7 @@ def test_an_address_is_taken_from_a_process_that_is_silent(broker, name, monkeyp
 def test_a_process_that_was_replaced_leaves_the_broker(broker, name, monkeypatch):
     monkeypatch.setattr(addresses, "_HANDOVER_SECONDS", math.inf)
     address, other = f"daqmill.{name}.tap", f"daqmill.{name}.controller"
-    serves, _ = serving(broker, address, other)
+    serves, _ = serving(broker, other, address)
     with serves as stalled, closing(connect(broker)) as connection:
         wait_for(stalled.connected.is_set)
         with serving(broker, address)[0]:

@@ -129,6 +129,13 @@ def test_the_columns_of_compass_1_are_found(tmp_path, energies):
     assert "CoMPASS 1" in found.warnings[0]
 
 
+def test_a_text_file_of_wavedump_is_not_taken_for_a_table(tmp_path):
+    header = "Record Length: 3\nBoardID: 31\nChannel: 0\nEvent Number: 0\nTrigger Time Stamp: 7\n"
+    (path := tmp_path / "wave0.txt").write_text(f"{header}8100\n8101\n8099\n" * 9)
+    with pytest.raises(ConfigError, match="WaveDump"):
+        recognise(path)
+
+
 def test_a_file_of_nscldaq_is_named_as_such(tmp_path):
     (path := tmp_path / "run-0012-00.evt").write_bytes(
         np.array([16, 12, 0, 11, *[24, 30, 0, 4, 5, 6] * 20], "<u4").tobytes()

@@ -21,8 +21,8 @@ class Addresses:
     """The names at which a process receives. It takes them over only from one that is silent."""
 
     def __init__(self, names: Sequence[str], broadcast_key: str | None = None) -> None:
-        self.owner, self.first = secrets.token_hex(8), names[0]
-        self._names, self._broadcast_key = names, broadcast_key
+        self.owner, self._broadcast_key = secrets.token_hex(8), broadcast_key
+        self._names = self.echoed = names
         self._refused_since: float | None = None  # when another process first answered
 
     async def take(self, session: BrokerSession) -> None:
@@ -36,7 +36,7 @@ class Addresses:
                 await session.delete([name])
             await session.forward(name, to=name)
         if self._broadcast_key:
-            await session.forward(self._broadcast_key, to=self.first)
+            await session.forward(self._broadcast_key, to=self._names[0])
         self._refused_since = None
 
     async def release(self, session: BrokerSession) -> None:

@@ -11,7 +11,7 @@ import logging
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import pika
@@ -75,7 +75,7 @@ class Names(Protocol):
     """The names that one owner wants on the broker, and its rule for those that are taken."""
 
     owner: str
-    first: str  # the name to which echoes are sent
+    echoed: Sequence[str]  # the names to which echoes are sent, which shows if one is taken away
 
     async def take(self, session: BrokerSession) -> None:
         """Take all the names. Raises NameTaken, or RunError if trying again cannot help."""
@@ -199,14 +199,17 @@ class BrokerConnection:
 
     async def _watch(self, session: BrokerSession) -> None:
         """Return when the session is lost, or in doubt."""
+        names = itertools.cycle(self._names.echoed)
+        name = next(names)
         try:
             for echo in itertools.count():
                 if not session.blocked:
-                    session.send_echo(self._names.first)
+                    session.send_echo(name)
                 is_due = len(self._nodes) > 1 or echo % _ECHOES_PER_WRITE == _ECHOES_PER_WRITE - 1
                 if session.unconfirmed_writes or is_due:
                     session.send_write()
                 await session.pause(_ECHO_SECONDS)
+                name = name if session.unanswered_echoes else next(names)
                 if self._is_silent(session):
                     self.connected.clear()
                     self._report_loss(session, SessionLost(TimeoutError()))

@@ -32,13 +32,14 @@ class _SourceNames:
         self._sources = {f"daqmill:source:{name}": name for name in sorted(sources)}
         # Two controllers of one partition, such as one and its successor, share its sources. They
         # find each other by the partition's own name.
-        self.owner, self.first = partition, f"daqmill:partition:{partition}"
+        self.owner, self._own_name = partition, f"daqmill:partition:{partition}"
+        self.echoed: Sequence[str] = [self._own_name]
         # The source that the latest attempt found taken, and its owner if that has answered.
         self.taken: tuple[str, str | None] | None = None
         self.on_taken: Callable[[str, str | None], None] | None = None
 
     async def take(self, session: BrokerSession) -> None:
-        await session.take(self.first)
+        await session.take(self._own_name)
         for name, source in self._sources.items():
             if not await session.take(name):
                 # Each binding costs the broker a write, so only those that are used are made.
@@ -52,7 +53,7 @@ class _SourceNames:
                 if self.on_taken:
                     self.on_taken(*self.taken)
                 raise NameTaken(f"source {source} belongs to another partition")
-        await session.forward(self.first, to=self.first)
+        await session.forward(self._own_name, to=self._own_name)
         self.taken = None
 
     async def release(self, session: BrokerSession) -> None:
@@ -62,13 +63,13 @@ class _SourceNames:
         """
         if self.taken or session.unanswered_echoes > 1:
             return
-        await session.give_up(self.first)
-        if not await session.delete_if_unused(self.first):
-            await session.ask(self.first)
+        await session.give_up(self._own_name)
+        if not await session.delete_if_unused(self._own_name):
+            await session.ask(self._own_name)
             await session.pause(_ANSWER_SECONDS)
-        if self.first not in session.answers:
+        if self._own_name not in session.answers:
             # A controller that was too slow to answer then misses its echoes, and claims again.
-            await session.delete([*self._sources, self.first])
+            await session.delete([*self._sources, self._own_name])
 
 
 class Claim:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A read of this size takes far longer than it takes to start, and still shows progress often.
-_READ_BYTES = 4 << 20
+_READ_BYTES = 1 << 20
 # A process must be able to lock at least a slice in memory.
 _LEAST_LOCKED_BYTES = 64 << 20
 # The sender tells the address and the key of its buffer. The receiver confirms each read.

@@ -22,7 +22,7 @@ from daqmill.errors import ConfigError, RunError
 from daqmill.formats.run import stored_runs
 from daqmill.rows import PHYSICS, Rows
 from daqmill.sources import files
-from daqmill.sources.file_kinds import container_of, is_nscldaq, other_format
+from daqmill.sources.file_kinds import container_of, unreadable_format
 from daqmill.sources.ready import ReadySource
 from daqmill.sources.source import Damage, LikelyKeys, Source, source_of
 from daqmill.units import time_text
@@ -116,10 +116,11 @@ def recognise(path: Path) -> Found:
         raise ConfigError(f"{path}: is empty")
     start = files.head(path, _HEAD_BYTES).data if path.is_file() else np.empty(0, np.uint8)
     hints, formats = _likely_formats(path, start), plugins.installed("sources").names
+    unreadable = unreadable_format(start)
     found, complaints = list[tuple[tuple[bool, int, bool], Found]](), list[str]()
     for format in sorted(formats, key=lambda name: (name not in hints, name == "table", name)):
-        if format == "table" and found:
-            continue  # It would also read a table whose own format has found damage in it.
+        if format == "table" and (found or unreadable):
+            continue  # It would also read text of another format, damaged or not.
         named = format in hints
         try:
             tried = _read_head_as(format, path)
@@ -138,8 +139,8 @@ def recognise(path: Path) -> Found:
             found.append((rank, candidate))
     if found:
         return min(found, key=lambda ranked: ranked[0])[1]
-    if is_nscldaq(start):
-        raise ConfigError(f"{path}: {other_format(start)}")
+    if unreadable:
+        raise ConfigError(f"{path}: {unreadable}")
     complaints.append(
         f"{path}: of no format that can be recognised; leave it out or, if it has rows of one "
         'size, describe them in a source with format = "records"'

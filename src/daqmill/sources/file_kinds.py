@@ -15,6 +15,8 @@ _CONTAINERS = {
 MAGIC_BYTES = max(map(len, _CONTAINERS))
 # A MIDAS file begins with the id and the mask of its begin-of-run record.
 _MIDAS_START = b"\x00\x80MI"
+# WaveDump begins each event of a text file with this line, unless its headers are switched off.
+_WAVEDUMP_TEXT_START = b"Record Length:"
 # A ring item of NSCLDAQ begins with its size and its type. These are the types that it defines.
 _RING_ITEM = struct.Struct("<II")
 _RING_TYPES = {1, 2, 3, 4, 5, 10, 11, 12, 20, 30, 31, 40, 41, 42}
@@ -29,7 +31,7 @@ def container_of(head: U8) -> str | None:
     return next((name for magic, name in _CONTAINERS.items() if start.startswith(magic)), None)
 
 
-def is_nscldaq(head: U8) -> bool:
+def _is_nscldaq(head: U8) -> bool:
     at, types = 0, list[int]()
     while at + _RING_ITEM.size <= len(head) and len(types) < _CONFIRMING_RING_ITEMS:
         size, item_type = _RING_ITEM.unpack_from(head.data, at)
@@ -50,7 +52,17 @@ def other_format(head: U8) -> str | None:
         )
     if head[:4].tobytes() == _MIDAS_START:
         return 'is a MIDAS file; read it with format = "midas"'
-    if is_nscldaq(head):
+    return unreadable_format(head)
+
+
+def unreadable_format(head: U8) -> str | None:
+    """The same as `other_format`, for the kinds of file that no source reads."""
+    if head[: len(_WAVEDUMP_TEXT_START)].tobytes() == _WAVEDUMP_TEXT_START:
+        return (
+            "is a text file of CAEN's WaveDump, which daqmill cannot read; record with "
+            "OUTPUT_FILE_FORMAT BINARY and OUTPUT_FILE_HEADER YES"
+        )
+    if _is_nscldaq(head):
         return (
             "holds ring items of NSCLDAQ, which daqmill cannot read; unpack it to a ROOT tree "
             'with one entry for each hit, and read that with format = "table"'
