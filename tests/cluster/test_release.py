@@ -246,7 +246,12 @@ def test_two_releases_are_two_partitions_and_prometheus_finds_every_pod(namespac
 
 def test_a_card_s_seb_a_table_alarms_any_broker_id_and_a_larger_volume(namespace):
     namespace.allow_privileges()
-    source = {"format": "records", "url": "udp://:5001", "tick": "1 us", "channels": "map.csv"}
+    source = {
+        "format": "records",
+        "url": "udp://0.0.0.0:5001",
+        "tick": "1 us",
+        "channels": "map.csv",
+    }
     source["fields"] = {"time": "<u8", "channel": "<u8"}
     tables = {"build": {"by": "time"}, "sources": {"card": source}, "alarms": {"channels": "CHAT"}}
     tables["outputs"] = {"hits": {"format": "parquet", "level": "timeslice"}}
