@@ -81,7 +81,7 @@ def test_a_log_keeps_text_and_marks_empty_readings(tmp_path):
         ("time,hv\n2025-03-18 13:00,1\n", {}, "set `origin`"),
         ("time,hv\n1742302800,1\n", {}, "check `origin` and `tick`"),
         ("dead_time,hv\n0,1\n", {}, "name the column of keys with `column`"),
-        ("Time (days),hv\n0,1\n", {}, "its times are in 'days'"),
+        ("Time (months),hv\n0,1\n", {}, "its times are in 'months'"),
         ("Date,hv\n45734.5,1\n", {}, "line 2: .* a spreadsheet's count of days"),
         ("Timestamp,hv\n45734.5,1\n", RUN, "line 2: .* a spreadsheet's count of days"),
         ("time,id,hv\n0,A,1\n0,B,2\n1,A,1\n1,B,2\n", {}, "2 of its 4 rows share their time"),

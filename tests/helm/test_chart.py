@@ -81,7 +81,7 @@ def test_the_chart_passes_lint():
 
 @pytest.mark.parametrize("example", [None, *EXAMPLES], ids=lambda path: path and path.parent.name)
 def test_an_unchanged_configuration_gets_every_service_that_it_needs(example, tmp_path):
-    beside = [path for path in example.parent.glob("*.*") if path != example] if example else []
+    beside = [path for path in example.parent.glob("[!.]*.*") if path != example] if example else []
     options = [f"--set-file=files.{path.name}={path}" for path in beside]
     if example and "udp://" in example.read_text():
         options.append("--set=sources.board.expose.type=NodePort")

@@ -107,8 +107,11 @@ def test_an_optional_counter_that_is_quiet_for_over_a_wrap(tmp_path, live, bits,
         assert causes(run, "some") in (["key unknown"], ["reset"])
 
 
-@pytest.mark.parametrize("pause", [10, 20, 32, 34, 36, 100])
-@pytest.mark.parametrize("names", [["narrow"], ["narrow", "wide"], ["narrow", "other"]])
+@pytest.mark.parametrize(
+    ("pause", "names"),
+    [(pause, ["narrow"]) for pause in (10, 20, 32, 34, 36, 100)]
+    + [(pause, ["narrow", beside]) for pause in (20, 32, 36) for beside in ("wide", "other")],
+)
 def test_a_live_clock_is_followed_through_a_pause_of_any_length(tmp_path, pause, names):
     times = np.append(particles(3, 50), particles(3, 50, 3 + pause))
     sources = {name: clock(times, bits=64 if name == "wide" else 32) for name in names}

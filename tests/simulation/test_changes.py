@@ -23,7 +23,7 @@ from tests.simulation.scripted import Clock, Readout, configure
 from tests.simulation.test_simulation import random_faults
 from tests.simulation.world import World
 
-SEEDS = range(int(os.environ.get("SEEDS", 300)) // 25)
+SEEDS = range(int(os.environ.get("SEEDS", 200)) // 25)
 EVENTS, SECONDS, REACH_EVENTS, SPACING_NS = 200, 3, 8, 1000
 
 

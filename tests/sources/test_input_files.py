@@ -14,7 +14,8 @@ from daqmill.errors import RunError
 from daqmill.runs import input_files
 from daqmill.runs.input_files import InputFiles
 from daqmill.runs.journal import last_record
-from tests.formats import lmd_bytes, test_podio
+from tests.formats import lmd_bytes
+from tests.formats.podio import test_source as test_podio
 from tests.outputs.tapping import Tap, events
 from tests.simulation.world import World
 from tools.harness.stack import USER_CODE, Stack, command, wait_for, write_config

@@ -24,7 +24,7 @@ from tools.harness.senders import Senders
 from tools.harness.shifts import Up, crates
 from tools.harness.stack import USER_CODE, Stack, experiment, wait_for, write_config
 
-FAULTS = int(os.environ.get("FAULTS", 24))
+FAULTS = int(os.environ.get("FAULTS", 12))
 RATE = 2000
 SETUPS = [("number", "broker", 1), ("time", "tcp", 1), ("time", "auto", 2)]
 

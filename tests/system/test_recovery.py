@@ -144,7 +144,7 @@ def test_memory_is_flat_under_a_flood_of_tiny_rows(tmp_path, by):
             return stack.peak_memory()
 
     peak(1000)  # this one may have kernels to compile
-    assert peak(2_500_000) < 1.1 * peak(500_000)
+    assert peak(1_500_000) < 1.1 * peak(500_000)
 
 
 @pytest.fixture

@@ -3,6 +3,11 @@
 from daqmill.services.seb.arrival import DELAY_SECONDS
 from daqmill.services.seb.reads import ReadResult
 from daqmill.services.seb.sorter import SortedChunk
+from daqmill.sources.stream import WAIT_SECONDS
+
+# A read waits for data no longer than this. The rest of a slow read is work, or a stall of this
+# process, and says nothing about whether more was on its way.
+_LONGEST_WAIT_SECONDS = 2 * WAIT_SECONDS
 
 
 class BacklogAtStop:
@@ -26,7 +31,7 @@ class BacklogAtStop:
             left = reading.backlog if self._waiting_bytes is None else self._waiting_bytes
             self._waiting_bytes = left - size // 2  # a read may end early at the end of a buffer
         else:
-            self._dry_seconds += seconds
+            self._dry_seconds += min(seconds, _LONGEST_WAIT_SECONDS)
         spent = self._waiting_bytes is not None and self._waiting_bytes <= 0
         if (spent or self._dry_seconds > DELAY_SECONDS) and (step or not reading.unsorted):
             self._rows = step.report["read"] if step else 0
