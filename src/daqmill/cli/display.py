@@ -43,14 +43,18 @@ def progress_bar() -> Iterator[Callable[[dict[str, Any]], None]]:
         yield show
 
 
+def labelled_warnings(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for warning in summary["warnings"]:
+        yield "degraded" if warning in summary["reasons"] else "warning", warning
+
+
 def show_summary(summary: dict[str, Any], directory: Path) -> None:
     """Print the counts, the warnings and the status of a run that has ended."""
     # However narrow the terminal is, no name or path is cut short.
     console = Console(highlight=False, markup=False, width=1000, soft_wrap=True)
     for head, rows in count_tables(summary):
         console.out(_table_text(head, rows), end="\n\n")
-    for warning in summary["warnings"]:
-        label = "degraded" if warning in summary["reasons"] else "warning"
+    for label, warning in labelled_warnings(summary):
         console.print(f"{label}: {warning}", style="yellow")
     status = Text(summary["status"], style=f"bold {_COLOURS.get(summary['status'], 'red')}")
     console.print(f"run {summary['run']} is", status.append(":"), _headline(summary))

@@ -2,7 +2,7 @@
 
 import sys
 
-from daqmill.cli.display import progress_bar
+from daqmill.cli.display import labelled_warnings, progress_bar
 from daqmill.cli.options import EXIT_DEGRADED
 from daqmill.cli.status import table_text
 from daqmill.config.schema import Config
@@ -23,9 +23,8 @@ def replay_all(config: Config, broker: str | None, resume: bool) -> int:
     cells = [[printable(str(row.get(column, ""))) for column in columns] for row in series.table]
     print(table_text(columns, cells), end="\n\n")
     for run in series.runs:
-        for warning in run.summary["warnings"]:
-            label = "degraded" if warning in run.summary["reasons"] else "warning"
-            print(f"{label}: {run.folder.name}: {warning}")
+        for label, warning in labelled_warnings(run.summary):
+            print(f"{label}: {run.folder.name}: {printable(warning)}")
     if series.folder:
         print(f"table: {series.folder / TABLE}")
     if series.folder and config.histograms:

@@ -126,9 +126,12 @@ def _replayed_by(directory: Path) -> Iterator[Path]:
         summary = Run(directory).summary
     except RunError:
         return  # Its own replay reports that.
-    for source in summary["configuration"]["sources"].values():
-        if source["format"] == "run":
-            yield absolute(source["url"], Path(summary.get("folder", ""))).resolve()
+    tables, base = summary["configuration"], Path(summary.get("folder", ""))
+    for source in (each for each in tables["sources"].values() if each["format"] == "run"):
+        stored = absolute(source["url"], base).resolve()
+        # Runs that lay side by side still do, wherever their directory has been moved or copied.
+        is_beside = stored.parent == absolute(tables["output"], base).resolve()
+        yield (directory.parent / stored.name).resolve() if is_beside else stored
 
 
 def _for_one_run(config: Config, stored: Path) -> Config:

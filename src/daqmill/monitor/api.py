@@ -59,6 +59,8 @@ class StartRequest(_RequestBody):
     step: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     def terms(self) -> Terms:
+        if bool(self.scan) != bool(self.step) or (self.scan and not self.settings):
+            raise ConfigError("`scan`, `step` and `settings` go together")
         try:
             terms = Terms(**self.model_dump(exclude={"duration"}))
         except ValueError:

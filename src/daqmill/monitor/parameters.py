@@ -85,11 +85,11 @@ def _form(plan: Plan) -> dict[str, Any]:
 
 
 def _tables(config: Config) -> Iterator[tuple[str, Section]]:
-    """Each table of the configuration, with its key."""
+    """Each table of the configuration that bears on a run, with its key."""
     for group, value in config:
         if isinstance(value, Section):
             yield group, value
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and group != "hooks":  # Those belong to no run.
             tables = ((name, each) for name, each in value.items() if isinstance(each, Section))
             yield from ((f"{group}.{name}", each) for name, each in tables)
     yield "", config

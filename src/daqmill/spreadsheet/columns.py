@@ -52,8 +52,10 @@ class ColumnTypes:
 
     def numbers(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
         """The cells in the spelling that Arrow can cast, with null for a cell that is not a
-        number."""
+        number. Until a number has proved the decimal mark, one such as "1,234" is none."""
         mark = self.mark
+        if self._mark is None:
+            text = pc.if_else(pc.match_substring_regex(text, "^[^.]*,[^.]*$"), None, text)
         text = pc.if_else(pc.match_substring_regex(text, _number_pattern(mark)), text, None)
         text = pc.replace_substring_regex(
             text, f"{_DIGIT_GROUP_SEPARATOR}|[{_OTHER_MARK[mark]}]", ""
@@ -62,12 +64,11 @@ class ColumnTypes:
 
     def without_unit(self, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
         """Remove the unit from a column in which every value has the same one, like "22.5 °C"."""
-        if name not in self._is_number:
-            values = text.filter(~matches(text, NO_VALUE))
-            first = _WITH_UNIT.fullmatch(values[0].as_py()) if len(values) else None
-            if first and matches(values, rf"^[-+]?\d[\d.,]*\Q{first[1]}\E$").all():
-                self._units[name] = first[1]
-        return pc.replace_substring(text, self._units[name], "") if name in self._units else text
+        if name not in self._units and len(values := text.filter(~matches(text, NO_VALUE))):
+            first = _WITH_UNIT.fullmatch(values[0].as_py())
+            is_shared = first and matches(values, rf"^[-+]?\d[\d.,]*\Q{first[1]}\E$").all()
+            self._units[name] = first[1] if first and is_shared else ""
+        return pc.replace_substring(text, unit, "") if (unit := self._units.get(name)) else text
 
     def _typed(self, name: str, cells: Cells) -> pa.ChunkedArray:
         numbers = self.numbers(cells.text)

@@ -218,3 +218,20 @@ def test_a_foreign_root_file_is_described(tmp_path):
         recognise(path)
     with pytest.raises(ConfigError, match=r'px, py.*format = "table"'):
         source("number", format="run", url=str(path)).template()
+
+
+def test_a_multiple_of_a_unit_in_a_title_is_not_taken_for_that_unit(tmp_path):
+    (path := tmp_path / "hits.csv").write_text("time [10 ns],e\n1,5\n2,6\n")
+    with pytest.raises(ConfigError, match="tick"):
+        table(path).template()
+    assert keys(chunks(table(path, tick="10 ns"))) == [10_000, 20_000]
+
+
+@pytest.mark.parametrize(
+    ("title", "unit", "last"), [("time_ns", "", "40000;1,234"), ("time", " ns", "41 us;1")]
+)
+def test_a_line_far_down_is_not_read_with_another_mark_or_unit(tmp_path, title, unit, last):
+    lines = [f"{title};e", *(f"{n}{unit};7" for n in range(30_000)), *[last] * 30_000]
+    (path := tmp_path / "hits.csv").write_text("\n".join(lines) + "\n")
+    read = chunks(table(path, tick="1 ns"), 50_000)
+    assert keys(read) == list(range(0, 30_000_000, 1000)) and damage(read)

@@ -43,7 +43,10 @@ def stated_tick(column: pa.Field) -> Fraction | None:
     """The unit that a column of times has in its type, in its title or beside it."""
     beside = (column.metadata or {}).get(b"unit", b"").decode(errors="replace")
     for text in getattr(column.type, "unit", ""), column.name, beside:
-        if unit := re.search(rf"(?:^|[\W_])({_UNIT})\W*$", normalize("NFKC", text).lower()):
+        text = normalize("NFKC", text).lower()
+        if re.search(rf"\d[\s*x]*{_UNIT}\W*$", text):
+            return None  # For a multiple of a unit, such as "10 ns", the user gives `tick`.
+        if unit := re.search(rf"(?:^|[\W_])({_UNIT})\W*$", text):
             return exact_picoseconds(f"1 {unit[1].replace('sec', 's')}")
     return None
 

@@ -260,7 +260,8 @@ class CsvTable:
                 f"is not a whole number, unlike the first values of {title}; if that is "
                 "intended, list the column in `floats`"
             )
-        return f"is not a number, in the column {title}"
+        advice = '; if it has a decimal comma, set decimal = ","' if "," in cell else ""
+        return f"is not a number, in the column {title}{advice}"
 
 
 def _encoding_without_mark(head: bytes) -> str:
