@@ -8,6 +8,8 @@ import pytest
 import uproot
 
 import daqmill
+from daqmill.config.load import load
+from daqmill.launch.series import runs_to_replay
 from daqmill.services.tap.named_files import MAX_COPY_BYTES
 
 CODE = """
@@ -55,6 +57,9 @@ def test_each_stored_run_is_replayed_once_with_its_own_number_and_the_files_are_
     with uproot.open(series.folder / "histograms.root") as file:
         assert np.array_equal(file["gains"].values(), [0, 10, 20])
     assert series.runs[0].histograms["gains"].sum() == 10
+    copied = shutil.copytree("out", tmp_path / "copy")
+    glob = {"sources": {"stored": {"format": "run", "url": "copy/run-*"}}}
+    assert runs_to_replay(load(config | glob)) == [copied / "run-000001", copied / "run-000002"]
 
     kept = series.runs[1].folder / "named-files"
     *tables, large = json.loads((kept / "index.json").read_text())

@@ -52,6 +52,14 @@ def expected(hits):
     return time[order], kept[order], cable
 
 
+def test_more_unlisted_hits_than_the_buffer_holds_are_all_set_aside(tmp_path):
+    config, hits = tables(tmp_path, count=60_000, buffer="200 kB")
+    hits["board"] = np.where(np.arange(len(hits)) < 1000, 0, 9)
+    hits.tofile(tmp_path / "a.bin")
+    summary = daqmill.run(config | {"build": {"by": "time", "timeslice": "1 us"}}).summary
+    assert (summary["status"], summary["sources"]["a"]["set_aside"]) == ("degraded", 59_000)
+
+
 def test_a_run_shifts_switches_off_sets_aside_and_calibrates(tmp_path):
     config, hits = tables(tmp_path, buffer="400 kB")
     config["build"] |= {"timeslice": "1 us", "slice_size": "8 kB"}

@@ -171,7 +171,7 @@ class Ledger:
         if changed := sorted(key for key in then | now if then.get(key) != now.get(key)):
             raise ConfigError(
                 f"{', '.join(changed)}: changed since run {runs[-1].number} began; to resume it, "
-                "restore the configuration and repeat its --set options"
+                "restore the configuration and its channel tables, and repeat its --set options"
             )
         number = runs[-1].number
         if all(source.finite for source in config.sources.values()):

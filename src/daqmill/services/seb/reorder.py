@@ -67,6 +67,10 @@ class Reorderer:
             self._middle = int(rows.key[(late + len(rows)) // 2])
         return rows[:late], rows[late:] if late else rows
 
+    def pass_over(self, keys: I64) -> None:
+        """Take note of rows that are not built, since they too show how far the source has got."""
+        self._middle = int(np.partition(keys, len(keys) // 2)[len(keys) // 2])
+
     def free(self, numbers: I64, believed: Bool, strays: I64) -> I64:
         """Those of the rows at `strays` whose trigger number no believed row before them has."""
         seen, firsts = np.unique(np.where(believed, numbers, END), return_index=True)

@@ -343,6 +343,7 @@ class ChunkSorter:
         if self._rates:
             self._rates.add(keys)
         if not len(rows):
+            self._reorder.pass_over(keys)
             return
         ordered = self._unwrapper.worst == 0 and self._lowest_offset == self._highest_offset
         late, rows = self._reorder.admit(rows, ordered, strays)

@@ -90,6 +90,9 @@ class CountHistory:
         rows = self._state["rows"]
         if len(self._recent) > _MOST_RECENT_ROWS:
             with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                if os.fstat(file.fileno()).st_size < rows * self._recent[0].nbytes:
+                    # Somebody has deleted the file. Zeros in its place would look like a silence.
+                    rows, self._state = 0, self._state | {"partial": True}
                 file.seek(rows * self._recent[0].nbytes)
                 file.write(self._recent.astype("<i8").tobytes())
                 file.flush()

@@ -22,9 +22,9 @@ INDEX = "index.json"
 MAX_COPY_BYTES = 16 << 20
 # All copies together are limited as well, since one parameter can name many files.
 MAX_COPIES_BYTES = 128 << 20
-# A model or a set of tables is smaller than this. A larger directory most likely holds data, whose
-# checksums would hold up the start of the run.
-_MAX_DIRECTORY_FILES, _MAX_DIRECTORY_BYTES = 1000, 1 << 30
+# A model or a set of tables is smaller than this. A larger file or directory most likely has data,
+# whose checksums would hold up the start of the run.
+_MAX_DIRECTORY_FILES, _MAX_CHECKSUM_BYTES = 1000, 1 << 30
 
 
 def keep_named_files(plan: Plan, directory: Path) -> None:
@@ -90,7 +90,8 @@ def _named_files(plan: Plan) -> Iterator[tuple[str, Path, Path, str]]:
         for given in _paths_in(value):
             path, name = config.directory / os.path.expanduser(given), Path(Path(given).name)  # noqa: PTH111
             if os.path.isfile(path):  # noqa: PTH113
-                yield key, path, name, ""
+                is_huge = path.stat().st_size > _MAX_CHECKSUM_BYTES
+                yield key, path, name, f"it has more than {_MAX_CHECKSUM_BYTES >> 30} GiB" * is_huge
             elif isinstance(given, Path) and os.path.isdir(path):  # noqa: PTH112
                 yield from _files_in(key, path, config)
             elif isinstance(given, Path) and not os.path.exists(path):  # noqa: PTH110
@@ -106,8 +107,8 @@ def _files_in(key: str, directory: Path, config: Config) -> Iterator[tuple[str, 
     found = (path for path in directory.rglob("*") if os.path.isfile(path))  # noqa: PTH113
     paths = sorted(islice(found, _MAX_DIRECTORY_FILES + 1))
     size = sum(path.stat().st_size for path in paths)
-    if len(paths) > _MAX_DIRECTORY_FILES or size > _MAX_DIRECTORY_BYTES:
-        limits = f"{_MAX_DIRECTORY_FILES:,} files or {_MAX_DIRECTORY_BYTES >> 30} GiB"
+    if len(paths) > _MAX_DIRECTORY_FILES or size > _MAX_CHECKSUM_BYTES:
+        limits = f"{_MAX_DIRECTORY_FILES:,} files or {_MAX_CHECKSUM_BYTES >> 30} GiB"
         yield key, directory, Path(), f"the directory holds more than {limits}"
     else:
         yield from ((key, path, path.relative_to(directory), "") for path in paths)
