@@ -106,6 +106,10 @@ def test_the_laws_hold_and_the_run_ends(start):
     each_seed(simulate, SEEDS[start : start + GROUP])
 
 
+def test_a_late_start_is_an_outage_although_the_beam_pauses_soon_after():
+    simulate(2043)
+
+
 @pytest.mark.parametrize("start", range(0, len(FOLLOWER_SEEDS), GROUP))
 def test_followers_meet_their_true_triggers(start):
     each_seed(simulate_followers, FOLLOWER_SEEDS[start : start + GROUP])

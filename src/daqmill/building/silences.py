@@ -153,7 +153,10 @@ def _rate_beside(own: Rates, other: Rates, since: int, until: int, usual_at: int
     if others_rate * length < FEWEST_HITS:  # all that it gave is one burst
         return 1 / max(since_start, 1 / (others_rate or 1))
     # Bursts beside a steady source are how it always is, unless they stay away for longer.
-    pauses = np.diff(keys)[(np.diff(counts) == 1) & ((keys[1:] <= since) | (keys[:-1] >= until))]
+    # A pause that the other source shares is one of the beam, and says nothing of this source.
+    steps, elsewhere = np.diff(keys), (keys[1:] <= since) | (keys[:-1] >= until)
+    alone = np.diff(other.count_at(keys)) >= _SHARE_OF_USUAL_RATE * others_rate * steps
+    pauses = steps[(np.diff(counts) == 1) & elsewhere & alone]
     rate = own.usual(usual_at)
     bursts = own.total < _SHARE_OF_USUAL_RATE * rate * length or 2 * pauses.sum() > length
     steady = 2 * (other.count_at(keys[-1]) - other.count_at(keys[0])) > others_rate * length
