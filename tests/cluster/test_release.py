@@ -70,7 +70,7 @@ def test_na22_gives_the_same_table_as_in_one_process_and_outlasts_its_release(na
         f"--set-file=files.analysis.py={example}/analysis.py",
         input=namespace.claim_with("raw", files),
     )
-    release.daqmill("start", "--wait")
+    release.daqmill("start", "--wait", check=False)  # The two files end at different times.
     release.helm("uninstall", "--wait")
     namespace.start_shell("reader", {"persistentVolumeClaim": {"claimName": "data-daq-tap-0"}})
     run = namespace.fetch("reader", "/volume/run-000001")
@@ -78,6 +78,7 @@ def test_na22_gives_the_same_table_as_in_one_process_and_outlasts_its_release(na
         (namespace.folder / path.name).symlink_to(path)
     local = daqmill.run(namespace.folder / "experiment.toml")
     assert (run.summary["events"], run.summary["accepted"]) == (162_142, 37_858)
+    assert run.summary["status"] == local.summary["status"] == "degraded"
     assert run.table().equals(local.table())
     assert run.histograms == local.histograms
 
