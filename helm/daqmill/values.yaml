@@ -32,7 +32,6 @@ services:
   annotations: {}
   env: []
   envFrom: []  # such as [{secretRef: {name: alarms}}]
-  capabilities: []  # such as [IPC_LOCK] for RDMA
   volumes: []
   volumeMounts: []
   securityContext:

@@ -80,8 +80,6 @@ securityContext: {{ toJson $context }}
 {{/* Takes (list $ VALUES), and gives the settings that every container has. */}}
 {{- define "daqmill.container" -}}
 {{- $values := last . -}}
-{{- $capabilities := dict "drop" (list "ALL") -}}
-{{- with $values.capabilities }}{{ $_ := set $capabilities "add" . }}{{ end -}}
 imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
@@ -90,6 +88,6 @@ securityContext:
   privileged: true
   {{- else }}
   allowPrivilegeEscalation: false
-  capabilities: {{ toJson $capabilities }}
+  capabilities: {drop: [ALL]}
   {{- end }}
 {{- end -}}
