@@ -285,7 +285,7 @@ def test_the_values_of_a_release_of_0_1_0_give_the_same_pods():
     config = SIMULATED + 'modules.supply.use = "lab:Supply"'
     values = {"config": config, "existingSecret": "ours"}
     added = "device devices broker.securityContext networkPolicy.nodes"
-    added += " services.envFrom services.capabilities"
+    added += " services.envFrom"
     reused = render(*(f"--set={key}=null" for key in added.split()), **values)
     assert "device:supply" in pods(reused)
     assert reused == render(**values)
