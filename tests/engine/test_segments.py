@@ -8,6 +8,7 @@ import numpy as np
 
 from daqmill.disk.mapped import mapped, place_of
 from daqmill.engine.segments import MAX_DESCRIPTORS, Segments, borrowed
+from tools.harness.descriptors import descriptors
 
 
 def passed(segments, *frames):
@@ -57,12 +58,12 @@ def test_a_stopped_reader_keeps_its_segment_and_a_killed_one_does_not():
 
 
 def test_a_small_frame_keeps_no_segment_and_unused_segments_go(monkeypatch):
-    before, segments = len(os.listdir("/proc/self/fd")), Segments()  # noqa: PTH208
+    before, segments = descriptors(), Segments()
     small = passed(segments, b"small", block(1))[0]
     monkeypatch.setattr("daqmill.engine.segments._KEEP_UNUSED_SECONDS", 0)
     segments.trim()
     assert small == b"small"
-    assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+    assert descriptors() <= before
 
 
 def test_more_places_than_one_message_has_descriptors_for_are_copied(tmp_path):

@@ -14,7 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 from paho.mqtt import publish
 
@@ -25,6 +24,7 @@ from daqmill.components.conditions.mqtt import number_in
 from daqmill.config.load import load
 from daqmill.launch.broker import free_ports
 from daqmill.launch.check.preflight import check
+from tools.harness.descriptors import descriptors
 from tools.harness.shifts import Up, crates
 from tools.harness.stack import wait_for
 
@@ -246,21 +246,19 @@ def test_a_value_that_comes_while_the_connection_is_looked_at_is_kept(ioc):
     receiver.close()
 
 
-def test_the_connections_of_earlier_runs_leave_no_descriptors_open(ioc, mosquitto):
+def test_closed_connections_leave_no_descriptors_open(ioc, mosquitto):
     mosquitto.set("t", "7")
     hall = {"mqtt": {"t": "t"}, "broker": mosquitto.url, "timeout": "1 h"}
     config = load(crates() | {"conditions": {"slow": {"epics": {"hv": "TEST:HV"}}, "hall": hall}})
 
-    def descriptors_after_a_run():
-        live = LiveConditions(config)
-        wait_for(lambda: live.sample() == {"slow": {"hv": 1500}, "hall": {"t": 7}})
-        live.close()
-        wait_for(lambda: all(thread.name != "conditions" for thread in threading.enumerate()))
-        return psutil.Process().num_fds()
-
     gc.disable()
     try:
-        assert descriptors_after_a_run() >= descriptors_after_a_run()
+        before = descriptors()
+        live = LiveConditions(config)
+        wait_for(lambda: live.sample() == {"slow": {"hv": 1500}, "hall": {"t": 7}})
+        assert descriptors() - before
+        live.close()
+        wait_for(lambda: descriptors() <= before, 30)
     finally:
         gc.enable()
 

@@ -23,7 +23,7 @@ class Receiver(Protocol):
         """The values as they are now. This does not wait."""
 
     def close(self) -> None:
-        """End the connection. This may take some seconds."""
+        """End the connection and close its descriptors. This may take some seconds."""
 
 
 class LatestValues:

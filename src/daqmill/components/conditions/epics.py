@@ -44,3 +44,6 @@ class EpicsReceiver:
 
     def close(self) -> None:
         self._context.disconnect()
+        # caproto leaves these to the garbage collector, which may not get to them all night.
+        for owner in (self._context, self._context.broadcaster):
+            owner.selector.selector.close()

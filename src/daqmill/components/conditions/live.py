@@ -1,6 +1,5 @@
 """Checks and opens the live conditions of a run, which come from EPICS, MQTT or an earlier run."""
 
-import gc
 import threading
 from collections import deque
 from importlib.util import find_spec
@@ -68,11 +67,4 @@ class LiveConditions:
     def close(self) -> None:
         """The next run need not wait until the connections have ended."""
         for receiver in self.receivers.values():
-            threading.Thread(target=_close, args=[receiver], name="conditions", daemon=True).start()
-
-
-def _close(receiver: Receiver) -> None:
-    receiver.close()
-    # caproto and paho leave descriptors to the garbage collector, which may not get to those of
-    # earlier runs all night. paho can no longer connect once 1,024 are open.
-    gc.collect()
+            threading.Thread(target=receiver.close, name="conditions", daemon=True).start()

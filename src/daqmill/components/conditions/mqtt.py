@@ -71,6 +71,9 @@ class MqttReceiver:
     def close(self) -> None:
         self._client.disconnect()
         self._client.loop_stop()
+        # paho closes its last sockets only when the client is freed, and can no longer connect
+        # once 1,024 are open. The callbacks make a cycle, which might stay all night.
+        del self._client
 
 
 def number_in(payload: bytes, field: str) -> float | str:
