@@ -180,6 +180,53 @@ def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
     assert (step.undecided, watermark) == ([], END)
 
 
+def live_steps(folder, reads):
+    """A 9-bit trigger counter beside a wide one. A read is its true numbers and its arrival."""
+    keys = {"bits": 9, "role": "optional", "clock": Clock()}
+    config = configure(folder, "number", {"a": keys, "wide": {"clock": Clock()}})
+    sorter, steps = ChunkSorter(config, "a", 0, None), []
+    sorter.start(None, 0, Fraction(2**64))
+    for index, (numbers, arrival) in enumerate(reads):
+        rows = config.sources["a"].rows([Readout(n % 512, ((n,),)) for n in numbers])
+        chunk = Chunk(rows, index, index == len(reads) - 1)
+        steps.append(sorter.feed(ReceivedChunk(chunk, arrival=arrival)))
+    return steps
+
+
+def spill(first, at, count=40, rate=200, quiet=2.0, old_news=None):
+    """Reads at every 0.2 s. With `old_news`, the first knows of no recent key of the others."""
+    for i in range(count):
+        start, stop = first + i * rate // 5, first + (i + 1) * rate // 5
+        earlier = stop - rate // 4 if i or old_news is None else old_news
+        yield range(start, stop), ChunkArrival(at + i / 5, 0 if i else quiet, stop, earlier)
+
+
+@pytest.mark.parametrize("wraps", [1, 3])
+@pytest.mark.parametrize("before", [0, 10])
+def test_rows_wait_for_fresh_news_if_old_news_leaves_several_counts_of_wraps(folder, before, wraps):
+    first = 40 * before + 512 * wraps + 5
+    reads = [*spill(0, 1, before), *spill(first, 20, 8, old_news=0), *spill(first + 320, 30, 8)]
+    found, report, _ = fates(live_steps(folder, reads))
+    assert found == [(n, n, "built") for numbers, _ in reads for n in numbers]
+    assert not report["outages"]
+
+
+def test_wraps_that_were_lacking_before_a_pause_are_not_put_down_to_the_pause(folder):
+    reads = [*spill(520, 5, 3, quiet=0), *spill(640, 10)]  # its SEB began late too
+    found, report, _ = fates(live_steps(folder, reads))
+    [outage] = report["outages"]
+    assert (outage["cause"], outage["first"], outage["last"]) == ("key unknown", 8, 639)
+    assert all(key == n for n, key, _ in found if n >= 640)
+
+
+def test_a_counter_that_wraps_faster_than_news_comes_is_followed_and_left_unconfirmed(folder):
+    reads = [*spill(0, 1, 15, rate=5000), *spill(15_000, 9, 15, rate=5000, old_news=15_000)]
+    reads = [(numbers, at._replace(earlier_lead=max(at.earlier_lead, 0))) for numbers, at in reads]
+    found, report, _ = fates(live_steps(folder, reads))
+    assert found == [(n, n, "built") for n in range(30_000)]
+    assert not (report["outages"] or report["on_time"])
+
+
 @pytest.mark.parametrize("disorder", [5, 50_000])
 def test_rows_are_put_in_stable_order_whether_near_or_far_from_their_places(disorder):
     key = (np.arange(20_000) + np.random.default_rng(1).integers(0, disorder, 20_000)) // 3

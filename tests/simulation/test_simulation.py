@@ -110,6 +110,10 @@ def test_a_late_start_is_an_outage_although_the_beam_pauses_soon_after():
     simulate(2043)
 
 
+def test_a_narrow_counter_that_starts_late_is_right_although_news_of_the_others_was_held_up():
+    simulate(8359)
+
+
 @pytest.mark.parametrize("start", range(0, len(FOLLOWER_SEEDS), GROUP))
 def test_followers_meet_their_true_triggers(start):
     each_seed(simulate_followers, FOLLOWER_SEEDS[start : start + GROUP])

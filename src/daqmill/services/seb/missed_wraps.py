@@ -3,7 +3,8 @@
 The first step, `sources/counter/unwrap.py`, has added the wraps that the readings show, and a
 file offers no other evidence. A live counter may also have wrapped unseen, wherever its values have
 a gap. Its rows wait here until the time of their arrival leaves exactly one count of wraps. If it
-leaves none or several, their keys are unknown.
+leaves none or several, their keys are unknown. A clock that is too coarse to count wraps, and that
+has never contradicted the counter, is no clock: the source is then checked as a file is.
 """
 
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ class _SuspectedWraps:
     passed: bool  # rows beyond a gap have been built already
     since: float  # when rows began to wait, or were last catching up
     sample: Any = None
+    fitted: bool = False  # the clock allowed for no missed wrap as well as for some
 
 
 @dataclass
@@ -83,6 +85,9 @@ class _CounterState:
     silence: bool = False  # it ended a silence, and none of its rows has come here yet
     behind: bool = False  # more rows were waiting at the latest read
     unchecked: int | None = None  # `top` before a gap, that no clock has checked yet
+    # The rows after this value went on while the clock left room for a further wrap before them.
+    unconfirmed: int | None = None
+    start_confirmed: bool = False  # the clock has once left no such room
 
 
 class MissedWrapFinder:
@@ -127,6 +132,7 @@ class MissedWrapFinder:
     def checked(self) -> bool:
         """Whether a clock confirms the wraps. It cannot do so for those before the first row."""
         sure = self.clock.counts_wraps and not (self._doubt and self._doubt.passed)
+        sure &= self._state.unconfirmed is None
         return sure and Fraction(self._state.anchor[1]) >= self._widest
 
     @property
@@ -232,14 +238,33 @@ class MissedWrapFinder:
             return
         low, high = interval
         state.unchecked = state.unchecked if top < low else None
-        room = top < low and high - top >= self._counter.wrap
+        room = high - top >= self._counter.wrap
+        # Old news of the other sources leaves several counts of wraps, and fresh news may not.
+        coarse = self._counter.by_time or (on_time and not self.clock.counts_wraps)
+        several = top >= low and gap.any() and not coarse
         off_time = on_time and JUMP in verdict and not low <= top <= high
         # A sender that replays data lags behind at will, so the clock has to have proved itself.
         trusted = (
             on_time or state.silence or (on_time is None and self._counter.by_time and gap.any())
         )
-        if BREAK in verdict or off_time or (room and trusted):
-            self._doubt, state.unchecked = _SuspectedWraps(before, passed, arrival.at), None
+        contradicted = BREAK in verdict or off_time or (room and trusted and top < low)
+        if contradicted or (room and trusted and several):
+            self._doubt = _SuspectedWraps(before, passed, arrival.at, fitted=not contradicted)
+            state.unchecked = None
+        elif not room:
+            self._confirm()
+        elif passed or gap.any() or not state.start_confirmed:
+            self._leave_unconfirmed(before)
+
+    def _confirm(self) -> None:
+        """Note that the clock leaves no room for any wrap that has not been counted."""
+        self._state.unconfirmed, self._state.start_confirmed = None, True
+
+    def _leave_unconfirmed(self, top: int) -> None:
+        """Note that rows go on, although wraps may have been missed since the value `top`."""
+        state = self._state
+        if state.unconfirmed is None:
+            state.unconfirmed = top if state.start_confirmed else state.bottom - 1
 
     def _release(
         self,
@@ -294,6 +319,9 @@ class MissedWrapFinder:
             self._verdict[paused] = JUMP
             first, last = (places[0], places[-1]) if len(places) else (0, sample.first)
             self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), breaks)
+            self._confirm()
+        elif doubt.fitted and 0 in fits:
+            self._leave_unconfirmed(doubt.top)
         elif high - value >= wrap and (doubt.passed or _AFTER_GAP in gap):
             first = int(places[0]) if len(places) else 0
             resumed = int(self._value[first]) if self._alone else None
@@ -302,6 +330,8 @@ class MissedWrapFinder:
                 self._verdict[places], self.clock.base = JUMP, (sample.arrival[0], value)
             else:
                 self._verdict[first:] = self._state.ended = UNKNOWN
+        elif high - value >= wrap:
+            self._leave_unconfirmed(doubt.top)
 
     def _is_at_zero(self, at: int) -> bool:
         """A counter that begins again at zero was reset, even if the clock agrees by chance."""
@@ -319,6 +349,8 @@ class MissedWrapFinder:
         """Add wraps that were missed before one of the waiting rows from `first` to `last`."""
         self._value[last:] += ticks
         self._state.shift = (self._state.shift or 0) + ticks
+        if self._state.unconfirmed is not None:  # the wraps may as well be missing from there on
+            doubt.top, doubt.passed = self._state.unconfirmed, True
         if ticks and (doubt.passed or first < last):
             self._verdict[first:last], resumed = UNKNOWN, int(self._value[last])
             before = (
