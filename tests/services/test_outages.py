@@ -43,13 +43,22 @@ def counter(numbers, rate, bits=64, raw=None, **keys):
     return {"script": script, "bits": bits} | keys
 
 
-def take(folder, by, sources, live=False, faults=lambda world: None, **tables):
+class SlowWorld(World):
+    """A world whose tasks take longer, so that a minute of live data is fewer reads and slices."""
+
+    def after(self, seconds, action, *arguments):
+        super().after(seconds * (5 if action == self.work else 1), action, *arguments)
+
+
+def take(
+    folder, by, sources, live=False, faults=lambda world: None, world_type=SlowWorld, **tables
+):
     """The run, once it is checked that no event mixes particles or triggers."""
     wall = Clock()
     if live:
         sources = {name: keys | {"clock": wall} for name, keys in sources.items()}
     config = configure(folder, by, sources, **(GAP if by == "time" else {}), **tables)
-    world = World(config, clock=wall)
+    world = world_type(config, clock=wall)
     faults(world)
     run = world.run(limit=300)
     assert not world.exit.failure
@@ -356,7 +365,8 @@ def test_a_narrow_clock_that_begins_within_its_timeout_is_placed_by_the_others(t
 def test_an_optional_counter_that_begins_over_a_wrap_late_is_placed_by_the_others(tmp_path):
     late = counter(range(3001, 5000), 1000, 11, role="optional")
     sources = {"all": counter(range(5000), 1000), "late": late}
-    assert_complete(take(tmp_path, "number", sources, live=True), 5000)
+    # It wraps in 2 s, so the news of the others must be prompt.
+    assert_complete(take(tmp_path, "number", sources, live=True, world_type=World), 5000)
 
 
 def test_a_missed_wrap_shows_beside_an_optional_source_that_ends_a_little_earlier(tmp_path):
