@@ -13,6 +13,7 @@ from daqmill.data.kernel import F64, I64, U64
 from daqmill.rows import END, FRAGMENT, MAX_FRAGMENT_BYTES, PHYSICS, Kind, Rows
 from daqmill.section import AnyCase, ConfigPath
 from daqmill.sources.source import STREAM_BACKLOG_BYTES, Chunk, Reader, Source
+from daqmill.sources.stream import WAIT_SECONDS
 from daqmill.units import SECOND, Duration, Size, Time
 
 HIT = np.dtype([("channel", "u2"), ("energy", "u2")])
@@ -24,8 +25,6 @@ _SCALER_TRIGGER = 3
 _DEFAULT_EVENTS_PER_SECOND = 10**5
 # This many channels fill one large digitizer.
 _CHANNELS = 64
-# A live reader must return within 20 ms, so it waits for half of that.
-_LIVE_WAIT_SECONDS = 0.01
 
 # Each use of random numbers has a stream of its own.
 _ORDER, _START, _DEPOSIT, _PLACE, _MISSING, _SIZE, _WORDS, _NOISE, _HIT = range(9)
@@ -244,7 +243,7 @@ class _SimulatorReader:
         backlog = 0
         if source.rate:
             if self._events_due(source.rate) < stop:
-                time.sleep(_LIVE_WAIT_SECONDS)
+                time.sleep(WAIT_SECONDS)
             backlog = STREAM_BACKLOG_BYTES * (
                 min(self._events_due(source.rate), source.count) > stop
             )

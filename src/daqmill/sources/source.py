@@ -90,7 +90,7 @@ class Reader(Protocol):
         """The next rows, from about `size` bytes of input. They are never changed afterwards.
 
         Unless the source is live, the same position and `size` always give the same chunk: that
-        is how a restarted SEB gets its rows back. A live reader returns within 20 ms, with no
+        is how a restarted SEB gets its rows back. A live reader waits at most 25 ms, with no
         rows if none came. Raises RunError if the source cannot be read at all.
         """
 
