@@ -164,3 +164,12 @@ def test_a_steady_offset_has_no_change_and_chance_has_no_offset(seed):
     assert tracked(hits_at(times, two_peaks, seed), times)["change"] is None
     bursts = (steady_beam(seed + 10)[:, None] + np.arange(40)).ravel()
     assert tracked(np.sort(bursts), times) is None
+
+
+@pytest.mark.parametrize("milliseconds", [1, 10, 100])
+@pytest.mark.parametrize("at", [0, 10_000, 25_000, 33_300, 49_800])
+def test_a_burst_of_noise_in_both_sources_is_no_change_of_the_offset(at, milliseconds):
+    times, random = steady_beam(), np.random.default_rng(5)
+    noise = random.integers(times[at], times[at] + milliseconds * 10**6, (2, 30_000))
+    own, other = np.sort(np.r_[times[::2] + 30, noise[0]]), np.sort(np.r_[times, noise[1]])
+    assert tracked(own, other, slices=1)["change"] is None

@@ -18,6 +18,9 @@ _GONE_SHARE = 1 / 8
 # A peak that has gone counts as lost after so many points, if the rate is within this factor of
 # what it was. A pause of the beam also takes a peak away, but changes the rate.
 _LOST_POINTS, _SAME_RATE_FACTOR = 4, 1.5
+# Nor is it lost where the pairs come this many times faster than they did. A burst of noise then
+# crowds the true pairs out of the point, which takes 1 / _GONE_SHARE times their rate.
+_BURST_FACTOR = 3
 # A step takes the offset at least this share of its whole way at once.
 _STEP_SHARE = 0.75
 
@@ -29,7 +32,8 @@ class _Peak(NamedTuple):
     offset: int
     spread: int
     pairs: int
-    spacing: int  # the mean time between hits
+    spacing: int  # the mean time between hits in the slice
+    step: int  # the time between the pairs of this point, where they come fastest
 
 
 class OffsetTrack:
@@ -64,24 +68,28 @@ class OffsetTrack:
         whole = len(time) - len(time) % _POINT_PAIRS
         self._time, self._apart = time[whole:], apart[whole:]
         keys = time[_POINT_PAIRS // 2 : whole : _POINT_PAIRS].tolist()
-        for key, sample in zip(keys, np.sort(apart[:whole].reshape(-1, _POINT_PAIRS)), strict=True):
-            self._add_point(key, sample, spacing)
+        times = time[:whole].reshape(-1, _POINT_PAIRS)
+        steps = (times[:, _PEAK_PAIRS:] - times[:, :-_PEAK_PAIRS]).min(axis=1) // _PEAK_PAIRS
+        samples = np.sort(apart[:whole].reshape(-1, _POINT_PAIRS))
+        for key, sample, step in zip(keys, samples, steps.tolist(), strict=True):
+            self._add_point(key, sample, spacing, step)
 
-    def _add_point(self, key: int, apart: I64, spacing: int) -> None:
+    def _add_point(self, key: int, apart: I64, spacing: int, step: int) -> None:
         if (first := self._peaks.get("first")) is None:
-            if found := self._find_peak(key, apart, spacing):
+            if found := self._find_peak(key, apart, spacing, step):
                 self._peaks, self._latest = {"first": found, "steady": found}, found.offset
             return
         near = _within(apart, first.offset, 2 * first.spread)
         if len(near) >= _GONE_SHARE * first.pairs:
             self._latest, self._lost = int(near[len(near) // 2]), 0
             self._peaks = {"first": first, "steady": first._replace(key=key, offset=self._latest)}
-        elif found := self._find_peak(key, apart, spacing):
+        elif found := self._find_peak(key, apart, spacing, step):
             self._latest, self._lost = found.offset, 0
             if self._peaks.setdefault("moved", found) is not found:
                 self._note_move(found)
         elif 2 * first.pairs > _POINT_PAIRS and "moved" not in self._peaks:
             same_rate = 1 / _SAME_RATE_FACTOR < spacing / first.spacing < _SAME_RATE_FACTOR
+            same_rate &= _BURST_FACTOR * step >= first.step
             self._lost = (self._lost + 1) * same_rate
             if self._lost >= _LOST_POINTS and self._change is None:
                 self._change = {"kind": "lost", "after": self._peaks["steady"].key, "before": key}
@@ -98,16 +106,18 @@ class OffsetTrack:
         if not step:
             self._change["ppm"] = round(1e6 * whole_way / max(latest.key - first.key, 1), 6)
 
-    def _find_peak(self, key: int, apart: I64, spacing: int) -> _Peak | None:
+    def _find_peak(self, key: int, apart: I64, spacing: int, step: int) -> _Peak | None:
         widths = apart[_PEAK_PAIRS - 1 :] - apart[: 1 - _PEAK_PAIRS]
         at = int(widths.argmin())
         width = max(int(widths[at]), self._tick)
-        if width > _PEAK_WIDTH_SHARE * spacing:
+        # In a burst, chance pairs lie as close together as the hits do. At a steady rate, the
+        # fastest pairs of a point come at up to twice that rate.
+        if width > _PEAK_WIDTH_SHARE * min(spacing, 2 * step):
             return None
         peak = _within(apart, int(apart[at + _PEAK_PAIRS // 2]), _PEAK_WIDTHS * width)
         low, middle, high = peak[np.array([1, 3, 5]) * len(peak) // 6].tolist()
         spread = max((high - low) // 2, self._tick)
-        return _Peak(key, middle, spread, len(_within(apart, middle, 2 * spread)), spacing)
+        return _Peak(key, middle, spread, len(_within(apart, middle, 2 * spread)), spacing, step)
 
 
 def _within(values: I64, middle: int, distance: int) -> I64:
