@@ -180,6 +180,27 @@ def test_fuzz_whatever_the_keys_each_row_is_sorted_or_set_aside(
     assert (step.undecided, watermark) == ([], END)
 
 
+@pytest.mark.parametrize(
+    ("by", "bits", "step", "short"),
+    [("number", 16, 1, 100), ("number", 16, 1, 900), ("time", 32, 10**4, 10**7)],
+)
+def test_a_counter_that_leaps_to_zero_shortly_before_it_would_wrap(folder, by, bits, step, short):
+    before, keys = [2**bits - short - step * i for i in range(999, -1, -1)], {"bits": bits}
+    for lands_at, causes in (0, ["reset"]), (short // 2, []):
+        values = [*before, *range(lands_at, lands_at + 500 * step, step)]
+        script = [Readout(value, ((i,),), energy=i) for i, value in enumerate(values)]
+        found, report, _ = fates(steps_of(folder, by, keys | {"tick": "1 ns"}, [script], False))
+        assert [outage["cause"] for outage in report["outages"]] == causes
+        assert [fate for *_, fate in found] == ["built"] * 1000 + (causes or ["built"]) * 500
+
+
+def test_a_leap_to_zero_is_a_reset_although_max_gap_allows_a_pause_that_long(folder):
+    script = [Readout(n, ((i,),)) for i, n in enumerate([*range(20_000, 21_000), *range(500)])]
+    keys = {"bits": 16, "max_gap": 60_000}
+    _, report, _ = fates(steps_of(folder, "number", keys, [script], False))
+    assert [outage["cause"] for outage in report["outages"]] == ["reset"]
+
+
 def live_steps(folder, reads):
     """A 9-bit trigger counter beside a wide one. A read is its true numbers and its arrival."""
     keys = {"bits": 9, "role": "optional", "clock": Clock()}

@@ -54,6 +54,8 @@ _ROW_BITS, _BLOCK_BITS = 3, 10
 # A jump that is twice as long as any before is a reset if it lands this close to zero. A run has
 # few such jumps, and one in 4,000 lands there by chance.
 _ZERO_BITS = 12
+# It must also be this much longer than its landing is from zero. A pause may end just after a wrap.
+_ZERO_STEP_BITS = 6
 _UNLIMITED_TICKS = 2**62
 # Readings in order are checked in groups of this size, with vector instructions.
 _GROUP_ROWS = 512
@@ -242,7 +244,7 @@ def _confirm(
             and c["count"] > 0
         )
         usual |= step <= c["ordinary"]
-        usual &= step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED_TICKS)
+        usual &= 0 < step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED_TICKS)
         if not c["least"] <= top + step <= c["most"]:
             found, step = OUT_OF_RANGE, 0
         elif c["verdict"] != GOOD and raw[i] == c["doubted"]:
@@ -266,7 +268,8 @@ def _confirm(
         if JUMP <= found <= BREAK and step < 0 and narrow:
             step += c["wrap"] * (top + step <= c["most"] - c["wrap"])
         if found <= JUMP and step > near:
-            novel = step // 2 > c["longest"] and step > c["wrap"] >> _ZERO_BITS // 2
+            novel = step // 2 > c["longest"] and not usual
+            novel &= (top + step) % c["wrap"] < step >> _ZERO_STEP_BITS
             found = BREAK if novel and is_near_zero(top + step, c["wrap"]) else found
             c["longest"] = max(c["longest"], step)
         value[i], verdict[i] = top + step, found
