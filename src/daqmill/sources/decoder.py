@@ -55,7 +55,7 @@ class Decoded:
     lost: int = 0  # how many buffers or datagrams are missing, according to their numbering
     notes: tuple[str, ...] = ()  # warnings for the summary
     resets: tuple[int, ...] = ()  # the rows before which the front end has reset its counter
-    gaps: tuple[str, ...] = ()  # descriptions of losses of unknown size in a live stream
+    gaps: tuple[str, ...] = ()  # descriptions of losses of unknown size
 
 
 class Decoder(Protocol):

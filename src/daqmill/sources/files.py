@@ -203,6 +203,7 @@ class FileReader:
             progress=1.0 if last else min(stored / max(sum(self._sizes), 1), 1.0),
             damage=damage,
             lost=decoded.lost,
+            gaps=decoded.gaps,
             notes=decoded.notes,
             resets=decoded.resets,
         )

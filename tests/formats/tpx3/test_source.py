@@ -160,6 +160,26 @@ def test_hits_of_a_sparse_run_follow_global_times_and_edges(mark):
     assert times(data) == [0, *ticks]
 
 
+@pytest.mark.parametrize("mark", [global_time, lambda time: [edge(time)]])
+@pytest.mark.parametrize("pause", [2**34, 2**34 + 3 * SECOND, 45 * SECOND])
+def test_wider_times_put_the_clock_right_after_a_pause_of_a_whole_wrap(tmp_path, mark, pause):
+    ticks = [SECOND + i * SECOND // 100 + pause * (i >= 25) for i in range(100)]
+    # After the pause of 45 s, which is no whole wrap, the wider time comes first.
+    marked = range(5 if pause == 45 * SECOND else 0, 100, 10)
+    words = ([*mark(time)] * (i in marked) + [pixel(time)] for i, time in enumerate(ticks))
+    (tmp_path / "a.tpx3").write_bytes(b"".join(chunk(*each) for each in words))
+    read = chunks(source("time", tmp_path, format="tpx3", url="a.tpx3", signal="pixels"), 64)
+    keys = np.concatenate([each.rows.key for each in read]).tolist()
+    assert keys[:25] + keys[40:] == ticks[:25] + ticks[40:]
+    assert sum(len(each.gaps) for each in read) == (keys != ticks) == (pause != 45 * SECOND)
+
+
+def test_one_edge_that_is_a_wrap_of_the_pixels_off_moves_no_pixel():
+    ticks = [SECOND + 1600 * i for i in range(9)]
+    pairs = ((edge(time + 2**34 * (i == 4)), pixel(time)) for i, time in enumerate(ticks))
+    assert times(b"".join(chunk(*pair) for pair in pairs)) == ticks
+
+
 def test_a_file_that_begins_late_in_a_run_does_not_jump_at_its_first_global_time():
     start = 1000 * SECOND
     words = [pixel(start), edge(start + 16), *global_time(start + 32), pixel(start + 48)]

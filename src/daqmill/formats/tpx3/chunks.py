@@ -18,6 +18,7 @@ from daqmill.formats.tpx3.clock import (
     HAS_EDGES,
     JUMP_WIDTH,
     JUMPED_FAR,
+    MISSED_WRAPS,
     NEAR_TICKS,
     NOW,
     PIXEL_BITS,
@@ -118,7 +119,7 @@ def decode_chunks(
             cut = end < at + 8 + (word_at(data, at + 4, False) >> 16)
             at = max(at + 8, min(first, end))
         before, jump_width, garbled = state[NOW], state[JUMP_WIDTH], False
-        far, back = state[JUMPED_FAR], state[WENT_BACK_FROM]
+        far, back, missed = state[JUMPED_FAR], state[WENT_BACK_FROM], state[MISSED_WRAPS]
         now, wanted = before, len(pixels) > 0 and chips[chip]
         steady = state[WIDTH] > 0 and not jump_width
         while at + 8 <= end and not (cut and garbled):
@@ -173,5 +174,6 @@ def decode_chunks(
             state[NOW] = before
         if garbled or cut:
             state[JUMP_WIDTH], state[JUMPED_FAR], state[WENT_BACK_FROM] = 0, far, back
+            state[MISSED_WRAPS] = missed
         at = end
     return at, count

@@ -26,7 +26,10 @@ JUMP_FROM = 7  # the time before that word
 JUMPED_FAR = 8  # whether the clock has ever jumped by over a quarter of a wrap
 WENT_BACK_FROM = 9  # the time from which the clock has gone back, or 0
 BARE = 10  # whether the words of the current file or stream have no chunk headers
-FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0)
+PIXEL_JUMPED = 11  # whether the clock has jumped at a pixel since the latest wider time
+WRAPS_AHEAD = 12  # the whole wraps of a pixel's time by which that wider time moved the clock
+MISSED_WRAPS = 13  # how often a wider time has shown that the pixels before it may lack wraps
+FIRST_STATE = (0, 0, 0, 0, -1, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 @inline
@@ -53,6 +56,26 @@ def _adopt_wider_counter(state: Out[I64], value: int, width: int) -> None:
 
 
 @kernel
+def _count_missed_wraps(state: Out[I64], step: int) -> None:
+    """Look at the step to a wider time. If it is whole wraps of the pixels, they may lack those.
+
+    The next pixel fits on both sides of such a step, and undoes it. So the step stands only when
+    the next wider time makes it too.
+    """
+    rest = nearest_time(step, 0, PIXEL_BITS)
+    whole = abs(rest) < (NEAR_TICKS if state[PIXEL_JUMPED] else _RETURN_TICKS)
+    wraps = (step - rest) >> PIXEL_BITS
+    if wraps and wraps == state[WRAPS_AHEAD]:
+        state[JUMP_WIDTH] = 0
+        if wraps < 0:
+            state[WENT_BACK_FROM] = max(state[JUMP_FROM], 1)
+        wraps = 0
+    elif wraps and whole:
+        state[MISSED_WRAPS] += 1
+    state[WRAPS_AHEAD], state[PIXEL_JUMPED] = wraps * whole, 0
+
+
+@kernel
 def _move_clock(state: Out[I64], value: int, width: int) -> None:
     """Move the clock by the shortest way. A jump is undone if the next word returns."""
     before, jump_from, jump_width = state[NOW], state[JUMP_FROM], state[JUMP_WIDTH]
@@ -64,6 +87,10 @@ def _move_clock(state: Out[I64], value: int, width: int) -> None:
     now = state[NOW] = nearest_time(value, before, width)
     state[JUMP_WIDTH], state[JUMP_FROM] = width if abs(now - before) > NEAR_TICKS else 0, before
     state[JUMPED_FAR] |= abs(now - before) >> (width - 2) > 0
+    if width == PIXEL_BITS:
+        state[PIXEL_JUMPED] |= state[JUMP_WIDTH] > 0
+    else:
+        _count_missed_wraps(state, now - before)
 
 
 @kernel

@@ -13,6 +13,7 @@ from daqmill.formats.tpx3.clock import (
     FIRST_STATE,
     HAS_EDGES,
     JUMPED_FAR,
+    MISSED_WRAPS,
     TICK_PICOSECONDS,
     WENT_BACK_FROM,
 )
@@ -30,6 +31,11 @@ _UNREAD_EDGES = (
 _MISSED_WRAPS = (
     "its words lie seconds apart, so times may be wrong by multiples of 26.8 s; "
     "switch on the global time words"
+)
+_LACKED_WRAPS = (
+    "a TDC edge or global time word lies whole wraps of 26.8 s away from the pixels before it, so "
+    "the times of some pixels there may be wrong by that much; leave the global time words on "
+    "through pauses, and check that no file is missing"
 )
 _STALE = "words from before the timer was reset"
 _WENT_BACK = (
@@ -110,6 +116,7 @@ class Tpx3Source(EncodedSource):
         unread = bool(risen[HAS_EDGES]) and "signal" not in self.model_fields_set
         notes = (_UNREAD_EDGES,) * unread + (_MISSED_WRAPS,) * bool(risen[JUMPED_FAR])
         gaps = (_MISSED_WRAPS,) * bool(risen[WENT_BACK_FROM])
+        gaps += (_LACKED_WRAPS,) * (bool(risen[MISSED_WRAPS]) and not tdc)
         rows = Rows(key[:count], (edges if tdc else pixels)[:count])
         if count < MIN_FILLED_SHARE * room:
             rows = Rows(rows.key.copy(), rows.data.copy())
