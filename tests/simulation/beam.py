@@ -3,6 +3,7 @@
 Every row carries the index of its particle or trigger, so each event can be held against the truth.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from tests.simulation.scripted import Readout, configure
@@ -84,7 +85,7 @@ def at_the_beam(rng, clock, undisturbed):
     experiment = Beam(by, live, times, [value * (1000 if by == "time" else 1) for value in values])
     if by == "time" and hidden_wraps and not (live and undisturbed):
         experiment.faults.add("long pause")
-    with_beam = [i for i, time in enumerate(times) if time not in set(noise)]
+    with_beam = [bisect_left(times, time) for time in beam]
     for place in range(rng.randint(2, 3)):
         name, bits = f"s{place}", rng.choice([narrow_bits, narrow_bits, 64]) if place else 64
         optional = by == "number" and place and rng.random() < 0.5

@@ -30,6 +30,8 @@ SEEDS = (
 )
 FOLLOWER_SEEDS = SEEDS[: len(SEEDS) // 6 + (len(SEEDS) < 6)]
 GROUP = 50
+# On a disk, the ledger's syncs would take a fifth of the time. No fault here is a power cut.
+MEMORY = "/dev/shm"
 
 
 def random_faults(rng):
@@ -51,7 +53,7 @@ def random_faults(rng):
 
 def simulate(seed):
     rng, clock = random.Random(seed), Clock()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         (simulate_beam if seed % 4 == 3 else simulate_script)(seed, rng, clock, Path(folder))
 
 
@@ -83,7 +85,7 @@ def simulate_beam(seed, rng, clock, folder):
 def simulate_followers(seed):
     rng, clock = random.Random(seed), Clock()
     beam = followed_beam(rng, clock)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         config = beam.config(Path(folder), rng)
         world = World(config, seed, random_faults(rng), clock, rng.random() < 0.3)
         if stopped := rng.random() < 0.2:

@@ -51,10 +51,10 @@ class Rates(NamedTuple):
     def near(self, start: int, end: int) -> "Rates":
         """Only what a slice with this range of keys needs."""
         first, stop = self.points["key"].searchsorted((start, end))
-        wanted = np.arange(len(self.points))
-        around = (wanted >= first - _KEPT_POINTS) & (wanted < stop + _KEPT_POINTS)
+        kept = self.points[: stop + _KEPT_POINTS]
+        if first > 2 * _KEPT_POINTS:
+            kept = np.delete(kept, slice(_KEPT_POINTS, first - _KEPT_POINTS))
         overlap = (self.gaps[:, 0] < end) & (self.gaps[:, 1] > start)
-        kept = self.points[around | (wanted < _KEPT_POINTS)]
         return self._replace(points=kept, gaps=self.gaps[overlap])
 
     @property

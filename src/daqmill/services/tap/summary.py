@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import cache
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
@@ -31,12 +32,17 @@ _STRAY_CAUSES = ("late", "wild")
 
 def run_setup(config: Config) -> dict[str, Any]:
     """The entries of the summary that do not change during a run."""
-    packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
     return {
         "configuration": config.model_dump(mode="json"),
         "folder": str(config.directory),
-        "versions": {"python": python_version()} | {name: version(name) for name in packages},
+        "versions": dict(_versions()),
     }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
+    return {"python": python_version()} | {name: version(name) for name in packages}
 
 
 class RunTotals:
