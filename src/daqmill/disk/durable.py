@@ -91,14 +91,13 @@ class GrowingFile:
 
     def append(self, *pieces: Any) -> None:
         """Write contiguous buffers. If that fails, none of them stays in the file."""
-        self._dirty, length = True, os.fstat(self._descriptor).st_size
-        end = self.size
+        self._dirty, end = True, self.size
         try:
             for end in _write_in_steps(self._descriptor, pieces, self.size):
                 if end - self._handed_over >= _STEP_BYTES:
                     self._start_write_back(end)
         except OSError:
-            os.ftruncate(self._descriptor, length)
+            os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - (end - self.size))
             raise
         self.size = end
 

@@ -3,12 +3,13 @@
 The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at which a tap writes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
+from daqmill.disk.durable import size_of
 from daqmill.disk.linux import release_cached_pages
 from daqmill.outputs.closed import SPOOL_HEADER_BYTES
 
@@ -64,20 +65,32 @@ class PartChecksums:
 
     def add(self, growing: Path, offset: int, pieces: Iterable[Any]) -> None:
         """Hash the buffers that are appended to a part at `offset`."""
-        prefix = self._prefixes.setdefault(growing, _PrefixHash())
-        if prefix.size < offset:
-            with growing.open("rb", buffering=0) as file:
-                prefix.extend(file, offset)
-        if prefix.size == offset:
+        if (prefix := self._read_up_to(growing, offset)).size == offset:
             prefix.add(pieces)
+
+    def add_each(
+        self, growing: Path, offset: int, steps: Iterable[Iterable[Any]]
+    ) -> Iterator[Iterable[Any]]:
+        """Do what `add` does for one step of buffers after another, and yield each."""
+        for step in steps:
+            self.add(growing, offset, step)
+            offset += size_of(step)
+            yield step
 
     def follow(self, growing: Path, size: int) -> None:
         """Hash a part up to `size`, which is synced, and free its pages in the cache."""
-        with growing.open("rb", buffering=0) as file:
-            self._prefixes.setdefault(growing, _PrefixHash()).extend(file, size)
-            if not self._parts_are_read_again:
-                # The same few pages then serve for the whole run, which is quicker than new ones.
+        self._read_up_to(growing, size)
+        if not self._parts_are_read_again:
+            # The same few pages then serve for the whole run, which is quicker than new ones.
+            with growing.open("rb", buffering=0) as file:
                 release_cached_pages(file.fileno(), 0, size)
+
+    def _read_up_to(self, growing: Path, size: int) -> _PrefixHash:
+        prefix = self._prefixes.setdefault(growing, _PrefixHash())
+        if prefix.size < size:
+            with growing.open("rb", buffering=0) as file:
+                prefix.extend(file, size)
+        return prefix
 
     def finish(self, growing: Path, final: Path) -> str:
         """Return the checksum of the file that was made from a part.

@@ -6,6 +6,7 @@ A format subclasses `FileOutput` for its configuration keys, and `Encoder` for i
 import time
 import zlib
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,8 @@ from daqmill.units import SECOND, Duration, Size
 
 # A commit checks this many closed parts, in turn, so that its cost does not grow with the run.
 _PARTS_CHECKED_PER_COMMIT = 32
+# While one step of lazy buffers is written, this many are made ready, so the disk need not wait.
+_STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class Part:
 
 @dataclass(frozen=True)
 class LazyBuffers:
-    """Buffers that are made only as they are written, so that they stay in the processor's cache.
+    """Buffers that are made just before they are written, so that they stay in the cache.
 
-    This suits an encoding that merely copies, which is then quicker than on a thread of its own.
+    This suits an encoding that merely copies, which is then quicker than for a whole slice at once.
     """
 
     nbytes: int
@@ -213,9 +216,7 @@ class FileSink:
         if slice_.events or slice_.marked or (slice_.content_bytes and not self._begun):
             file = self._file or self._begin_part(slice_.first_key, slice_.header_rank)
             pieces = self._encoder.place(slice_.encoded, file.size)
-            for step in pieces.steps() if isinstance(pieces, LazyBuffers) else [pieces]:
-                self._sealer.submit(self._checksums.add, file.path, file.size, step)
-                file.append(*step)
+            self._append(file, pieces)
             self._part = replace(
                 self._part,
                 size=file.size,
@@ -264,6 +265,18 @@ class FileSink:
         self._sealer.shutdown(cancel_futures=True)
         if self._file:
             self._file.close()
+
+    def _append(self, file: GrowingFile, pieces: Iterable[Any]) -> None:
+        """Append buffers. Meanwhile the sealer's thread hashes them, and makes the lazy ones."""
+        if not isinstance(pieces, LazyBuffers):
+            self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
+            file.append(*pieces)
+            return
+        steps = self._checksums.add_each(file.path, file.size, pieces.steps())
+        ahead = deque(self._sealer.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
+        while (step := ahead.popleft().result()) is not None:
+            ahead.append(self._sealer.submit(next, steps, None))
+            file.append(*step)
 
     def _encode(self, table: Table) -> _EncodedSlice:
         # A run's first slice is written even if it is empty, so that a file without events has

@@ -1,8 +1,9 @@
 """The output `lmd`, which writes built events as the MBS events that DABC reads and writes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -94,10 +95,14 @@ def _interleaved(headers: U32, fragments: Fragments) -> list[memoryview]:
 
 
 @dataclass(frozen=True)
-class _EncodedEvents(LazyBuffers):
+class _EncodedEvents:
     """The buffers that hold some events, with the size of the largest event."""
 
+    buffers: list[memoryview] | LazyBuffers
     largest_bytes: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.buffers)
 
 
 class LmdEncoder(Encoder):
@@ -116,6 +121,12 @@ class LmdEncoder(Encoder):
     def header_rank(self, encoded: _EncodedEvents) -> int:
         return int(encoded.largest_bytes > COMMON_EVENT_BYTES and not self._dabc_header)
 
+    def content_bytes(self, encoded: _EncodedEvents) -> int:
+        return super().content_bytes(encoded.buffers)
+
+    def place(self, encoded: Any, offset: int) -> Iterable[Any]:
+        return encoded.buffers if isinstance(encoded, _EncodedEvents) else encoded
+
     def sizes(self, table: Table) -> I64:
         """The number of words in each event."""
         fragments = _fragments(table)
@@ -133,7 +144,7 @@ class LmdEncoder(Encoder):
             out = np.empty(EVENT_HEADER_WORDS * len(table), np.uint32)
             _encode(key, triggers, sizes, np.zeros_like(offsets), rows, self._is_lmd, *memory, out)
             pieces = _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments)
-            return _EncodedEvents(nbytes, lambda: [pieces], largest_bytes)
+            return _EncodedEvents(pieces, largest_bytes)
 
         def steps() -> Iterator[list[U32]]:
             firsts = starts.searchsorted(np.arange(0, starts[-1], _BUFFER_WORDS)).tolist()
@@ -144,7 +155,7 @@ class LmdEncoder(Encoder):
                 _encode(*events, offsets[first:], fragments.rows, self._is_lmd, *memory, out)
                 yield [out]
 
-        return _EncodedEvents(nbytes, steps, largest_bytes)
+        return _EncodedEvents(LazyBuffers(nbytes, steps), largest_bytes)
 
     def _triggers(self, table: Table) -> U32:
         """The MBS trigger type of each event. For other formats, it follows from the event's

@@ -34,7 +34,8 @@ class TapWriter(RunHandler):
 
     It syncs its files and reports their state, and goes on appending while that state is
     committed. The coordinator can commit only a state that lies at the end of slices without a
-    gap, so the writer syncs before it appends a slice that does not follow the one before.
+    gap, so the writer syncs before it appends a slice that does not follow the one before. Each
+    task is queued as soon as it is due, so that the disk need not wait between two of them.
     """
 
     pool = TAP
@@ -86,7 +87,8 @@ class TapWriter(RunHandler):
         self._known: set[int] = set()  # the slices that the coordinator has heard of
         self._unsynced: pb.Slice | None = None  # the last slice appended since the last sync
         self._unsynced_bytes = 0
-        self._wanted_step, self._open, self._writing = pb.WRITING, False, False
+        self._wanted_step, self._open = pb.WRITING, False
+        self._reporting = False  # a task is under way whose states are to be reported
 
     def _on_orders(self, orders: pb.Orders) -> None:
         if orders.epoch < self._written.epoch or self._over:
@@ -133,8 +135,7 @@ class TapWriter(RunHandler):
             if bytes_ahead < self._most_bytes_ahead and not held.encoding:
                 self._encode(held)
             bytes_ahead += held.slice_.size
-        if not self._writing:
-            self._write(due)
+        self._write(due)
 
     def _encode(self, held: _HeldSlice) -> None:
         def done(encoded: dict[str, Any]) -> None:
@@ -146,11 +147,24 @@ class TapWriter(RunHandler):
         self._work(next(self._encoding_queues), encode, done)
 
     def _write(self, due: list[_HeldSlice]) -> None:
-        """Start the next step on the files, if there is one."""
+        """Queue the next tasks on the files, if there are any."""
         written = self._written
         if written.HasField("start") and written.start < self._committed:
             written.ClearField("start")
             self._work("write", self._files.settle, ignore)
+        self._append(due)
+        if self._reporting or written.HasField("start"):  # the last state is not committed yet
+            return
+        if self._unsynced is not None:
+            start, self._unsynced, self._unsynced_bytes = self._unsynced.start, None, 0
+            self._report(self._files.sync, start=start)
+            self._append([held for held in due if not held.appended])
+        elif self._wanted_step > written.step:
+            call = self._files.finish if written.step == pb.WRITING else self._files.settle
+            self._report(call, step=written.step + 1)
+
+    def _append(self, due: list[_HeldSlice]) -> None:
+        """Queue those of the slices that can share the next sync."""
         encoded = []
         for held in due:
             follows = self._unsynced is None or self._unsynced.end == held.slice_.start
@@ -159,26 +173,18 @@ class TapWriter(RunHandler):
             encoded.append(held.encoded)
             self._unsynced_bytes += held.slice_.size
             held.encoded, held.appended, self._unsynced = None, True, held.slice_
-        if written.HasField("start"):  # the last state is not committed yet
-            if encoded:
-                self._run_step(partial(self._files.append, encoded))
-        elif self._unsynced is not None:
-            start, self._unsynced, self._unsynced_bytes = self._unsynced.start, None, 0
-            self._run_step(partial(self._files.append_and_sync, encoded), start=start)
-        elif self._wanted_step > written.step:
-            call = self._files.finish if written.step == pb.WRITING else self._files.settle
-            self._run_step(call, step=written.step + 1)
+        if encoded:
+            self._work("write", partial(self._files.append, encoded), ignore)
 
-    def _run_step(self, call: Callable[[], str | None], **news: Any) -> None:
-        """Once `call` is done, report any `news` with the states that it returns."""
+    def _report(self, call: Callable[[], str | None], **news: Any) -> None:
+        """Once `call` is done, report `news` with the states that it returns."""
 
         def done(states: str | None) -> None:
-            self._writing = False
-            if news:
-                self._written.MergeFrom(pb.Written(states=states, **news))
-                self._outbox.send(TAP, written=self._written)
+            self._reporting = False
+            self._written.MergeFrom(pb.Written(states=states, **news))
+            self._outbox.send(TAP, written=self._written)
 
-        self._writing = True
+        self._reporting = True
         self._work("write", call, done)
 
 

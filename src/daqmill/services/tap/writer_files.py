@@ -1,8 +1,8 @@
 """All of a writer's I/O."""
 
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from daqmill.data.batch import Batch
@@ -23,10 +23,12 @@ class WriterFiles:
     def __init__(self, context: ServiceContext, run: pb.Run) -> None:
         self._run, self._plan, self._name = run_info(context, run), context.plan, context.name
         self._sinks, self._open = SinkGroup(), ExitStack()
+        self._failure: BaseException | None = None
 
     def open(self, states: str) -> None:
         """Open the files, and undo all that came after `states`."""
         self.close()
+        self._failure = None
         with writing(self._run.directory):
             path = self._run.directory / f".tap-{self._name or 0}.lock"
             self._open.enter_context(lock(path, "another tap is writing the same files"))
@@ -38,23 +40,34 @@ class WriterFiles:
         return self._sinks.prepare(batch.renumbered(events_before))
 
     def append(self, slices: Iterable[dict[str, Any]]) -> None:
-        with writing(self._run.directory):
+        with self._writing():
             for encoded in slices:
                 self._sinks.write(encoded)
 
-    def append_and_sync(self, slices: Iterable[dict[str, Any]]) -> str:
-        self.append(slices)
-        with writing(self._run.directory):
+    def sync(self) -> str:
+        with self._writing():
             return json.dumps(self._sinks.sync())
 
     def finish(self) -> str:
-        with writing(self._run.directory):
+        with self._writing():
             self._sinks.finish()
             return json.dumps(self._sinks.sync())
 
     def settle(self) -> None:
-        with writing(self._run.directory):
+        with self._writing():
             self._sinks.settle()
 
     def close(self) -> None:
         self._open.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After one failure all calls fail, since a later state would lack what was not written."""
+        if self._failure:
+            raise self._failure
+        try:
+            with writing(self._run.directory):
+                yield
+        except BaseException as error:
+            self._failure = error
+            raise
