@@ -60,7 +60,8 @@ def test_compiled_code_leaves_the_sebs_only_in_a_live_run(groups):
 @pytest.mark.parametrize("live", [False, True])
 def test_plain_python_gets_a_process_for_each_core(groups, live):
     found = groups(live, triggers={"several": {"use": f"{USER_CODE}:several"}})
-    assert found == [[*READERS, *threads("atp", "unfolder"), "tap"], *[["mapper"]] * CORES]
+    main = [*READERS, *threads("atp", "unfolder"), "tap", *["mapper"] * (not live)]
+    assert found == [main, *[["mapper"]] * CORES]
 
 
 def test_a_processor_takes_the_tap_away_from_live_sebs(groups):

@@ -67,6 +67,29 @@ def test_a_death_costs_at_once_the_slices_that_had_yet_to_pass_it(tmp_path, hold
     assert again == [(1, False)] * retried
 
 
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [(0.001, ["own", "own", "own"]), (0.025, ["own", "own", "other"]), (0.3, ["other"] * 3)],
+)
+def test_only_quick_slices_stay_in_the_controllers_process(tmp_path, seconds, expected):
+    config = configure(tmp_path, "", by="number")
+    plan = compile_plan(config)
+    context = ServiceContext(config, plan, in_other_processes=frozenset({"atp.other"}))
+    dispatch = SliceDispatcher(RunningServices(context), plan)
+
+    def workers(*starts):
+        for start in starts:
+            dispatch.add(Cut(start, start + 1, False, 1), 0)
+        return [each.route[0].removeprefix("atp.") for each in dispatch.assign(END, 0)]
+
+    dispatch.heartbeat("atp.own", Heartbeat(pool="atp"), 0)
+    assert workers(0, 1) == ["own"]  # Until its speed is known, it gets one slice at a time.
+    dispatch.heartbeat("atp.other", Heartbeat(pool="atp"), 0)
+    assert workers() == ["other"]
+    dispatch.commit(2, seconds, 0)
+    assert workers(2, 3, 4) == expected
+
+
 def test_slices_avoid_a_broken_link_and_a_failure_names_it(tmp_path):
     config = configure(tmp_path, "", by="number")
     plan = compile_plan(config)

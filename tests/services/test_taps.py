@@ -1,6 +1,8 @@
 """What several taps need beyond one."""
 
+import json
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -17,6 +19,8 @@ from daqmill.services.context import ServiceContext
 from daqmill.services.controller.dispatcher import SliceDispatcher
 from daqmill.services.controller.running_services import RunningServices
 from daqmill.services.tap.commit import JournalCommitter
+from daqmill.services.tap.sinks import SinkGroup
+from daqmill.services.tap.writer_files import WriterFiles
 from daqmill.wire import messages_pb2 as pb
 from daqmill.wire.payloads import SliceContents
 from tests.simulation.scripted import configure
@@ -42,6 +46,26 @@ def test_a_new_epoch_after_a_failed_commit_commits_none_of_it(tmp_path, monkeypa
     assert last_record(run_directory(tmp_path, 1)) == before | {"epoch": 1}
 
 
+def test_no_state_is_reported_for_files_to_which_a_slice_could_not_be_appended(
+    tmp_path, monkeypatch
+):
+    def full(*_):
+        monkeypatch.undo()
+        raise OSError(28, "No space left on device")
+
+    config = configure(tmp_path, "number", {"a": []})
+    run_directory(tmp_path, 1).mkdir()
+    files = WriterFiles(ServiceContext(config, preflight.check(config)), pb.Run(number=1))
+    files.open("{}")
+    monkeypatch.setattr(SinkGroup, "write", full)
+    for call in partial(files.append, [{}]), files.sync, files.finish:
+        with pytest.raises(RunError, match="No space"):
+            call()
+    files.open("{}")
+    assert json.loads(files.sync())["outputs/events"]["part"]["size"] == 0
+    files.close()
+
+
 def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
     config = configure(tmp_path, "number", {"a": []}, replicas={"tap": 3})
     plan = preflight.check(config)
@@ -55,5 +79,5 @@ def test_idle_writers_take_turns_so_that_each_comes_to_its_max_time(tmp_path):
     for start in range(6):
         dispatch.add(Cut(start, start + 1, False, 1), 0)
         turns.update(piece.route[-1] for piece in dispatch.assign(END, 0))
-        dispatch.commit(start + 1, 0)
+        dispatch.commit(start + 1, 0, 0)
     assert list(turns.values()) == [2, 2, 2]

@@ -4,7 +4,8 @@ Services are fastest in one process, where slices pass by reference and the kern
 So they all stay in the main process, with three exceptions.
 
 1. Plain Python needs the GIL, so the workers that run it get processes of their own. Each of these
-   processes has one worker of every such pool.
+   processes has one worker of every such pool. A run on files also has one such worker in the main
+   process, for slices that take less time than it costs to hand them over.
 2. A crash or hang of user code must not take a live source's SEB with it. If user code remains in
    the main process of a live run, the controller and the SEBs move to a process without any.
 3. For the same reason, an SEB that runs modules does not share its process with another SEB,
@@ -49,6 +50,8 @@ def without_broker(config: Config, plan: Plan) -> list[list[str]]:
     others = [*([role] for role in apart), *workers]
     compiled = any(role not in plain for role, _ in user_code)
     live = any(source.live for source in config.sources.values())
+    if not live:
+        main += [role for role in counts if role in ROLES and role not in config.replicas]
     if live and (compiled or _tap_runs_user_code(config)):
         readers = [role for role in main if role.partition(":")[0] in ("controller", "seb")]
         return [readers, main[len(readers) :], *others]

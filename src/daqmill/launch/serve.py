@@ -69,9 +69,12 @@ def serve(
             engine.signal(CONTROLLER, Command("stop", lambda *_: None))
 
         claim = partial(Claim, network.broker, config.partition, lost=stop_run)
+    process_name = process_name or roles.new_process_name()
+    local = network.process_of if isinstance(network, Inboxes) else ()
     shared = ServiceContext(
         config,
         plan,
+        in_other_processes=frozenset(local).difference(roles.addresses(names, process_name)),
         run=run,
         watch=watchdog.watch,
         run_controlled=run_controlled,
@@ -80,7 +83,7 @@ def serve(
         sandbox_server=sandbox_server,
         socket_holders=socket_holders or {},
     )
-    replicas = roles.replica_names(names, process_name or roles.new_process_name())
+    replicas = roles.replica_names(names, process_name)
     services = [
         roles.create(name, shared, replica) for name, replica in zip(names, replicas, strict=True)
     ]

@@ -22,6 +22,8 @@ class ServiceContext:
     plan: Plan
     name: str = ""  # the source of an SEB, the pool of a worker, or the number of a writer
     replica: str = ""  # tells a worker from the others of its pool
+    # Without a broker: the addresses of the services in the supervisor's other processes.
+    in_other_processes: frozenset[str] = frozenset()
     run: int | None = None  # the run that the controller is to take up
     watch: Watch = unwatched  # is told of each call into user code, to enforce its timeout
     run_controlled: bool = False  # it waits for run control, before and after each run

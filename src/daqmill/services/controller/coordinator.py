@@ -199,7 +199,7 @@ class RunCoordinator:
             self._committed, self._events = committed.key, committed.events
             self._committed_at = self._moved_at = self._outbox.now
             self._cutter.skip_to(committed.key, committed.key == END)
-            if cuts := self._dispatcher.commit(committed.key, self._outbox.now):
+            if cuts := self._dispatcher.commit(committed.key, committed.seconds, self._outbox.now):
                 self._cutter.took(cuts[-1].size, committed.seconds)
             self._flush_wanted = True
         self._final_status = self._final_status or committed.status

@@ -31,6 +31,9 @@ _WEIGHT_WHILE_UNREACHABLE = 0.25
 _STALL_TIMEOUTS = 60
 # Compiling takes many seconds on a busy host, however short a `timeout` is.
 _LEAST_STALL_SECONDS = 60
+# Plain Python runs in the controller's process while the slices that wait for it there take no
+# longer than this. Handing a few slices to another process and back takes as long.
+_OWN_PROCESS_SECONDS = 0.06
 
 
 @dataclass
@@ -67,9 +70,8 @@ class SliceDispatcher:
     def __init__(self, running_services: RunningServices, plan: Plan) -> None:
         self._running_services, self._plan = running_services, plan
         self._flights: dict[int, _SliceInFlight] = {}
-        self._last_given: dict[
-            str, int
-        ] = {}  # by writer, the end of the last slice that it was given
+        self._last_given: dict[str, int] = {}  # by writer, the end of its latest slice
+        self._stage_seconds = _OWN_PROCESS_SECONDS  # the longest stage of the latest slice
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
         self.totals = dict.fromkeys(names, 0.0)
 
@@ -117,11 +119,12 @@ class SliceDispatcher:
             if flight.route and not set(ahead).isdisjoint(addresses):
                 self._retry(flight)
 
-    def commit(self, key: int, now: float) -> list[Cut]:
-        """Forget the slices below `key`, and return them."""
+    def commit(self, key: int, stage_seconds: float, now: float) -> list[Cut]:
+        """Forget the slices below `key`, and return them. The last one's longest stage is given."""
         flights = [f for f in self._flights.values() if f.cut.start < key and f.cut.end <= key]
         for flight in flights:
             del self._flights[flight.cut.start]
+            self._stage_seconds = stage_seconds
             self.totals["slices_total"] += 1
             self.totals["slice_seconds_total"] += now - flight.born
             self.totals["bytes_total"] += flight.cut.size
@@ -185,7 +188,9 @@ class SliceDispatcher:
             if not flight.route and cut.end <= below:
                 route: list[str] = []
                 for pool in self._running_services.stops:
-                    route.append(self._most_available(pool, route[-1] if route else ""))
+                    if (worker := self._most_available(pool, route[-1] if route else "")) is None:
+                        return
+                    route.append(worker)
                 flight.route = route
                 flight.passed, flight.claimed, flight.seen, flight.moved = 0, 0, now, now
                 if self._running_services.stops[-1] == TAP:
@@ -199,8 +204,8 @@ class SliceDispatcher:
                     size=cut.size,
                 )
 
-    def _most_available(self, pool: str, before: str) -> str:
-        """The worker of a pool that has the fewest slices.
+    def _most_available(self, pool: str, before: str) -> str | None:
+        """The worker of a pool that has the fewest slices, or None if the slice should wait.
 
         Among equals it is the one with the replica name of the worker `before`, which is in the
         same process. Idle writers take turns, because a writer closes a file at its `max_time` only
@@ -210,10 +215,17 @@ class SliceDispatcher:
         workers = [
             name for name, each in self._running_services.members.items() if each.pool == pool
         ]
+        others = self._running_services.in_other_processes
+        if any(name.startswith(f"{pool}.") for name in others):
+            own = [name for name in workers if name not in others]
+            most = _OWN_PROCESS_SECONDS / max(self._stage_seconds, 1e-9)
+            quick = [name for name in own if load[name] + 1 <= most]
+            workers = quick or [name for name in workers if name in others]
         # A worker at either end of a broken link gets slices only if no other is left.
         cut_off = {name for ends in self._running_services.unreachable for name in ends}
         beside = f"{pool}.{before.partition('.')[2]}"
         return min(
             [name for name in workers if name not in cut_off] or workers,
             key=lambda name: (load[name], self._last_given.get(name, START), name != beside, name),
+            default=None,
         )

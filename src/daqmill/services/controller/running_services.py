@@ -28,6 +28,7 @@ class RunningServices:
         config = context.config
         # The pool of each stop of a slice.
         self.stops = [stage.pool for stage in context.plan.stages] + [TAP] * bool(config.writers)
+        self.in_other_processes = context.in_other_processes
         self._needed = [*map(seb_of, config.sources), *taps(config)]
         self._devices = [*map(device_of, modules_without_ports(config))]
         self.members: dict[str, RunningService] = {}  # by address
