@@ -181,13 +181,13 @@ def for_users(layout: Layout, widen: bool) -> Layout:
 
 
 def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a kernel that is compiled once for each set of dtypes, whatever their strides."""
+    """Make a kernel that is compiled once for each set of dtypes. Strided arrays are copied."""
     dispatcher = cached_njit(function, nogil=True, error_model="numpy")
 
     def numba_type(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return numba.typeof(value)
-        return numba.types.Array(numba.from_dtype(value.dtype), 1, "A", True, aligned=False)
+        return numba.types.Array(numba.from_dtype(value.dtype), 1, "C", True, aligned=False)
 
     compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -195,9 +195,13 @@ def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
         types = tuple(getattr(value, "dtype", type(value)) for value in arguments)
         if types not in compiled:
             compiled[types] = dispatcher.compile(tuple(map(numba_type, arguments)))
-        return compiled[types](*arguments)
+        return compiled[types](*map(_contiguous, arguments))
 
     return call
+
+
+def _contiguous(value: Any) -> Any:
+    return np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
 
 
 @for_any_type

@@ -49,7 +49,7 @@ class Table:
     def of(cls, key: I64, sources: int, **columns: Any) -> "Table":
         """Whole, accepted physics events without parents, unless `columns` say otherwise."""
         count = len(key)
-        entry = columns.get("entry", np.arange(count))
+        entry = columns["entry"] if "entry" in columns else np.arange(count)
         defaults = {
             "entry": entry,
             "index": entry,

@@ -5,7 +5,7 @@ The fields have the names that they have in summary.json.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from operator import add
 from typing import Any
 
@@ -200,14 +200,16 @@ def increase(counts: dict[str, int], name: str, by: int) -> None:
     counts[name] = counts.get(name, 0) + by
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if is_dataclass(value):
-        value = vars(value)
-    if not isinstance(value, dict):
-        return value
-    return {name: _plain(item) for name, item in value.items() if item is not None and item != {}}
+def _plain(counts: Any) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for name, value in (counts if type(counts) is dict else vars(counts)).items():
+        if isinstance(value, int) or type(value) is float:
+            plain[name] = value
+        elif isinstance(value, np.generic):
+            plain[name] = value.item()
+        elif value:
+            plain[name] = _plain(value)
+    return plain
 
 
 def _sum(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:

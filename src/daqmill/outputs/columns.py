@@ -50,8 +50,9 @@ def names_to_bits(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8
     import pyarrow.compute as pc
 
     chosen = np.zeros((len(lists), len(names)), np.bool_)
-    places = pc.index_in(pc.list_flatten(lists), pa.array(names, pa.string()))
-    chosen[pc.list_parent_indices(lists).to_numpy(), places.to_numpy()] = True
+    if len(listed := pc.list_flatten(lists)):
+        places = pc.index_in(listed, pa.array(names, pa.string()))
+        chosen[pc.list_parent_indices(lists).to_numpy(), places.to_numpy()] = True
     return np.packbits(chosen, axis=1, bitorder="little")
 
 
