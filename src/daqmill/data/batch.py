@@ -50,7 +50,7 @@ class Table:
         """Whole, accepted physics events without parents, unless `columns` say otherwise."""
         count = len(key)
         entry = columns["entry"] if "entry" in columns else np.arange(count)
-        defaults = {
+        defaults: dict[str, Any] = {
             "entry": entry,
             "index": entry,
             "kind": np.full(count, PHYSICS, np.uint8),
