@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from benchmarks.timing import cpu_seconds, measure_groups
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from tools.harness.plots import Plot
 from tools.harness.shifts import Up, chromium, fetch
 from tools.harness.stack import wait_for

@@ -1,6 +1,6 @@
 import threading
 
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from daqmill.engine.loop import Bus, Engine
 from daqmill.engine.service import Done, Exit, Message, Signal, Task, ignore
 from daqmill.wire.messages_pb2 import Envelope

@@ -24,6 +24,7 @@ from daqmill.config.components import Components
 from daqmill.config.hooks import Hook
 from daqmill.config.modules import Module
 from daqmill.data.metadata import TableMetadata
+from daqmill.disk.linux import usable_cores
 from daqmill.errors import suggest
 from daqmill.outputs.sink import Output
 from daqmill.section import AnyCase, ConfigPath, Name, Section, fold_case, value_of
@@ -42,7 +43,10 @@ _SLICE_STEP_BYTES, _SLICE_STEPS = 16 * 10**6, 4
 _SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
 # By default the SEBs share a budget that suits a laptop. Each can hold its part of several slices.
 _ALL_BUFFERS_BYTES = 800 * 10**6
-_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 448 * 10**6
+_MIN_BUFFER_BYTES = 32 * 10**6
+# Beside its sort window, a buffer needs no more than a lone source's slice for each core, and two
+# for the reading and the commit. More slices in flight only push each other out of the cache.
+_BUFFER_BYTES_PER_SLICE, _SPARE_SLICES = 2 * _SLICE_STEP_BYTES, 2
 # Nothing is built until the window in which rows are sorted is full, so by default it is no larger.
 _MAX_SORT_WINDOW_BYTES = 128 * 10**6
 
@@ -302,10 +306,12 @@ class Config(Components):
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""
-        share = min(
-            max(_ALL_BUFFERS_BYTES // len(self.sources), _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES
+        share = max(_ALL_BUFFERS_BYTES // len(self.sources), _MIN_BUFFER_BYTES)
+        # At least as much as the window, which therefore is the same on every host.
+        slices = max(
+            _BUFFER_BYTES_PER_SLICE * (usable_cores() + _SPARE_SLICES), _MAX_SORT_WINDOW_BYTES
         )
-        return self.sources[source].buffer or share
+        return self.sources[source].buffer or min(share, _MAX_SORT_WINDOW_BYTES + slices)
 
     def sort_window(self, source: str) -> int:
         """The bytes within which rows are sorted. The rest of the buffer holds whole slices."""

@@ -1,4 +1,4 @@
-"""Whether Linux's own system calls are there, and the hints to its kernel that other systems lack.
+"""Whether Linux's own system calls are there, and the calls that differ on other systems.
 
 Runs on files, in one process, need none of those calls. Live sources and several processes do.
 """
@@ -29,6 +29,11 @@ def require_linux(what: str) -> None:
     """Raises ConfigError unless Linux's calls are there."""
     if not IS_LINUX:
         raise ConfigError(f"{what} needs Linux; on this system, daqmill can only work on files")
+
+
+def usable_cores() -> int:
+    """The cores on which this process may run, as `taskset` or a batch system has left them."""
+    return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
 
 
 def release_cached_pages(descriptor: int, offset: int, size: int) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from daqmill.engine.service import Done, Task
 
 # Tasks that share threads also wait for disks, so a few threads are needed to keep a core busy.

@@ -19,8 +19,7 @@ from collections import Counter
 from daqmill.components.model.stage import ROLES
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
-from daqmill.disk.linux import IS_LINUX
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import IS_LINUX, usable_cores
 from daqmill.launch import roles
 from daqmill.modules.wiring import wire_source
 

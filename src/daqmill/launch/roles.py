@@ -8,7 +8,7 @@ from dataclasses import replace
 from daqmill.components.model.stage import ROLES
 from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from daqmill.engine.service import Service
 from daqmill.errors import ConfigError, suggest
 from daqmill.modules.placement import modules_without_ports

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from daqmill.errors import ConfigError
 
 # More workers than this for each core only take memory.

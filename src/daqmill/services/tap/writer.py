@@ -7,7 +7,7 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from daqmill.engine.cores import usable_cores
+from daqmill.disk.linux import usable_cores
 from daqmill.engine.service import TAP, Outbox, ignore
 from daqmill.rows import START
 from daqmill.services.context import ServiceContext
