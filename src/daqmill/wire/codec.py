@@ -29,6 +29,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (Aside, Batch, Chunk, Damage, Fragments, SliceContents, SourceRows, Rows, Table)
 }
+_FIELDS = {name: [field.name for field in fields(record)] for name, record in _RECORDS.items()}
 _SCALARS = {bool: "boolean", int: "integer", float: "real", str: "text", bytes: "raw"}
 
 
@@ -96,14 +97,20 @@ def split(joined: Frame, sizes: Sequence[int]) -> list[Frame]:
 
 
 def _put(value: Any, node: Value, frames: list[Frame]) -> None:
-    if isinstance(value, np.generic):
-        value = value.item()
     if value is None:
         return
     if type(value) in _SCALARS:
         setattr(node, _SCALARS[type(value)], value)
+    elif isinstance(value, list | tuple):
+        _put_all(value, node.list if isinstance(value, list) else node.tuple, frames)
+    elif type(value) is _RECORDS.get(type(value).__name__):
+        node.record.type, value = type(value).__name__, lean(value)
+        _put_all([getattr(value, name) for name in _FIELDS[node.record.type]], node.record, frames)
+    elif isinstance(value, np.generic):
+        _put(value.item(), node, frames)
     elif isinstance(value, np.ndarray):
-        node.array.dtype, node.array.buffer = json.dumps(_describe(value.dtype)), len(frames)
+        node.array.dtype = _dtype_text(value.dtype, value.dtype.isalignedstruct)
+        node.array.buffer = len(frames)
         node.array.shape.extend(value.shape)
         frames.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     elif isinstance(value, ak.Array):
@@ -113,11 +120,6 @@ def _put(value: Any, node: Value, frames: list[Frame]) -> None:
     elif isinstance(value, Mapping):
         node.dict.names.extend(value)
         _put_all(value.values(), node.dict, frames)
-    elif isinstance(value, list | tuple):
-        _put_all(value, node.list if isinstance(value, list) else node.tuple, frames)
-    elif type(value) is _RECORDS.get(type(value).__name__):
-        node.record.type, value = type(value).__name__, lean(value)
-        _put_all((getattr(value, field.name) for field in fields(value)), node.record, frames)
     else:
         raise TypeError(f"a {type(value).__name__} cannot be sent to another process")
 
@@ -172,6 +174,12 @@ def _describe(dtype: np.dtype[Any]) -> Any:
         "itemsize": dtype.itemsize,
         "aligned": dtype.isalignedstruct,
     }
+
+
+@lru_cache(maxsize=256)
+def _dtype_text(dtype: np.dtype[Any], _is_aligned: bool) -> str:
+    """The second argument is for the cache, since dtypes that differ only in it are equal."""
+    return json.dumps(_describe(dtype))
 
 
 @lru_cache(maxsize=256)
