@@ -1,6 +1,7 @@
 """A run is `complete` only if it is right, and a sound one always is: through all the services."""
 
 import re
+from dataclasses import replace
 
 import awkward as ak
 import numpy as np
@@ -367,6 +368,15 @@ def test_an_optional_counter_that_begins_over_a_wrap_late_is_placed_by_the_other
     sources = {"all": counter(range(5000), 1000), "late": late}
     # It wraps in 2 s, so the news of the others must be prompt.
     assert_complete(take(tmp_path, "number", sources, live=True, world_type=World), 5000)
+
+
+@pytest.mark.parametrize("parts", [[range(40), range(1400, 1500)], [range(700, 740)]])
+def test_an_optional_counter_that_sends_only_briefly_is_confirmed_by_the_others(tmp_path, parts):
+    some = counter([n for part in parts for n in part], 500, 9, role="optional")
+    sources = {"all": counter(range(1500), 500), "some": some}
+    for keys in sources.values():  # the beam comes after the start of the run
+        keys["script"] = [replace(each, at=each.at + 0.6) for each in keys["script"]]
+    assert_complete(take(tmp_path, "number", sources, live=True), 1500)
 
 
 def test_a_missed_wrap_shows_beside_an_optional_source_that_ends_a_little_earlier(tmp_path):

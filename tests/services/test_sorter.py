@@ -240,6 +240,40 @@ def test_wraps_that_were_lacking_before_a_pause_are_not_put_down_to_the_pause(fo
     assert all(key == n for n, key, _ in found if n >= 640)
 
 
+def without_news(reads):
+    return [(numbers, ChunkArrival(arrival.at, arrival.quiet)) for numbers, arrival in reads]
+
+
+def test_wraps_that_passed_without_news_of_the_others_are_not_put_down_to_a_later_pause(folder):
+    reads = [*spill(0, 1, 10), *without_news(spill(400 + 512, 6, 5)), *spill(600 + 512, 10)]
+    _, report, _ = fates(live_steps(folder, reads))
+    assert [(each["first"], each["last"]) for each in report["outages"]] == [(400, 1111)]
+
+
+def test_wraps_that_no_gap_or_silence_accounts_for_are_an_outage(folder):
+    reads = [*spill(0, 1, 10), *spill(400 + 512, 3, quiet=0)]
+    _, report, _ = fates(live_steps(folder, reads))
+    assert [(each["cause"], each["first"]) for each in report["outages"]] == [("key unknown", 400)]
+
+
+def test_a_first_row_and_a_silence_soon_after_it_may_each_hide_a_wrap(folder):
+    reads = [*without_news(spill(512, 3, 1)), *spill(552 + 512, 4)]
+    reads[0] = range(512, 552), ChunkArrival(3, 2, 552, 0)
+    found, report, _ = fates(live_steps(folder, reads))
+    assert [each["cause"] for each in report["outages"]] == ["key unknown"]
+    assert all(key == n for n, key, fate in found if fate == "built")
+
+
+def test_rows_that_went_on_without_news_leave_the_counter_unconfirmed(folder):
+    reads = [*spill(0, 1, 10), *without_news(spill(400 + 512, 6, 1))]
+    assert [step.report["on_time"] for step in live_steps(folder, reads)[-2:]] == [True, False]
+
+
+def test_rows_that_cannot_wait_for_the_clock_leave_the_counter_unconfirmed(folder):
+    reads = [*spill(0, 1, 10), *spill(400 + 512, 6, 1, old_news=0)]
+    assert [step.report["on_time"] for step in live_steps(folder, reads)[-2:]] == [True, False]
+
+
 def test_a_counter_that_wraps_faster_than_news_comes_is_followed_and_left_unconfirmed(folder):
     reads = [*spill(0, 1, 15, rate=5000), *spill(15_000, 9, 15, rate=5000, old_news=15_000)]
     reads = [(numbers, at._replace(earlier_lead=max(at.earlier_lead, 0))) for numbers, at in reads]

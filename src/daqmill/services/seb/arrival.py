@@ -20,6 +20,7 @@ class ChunkArrival(NamedTuple):
     lead: int | None = None  # the key that the other sources have come to
     earlier_lead: int | None = None  # the same, DELAY_SECONDS before
     away: float = 0.0  # the seconds since the read before, which rows may have spent waiting
+    lead_after_rows: int | None = None  # the first `lead` from well after the source's latest rows
 
 
 @dataclass
@@ -55,8 +56,7 @@ class ExpectedCounterClock:
         low, high = counter.ticks(then.earlier_lead), counter.ticks(now.lead)
         if now.at < then.at + DELAY_SECONDS:  # news of that moment is still on its way
             high += high - low
-        slack = min(counter.limits.far, counter.wrap // 8)
-        return low - slack, high + slack
+        return low - _slack_numbers(counter), high + _slack_numbers(counter)
 
     def check(self, counter: Counter, arrival: ChunkArrival, top: int) -> None:
         """Compare the source with the clock, when it has come to `top` and no rows are waiting."""
@@ -73,3 +73,51 @@ class ExpectedCounterClock:
             self.counts_wraps = lag == 0 and interval[1] - interval[0] < counter.wrap
             if counter.by_time and arrival.lead is not None:  # its own clock misses a wrong start
                 self.counts_wraps &= 2 * abs(counter.ticks(arrival.lead) - top) < counter.wrap
+
+
+@dataclass
+class ConfirmedWraps:
+    """How far the clock has confirmed that a counter lacks no wrap.
+
+    Wraps that are found later are put down to one pause only if the confirmation has not lapsed.
+    """
+
+    top: int | None = None  # the latest value that is confirmed
+    lapsed: bool = False  # later rows have gone on, although a wrap may be missing before them
+    unsure_at: float = 0.0  # when the clock last failed to confirm a row
+
+    def confirm(self, top: int) -> None:
+        self.top, self.lapsed = top, False
+
+    def look_back(self, counter: Counter, top: int, lead: int) -> bool:
+        """Confirm `top` if the others had not come a wrap further even some time after it."""
+        if fits := 0 <= counter.ticks(lead) + _slack_numbers(counter) - top < counter.wrap:
+            self.confirm(top)
+        return fits
+
+    def compare(
+        self,
+        counter: Counter,
+        interval: tuple[int, int] | None,
+        top: int,
+        at: float,
+        fresh: bool,
+        after_gap: bool,
+    ) -> None:
+        """Note rows up to `top` that go on without waiting. `fresh` ones were read as they came."""
+        low, high = interval or (top, top)
+        room = high - top >= counter.wrap
+        # The other sources may be held up themselves, so their number has to agree, and to do so
+        # for longer than a moment. The wall clock needs only to leave no room.
+        agrees = top <= high and (top >= low - counter.wrap // 8 or not fresh)
+        if interval and not room and (counter.by_time or agrees):
+            if counter.by_time or not self.lapsed or at >= self.unsure_at + DELAY_SECONDS:
+                self.confirm(top)
+            return
+        self.lapsed |= bool(room or after_gap or not fresh or (interval and self.top is None))
+        self.unsure_at = at
+
+
+def _slack_numbers(counter: Counter) -> int:
+    """By how many triggers a source may be ahead of the others, or behind them."""
+    return min(counter.limits.far, counter.wrap // 8)

@@ -14,7 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daqmill.data.kernel import I64, U8
-from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival, ExpectedCounterClock
+from daqmill.services.seb.arrival import (
+    DELAY_SECONDS,
+    ChunkArrival,
+    ConfirmedWraps,
+    ExpectedCounterClock,
+)
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import (
     BREAK,
@@ -85,9 +90,6 @@ class _CounterState:
     silence: bool = False  # it ended a silence, and none of its rows has come here yet
     behind: bool = False  # more rows were waiting at the latest read
     unchecked: int | None = None  # `top` before a gap, that no clock has checked yet
-    # The rows after this value went on while the clock left room for a further wrap before them.
-    unconfirmed: int | None = None
-    start_confirmed: bool = False  # the clock has once left no such room
 
 
 class MissedWrapFinder:
@@ -101,6 +103,7 @@ class MissedWrapFinder:
             _CounterState(**saved.get("now", {})),
             ExpectedCounterClock(**saved.get("clock", {})),
         )
+        self._confirmed = ConfirmedWraps(**saved.get("confirmed", {}))
         self._doubt = _SuspectedWraps(**saved["doubt"]) if saved.get("doubt") else None
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
         empty = (np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint8))
@@ -110,7 +113,7 @@ class MissedWrapFinder:
         rows = [self._value.copy(), self._verdict.copy(), self._gap]
         doubt = self._doubt and dict(vars(self._doubt))
         saved = {"now": dict(vars(self._state)), "clock": dict(vars(self.clock)), "doubt": doubt}
-        return saved | {"rows": rows}
+        return saved | {"rows": rows, "confirmed": dict(vars(self._confirmed))}
 
     def start(self, anchor: int, anchor_wrap: Fraction) -> None:
         self._state.anchor = (anchor, str(anchor_wrap))
@@ -131,8 +134,10 @@ class MissedWrapFinder:
     @property
     def checked(self) -> bool:
         """Whether a clock confirms the wraps. It cannot do so for those before the first row."""
-        sure = self.clock.counts_wraps and not (self._doubt and self._doubt.passed)
-        sure &= self._state.unconfirmed is None
+        sure = self.clock.counts_wraps
+        if self.clock.on_time is None and not self._counter.by_time:  # it has sent only briefly
+            sure = self._confirmed.top is not None
+        sure &= not (self._confirmed.lapsed or (self._doubt and self._doubt.passed))
         return sure and Fraction(self._state.anchor[1]) >= self._widest
 
     @property
@@ -159,6 +164,14 @@ class MissedWrapFinder:
         """Call this before a live chunk is fed. It may have `rows`, and may leave more `behind`."""
         state = self._state
         if rows:
+            lead = arrival.lead_after_rows
+            passed = state.count and not self._doubt
+            if (
+                lead is not None
+                and passed
+                and self._confirmed.look_back(self._counter, state.top, lead)
+            ):
+                state.unchecked = None
             state.heard = tuple(arrival)
             state.fresh = arrival.away < DELAY_SECONDS and not (behind or state.behind)
             state.silence |= arrival.quiet > DELAY_SECONDS
@@ -233,38 +246,28 @@ class MissedWrapFinder:
     def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: ChunkArrival) -> None:
         state, heard, on_time = self._state, ChunkArrival(*self._state.heard), self.clock.on_time
         before, passed = (state.top, False) if state.unchecked is None else (state.unchecked, True)
+        any_gap = bool(gap.any())
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
             state.unchecked = before if passed or _AFTER_GAP in gap else None
+            self._confirmed.compare(self._counter, None, top, heard.at, state.fresh, any_gap)
             return
         low, high = interval
         state.unchecked = state.unchecked if top < low else None
         room = high - top >= self._counter.wrap
         # Old news of the other sources leaves several counts of wraps, and fresh news may not.
         coarse = self._counter.by_time or (on_time and not self.clock.counts_wraps)
-        several = top >= low and gap.any() and not coarse
+        several = top >= low and any_gap and not coarse
         off_time = on_time and JUMP in verdict and not low <= top <= high
         # A sender that replays data lags behind at will, so the clock has to have proved itself.
         trusted = (
-            on_time or state.silence or (on_time is None and self._counter.by_time and gap.any())
+            on_time or state.silence or (on_time is None and self._counter.by_time and any_gap)
         )
         contradicted = BREAK in verdict or off_time or (room and trusted and top < low)
         if contradicted or (room and trusted and several):
             self._doubt = _SuspectedWraps(before, passed, arrival.at, fitted=not contradicted)
             state.unchecked = None
-        elif not room:
-            self._confirm()
-        elif passed or gap.any() or not state.start_confirmed:
-            self._leave_unconfirmed(before)
-
-    def _confirm(self) -> None:
-        """Note that the clock leaves no room for any wrap that has not been counted."""
-        self._state.unconfirmed, self._state.start_confirmed = None, True
-
-    def _leave_unconfirmed(self, top: int) -> None:
-        """Note that rows go on, although wraps may have been missed since the value `top`."""
-        state = self._state
-        if state.unconfirmed is None:
-            state.unconfirmed = top if state.start_confirmed else state.bottom - 1
+        else:
+            self._confirmed.compare(self._counter, interval, top, heard.at, state.fresh, any_gap)
 
     def _release(
         self,
@@ -281,6 +284,7 @@ class MissedWrapFinder:
         if self._doubt and not (hurry or (overdue and doubt.sample is None)):
             return self._value[:0], self._verdict[:0]
         doubt.passed, doubt.sample = doubt.passed or _AFTER_GAP in self._gap, None
+        self._confirmed.lapsed |= self._doubt is not None and self.waiting
         value, verdict = self._value, self._verdict
         self._value, self._verdict, self._gap = value[:0], verdict[:0], verdict[:0]
         return value, verdict
@@ -306,7 +310,9 @@ class MissedWrapFinder:
             doubt.sample = None if top > value else sample
             return
         self._doubt, gap = None, self._gap[: sample.stop]
-        places = np.flatnonzero(gap == max(gap.max(initial=0), _AFTER_SILENCE))
+        # The first row of all is a place beside the likeliest ones after it.
+        later_gaps = gap if self._state.count else gap[1:]
+        places = np.flatnonzero(gap >= later_gaps.max(initial=_AFTER_SILENCE))
         jumps = places[self._verdict[places] != GOOD]
         restarts = jumps[(self._value[jumps] - self._state.shift) % wrap <= high - doubt.top]
         if not fits and self.clock.on_time and len(restarts):
@@ -318,10 +324,11 @@ class MissedWrapFinder:
             paused = [at for at in places.tolist() if not self._is_at_zero(at)]
             self._verdict[paused] = JUMP
             first, last = (places[0], places[-1]) if len(places) else (0, sample.first)
+            self._confirmed.lapsed |= not len(places) and self._state.count > 0
             self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), breaks)
-            self._confirm()
+            self._confirmed.confirm(value + fits[0] * wrap)
         elif doubt.fitted and 0 in fits:
-            self._leave_unconfirmed(doubt.top)
+            self._confirmed.lapsed = True
         elif high - value >= wrap and (doubt.passed or _AFTER_GAP in gap):
             first = int(places[0]) if len(places) else 0
             resumed = int(self._value[first]) if self._alone else None
@@ -331,7 +338,7 @@ class MissedWrapFinder:
             else:
                 self._verdict[first:] = self._state.ended = UNKNOWN
         elif high - value >= wrap:
-            self._leave_unconfirmed(doubt.top)
+            self._confirmed.lapsed = True
 
     def _is_at_zero(self, at: int) -> bool:
         """A counter that begins again at zero was reset, even if the clock agrees by chance."""
@@ -349,8 +356,10 @@ class MissedWrapFinder:
         """Add wraps that were missed before one of the waiting rows from `first` to `last`."""
         self._value[last:] += ticks
         self._state.shift = (self._state.shift or 0) + ticks
-        if self._state.unconfirmed is not None:  # the wraps may as well be missing from there on
-            doubt.top, doubt.passed = self._state.unconfirmed, True
+        if self._confirmed.lapsed:  # the wraps may as well be missing before rows that have gone on
+            sure = self._confirmed.top
+            doubt.top = min(self._state.bottom - 1 if sure is None else sure, doubt.top)
+            doubt.passed = True
         if ticks and (doubt.passed or first < last):
             self._verdict[first:last], resumed = UNKNOWN, int(self._value[last])
             before = (

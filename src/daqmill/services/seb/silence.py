@@ -31,6 +31,7 @@ class SilenceTimer:
         self._grid = config.build.grid if self._by_time else 1  # the end lies on it
         self._tops: deque[tuple[float, int]] = deque()
         self._others: deque[tuple[float, int]] = deque()  # their key, and when that was heard
+        self._lead_after_rows: int | None = None
         self._listened = self.quiet = self._left_behind = self._beam_until = 0.0
         self._lead, self._top = START, START
         self._pressed = False
@@ -47,6 +48,8 @@ class SilenceTimer:
             self._by_time or not self._others or acknowledge.others >= self._others[-1][1]
         ):
             self._others.append((now, acknowledge.others))
+            if self._lead_after_rows is None and self.quiet > DELAY_SECONDS and not self._by_time:
+                self._lead_after_rows = acknowledge.others
         while len(self._others) > 1 and self._others[1][0] <= now - DELAY_SECONDS:
             self._others.popleft()
 
@@ -58,7 +61,7 @@ class SilenceTimer:
             self._top, self._moved_at = top, self._listened
             self._tops.append((self._listened, top))
         if heard:
-            self._left_behind = 0.0
+            self._left_behind, self._lead_after_rows = 0.0, None
         elif self._lead > self._top + 1 and (self._pressed or self.others_send):
             # A pause of all sources is no silence, so only this time counts.
             self._left_behind += seconds
@@ -73,11 +76,12 @@ class SilenceTimer:
         return self._left_behind > self._timeout
 
     def arrival(self, now: float) -> ChunkArrival:
+        arrival = ChunkArrival(quiet=self.quiet, lead_after_rows=self._lead_after_rows)
         if not self._others or now > self._others[-1][0] + _NEWS_SECONDS:
-            return ChunkArrival(quiet=self.quiet)
+            return arrival
         heard_at, lead = self._others[-1]
         lead += int((now - heard_at) * SECOND) * self._by_time
-        return ChunkArrival(quiet=self.quiet, lead=lead, earlier_lead=self._others[0][1])
+        return arrival._replace(lead=lead, earlier_lead=self._others[0][1])
 
     def floor(self, unkeyed: bool) -> int:
         """The key that the watermark may be raised to."""
