@@ -278,7 +278,7 @@ def away(fault, until):
 @pytest.mark.parametrize(("kept", "until"), [(2, 5), (2.5, 7.4), (7, 7), (3, 14), (14, 14)])
 def test_a_clock_is_followed_through_time_in_which_it_is_not_read(tmp_path, fault, kept, until):
     """It wraps in 4.3 s. What is sent up to `kept` waits on the way, and the rest is lost."""
-    times = particles(until + 2, 100)
+    times = particles(until + 4, 100)  # a new SEB first replays its spool
     narrow = clock(times, (times <= kept) | (times >= until), 29, buffer="200 kB")
     run = take(tmp_path, "time", {"wide": clock(times), "narrow": narrow}, True, away(fault, until))
     assert_right(run, len(times))
