@@ -88,6 +88,10 @@ def test_only_quick_slices_stay_in_the_controllers_process(tmp_path, seconds, ex
     assert workers() == ["other"]
     dispatch.commit(2, seconds, 0)
     assert workers(2, 3, 4) == expected
+    dispatch.services_died(["atp.own", "atp.other"])
+    for name in "atp.own", "atp.other":
+        dispatch.heartbeat(name, Heartbeat(pool="atp"), 0)
+    assert workers() == ["other"] * 3  # Any of them may have caused the deaths.
 
 
 def test_slices_avoid_a_broken_link_and_a_failure_names_it(tmp_path):

@@ -188,7 +188,8 @@ class SliceDispatcher:
             if not flight.route and cut.end <= below:
                 route: list[str] = []
                 for pool in self._running_services.stops:
-                    if (worker := self._most_available(pool, route[-1] if route else "")) is None:
+                    worker = self._most_available(pool, route[-1] if route else "", flight.attempt)
+                    if worker is None:
                         return
                     route.append(worker)
                 flight.route = route
@@ -204,7 +205,7 @@ class SliceDispatcher:
                     size=cut.size,
                 )
 
-    def _most_available(self, pool: str, before: str) -> str | None:
+    def _most_available(self, pool: str, before: str, attempt: int) -> str | None:
         """The worker of a pool that has the fewest slices, or None if the slice should wait.
 
         Among equals it is the one with the replica name of the worker `before`, which is in the
@@ -217,7 +218,8 @@ class SliceDispatcher:
         ]
         others = self._running_services.in_other_processes
         if any(name.startswith(f"{pool}.") for name in others):
-            own = [name for name in workers if name not in others]
+            # A slice that was lost may be what kills workers, so it stays away from the controller.
+            own = [name for name in workers if name not in others and not attempt]
             most = _OWN_PROCESS_SECONDS / max(self._stage_seconds, 1e-9)
             quick = [name for name in own if load[name] + 1 <= most]
             workers = quick or [name for name in workers if name in others]
