@@ -14,6 +14,15 @@ TABLES = {
 }
 
 
+@pytest.mark.parametrize(("cores", "megabytes"), [(1, 256), (2, 256), (4, 320), (64, 500)])
+def test_the_default_buffer_grows_with_the_cores_but_its_sort_window_does_not(
+    monkeypatch, cores, megabytes
+):
+    monkeypatch.setattr("daqmill.config.schema.usable_cores", lambda: cores)
+    config = load(TABLES)
+    assert (config.buffer("a"), config.sort_window("a")) == (megabytes * 10**6, 128 * 10**6)
+
+
 @pytest.mark.parametrize(
     ("text", "picoseconds"),
     [("125 MHz", 8000), ("62.4mhz", Fraction(10**7, 624)), ("1/512 ns", Fraction(1000, 512))],

@@ -43,7 +43,8 @@ _SLICE_STEP_BYTES, _SLICE_STEPS = 16 * 10**6, 4
 _SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
 # By default the SEBs share a budget that suits a laptop. Each can hold its part of several slices.
 _ALL_BUFFERS_BYTES = 800 * 10**6
-_MIN_BUFFER_BYTES = 32 * 10**6
+# The largest suits the Helm chart's limit on memory, since a pod sees all the cores of its node.
+_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 500 * 10**6
 # Beside its sort window, a buffer needs no more than a lone source's slice for each core, and two
 # for the reading and the commit. More slices in flight only push each other out of the cache.
 _BUFFER_BYTES_PER_SLICE, _SPARE_SLICES = 2 * _SLICE_STEP_BYTES, 2
@@ -311,7 +312,8 @@ class Config(Components):
         slices = max(
             _BUFFER_BYTES_PER_SLICE * (usable_cores() + _SPARE_SLICES), _MAX_SORT_WINDOW_BYTES
         )
-        return self.sources[source].buffer or min(share, _MAX_SORT_WINDOW_BYTES + slices)
+        default = min(share, _MAX_SORT_WINDOW_BYTES + slices, _MAX_BUFFER_BYTES)
+        return self.sources[source].buffer or default
 
     def sort_window(self, source: str) -> int:
         """The bytes within which rows are sorted. The rest of the buffer holds whole slices."""
