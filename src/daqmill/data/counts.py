@@ -202,7 +202,7 @@ def increase(counts: dict[str, int], name: str, by: int) -> None:
 
 def _plain(counts: Any) -> dict[str, Any]:
     plain: dict[str, Any] = {}
-    for name, value in (counts if type(counts) is dict else vars(counts)).items():
+    for name, value in (counts if isinstance(counts, dict) else vars(counts)).items():
         if isinstance(value, int) or type(value) is float:
             plain[name] = value
         elif isinstance(value, np.generic):
