@@ -32,6 +32,7 @@ from daqmill.services.controller.changes import ParameterChanges
 from daqmill.services.controller.cutter import SliceCutter
 from daqmill.services.controller.device_sequence import DeviceSequence
 from daqmill.services.controller.dispatcher import SliceDispatcher
+from daqmill.services.controller.first_keys import FirstKeys
 from daqmill.services.controller.readings import ConditionReadings
 from daqmill.services.controller.running_services import RunningServices
 from daqmill.services.controller.source_positions import SourcePositions
@@ -74,10 +75,8 @@ class RunCoordinator:
         context, entry, config = opened.context, opened.entry, opened.context.config
         self.number, self._ledger, self._reach = entry.number, opened.ledger, context.plan.reach
         self._outbox = Outbox(CONTROLLER, pb.Run(number=entry.number, started=entry.started), now)
-        self._sources, self._cutter = (
-            SourcePositions(config, self._reach),
-            SliceCutter(config, self._reach, context.plan.has_user_code),
-        )
+        self._sources, self._first_keys = SourcePositions(config, self._reach), FirstKeys(config)
+        self._cutter = SliceCutter(config, self._reach, context.plan.has_user_code)
         self.changes = ParameterChanges(context, opened.ledger, entry, self._outbox)
         self._readings = ConditionReadings(
             opened.conditions, opened.readings, opened.ledger, self._reach, self._outbox
@@ -184,6 +183,7 @@ class RunCoordinator:
             case "announce" if sender in self._sebs:
                 name = self._sebs[sender]
                 self._devices.source_at(sender, envelope.announce.ready_for)
+                self._first_keys.announce(name, envelope.announce, now)
                 self._cutter.add(self._sources.announce(name, envelope.announce, now))
                 if self._sources.misses(name):
                     self._acknowledge([name])
@@ -330,7 +330,7 @@ class RunCoordinator:
         draining, ends = state.phase == pb.State.DRAINING, state.HasField("end")
         # The anchor comes with the first data. Changes and readings do not wait for that.
         anchored = state.HasField("anchor")
-        seeks_anchor = not anchored and (ticked or self._sources.all_begun)
+        seeks_anchor = not anchored and (ticked or self._first_keys.all_begun)
         seconds = now - self._limit_began
         if self.has_started and 0 < state.terms.events <= self._events:
             self.stop(EndedBy.EVENTS)
@@ -340,7 +340,7 @@ class RunCoordinator:
             self._record(pb.State(phase=pb.State.DRAINING), draining=True, ended_by=self._ended_by)
         elif self._pause_wanted != state.pauses % 2:
             self._record(pb.State(pauses=state.pauses + 1), pauses=state.pauses + 1)
-        elif seeks_anchor and (anchor := self._sources.anchor(now)):
+        elif seeks_anchor and (anchor := self._first_keys.anchor(now)):
             news = pb.State(anchor=anchor)
             self._record(news, anchor_key=anchor.key, anchor_source=anchor.source)
         elif self._committed is None:
@@ -361,7 +361,7 @@ class RunCoordinator:
         ):
             cut = self._cutter.cut(self._sources.frontier, state.end if ends else END, now)
             if cut is not None:
-                if reason := self._sources.mismatch():
+                if reason := self._first_keys.mismatch():
                     raise RunError(reason)
                 if self._device_failures:  # A last slice would make the tap end the run as sound.
                     if cut.start == cut.end:

@@ -9,10 +9,7 @@ from daqmill.config.schema import Config
 from daqmill.rows import END, START
 from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.units import SECOND, size_text
-from daqmill.wire.messages_pb2 import Acknowledge, Anchor, Announce
-
-# A source that starts this many triggers after another has not just missed a few.
-_FAR_APART_TRIGGERS = 2**20
+from daqmill.wire.messages_pb2 import Acknowledge, Announce
 
 
 @dataclass
@@ -33,12 +30,7 @@ class SourcePositions:
         self._all = {name: _SebPosition(index) for index, name in enumerate(config.sources)}
         # The same keys as in `_all`: a loop over a thousand sources is too slow for a message.
         self._keys, self._heard = np.full((2, len(self._all)), START)
-        self._not_begun, self._not_stopped = set(self._all), set(self._all)
-        self._ranks = {
-            name: (source.role != "optional", source.wrap_keys)
-            for name, source in config.sources.items()
-        }
-        self._first_seen: float | None = None
+        self._not_stopped = set(self._all)
         self._lead = START
         self.frontier = START  # every row below this key is known
         self.held = START  # the same, but lower while a restarted SEB gets its rows back
@@ -47,12 +39,8 @@ class SourcePositions:
         """Take in an SEB's Announce, and return the marks in it that are new."""
         source = self._all[name]
         source.latest, source.at = announce, now
-        if announce.HasField("first") and self._first_seen is None:
-            self._first_seen = now
         if announce.HasField("top"):
             self._lead = max(self._lead, min(announce.key, announce.top + 1))
-        if announce.HasField("first") or announce.keyless:
-            self._not_begun.discard(name)
         if announce.HasField("stop_at"):
             self._not_stopped.discard(name)
         else:
@@ -109,49 +97,6 @@ class SourcePositions:
         if self._not_stopped:
             return None
         return max(source.latest.stop_at for source in self._all.values())
-
-    @property
-    def all_begun(self) -> bool:
-        """Whether every source has given its first key, or has said that it has none."""
-        return not self._not_begun
-
-    def anchor(self, now: float) -> Anchor | None:
-        """The first key of the widest counter, once no source is worth waiting for."""
-        begun = [name for name, source in self._all.items() if source.latest.HasField("first")]
-        best = max(begun or self._all, key=lambda n: (self._ranks[n], self._all[n].latest.first))
-        hurry = any(source.latest.full for source in self._all.values())
-        waited = 0.0 if self._first_seen is None else now - self._first_seen
-        for name, source in self._all.items():
-            settings, latest = self._config.sources[name], source.latest
-            # One that would not be the anchor is placed by the others once they are under way.
-            needless = hurry or (begun and self._ranks[name] <= self._ranks[best])
-            overdue = min(waited, latest.quiet) > settings.timeout / SECOND
-            silent = overdue or (needless and latest.quiet) or latest.HasField("stop_at")
-            if not (latest.HasField("first") or latest.keyless or (settings.live and silent)):
-                return None
-        return Anchor(key=self._all[best].latest.first, source=best)
-
-    def mismatch(self) -> str | None:
-        """Why no trigger number of two required sources can match, if that is so."""
-        starts = {
-            name: source.latest.bottom
-            for name, source in self._all.items()
-            if source.latest.HasField("bottom") and self._config.sources[name].role != "optional"
-        }
-        if self._config.build.by == "time" or not starts:
-            return None
-        late = max(starts, key=starts.__getitem__)
-        for name, start in starts.items():
-            latest, apart = self._all[name].latest, starts[late] - start
-            ended_before = latest.key == END and latest.top < starts[late]
-            ended_before &= not (latest.unkeyed or self._config.sources[name].live)
-            if apart > _FAR_APART_TRIGGERS or (ended_before and latest.top > start):
-                offset = int(self._config.sources[late].offset) - apart
-                return (
-                    f"no trigger numbers match: {late} starts at {starts[late]} and {name} at "
-                    f"{start}; if that is the same event, set sources.{late}.offset = {offset}"
-                )
-        return None
 
     def jam(self, flushed: int) -> str | None:
         """Why nothing can be cut although all is flushed, if a full buffer is the reason."""
