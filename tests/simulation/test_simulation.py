@@ -116,6 +116,10 @@ def test_a_narrow_counter_that_starts_late_is_right_although_news_of_the_others_
     simulate(8359)
 
 
+def test_a_source_whose_only_hit_comes_after_the_stop_has_an_outage():
+    simulate(2227)
+
+
 @pytest.mark.parametrize("start", range(0, len(FOLLOWER_SEEDS), GROUP))
 def test_followers_meet_their_true_triggers(start):
     each_seed(simulate_followers, FOLLOWER_SEEDS[start : start + GROUP])

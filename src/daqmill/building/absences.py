@@ -38,6 +38,8 @@ def by_time(
             silent = silences.without(silences.silences(own, others, watermark), excused)
             late = list[Range]()
             if not own.total or start <= own.settled_at:
+                if report.get("after_end"):  # only the last slice of a run has that entry
+                    own = silences.within_run(own, end)
                 late = silences.without(silences.late_start(own, others, watermark), excused)
                 pieces = silences.without(late, known)
                 report["late_start"] = [_piece(a, b, STEADY_HITS, unix) for a, b in pieces]

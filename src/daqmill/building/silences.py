@@ -96,6 +96,13 @@ def witnesses(rates: Sequence[Rates], start: int, end: int) -> list[Rates]:
     return heard[: _WITNESSES + 1]
 
 
+def within_run(own: Rates, end: int) -> Rates:
+    """A few first hits past the `end` of the run show no rate, and so excuse no silence."""
+    if own.total and own.points["key"][0] >= end and not own.usual(START):
+        return own._replace(points=own.points[:0])
+    return own
+
+
 def late_start(own: Rates, others: Sequence[Rates], watermark: int) -> list[Range]:
     """The outages before its first hit."""
     if not own.total:
