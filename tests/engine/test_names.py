@@ -1,6 +1,5 @@
 """Who owns an address or a source, on a real broker."""
 
-import math
 import os
 import threading
 from contextlib import closing
@@ -13,6 +12,7 @@ import daqmill
 from daqmill.engine import addresses, claim
 from daqmill.engine.addresses import Addresses
 from daqmill.engine.amqp import BrokerConnection, connect
+from daqmill.engine.broker_url import nodes
 from daqmill.engine.claim import Claim
 from daqmill.launch.broker import free_ports
 from tools.harness.stack import wait_for
@@ -43,8 +43,8 @@ def exists(broker, exchange):
 
 def serving(broker, *wanted):
     inbox = SimpleQueue()
-    receive, names = lambda _, body: inbox.put(body), Addresses(wanted)
-    return closing(BrokerConnection(broker, names, receive, inbox.put)), inbox
+    receive, names = lambda _, body, __: inbox.put(body), Addresses(wanted)
+    return closing(BrokerConnection(nodes(broker), names, receive, inbox.put)), inbox
 
 
 def test_an_address_stays_with_a_process_that_answers(broker, name, monkeypatch):
@@ -72,18 +72,6 @@ def test_an_address_is_taken_from_a_process_that_is_silent(broker, name, monkeyp
             wait_for(successor.connected.is_set)
             successor.publish(address, [b"taken over"])
             assert inbox.get(timeout=60) == b"taken over"
-
-
-def test_a_process_that_was_replaced_leaves_the_broker(broker, name, monkeypatch):
-    monkeypatch.setattr(addresses, "_HANDOVER_SECONDS", math.inf)
-    address, other = f"daqmill.{name}.tap", f"daqmill.{name}.controller"
-    serves, _ = serving(broker, other, address)
-    with serves as stalled, closing(connect(broker)) as connection:
-        wait_for(stalled.connected.is_set)
-        with serving(broker, address)[0]:
-            connection.channel().exchange_delete(address)  # as if it had found the owner silent
-            wait_for(lambda: not exists(broker, other))
-            assert not stalled.connected.is_set()
 
 
 def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, monkeypatch):

@@ -11,7 +11,8 @@ import statistics
 import threading
 import time
 from collections import defaultdict
-from contextlib import ExitStack, closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice, pairwise
 
 import pytest
@@ -27,8 +28,8 @@ FAULTS = int(os.environ.get("NETWORK_FAULTS", 0))
 # Each run's transport, how its services reach the nodes, and whether those have default settings.
 RUNS = [
     ("auto", "balancer", "tuned"),
-    ("auto", "list", "tuned"),
-    ("broker", "list", "tuned"),
+    ("auto", "list", "default"),
+    ("broker", "list", "default"),
     ("tcp", "list", "default"),
 ][: None if FAULTS else 1]
 ROLES = {
@@ -49,6 +50,8 @@ HANG_SECONDS = 120
 FRONT_END_PORT, AWAITED_BURSTS = 6000, 4
 # A long fault outlasts the broker's heartbeats, or the minute after which a node is given up.
 LONG_CUT_SECONDS, LONG_ABSENCE_SECONDS = 35, 80
+# When a cluster accepts writes again, the services that have lost a node move within this time.
+MOVING_SECONDS = 3
 
 
 class FrontEnd:
@@ -87,14 +90,14 @@ class Faults:
         self.front_end, self.rng = front_end, rng
         self.seconds = defaultdict(list)  # by kind, how long the run took to go on
 
-    def goes_on(self, kind=None, began=None, seconds=0):
+    def goes_on(self, kind=None, began=None, seconds=0, until=lambda: True):
         """Wait for the commit of events that are not sent yet, and note the longest pause.
 
         Several bursts are awaited, because the first may have taken a way that was not struck.
         """
         times, events = [began or time.monotonic()], self.services.events()
         wanted = self.front_end.sent + BURST_EVENTS * (AWAITED_BURSTS if kind else 1)
-        while events < wanted or times[-1] < times[0] + seconds:
+        while events < wanted or times[-1] < times[0] + seconds or not until():
             wait_for(lambda before=events: self.services.events() > before, HANG_SECONDS)
             events = self.services.events()
             times.append(time.monotonic())
@@ -102,11 +105,22 @@ class Faults:
             self.seconds[kind].append(max(b - a for a, b in pairwise(times)))
             print(f"{time.strftime('%X')} {kind}: {self.seconds[kind][-1]:.1f} s", flush=True)
 
+    def goes_on_without(self, node, kind, began, seconds=0):
+        """Watch the run until `seconds` after the other nodes have refused a rival its source."""
+
+        def refuse_rival():
+            wait_for(lambda: "source live belongs to" in self.refusal_of_rival(node), HANG_SECONDS)
+            time.sleep(seconds)
+
+        with ThreadPoolExecutor(1) as thread:
+            refused = thread.submit(refuse_rival)
+            self.goes_on(kind, began, until=refused.done)
+            refused.result()
+
     def kill_node(self):
         node = self.any_node()
         self.cluster.kill(node)
-        self.goes_on("kill -9 of a node")
-        self.assert_sources_are_owned(node)
+        self.goes_on_without(node, "kill -9 of a node", time.monotonic())
         if FAULTS:
             self.cluster.start(node)
             self.cluster.wait_until_up()
@@ -114,8 +128,7 @@ class Faults:
     def vanish_node(self, seconds=0):
         node, began = self.any_node(), time.monotonic()
         self.hosts.vanish(node)
-        self.goes_on("a node vanishes", began)
-        self.assert_sources_are_owned(node)
+        self.goes_on_without(node, "a node vanishes", began, MOVING_SECONDS)
         if seconds:
             self.goes_on("a node stays away", seconds=seconds)
         self.hosts.plug_in(node)
@@ -126,8 +139,9 @@ class Faults:
         self.vanish_node(LONG_ABSENCE_SECONDS)
 
     def split_cluster(self):
-        node = self.any_node()
-        self.while_cut([node], self.cluster.hosts, "a node is cut from the other two")
+        node, began = self.any_node(), time.monotonic()
+        with self.cut([node], self.cluster.hosts):
+            self.goes_on_without(node, "a node is cut from the other two", began, MOVING_SECONDS)
 
     def cut_link_to_node(self):
         host = self.cluster.balancer or self.any_host()
@@ -189,23 +203,31 @@ class Faults:
         return self.hosts[self.rng.choice(names or list(ROLES))]
 
     def while_cut(self, some, others, kind, seconds=0):
-        """Cut one way or both. Without `seconds`, the run must go on before the healing."""
-        ways = [(some, list(others)), (list(others), some)]
-        ways, began = self.rng.sample(ways, self.rng.choice([1, 2])), time.monotonic()
-        for way in ways:
-            self.hosts.cut(*way)
-        if seconds:
-            time.sleep(seconds)
-        else:
-            self.goes_on(kind, began)
-        for way in ways:
-            self.hosts.heal(*way)
+        """Without `seconds`, the run must go on before the healing."""
+        began = time.monotonic()
+        with self.cut(some, others):
+            if seconds:
+                time.sleep(seconds)
+            else:
+                self.goes_on(kind, began)
         if seconds:
             self.goes_on(kind)
 
-    def assert_sources_are_owned(self, dead_node):
-        with pytest.raises((daqmill.ConfigError, daqmill.RunError), match="source live belongs to"):
-            self.claim_live_source(dead_node)
+    @contextmanager
+    def cut(self, some, others):
+        """Cut one way or both."""
+        ways = [(some, list(others)), (list(others), some)]
+        ways = self.rng.sample(ways, self.rng.choice([1, 2]))
+        for way in ways:
+            self.hosts.cut(*way)
+        yield
+        for way in ways:
+            self.hosts.heal(*way)
+
+    def refusal_of_rival(self, lost_node):
+        with pytest.raises((daqmill.ConfigError, daqmill.RunError)) as refusal:
+            self.claim_live_source(lost_node)
+        return str(refusal.value)
 
     def claim_live_source(self, dead_node=None):
         url = broker_url(*(node for node in self.cluster.hosts if node is not dead_node))

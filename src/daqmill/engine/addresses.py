@@ -25,6 +25,11 @@ class Addresses:
         self._names = self.echoed = names
         self._refused_since: float | None = None  # when another process first answered
 
+    @property
+    def are_refused(self) -> bool:
+        """Whether another process has answered at one of the names since they were last taken."""
+        return self._refused_since is not None
+
     async def take(self, session: BrokerSession) -> None:
         silent_owner = False
         for name in self._names:
@@ -66,3 +71,28 @@ class Addresses:
         if now > self._refused_since + _HANDOVER_SECONDS:
             return RunError(f"{reason}; give each builder its own `partition`")
         return NameTaken(reason)
+
+
+class StandbyAddresses:
+    """A process's names on a standby route. They belong to whoever has its main addresses."""
+
+    def __init__(
+        self, owner: str, names: Sequence[str], broadcast_key: str | None, suffix: str
+    ) -> None:
+        self.owner, self._main_names = owner, names
+        self.echoed: Sequence[str] = [name + suffix for name in names]
+        self._broadcast_key = broadcast_key and broadcast_key + suffix
+
+    async def take(self, session: BrokerSession) -> None:
+        for name in self._main_names:
+            if not await session.declare(name):
+                raise NameTaken(f"another process serves {name}")
+        for name in self.echoed:
+            while not await session.take(name):
+                await session.delete([name])
+            await session.forward(name, to=name)
+        if self._broadcast_key:
+            await session.forward(self._broadcast_key, to=self.echoed[0])
+
+    async def release(self, session: BrokerSession) -> None:
+        """The broker deletes the addresses with the session's queue."""

@@ -8,8 +8,10 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -93,16 +95,20 @@ class BrokerConnection:
 
     def __init__(
         self,
-        broker: str,
+        nodes: Sequence[pika.URLParameters],
         names: Names,
-        receive: Callable[[str, bytes], None],
+        receive: Callable[[str, bytes, str | None], None],
         fail: Callable[[Exception], None],
         follows: "BrokerConnection | None" = None,
+        is_standby: bool = False,
     ) -> None:
-        """A connection for payloads `follows` that for other messages from node to node."""
-        self._nodes, self._names, self._follows = nodes(broker), names, follows
-        self._receive, self._fail = receive, fail
-        self._outbox: deque[tuple[str, Iterable[bytes]]] = deque(maxlen=_MAX_WAITING_MESSAGES)
+        """A connection for payloads `follows` that for other messages from node to node.
+
+        The messages of one that `is_standby` stay on its node, which therefore needs no majority.
+        """
+        self._nodes, self._names, self._follows = nodes, names, follows
+        self._receive, self._fail, self._is_standby = receive, fail, is_standby
+        self._outbox = deque[tuple[str, Iterable[bytes], str | None]](maxlen=_MAX_WAITING_MESSAGES)
         self._session: BrokerSession | None = None
         self._followed: BrokerSession | None = None  # the other's, when this one's was made
         self._stale: list[str] = []  # the sessions that may have left an exchange behind
@@ -110,17 +116,25 @@ class BrokerConnection:
         self._timeout_seconds, self._timeouts = _FIRST_TIMEOUT_SECONDS, 0
         self._node_index = 0
         self.connected = threading.Event()
+        self.unsettled_at = -math.inf  # when a session was last lost, in doubt or replaced
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="broker", daemon=True)
         self._thread.start()
 
-    def publish(self, key: str, bodies: Iterable[bytes]) -> None:
-        """Send without waiting. `bodies` is read on the connection's own thread."""
-        self._outbox.append((key, bodies))
+    def publish(self, key: str, bodies: Iterable[bytes], label: str | None = None) -> None:
+        """Send without waiting. `bodies` is read on the connection's own thread.
+
+        The receiver gets the `label` with each body.
+        """
+        self._outbox.append((key, bodies, label))
         if not self._woken:
             self._woken = True
             self._call_on_loop(self._publish_waiting)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return (session := self._session) is None or self._is_in_doubt(session)
 
     def close(self) -> None:
         self._call_on_loop(self._task.cancel)
@@ -147,6 +161,7 @@ class BrokerConnection:
                     self._outbox.clear()
                 if self._session is not None:
                     await self._watch(self._session)
+                    self.unsettled_at = time.monotonic()
                 self._node_index = (self._node_index + 1) % len(self._nodes)
                 if self._has_to_follow and self._follows and (theirs := self._follows._session):
                     self._node_index = self._nodes.index(theirs.node)
@@ -183,7 +198,8 @@ class BrokerConnection:
             self._stale.pop()
             if old is not None:  # A process that has been replaced must not go on sending.
                 self._drop(old)
-            self._warn(str(taken))
+            if not self._is_standby:  # The main connection may yet take the name over.
+                self._warn(f"waiting for the broker: {taken}")
             return False
         except BaseException:
             await _close_and_wait(session)
@@ -191,7 +207,9 @@ class BrokerConnection:
         if old is not None:
             old.close()
             if self.connected.is_set() and not self._follows:
-                log.warning("%s has no majority; moved to %s", name_of(old.node), name_of(node))
+                log.warning("%s confirms no write; moved to %s", name_of(old.node), name_of(node))
+        if old is not None or self._warned:
+            self.unsettled_at = time.monotonic()
         self._session, self._followed = session, followed
         self._report_connected(session)
         self._publish_waiting()
@@ -206,7 +224,7 @@ class BrokerConnection:
                 if not session.blocked:
                     session.send_echo(name)
                 is_due = len(self._nodes) > 1 or echo % _ECHOES_PER_WRITE == _ECHOES_PER_WRITE - 1
-                if session.unconfirmed_writes or is_due:
+                if (session.unconfirmed_writes or is_due) and not self._is_standby:
                     session.send_write()
                 await session.pause(_ECHO_SECONDS)
                 name = name if session.unanswered_echoes else next(names)
@@ -268,25 +286,28 @@ class BrokerConnection:
                 f"the broker refuses: {lost.cause.args[1]}. daqmill needs a max_message_size of "
                 "5 MiB or more, and all permissions on ^(daqmill[.:].*|amq\\.direct)$"
             )
-        self._warn(f"no connection to {name_of(session.node)}: {lost}")
+        has_other_nodes = self._is_standby or len(self._nodes) > 1
+        action = "trying the broker's other nodes" if has_other_nodes else "waiting for the broker"
+        self._warn(f"{action}: no connection to {name_of(session.node)}: {lost}")
 
-    def _warn(self, reason: str) -> None:
+    def _warn(self, text: str) -> None:
         if not self._warned:
-            log.warning("waiting for the broker: %s", reason)
+            log.warning("%s", text)
         self._warned = True
 
-    def _on_message(self, key: str, body: bytes) -> None:
+    def _on_message(self, key: str, body: bytes, label: str | None) -> None:
         try:
-            self._receive(key, body)
+            self._receive(key, body, label)
         except Exception as error:  # pika would take it for a lost connection
             self._fail(error)
 
     def _publish_waiting(self) -> None:
         self._woken = False
         while self._outbox and (session := self._session):
-            key, bodies = self._outbox.popleft()
+            key, bodies, label = self._outbox.popleft()
+            properties = pika.BasicProperties(message_id=label) if label else None
             for body in () if session.blocked else bodies:
-                session.publish(key, body)
+                session.publish(key, body, properties)
 
 
 async def _close_and_wait(session: BrokerSession) -> None:

@@ -101,7 +101,7 @@ class BrokerSession:
         self,
         node: pika.URLParameters,
         owner: str,
-        receive: Callable[[str, bytes], None],
+        receive: Callable[[str, bytes, str | None], None],
         timeout_seconds: float,
     ) -> None:
         self.node, self.owner, self.timeout_seconds = node, owner, timeout_seconds
@@ -137,14 +137,24 @@ class BrokerSession:
 
     async def take(self, name: str) -> bool:
         """Receive what is forwarded to `name`, unless it belongs to another owner."""
-        if not await self._declare(name):
+        if not await self.declare(name):
             return False
         await self._call(self._requests.exchange_bind, self.name, name)
         # The broker may have deleted the exchange just now, and another owner may have made it.
-        if not await self._declare(name):
+        if not await self.declare(name):
             await self.give_up(name)
             return False
         return True
+
+    async def declare(self, name: str) -> bool:
+        """Make a name's exchange, or find it. Returns False if it belongs to another owner.
+
+        The alternate exchange is the one argument that the broker compares when an exchange is
+        declared again. It serves only to record the owner, and no exchange of that name exists.
+        """
+        owner = {"alternate-exchange": f"daqmill:owner:{self.owner}"}
+        declare = self._requests.exchange_declare
+        return await self._is_granted(declare, name, "fanout", auto_delete=True, arguments=owner)
 
     async def give_up(self, name: str) -> None:
         """Stop receiving what is forwarded to `name`."""
@@ -205,16 +215,6 @@ class BrokerSession:
     async def wait_until_closed(self) -> None:
         while not all(connection.is_closed for connection in self._connections):
             await self._outcomes.get()
-
-    async def _declare(self, name: str) -> bool:
-        """Make a name's exchange, or find it. Returns False if it belongs to another owner.
-
-        The alternate exchange is the one argument that the broker compares when an exchange is
-        declared again. It serves only to record the owner, and no exchange of that name exists.
-        """
-        owner = {"alternate-exchange": f"daqmill:owner:{self.owner}"}
-        declare = self._requests.exchange_declare
-        return await self._is_granted(declare, name, "fanout", auto_delete=True, arguments=owner)
 
     async def _is_granted(
         self, request: Callable[..., Any], *arguments: Any, **options: Any
@@ -279,7 +279,8 @@ class BrokerSession:
     def _on_message(self, _: object, method: Any, kind: pika.BasicProperties, body: bytes) -> None:
         if kind.type is None:
             self._bytes += len(body)
-            self._receive(method.routing_key, body)
+            label = kind.message_id if isinstance(kind.message_id, str) else None
+            self._receive(method.routing_key, body, label)
         elif kind.type == _ECHO and body == self.name.encode():
             self.unanswered_echoes = 0
             if self._bytes_at_echoes:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from daqmill.engine.amqp import BrokerConnection, NameTaken
 from daqmill.engine.amqp_session import BrokerSession
+from daqmill.engine.broker_url import nodes
 from daqmill.errors import ConfigError, RunError
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,9 @@ class Claim:
     ) -> None:
         self._names, self._lost = _SourceNames(partition, sources), lost
         self._has_given_way = False
-        self._connection = BrokerConnection(broker, self._names, lambda *_: None, lambda _: None)
+        self._connection = BrokerConnection(
+            nodes(broker), self._names, lambda *_: None, lambda _: None
+        )
         try:
             self._wait_for_sources(new, len(sources))
         except (ConfigError, RunError):

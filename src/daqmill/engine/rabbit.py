@@ -17,12 +17,11 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from daqmill.config.schema import Config
-from daqmill.engine.addresses import Addresses
-from daqmill.engine.amqp import BrokerConnection
 from daqmill.engine.dataport import DataPort
 from daqmill.engine.loop import Bus
 from daqmill.engine.network import Network
 from daqmill.engine.pieces import PieceCollector
+from daqmill.engine.routes import Routes
 from daqmill.engine.service import ALL, TAP, Message, Transfers
 from daqmill.engine.tcp_transport import MAX_PAYLOAD_BYTES
 from daqmill.errors import RunError
@@ -58,30 +57,26 @@ class RabbitBus(Bus):
             self._port = DataPort(network.host, network.port, secret, shares, populate, rdma)
         self._pieces = PieceCollector()
         self._warnings: set[str] = set()
-        self._connections: set[BrokerConnection] = set()
+        self._routes: set[Routes] = set()
 
     @property
     def connected(self) -> bool:
-        return bool(self._connections) and all(
-            connection.connected.is_set() for connection in self._connections
-        )
+        return bool(self._routes) and all(routes.connected for routes in self._routes)
 
     def start(self, deliver: Callable[[Message], None], fail: Callable[[Exception], None]) -> None:
         self._deliver, self._fail = deliver, fail
         if self._port is not None:
             self._port.start(fail)
-        connection = partial(
-            BrokerConnection, self._network.broker, receive=self._receive, fail=fail
-        )
+        routes = partial(Routes, self._network.broker, receive=self._receive, fail=fail)
         names = [self._prefix + address for address in self._addresses]
-        self._control = self._bulk = connection(Addresses(names, self._prefix + ALL))
+        self._control = self._bulk = routes(names, broadcast_key=self._prefix + ALL)
         self._bulk_suffix = ""
         if self._port is None:
             # Control messages must not queue behind megabytes of data.
             self._bulk_suffix = "/bulk"
-            bulk_names = Addresses([name + self._bulk_suffix for name in names])
-            self._bulk = connection(bulk_names, follows=self._control)
-        self._connections = {self._control, self._bulk}
+            bulk_names = [name + self._bulk_suffix for name in names]
+            self._bulk = routes(bulk_names, follows=self._control)
+        self._routes = {self._control, self._bulk}
         self._to_pack: SimpleQueue[Message] = SimpleQueue()
         threading.Thread(target=self._pack, name="pack", daemon=True).start()
 
@@ -100,8 +95,8 @@ class RabbitBus(Bus):
         return found
 
     def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
+        for routes in self._routes:
+            routes.close()
 
     def _pack(self) -> None:
         try:
