@@ -71,7 +71,7 @@ def test_messages_and_payloads_pass_while_no_new_session_can_be_made(start, brok
     bulk_sender = start("sender/bulk", follows=sender.routes)
     bulk_receiver = start("receiver/bulk", follows=receiver.routes)
 
-    async def refuse(*_):
+    async def refuse(*_, **__):
         raise SessionLost(ConnectionRefusedError())
 
     monkeypatch.setattr(BrokerSession, "open", refuse)

@@ -30,7 +30,7 @@ RUNS = [
     ("auto", "balancer", "tuned"),
     ("auto", "list", "default"),
     ("broker", "list", "default"),
-    ("tcp", "list", "default"),
+    ("tcp", "balancer", "default"),
 ][: None if FAULTS else 1]
 ROLES = {
     "control": ["controller"],
@@ -50,7 +50,7 @@ HANG_SECONDS = 120
 FRONT_END_PORT, AWAITED_BURSTS = 6000, 4
 # A long fault outlasts the broker's heartbeats, or the minute after which a node is given up.
 LONG_CUT_SECONDS, LONG_ABSENCE_SECONDS = 35, 80
-# When a cluster accepts writes again, the services that have lost a node move within this time.
+# When a cluster accepts writes again, the services make their new sessions within this time.
 MOVING_SECONDS = 3
 
 
@@ -143,6 +143,15 @@ class Faults:
         with self.cut([node], self.cluster.hosts):
             self.goes_on_without(node, "a node is cut from the other two", began, MOVING_SECONDS)
 
+    def lose_node_and_majority(self):
+        """The run must go on although no new session can be made, so it waits for no election."""
+        node, began = self.any_node(), time.monotonic()
+        self.hosts.cut(self.cluster.hosts, self.cluster.hosts)
+        self.hosts.cut([node], self.hosts.values())
+        self.goes_on("a node is lost, and the other two are cut apart", began, MOVING_SECONDS)
+        self.hosts.heal(self.cluster.hosts, self.hosts.values())
+        self.goes_on_without(None, "the cluster is whole again", time.monotonic())
+
     def cut_link_to_node(self):
         host = self.cluster.balancer or self.any_host()
         node = max(self.cluster.hosts, key=lambda node: node.clients(AMQP_PORT)[host.address])
@@ -196,8 +205,18 @@ class Faults:
             self.goes_on("a needed host vanished, and is started again")
 
     def any_node(self):
-        """Mostly the busiest, but also another, which may be the one that leads the cluster."""
+        """Mostly the busiest, but also another, which may be the one that leads the cluster.
+
+        The services first get over the last fault, or the loss of this node would be a second one.
+        """
+        if not self.cluster.balancer:
+            wait_for(self.have_standby_routes, HANG_SECONDS)
+        self.goes_on(seconds=MOVING_SECONDS if FAULTS else 0)
         return self.rng.choice([self.cluster.busiest] * 3 + self.cluster.hosts)
+
+    def have_standby_routes(self):
+        clients = [node.clients(AMQP_PORT) for node in self.cluster.hosts[-2:]]
+        return all(each[self.hosts[name].address] >= 2 for each in clients for name in ROLES)
 
     def any_host(self, *names):
         return self.hosts[self.rng.choice(names or list(ROLES))]
@@ -234,12 +253,14 @@ class Faults:
         self.hosts["front"].call(lambda: Claim(url, "rival", ["live"], new=True).close())
 
 
-def deck(transport, rng):
+def deck(transport, way, rng):
     """Every kind of fault comes up before any comes again."""
     kinds = [Faults.kill_node, Faults.vanish_node, Faults.split_cluster, Faults.vanish_host]
     kinds += [Faults.cut_link_to_node, Faults.cut_worker, Faults.cut_host, Faults.throttle] * 3
     kinds += [Faults.vanish_host] + [Faults.cut_data_port] * (transport != "broker")
     yield Faults.vanish_node_for_long if transport == "auto" else Faults.cut_host_for_long
+    if way == "list":
+        yield Faults.lose_node_and_majority
     while True:
         yield from rng.sample(kinds, len(kinds))
 
@@ -251,7 +272,7 @@ def test_faults_of_the_network_and_of_nodes_lose_and_repeat_nothing(
     if reason := why_not_possible():
         (pytest.fail if FAULTS else pytest.skip)(reason)
     rng = random.Random(f"{transport} {way} {os.environ.get('SEED', 0)}")
-    kinds = list(islice(deck(transport, rng), math.ceil(FAULTS / len(RUNS))))
+    kinds = list(islice(deck(transport, way, rng), math.ceil(FAULTS / len(RUNS))))
     kinds = kinds or [Faults.cut_data_port, Faults.cut_worker, Faults.kill_node]
     # A fault lasts less than 15 s on average, also on a busy machine.
     events = int((len(kinds) + 8) * 15 * BURST_EVENTS / BURST_SECONDS)

@@ -24,6 +24,7 @@ from daqmill.engine.amqp_session import (
     BrokerSession,
     SessionLost,
     explain,
+    open_first,
 )
 from daqmill.engine.broker_url import name_of, nodes
 from daqmill.errors import ConfigError, RunError
@@ -47,8 +48,11 @@ _MOST_ECHOES = 3
 # the time that those bytes would take at 1 MB/s.
 _ECHOES_BEHIND_PAYLOADS, _SLOWEST_BYTES_PER_ECHO = (8, 120), 500_000
 # A node that is cut off from its cluster still answers echoes, but confirms no write. A write costs
-# the broker a sync of its disk. With one address, which may be a balancer, it is therefore rare.
-_ECHOES_PER_WRITE = 10
+# the broker a sync of its disk. With one address, which may be a balancer, it is therefore rarer.
+_ECHOES_PER_WRITE = 4
+# A balancer gives both connections of a session to working nodes about every other time. Of so many
+# attempts, one nearly always succeeds.
+_ATTEMPTS_BEHIND_BALANCER = 8
 # Beyond this many, the oldest are dropped, so that a stalled broker costs bounded memory.
 _MAX_WAITING_MESSAGES = 10_000
 # A process that ends waits this long for the broker to confirm that it has closed the connection.
@@ -176,9 +180,13 @@ class BrokerConnection:
         """Open a session, and use it unless the old one has recovered. Returns whether all went."""
         node, old = self._nodes[self._node_index], self._session
         followed = self._follows._session if self._follows else None
-        session = BrokerSession(node, self._names.owner, self._on_message, self._timeout_seconds)
+        may_be_balancer = old is not None and len(self._nodes) == 1 and not self._is_standby
+        session, *others = (
+            BrokerSession(node, self._names.owner, self._on_message, self._timeout_seconds)
+            for _ in range(_ATTEMPTS_BEHIND_BALANCER if may_be_balancer else 1)
+        )
         try:
-            await session.open()
+            session = await open_first([session, *others])
             if old is not None and not self._is_in_doubt(old):
                 session.close()
                 return True

@@ -17,7 +17,7 @@ import secrets
 import socket
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pika
@@ -45,6 +45,8 @@ logging.getLogger("pika").propagate = False
 _EXCHANGE = "amq.direct"
 # The types of the messages that sessions exchange among themselves. Users' messages have none.
 _ECHO, _QUESTION, _ANSWER = "echo", "question", "answer"
+# A node that works opens a session in less than this time, unless its host is busy.
+_NEXT_ATTEMPT_SECONDS = 0.2
 # AMQP's reply codes.
 _CONNECTION_FORCED, _NOT_ALLOWED = 320, 530
 ACCESS_REFUSED, PRECONDITION_FAILED = 403, 406
@@ -121,10 +123,15 @@ class BrokerSession:
         """The most that can lie before the next echo: all since the last answered one was sent."""
         return self._bytes - self._bytes_at_answered_echo
 
-    async def open(self) -> None:
-        """Connect, and make the queue. Only a node that has its cluster's majority can do that."""
+    async def open(self, checks_both: bool = False) -> None:
+        """Connect, and make the queue. Only a node that has its cluster's majority can do that.
+
+        A balancer may give the two connections to two nodes. With `checks_both`, each must write.
+        """
         # An alarm blocks connections that publish, and the broker does not notice their end.
         self._publisher = await self._channel(await self._connect())
+        if checks_both:
+            await self._call(self._publisher.exchange_delete, self.name)
         self._consuming = await self._connect()
         consumer = await self._channel(self._consuming)
         consumer.add_on_cancel_callback(lambda _: self._done(ConnectionResetError()))
@@ -291,3 +298,30 @@ class BrokerSession:
         elif kind.type == _ANSWER and method.routing_key == self.name:
             name, _, owner = body.decode(errors="replace").partition("\n")
             self.answers[name] = owner
+
+
+async def open_first(sessions: Sequence[BrokerSession]) -> BrokerSession:
+    """Begin to open one session after the other. Returns the first that opens, and closes the rest.
+
+    A balancer may choose the lost node again, and each such attempt would have to time out.
+    """
+
+    async def open_in_turn(turn: int) -> BrokerSession:
+        await asyncio.sleep(turn * _NEXT_ATTEMPT_SECONDS)
+        await sessions[turn].open(checks_both=len(sessions) > 1)
+        return sessions[turn]
+
+    attempts = [asyncio.create_task(open_in_turn(turn)) for turn in range(len(sessions))]
+    opened = None
+    try:
+        outcomes = asyncio.as_completed(attempts)
+        for _ in attempts[1:]:
+            with contextlib.suppress(SessionLost):
+                return (opened := await next(outcomes))
+        return (opened := await next(outcomes))
+    finally:
+        for task, session in zip(attempts, sessions, strict=True):
+            task.cancel()
+            if session is not opened:
+                session.close()
+        await asyncio.gather(*attempts, return_exceptions=True)
