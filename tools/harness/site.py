@@ -16,7 +16,7 @@ from tools.harness.stack import COMMAND, wait_for, write_config
 AMQP_PORT = 5672
 # The password has characters that end the host in an ordinary URL.
 _USER, _PASSWORD = "daqmill", "a/b#c?d"
-# The setting that docs/operating/hosts.md recommends, by which nodes soon miss one that vanished.
+# The setting that docs/operating/hosts.md recommends behind a balancer, for a sooner election.
 QUICK_DETECTION = "raft.adaptive_failure_detector.poll_interval = 500"
 
 
