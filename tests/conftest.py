@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 import signal
@@ -8,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from daqmill.launch.broker import LocalBroker
+from tools.harness import stack
+from tools.harness.command_server import CommandServer
 from tools.harness.webhook import Webhook
 
 # A background job of a shell ignores SIGINT, and the commands under test would inherit that.
@@ -15,6 +18,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for tool in ("rabbitmq", "rclone"):
     os.environ["PATH"] = f"{Path(__file__).parents[1]}/.tools/{tool}/bin:{os.environ['PATH']}"
+
+stack.command_server = CommandServer()
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,6 +30,15 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("monitor", "simulation", "system"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the imports have made stays, and need not be searched for garbage again.
+
+
 @pytest.fixture(scope="session")
 def samples():
     if "DAQMILL_SAMPLES" not in os.environ:
@@ -33,11 +47,16 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def broker():
-    """The URL of a real RabbitMQ, which `make test` installs."""
+def rabbitmq():
+    """A real RabbitMQ, which `make test` installs. A test may kill it, and start it again."""
     # As RabbitMQ does by default from 4.3 on.
     with LocalBroker("deprecated_features.permit.transient_nonexcl_queues = false") as local:
-        yield local.url
+        yield local
+
+
+@pytest.fixture(scope="session")
+def broker(rabbitmq):
+    return rabbitmq.url
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ import psutil
 import pytest
 
 import daqmill
-from daqmill.launch.broker import LocalBroker
 from tests.system.test_followers import FrontEnds
 from tools.harness.senders import Senders
 from tools.harness.shifts import Up, crates
@@ -94,7 +93,7 @@ def strike_at_random(stack, broker, roles, rng):
 
 
 @pytest.mark.parametrize(("by", "transport", "taps"), SETUPS)
-def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
+def test_chaos_loses_and_repeats_nothing(tmp_path, rabbitmq, by, transport, taps):
     rng = random.Random(f"{by} {os.environ.get('SEED', 0)}")
     period = {"period": f"{10**6 // RATE} us"} if by == "time" else {"max_size": "200 B"}
     if transport == "auto":  # small payloads would go through the broker, and not shared memory
@@ -110,12 +109,13 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
     roles = ["controller", "seb", "atp", "mapper", "tap"] + ["unfolder", "folder"] * (by == "time")
     memory = set(Path("/dev/shm").glob("*daqmill*"))
     config = write_config(tmp_path, tables)
-    with LocalBroker() as broker, Stack(config, "--broker", broker.url) as stack:
+    with Stack(config, "--broker", rabbitmq.url) as stack:
         stack.wait_for_commits()
-        done = strike_at_random(stack, broker, roles, rng)
+        done = strike_at_random(stack, rabbitmq, roles, rng)
         stack.wait_for_commits(2)
         assert stack.stop() == (3 if by == "number" else 0)
-        wait_for(lambda: not control(broker, "list_queues", "--no-table-headers").strip())
+        # The broker was killed, and has lost whatever other tests had left on it.
+        wait_for(lambda: not control(rabbitmq, "list_queues", "--no-table-headers").strip())
     assert set(Path("/dev/shm").glob("*daqmill*")) <= memory
 
     run = daqmill.open(stack.folder)
@@ -130,11 +130,11 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, by, transport, taps):
         assert len(table) and table.equals(undisturbed.table(name)[: len(table)])
 
 
-def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
+def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path, rabbitmq):
     """Half of the faults strike the SEBs, which read two TCP connections and a pipe."""
     rng = random.Random(f"senders {os.environ.get('SEED', 0)}")
     roles = ["controller", "atp", "tap", "seb", "seb:client", "seb:server", "seb:pipe"]
-    with LocalBroker() as broker, Senders(tmp_path, RATE) as senders:
+    with Senders(tmp_path, RATE) as senders:
         # With so small a buffer, the files of the ring are soon used again.
         keys = {"timeout": "1 h", "buffer": "4 MB"}
         tables = {
@@ -143,9 +143,9 @@ def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
             "replicas": {"atp": 2},
             "outputs": {"events": {"format": "arrow"}},
         }
-        with Stack(write_config(tmp_path, tables), "--broker", broker.url) as stack:
+        with Stack(write_config(tmp_path, tables), "--broker", rabbitmq.url) as stack:
             stack.wait_for_commits()
-            done = strike_at_random(stack, broker, roles, rng)
+            done = strike_at_random(stack, rabbitmq, roles, rng)
             stack.wait_for_commits(2)
             count = senders.finish()
             status = stack.stop()
@@ -155,16 +155,16 @@ def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path):
     assert status == 0
 
 
-def test_chaos_gives_each_trigger_its_own_rows_of_a_follower(tmp_path):
+def test_chaos_gives_each_trigger_its_own_rows_of_a_follower(tmp_path, rabbitmq):
     rng = random.Random(f"followers {os.environ.get('SEED', 0)}")
     roles = ["controller", "atp", "unfolder", "tap", "seb:tlu", "seb:strips"]
-    with LocalBroker() as broker, closing(FrontEnds(tmp_path)) as front_ends:
+    with closing(FrontEnds(tmp_path)) as front_ends:
         for source in front_ends.tables["sources"].values():
             source["timeout"] = "1 h"
         front_ends.start()
-        with Stack(write_config(tmp_path, front_ends.tables), "--broker", broker.url) as stack:
+        with Stack(write_config(tmp_path, front_ends.tables), "--broker", rabbitmq.url) as stack:
             stack.wait_for_commits()
-            done = strike_at_random(stack, broker, roles, rng)
+            done = strike_at_random(stack, rabbitmq, roles, rng)
             stack.wait_for_commits(2)
             front_ends.finish()
             stack.stop()
@@ -173,7 +173,7 @@ def test_chaos_gives_each_trigger_its_own_rows_of_a_follower(tmp_path):
         front_ends.check(run)
 
 
-def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path):
+def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path, rabbitmq):
     """A change that got no answer may have been made or not, but the summary must say which."""
     rng = random.Random(f"changes {os.environ.get('SEED', 0)}")
     tables = crates(rate=RATE, timeout="1 h") | {"replicas": {"atp": 2, "mapper": 2}}
@@ -187,12 +187,12 @@ def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path):
             if over.wait(0.3):
                 return
 
-    with LocalBroker() as broker, Up(tmp_path, tables, "--broker", broker.url) as up:
+    with Up(tmp_path, tables, "--broker", rabbitmq.url) as up:
         up.folder = up.output / f"run-{up.start():06}"
         up.events = partial(Stack.events, up)  # from the journal, which needs no controller
         up.wait_for_commits()
         (changer := threading.Thread(target=keep_changing, daemon=True)).start()
-        done = strike_at_random(up, broker, ["controller", "seb", "atp", "mapper", "tap"], rng)
+        done = strike_at_random(up, rabbitmq, ["controller", "seb", "atp", "mapper", "tap"], rng)
         over.set()
         changer.join()
         up.wait_for_commits(2)

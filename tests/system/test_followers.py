@@ -38,7 +38,7 @@ class FrontEnds:
         self._connections = tlu, strips = [server.accept()[0] for server in self._servers]
         began = time.monotonic()
         while self._sending:
-            time.sleep(0.01)
+            time.sleep(0.02)
             numbers = np.arange(self._sent, int((time.monotonic() - began) * RATE))
             tlu.sendall(np.rec.fromarrays([numbers * 10**9 // RATE, numbers], TRIGGER).tobytes())
             strips.sendall(np.rec.fromarrays([numbers, numbers], STRIP).tobytes())

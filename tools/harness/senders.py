@@ -95,7 +95,7 @@ class Senders:
     def _send(self, source, connect):
         send, rng, held = connect(), random.Random(source), b""
         while self._last is None or self.sent[source] < self._last:
-            time.sleep(0.01)
+            time.sleep(0.02)
             due = min(self._due(), self.sent[source] + 1000)
             held += _buffer(source, np.arange(self.sent[source], due) + 1)
             cut = len(held) if due == self._last else rng.randrange(len(held))

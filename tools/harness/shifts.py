@@ -8,10 +8,8 @@ import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
-import psutil
-
 import daqmill
-from tools.harness.stack import COMMAND, Stack, command, experiment, wait_for, write_config
+from tools.harness.stack import Stack, command, experiment, start, wait_for, write_config
 
 
 def crates(names=("a", "b"), **keys):
@@ -35,12 +33,9 @@ class Up(Stack):
         self.environment, self._quiet, self._log = environment(folder), quiet, folder / "up.log"
         self.token, self.environment["DAQMILL_TOKEN"] = token, token
         with self._log.open("w") as log:
-            self.process = psutil.Popen(
-                [*launcher, COMMAND, "up", self.config, "--http", address, *map(str, options)],
-                stdout=log,
-                stderr=log,
-                env=self.environment,
-                start_new_session=True,
+            arguments = "up", self.config, "--http", address, *options
+            self.process = start(
+                *arguments, stdout=log, stderr=log, env=self.environment, launcher=launcher
             )
 
     def __enter__(self):

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import psutil
 
@@ -16,6 +17,8 @@ from daqmill.runs.journal import last_record
 
 COMMAND = str(Path(sys.executable).with_name("daqmill"))
 USER_CODE = Path(__file__).with_name("user_code.py")
+# The tests put a `CommandServer` here. The benchmarks do not, since they time the start too.
+command_server = None
 
 
 def toml(value):
@@ -53,10 +56,31 @@ def experiment(by, names=("a", "b"), **keys):
     }
 
 
+def start(*arguments, stdout, stderr, env=None, launcher=()):
+    """Start `daqmill` in a session of its own. `launcher` is a command that is put before it."""
+    line, env = [*launcher, COMMAND, *map(str, arguments)], dict(env or os.environ)
+    if command_server and not launcher and command_server.suits(env):
+        return command_server.start(line, stdout, stderr, env)
+    return psutil.Popen(line, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+
+
 def command(*arguments, **options):
-    return subprocess.run(
-        [COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
-    )
+    """Run `daqmill` to its end. With `options` for `subprocess.run`, it is a new interpreter."""
+    if options:
+        line = [COMMAND, *map(str, arguments)]
+        return subprocess.run(line, capture_output=True, text=True, **options)
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        process = start(*arguments, stdout=stdout, stderr=stderr)
+        try:
+            process.wait()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(
+            arguments, process.returncode, stdout.read(), stderr.read()
+        )
 
 
 def wait_for(condition, seconds=90):
@@ -75,8 +99,7 @@ class Stack:
         self.folder = (output or config.parent / "out") / "run-000001"
         self._log = config.with_suffix(".log")
         with self._log.open("a") as log:
-            arguments = [COMMAND, "run", config, *options]
-            self.process = psutil.Popen(arguments, stdout=log, stderr=log, start_new_session=True)
+            self.process = start("run", config, *options, stdout=log, stderr=log)
 
     def __enter__(self):
         return self
@@ -100,10 +123,13 @@ class Stack:
 
     def peak_memory(self):
         """Wait for a run in one process to end. Mapped input counts too."""
-        most = 0
+        most, services, committed = 0, [], False
         while self.process.poll() is None:
             with suppress(psutil.Error, OSError):
-                for service in self.services():
+                # To list them is to read all of /proc, so it is done only until the first commit.
+                services = services if committed else self.services()
+                committed = committed or self.events() > 0
+                for service in services:
                     status = Path(f"/proc/{service.pid}/status").read_text()
                     most = max([most, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
             time.sleep(0.02)
