@@ -56,7 +56,7 @@ def test_up_fails_such_a_run_too_and_takes_the_next(tmp_path):
 
 
 def test_up_ends_its_run_when_all_its_processes_get_sigterm(tmp_path):
-    with Up(tmp_path, crates()) as up:
+    with Up(tmp_path, crates(disorder=0)) as up:
         number = up.start()
         wait_for(up.events)
         os.killpg(up.process.pid, signal.SIGTERM)

@@ -41,7 +41,7 @@ def plain_page(page):
 
 @pytest.fixture(scope="session")
 def _one_process(tmp_path_factory):
-    tables = crates(timeout="1 s")
+    tables = crates(timeout="1 s", disorder=0)  # The default delays each start and stop by 1 s.
     tables["sources"]["b"]["silent_after"] = 60_000
     tables["factories"]["faulty"] = {
         "use": tables["factories"]["size"]["use"].replace(":size", ":faulty"),

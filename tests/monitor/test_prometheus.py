@@ -78,7 +78,7 @@ def test_a_service_is_alive_but_not_ready_without_its_broker(tmp_path):
 def scraped(tmp_path, broker):
     if not shutil.which("prometheus"):
         pytest.skip("prometheus is not on the PATH; `make test` installs it")
-    (port,), tables = free_ports(1), crates((f"p_{tmp_path.stat().st_ino}", "p_spare"))
+    (port,), tables = free_ports(1), crates((f"p_{tmp_path.stat().st_ino}", "p_spare"), disorder=0)
     tables["sources"]["p_spare"]["missing"] = 0.1
     options = "--broker", broker, "--prometheus", port, "--rules", CHART / "rules/alerts.yml"
     with Up(tmp_path, tables | {"replicas": {"mapper": 2}}, *options) as up:

@@ -90,7 +90,7 @@ def test_a_failed_run_ends_the_scan_and_is_taken_again(up):
 def test_a_scan_goes_on_after_ctrl_c_a_stop_and_a_kill(up):
     """Each time, the second run is paused long before its limit. Only a kill leaves it open."""
     rates = [f"sources.{name}.rate=2000,100" for name in "ab"]
-    options = ["scan", *rates, "--together", "--events", "80", "--json"]
+    options = ["scan", *rates, "--together", "--events", "250", "--json"]
     first = 1 + max([0, *(entry["run"] for entry in up.control.runs())])
     for attempt, (ending, status) in enumerate(
         [(signal.SIGINT, 130), (None, 1), (signal.SIGKILL, -9)]
@@ -109,4 +109,4 @@ def test_a_scan_goes_on_after_ctrl_c_a_stop_and_a_kill(up):
     up.control.resume()
     rows = json.loads(up.command(*options, "--resume").stdout)
     assert [row["run"] for row in rows] == [first, first + 3]
-    assert all(row["events"] >= 80 for row in rows)
+    assert all(row["events"] >= 250 for row in rows)

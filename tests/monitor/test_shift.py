@@ -23,9 +23,10 @@ def balanced(run):
 def test_a_shift_with_a_dying_source_and_a_second_partition(tmp_path, broker):
     # Sources are claimed by name, on a broker that other tests use too.
     good, dying, lent = (f"{name}_{os.urandom(3).hex()}" for name in ("good", "dying", "lent"))
-    tables = crates((good, dying, lent), timeout="2 s", rate=100) | {"replicas": {"mapper": 1}}
+    tables = crates((good, dying, lent), timeout="2 s", rate=100, disorder=0)
+    tables["replicas"] = {"mapper": 1}
     tables["sources"][dying]["silent_after"] = 20_000
-    calibration = crates((lent,)) | {"replicas": {"mapper": 1}}
+    calibration = crates((lent,), disorder=0) | {"replicas": {"mapper": 1}}
     with ExitStack() as stack:
         main = stack.enter_context(Up(tmp_path / "main", tables, "--broker", broker))
         other = stack.enter_context(Up(tmp_path / "other", calibration, "--broker", broker))

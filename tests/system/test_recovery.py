@@ -55,7 +55,8 @@ def test_without_a_broker_each_process_may_be_killed_or_told_to_leave(tmp_path):
                 wait_for(lambda victim=victim: not victim.is_running())
         assert stack.process.wait(90) == 0
     disturbed = daqmill.open(stack.folder)
-    undisturbed = daqmill.run(tmp_path / "run.toml")
+    quick = [f"sources.{name}.buffer=64 MB" for name in "ab"]
+    undisturbed = daqmill.run(tmp_path / "run.toml", settings=quick)
     for name in disturbed.outputs:
         assert disturbed.table(name).equals(undisturbed.table(name))
 

@@ -125,7 +125,7 @@ def test_a_run_that_is_stopped_in_its_input_is_degraded_and_can_be_finished(
     resumed = daqmill.run(config, resume=True)
     with pytest.raises(daqmill.ConfigError, match="no unfinished run"):
         daqmill.run(config, resume=True)
-    whole = daqmill.run(config)
+    whole = daqmill.run(config, settings=[f"sources.{name}.buffer=64 MB" for name in "ab"])
     assert (resumed.summary["run"], resumed.summary["status"]) == (1, "complete")
     assert resumed.table("events").equals(whole.table("events"))
     assert resumed.histograms["keys"] == whole.histograms["keys"]
