@@ -36,7 +36,9 @@ docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
 test: $(HELM) $(MOSQUITTO) $(NGINX) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
-	$(BIN)/pytest -n 3 --dist worksteal -rfEs  # many tests wait for timers, so three fit two cores
+	$(BIN)/python tools/compile_kernels.py
+	@# Many tests wait for timers, so three workers fit two cores.
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -rfEs
 
 test-cluster: $(VENV) $(HELM) $(PROMETHEUS)  ## the chart, on the cluster that KUBECONFIG names
 	DAQMILL_HELM_ARGS='$(HELM_ARGS)' $(BIN)/pytest -s tests/cluster
@@ -71,7 +73,10 @@ bench: $(RABBITMQ)  ## see docs/performance.md
 
 $(VENV): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@# pip would compile on one core, and half of the source is in parts that are hardly imported.
+	$(BIN)/python -m compileall -q -j 0 -x 'site-packages/(kubernetes|plotly|.*/tests?)/' .venv/lib src
 	touch $@
 
 $(HELM): | $(VENV)
