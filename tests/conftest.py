@@ -32,7 +32,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_collection_modifyitems(items):
     """The long files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("monitor", "simulation", "system"))
+    long = "monitor", "services", "simulation", "system"
+    items.sort(key=lambda item: item.path.parent.name not in long)
 
 
 def pytest_collection_finish():

@@ -62,17 +62,20 @@ def test_all_that_was_sent_during_a_pause_is_written_at_the_stop(tmp_path):
 
 def test_a_backlog_of_datagrams_behind_slow_code_is_written_at_ctrl_c(tmp_path):
     port, count = free_port(socket.SOCK_DGRAM), 3000
+    sent = tmp_path / "sent"  # The code waits for this, so there is a backlog at any pace.
     tables = boards(
         {"a": f"udp://127.0.0.1:{port}"}, header={"sequence": "<u4"}, buffer="2 MB", disorder=0
     )
     (tmp_path / "slow.py").write_text(
-        "import time, daqmill, awkward as ak\n"
+        "import os, time, daqmill, awkward as ak\n"
         "@daqmill.factory\n"
         "def slow(hits):\n"
+        f"    while len(hits) > 1 and not os.path.exists({str(sent)!r}):\n"
+        "        time.sleep(0.05)\n"
         "    time.sleep(len(hits) * 2e-5)\n"
         "    return ak.num(hits)\n"
     )
-    tables["factories"] = {"slow": {"use": "slow.py:slow"}}
+    tables["factories"] = {"slow": {"use": "slow.py:slow", "timeout": "1 h"}}
     with (
         Stack(write_config(tmp_path, tables)) as stack,
         socket.socket(type=socket.SOCK_DGRAM) as board,
@@ -84,6 +87,7 @@ def test_a_backlog_of_datagrams_behind_slow_code_is_written_at_ctrl_c(tmp_path):
             )
             time.sleep(0.001 * (n % 20 == 0))
         assert stack.events() < 50 * count, "there is no backlog"
+        sent.touch()
         stack.stop()
     source = daqmill.open(tmp_path / "out").summary["sources"]["a"]
     assert source["built"] + 100 * source["lost"] == 100 * count
