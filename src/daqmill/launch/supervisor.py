@@ -38,6 +38,7 @@ from daqmill.launch.supervisor_pipe import SupervisorPipe
 from daqmill.monitor.access import LOOPBACK
 from daqmill.runs.journal import last_record
 from daqmill.runs.ledger import RUNNING, Ledger
+from daqmill.services.tap.summary import versions
 from daqmill.sources.ready import ReadySource
 
 if TYPE_CHECKING:
@@ -297,6 +298,7 @@ def _check_in_child(config: Config, has_broker: bool, parent_watch: ParentWatch)
     with closing(ChildProcess("check", check, parent_watch)) as child:
         for name in _IMPORTED_ON_FIRST_USE:
             import_module(name)
+        versions()  # It is cached, so the tap need not search the installed packages.
         groups: list[list[str]] | None = child.result()
     if groups is None:
         raise ConfigError(f"importing the components ended the process ({child.cause_of_death})")

@@ -16,7 +16,7 @@ from daqmill.sources.source import Reader
 # The first read is small, because rows may take several times their bytes in the file.
 _FIRST_READ_BYTES = 1 << 20
 # A larger read is no quicker, since the fixed cost of a read no longer shows at this size.
-_LARGEST_READ_BYTES = 16 << 20
+_LARGEST_READ_BYTES = 32 << 20
 # A read is at most this share of the buffer, so that the buffer holds several chunks.
 _READS_PER_BUFFER = 8
 

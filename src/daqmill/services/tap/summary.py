@@ -35,12 +35,12 @@ def run_setup(config: Config) -> dict[str, Any]:
     return {
         "configuration": config.model_dump(mode="json"),
         "folder": str(config.directory),
-        "versions": dict(_versions()),
+        "versions": dict(versions()),
     }
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     packages = ("daqmill", "awkward", "numba", "numpy", "pyarrow")
     return {"python": python_version()} | {name: version(name) for name in packages}
 
@@ -91,7 +91,9 @@ class RunTotals:
 
     def add(self, slice_: Slice, contents: SliceContents) -> None:
         """Add a slice. Raises RunError if a component fails on every event."""
-        counts = contents.batch.counts + Counts(retries=slice_.attempt)
+        own = contents.batch.counts
+        self.counts = counts = self.counts + own
+        counts.retries += slice_.attempt
         for aside in (each for each in contents.batch.asides if each.cause != AFTER_END):
             increase(counts.causes, aside.cause, len(aside.data))
             if aside.cause == "failed":
@@ -105,7 +107,6 @@ class RunTotals:
                     source.unlisted = (source.unlisted or 0) + len(aside.data)
                 elif aside.cause not in _STRAY_CAUSES:
                     source.without_key += len(aside.data)
-        self.counts += counts
         # A slice that was retried may know of more changes than the one after it.
         self._changes = max(self._changes, contents.batch.changes, key=len)
         for name, report in contents.reports.items():
@@ -122,8 +123,8 @@ class RunTotals:
         self._stopped_at = slice_.end if slice_.last and self._is_cut_short(slice_) else None
         self._ended_by = slice_.ended_by or None
         for name, (streak, detail) in list(self._streaks.items()):
-            never_worked = not self.counts.component(name).events
-            if counts.component(name).events:
+            never_worked = not counts.component(name).events
+            if name in own.components and own.components[name].events:
                 del self._streaks[name]
             elif streak >= FAILURES_IN_A_ROW or (slice_.last and never_worked):
                 raise RunError(f"{name} failed on {streak} events in a row:\n{detail}")
