@@ -22,6 +22,7 @@ def s3(tmp_path, monkeypatch):
     endpoint = f"http://127.0.0.1:{port}"
     settings = {
         "FSSPEC_S3_ENDPOINT_URL": endpoint,
+        "AWS_ENDPOINT_URL": endpoint,  # so that no client can fall back to a public server
         "AWS_ACCESS_KEY_ID": "shift",
         "AWS_SECRET_ACCESS_KEY": "not-a-real-key",
         "AWS_DEFAULT_REGION": "us-east-1",
