@@ -85,6 +85,11 @@ class JournalCommitter:
                     self._config, self._number, self._run.started, self._terms, last["totals"]
                 ),
             )
+            # The controller may have heard of the end, and would not wait for it again.
+            if self._key == END and (status := self._concluded_status()):
+                self._summary = self._totals.summary(time.time(), over=True) | {"status": status}
+                self._status = status
+                return self._committed()
             self._history = CountHistory(self._config, self._run.directory, last)
             keep_code(self._config, self._run.directory)
             keep_named_files(self._plan, self._run.directory)
@@ -193,6 +198,13 @@ class JournalCommitter:
         if self._journal:
             self._journal.close()
         self._sinks, self._journal = SinkGroup(), None
+
+    def _concluded_status(self) -> str:
+        """The status with which an earlier tap has concluded the run, if one has."""
+        if not self._summary_file.exists():
+            return ""
+        status: str = json.loads(self._summary_file.read_bytes())["status"]
+        return "" if status == "failed" else status
 
     @cached_property
     def _input_stamps(self) -> dict[Path, Stamp]:
