@@ -120,6 +120,18 @@ def test_a_source_whose_only_hit_comes_after_the_stop_has_an_outage():
     simulate(2227)
 
 
+def test_a_short_pause_that_ends_just_after_a_wrap_is_no_reset():
+    simulate(1569)
+
+
+def test_a_tap_that_restarts_after_the_end_leaves_the_run_concluded():
+    simulate(3866)
+
+
+def test_a_last_row_that_is_a_little_out_of_order_is_no_reset():
+    simulate_followers(555)
+
+
 @pytest.mark.parametrize("start", range(0, len(FOLLOWER_SEEDS), GROUP))
 def test_followers_meet_their_true_triggers(start):
     each_seed(simulate_followers, FOLLOWER_SEEDS[start : start + GROUP])

@@ -55,6 +55,7 @@ _ROW_BITS, _BLOCK_BITS = 3, 10
 # few such jumps, and one in 4,000 lands there by chance.
 _ZERO_BITS = 12
 # It must also be this much longer than its landing is from zero. A pause may end just after a wrap.
+# A jump within the width of that zero is always taken for such a pause.
 _ZERO_STEP_BITS = 6
 _UNLIMITED_TICKS = 2**62
 # Readings in order are checked in groups of this size, with vector instructions.
@@ -154,7 +155,8 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
     if c["wrap"] - back <= c["max_gap"] and (sparse or not returns):
         return JUMP
     block = not returns and stays(following, value, top, spare_bits)
-    if not block and back <= c["jump"]:
+    # The last few readings of an input have none after them that could return.
+    if back <= c["jump"] and (not block or len(raw) < FEWEST_ROWS):
         return GOOD
     otherwise = BREAK if block else STRAY if c["bottom"] - value <= c["jump"] else WILD
     if back > (c["longest_block"] if block else c["wrap"] >> _ROW_BITS):
@@ -268,7 +270,7 @@ def _confirm(
         if JUMP <= found <= BREAK and step < 0 and narrow:
             step += c["wrap"] * (top + step <= c["most"] - c["wrap"])
         if found <= JUMP and step > near:
-            novel = step // 2 > c["longest"] and not usual
+            novel = step // 2 > c["longest"] and step > c["wrap"] >> _ZERO_BITS and not usual
             novel &= (top + step) % c["wrap"] < step >> _ZERO_STEP_BITS
             found = BREAK if novel and is_near_zero(top + step, c["wrap"]) else found
             c["longest"] = max(c["longest"], step)
