@@ -73,12 +73,14 @@ class Plan:
         nodes = (node for stage in self.stages for node in stage.nodes)
         return any(run_number.sees_run(self.graph, node) for node in nodes)
 
-    def for_reading(self, config: Config) -> Config:
-        """`config` with sources that may leave out the collections which nothing uses."""
+    def for_reading(self, config: Config, name: str) -> Config:
+        """`config` with a source that may leave out the collections which nothing uses."""
         inputs = (each for s in self.stages for node in s.nodes for each in node.inputs.values())
         needed = {each.name for each in inputs}.union(*self.collections.values())
-        sources = {name: each.reading_only(needed) for name, each in config.sources.items()}
-        return config.model_copy(update={"sources": sources})
+        source = config.sources[name].reading_only(needed)
+        if source is config.sources[name]:  # A copy would derive its values from all sources again.
+            return config
+        return config.model_copy(update={"sources": config.sources | {name: source}})
 
     def start(self, pool: str) -> Callable[[int, Batch, Guard], Batch]:
         """Set up the components of `pool`, and return what runs the stage of a given index."""

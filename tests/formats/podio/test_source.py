@@ -185,7 +185,7 @@ def test_collections_that_nothing_uses_are_not_read(tmp_path):
     tables["histograms"] = {"energy": {"x": "MC_hits.energy", "range": [0, 4]}}
     tables["outputs"] = {"events": {"format": "arrow", "collections": ["Best"]}}
     whole = load(tables)
-    chunk = compile_plan(whole).for_reading(whole).sources["sim"].open().read(10**6)
+    chunk = compile_plan(whole).for_reading(whole, "sim").sources["sim"].open().read(10**6)
     assert (chunk.rows.nested.fields, chunk.damage) == (["Best", "MC_hits"], ())
     listed = source(tmp_path / "a.root", collections=["MC", "Best"]).reading_only({"Best"})
     assert listed.template().nested.fields == ["MC", "Best"]

@@ -72,7 +72,7 @@ class Seb(RunHandler):
         outbox.work("read", self._open, self._opened)
 
     def _open(self) -> SourceReader:
-        config = self._context.plan.for_reading(self._context.config)
+        config = self._context.plan.for_reading(self._context.config, self._name)
         holder = self._context.socket_holders.get(self._name)
         self._opening = SourceReader(
             config, self._name, self._outbox.run.number, self._reach, holder, self._transitions
