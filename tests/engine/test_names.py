@@ -1,7 +1,10 @@
 """Who owns an address or a source, on a real broker."""
 
 import os
+import subprocess
+import sys
 import threading
+import time
 from contextlib import closing
 from queue import SimpleQueue
 
@@ -75,8 +78,7 @@ def test_an_address_is_taken_from_a_process_that_is_silent(broker, name, monkeyp
 
 
 def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, monkeypatch):
-    monkeypatch.setattr(claim, "_OWNER_TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr(claim, "_NEW_RUN_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(claim, "_REFUSAL_TIMEOUT_SECONDS", 1)
     with closing(connect(broker)) as owner:
         hold_silently(owner, f"daqmill:source:{name}", name)
         hold_silently(owner, f"daqmill:partition:{name}", name)
@@ -86,6 +88,17 @@ def test_a_source_is_not_taken_from_an_owner_that_does_not_answer(broker, name, 
         monkeypatch.undo()
         Claim(broker, name, [name], new=False).close()
         Claim(broker, "other", [name], new=True).close()
+
+
+def test_a_source_outlasts_its_owners_connection_for_a_while(broker, name):
+    script = (
+        "import os, sys; from daqmill.engine.claim import Claim; "
+        "Claim(sys.argv[1], sys.argv[2], sys.argv[2:], new=True); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, broker, name]).returncode == -9
+    died = time.monotonic()
+    with closing(Claim(broker, "other", [name], new=False)):
+        assert time.monotonic() - died > 1
 
 
 def test_a_source_is_free_if_its_owner_died_while_taking_it(broker, name):

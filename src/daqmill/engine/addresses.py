@@ -20,6 +20,8 @@ _HANDOVER_SECONDS = 40
 class Addresses:
     """The names at which a process receives. It takes them over only from one that is silent."""
 
+    grace_seconds = 0
+
     def __init__(self, names: Sequence[str], broadcast_key: str | None = None) -> None:
         self.owner, self._broadcast_key = secrets.token_hex(8), broadcast_key
         self._names = self.echoed = names
@@ -75,6 +77,8 @@ class Addresses:
 
 class StandbyAddresses:
     """A process's names on a standby route. They belong to whoever has its main addresses."""
+
+    grace_seconds = 0
 
     def __init__(
         self, owner: str, names: Sequence[str], broadcast_key: str | None, suffix: str

@@ -82,6 +82,7 @@ class Names(Protocol):
 
     owner: str
     echoed: Sequence[str]  # the names to which echoes are sent, which shows if one is taken away
+    grace_seconds: int  # for how long the names stay taken after a connection was lost
 
     async def take(self, session: BrokerSession) -> None:
         """Take all the names. Raises NameTaken, or RunError if trying again cannot help."""
@@ -174,15 +175,16 @@ class BrokerConnection:
             if self._session is not None:
                 with contextlib.suppress(SessionLost):
                     await self._names.release(self._session)
-                await _close_and_wait(self._session)
+                await _leave(self._session)
 
     async def _try_node(self) -> bool:
         """Open a session, and use it unless the old one has recovered. Returns whether all went."""
         node, old = self._nodes[self._node_index], self._session
         followed = self._follows._session if self._follows else None
         may_be_balancer = old is not None and len(self._nodes) == 1 and not self._is_standby
+        owner, grace_seconds = self._names.owner, self._names.grace_seconds
         session, *others = (
-            BrokerSession(node, self._names.owner, self._on_message, self._timeout_seconds)
+            BrokerSession(node, owner, self._on_message, self._timeout_seconds, grace_seconds)
             for _ in range(_ATTEMPTS_BEHIND_BALANCER if may_be_balancer else 1)
         )
         try:
@@ -202,7 +204,7 @@ class BrokerConnection:
             self._allow_more_time(lost)
             return False
         except NameTaken as taken:
-            await _close_and_wait(session)
+            await _leave(session)
             self._stale.pop()
             if old is not None:  # A process that has been replaced must not go on sending.
                 self._drop(old)
@@ -210,7 +212,7 @@ class BrokerConnection:
                 self._warn(f"waiting for the broker: {taken}")
             return False
         except BaseException:
-            await _close_and_wait(session)
+            await _leave(session)
             raise
         if old is not None:
             old.close()
@@ -318,8 +320,7 @@ class BrokerConnection:
                 session.publish(key, body, properties)
 
 
-async def _close_and_wait(session: BrokerSession) -> None:
-    session.close()
+async def _leave(session: BrokerSession) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CLOSE_SECONDS):
-            await session.wait_until_closed()
+            await session.leave()

@@ -7,7 +7,8 @@ queue therefore has a name that is never used again, and messages reach it throu
 
 Exchanges belong to no node. A new session binds its own exchange to its owner's names, and then
 deletes that of the session before it, so the names have an owner at every moment. The broker
-deletes all these exchanges by itself when it deletes the queue.
+deletes all these exchanges by itself when it deletes the queue. It does that when the connection
+ends, or for a session with a grace period, that much later.
 """
 
 import asyncio
@@ -105,7 +106,9 @@ class BrokerSession:
         owner: str,
         receive: Callable[[str, bytes, str | None], None],
         timeout_seconds: float,
+        grace_seconds: int,
     ) -> None:
+        self._grace_seconds = grace_seconds
         self.node, self.owner, self.timeout_seconds = node, owner, timeout_seconds
         self.name = f"daqmill:session:{secrets.token_hex(8)}"  # of its queue and its exchange
         self.blocked = False  # the broker has an alarm, and reads nothing that is published
@@ -113,7 +116,7 @@ class BrokerSession:
         # The bytes that have passed either way: in all, and up to each echo that is on its way.
         self._bytes, self._bytes_at_answered_echo, self._bytes_at_echoes = 0, 0, deque[int]()
         self.answers: dict[str, str] = {}  # by name, the owner that has answered `ask`
-        self._receive, self._takes_answers = receive, False
+        self._receive, self._has_exchange, self._takes_answers = receive, False, False
         self._connections: list[AsyncioConnection] = []
         self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
         self._done = self._outcomes.put_nowait
@@ -135,12 +138,18 @@ class BrokerSession:
         self._consuming = await self._connect()
         consumer = await self._channel(self._consuming)
         consumer.add_on_cancel_callback(lambda _: self._done(ConnectionResetError()))
-        await self._call(consumer.queue_declare, self.name, exclusive=True)
+        lifetime: dict[str, Any] = {"exclusive": True}
+        if self._grace_seconds:
+            # RabbitMQ wants a queue that is not exclusive to be durable. Its messages are not.
+            expiry = {"x-queue-type": "classic", "x-expires": 1000 * self._grace_seconds}
+            lifetime = {"durable": True, "arguments": expiry}
+        await self._call(consumer.queue_declare, self.name, **lifetime)
         await self._call(consumer.basic_consume, self.name, self._on_message, auto_ack=True)
         # A refusal closes its channel, so requests that may be refused have one of their own.
         self._requests = await self._channel(self._consuming)
         await self._call(self._requests.exchange_declare, self.name, "fanout", auto_delete=True)
         await self._call(self._requests.queue_bind, self.name, self.name)
+        self._has_exchange = True
 
     async def take(self, name: str) -> bool:
         """Receive what is forwarded to `name`, unless it belongs to another owner."""
@@ -219,7 +228,14 @@ class BrokerSession:
             if not (connection.is_closing or connection.is_closed):
                 connection.close()
 
-    async def wait_until_closed(self) -> None:
+    async def leave(self) -> None:
+        """Give up the names without a grace period, close, and wait until the broker has."""
+        try:
+            if self._grace_seconds and self._has_exchange:
+                with contextlib.suppress(SessionLost):
+                    await self.delete([self.name])
+        finally:
+            self.close()
         while not all(connection.is_closed for connection in self._connections):
             await self._outcomes.get()
 

@@ -11,11 +11,13 @@ from daqmill.errors import ConfigError, RunError
 
 log = logging.getLogger(__name__)
 
-# How long an owner gets to answer, or to let go: a controller that has just died may still hold its
-# claim for a moment.
-_OWNER_TIMEOUT_SECONDS = 3
-# A new run is refused if it cannot claim its sources, so it tries for longer.
-_NEW_RUN_TIMEOUT_SECONDS = 10
+# A partition keeps its sources for this long after the broker has lost its controller's connection.
+# That is enough to connect again, also to another node.
+_GRACE_SECONDS = 5
+# A run that is taken up again goes on without its sources if it has no connection after this time.
+_RESUME_TIMEOUT_SECONDS = 3
+# A run that cannot claim its sources is refused after this time. Their owner may have just died.
+_REFUSAL_TIMEOUT_SECONDS = 2 * _GRACE_SECONDS
 # Each source gets this much more, because it costs the broker two syncs of its disk.
 _SECONDS_PER_SOURCE = 0.03
 # An owner that is alive answers one question within this time, unless its host is very busy.
@@ -27,6 +29,8 @@ _RELEASE_TIMEOUT_SECONDS = 5
 
 class _SourceNames:
     """The names of a partition's sources. They are never taken from another partition."""
+
+    grace_seconds = _GRACE_SECONDS
 
     def __init__(self, partition: str, sources: Sequence[str]) -> None:
         # All partitions go in the same order, so that one of two that start together gets them all.
@@ -108,8 +112,7 @@ class Claim:
         self._connection.close()
 
     def _wait_for_sources(self, new: bool, count: int) -> None:
-        for_new_run = _NEW_RUN_TIMEOUT_SECONDS + count * _SECONDS_PER_SOURCE
-        deadline = time.monotonic() + (for_new_run if new else _OWNER_TIMEOUT_SECONDS)
+        began, limit = time.monotonic(), _REFUSAL_TIMEOUT_SECONDS + count * _SECONDS_PER_SOURCE
         while not self._connection.connected.wait(0.05):
             source, owner = self._names.taken or (None, None)
             if owner:
@@ -117,7 +120,7 @@ class Claim:
                     f"source {source} belongs to partition {owner}; stop the run there, or "
                     f"start one of the two runs with --without {source}"
                 )
-            if time.monotonic() > deadline:
+            if time.monotonic() - began > (limit if new or source else _RESUME_TIMEOUT_SECONDS):
                 if source:
                     raise RunError(
                         f"cannot start: source {source} belongs to a partition whose controller "
