@@ -3,7 +3,6 @@
 Runs on files, in one process, need none of those calls. Live sources and several processes do.
 """
 
-import mmap
 import os
 import sys
 import time
@@ -13,14 +12,11 @@ from daqmill.errors import ConfigError
 # A system that imitates Linux, or a sandbox, may lack some of these.
 IS_LINUX = (
     sys.platform == "linux"
-    and hasattr(mmap, "MAP_POPULATE")
     and hasattr(os, "posix_fadvise")
     and hasattr(os, "sched_getaffinity")
     and hasattr(time, "CLOCK_BOOTTIME")
     and os.access("/proc/self/fd", os.R_OK)
 )
-# This flag makes `mmap` map all pages at once.
-MAP_POPULATE = mmap.MAP_POPULATE if IS_LINUX else 0
 # This clock is never set. Linux's also counts the time for which the host was suspended.
 STEADY_CLOCK = time.CLOCK_BOOTTIME if IS_LINUX else time.CLOCK_MONOTONIC
 

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from daqmill.data.kernel import U8
-from daqmill.disk.linux import MAP_POPULATE
+from daqmill.data.kernel import U8, kernel
 
 # Python's own mmap keeps a file descriptor open for each mapping, so libc is called here.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MFD_CLOEXEC = 1  # from <sys/mman.h>
+# When a page of a file is first read, Linux maps all cached pages in a block of this size.
+_FAULT_AROUND_BYTES = 64 << 10
 
 
 def _last_os_error() -> OSError:
@@ -57,20 +59,33 @@ class _FileRange:
 def mapped(descriptor: int, offset: int, size: int, populate: bool = True) -> U8:
     """Return a read-only view of a range of a file. It stays mapped while an array refers to it.
 
-    `populate` maps all pages at once, which is quicker only if all of them will be read.
+    `populate` maps all pages at once, which is quicker only if they will be read once, in order.
     """
     if offset + size > os.fstat(descriptor).st_size:
         raise OSError("it has become shorter since it was read")
-    lead, flags = (
-        offset % mmap.ALLOCATIONGRANULARITY,
-        mmap.MAP_SHARED | MAP_POPULATE * populate,
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    address = _libc.mmap(
+        None, lead + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset - lead
     )
-    address = _libc.mmap(None, lead + size, mmap.PROT_READ, flags, descriptor, offset - lead)
     if address == -1:
         raise _last_os_error()
     shown = _FileRange(descriptor, offset, address + lead, size)
     weakref.finalize(shown, _libc.munmap, address, lead + size).atexit = False
-    return np.asarray(shown)
+    memory = np.asarray(shown)
+    if populate:
+        # Otherwise unmapping moves each page to the list of those that are worth keeping cached.
+        _libc.madvise(address, lead + size, mmap.MADV_SEQUENTIAL)
+        _touch(memory)
+    return memory
+
+
+@kernel
+def _touch(memory: U8) -> int:
+    """Have all pages mapped. `MAP_POPULATE` is slower, and holds up other threads' mappings."""
+    total = 0
+    for at in range(0, len(memory), _FAULT_AROUND_BYTES):
+        total += memory[at]
+    return total
 
 
 def view_of(memory: U8, descriptor: int, offset: int) -> U8:
