@@ -3,13 +3,12 @@
 The hash is XXH3 with 128 bits. SHA-256 would take a whole core at the rate at which a tap writes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
-from daqmill.disk.durable import size_of
 from daqmill.disk.linux import release_cached_pages
 from daqmill.outputs.closed import SPOOL_HEADER_BYTES
 
@@ -67,15 +66,6 @@ class PartChecksums:
         """Hash the buffers that are appended to a part at `offset`."""
         if (prefix := self._read_up_to(growing, offset)).size == offset:
             prefix.add(pieces)
-
-    def add_each(
-        self, growing: Path, offset: int, steps: Iterable[Iterable[Any]]
-    ) -> Iterator[Iterable[Any]]:
-        """Do what `add` does for one step of buffers after another, and yield each."""
-        for step in steps:
-            self.add(growing, offset, step)
-            offset += size_of(step)
-            yield step
 
     def follow(self, growing: Path, size: int) -> None:
         """Hash a part up to `size`, which is synced, and free its pages in the cache."""

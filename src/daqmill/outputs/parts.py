@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,8 +26,8 @@ from daqmill.units import SECOND, Duration, Size
 
 # A commit checks this many closed parts, in turn, so that its cost does not grow with the run.
 _PARTS_CHECKED_PER_COMMIT = 32
-# While one step of lazy buffers is written, this many are made ready, so the disk need not wait.
-_STEPS_AHEAD = 2
+# While a lazy buffer is written, this many are made ready, so the disk need not wait.
+_BUFFERS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,18 @@ class Part:
     header_rank: int = 0  # see `Encoder.header_rank`; set before `header` is called
 
 
-@dataclass(frozen=True)
 class LazyBuffers:
     """Buffers that are made just before they are written, so that they stay in the cache.
 
     This suits an encoding that merely copies, which is then quicker than for a whole slice at once.
+    The first few are made at once, so that the writer need not wait. They can be read only once.
     """
 
-    nbytes: int
-    steps: Callable[[], Iterable[Iterable[Any]]]  # gives the buffers that are written together
+    def __init__(self, nbytes: int, buffers: Iterator[Any]) -> None:
+        self.nbytes, self.first, self.rest = nbytes, list(islice(buffers, _BUFFERS_AHEAD)), buffers
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(self.steps())
+        return chain(self.first, self.rest)
 
 
 class Encoder(ABC):
@@ -268,15 +269,18 @@ class FileSink:
 
     def _append(self, file: GrowingFile, pieces: Iterable[Any]) -> None:
         """Append buffers. Meanwhile the sealer's thread hashes them, and makes the lazy ones."""
-        if not isinstance(pieces, LazyBuffers):
+        ahead = deque[Future[Any]]()
+        if isinstance(pieces, LazyBuffers):
+            make = partial(self._sealer.submit, next, pieces.rest, None)
+            ahead.extend(make() for _ in pieces.first)
+            pieces = pieces.first
+        while True:
             self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
             file.append(*pieces)
-            return
-        steps = self._checksums.add_each(file.path, file.size, pieces.steps())
-        ahead = deque(self._sealer.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
-        while (step := ahead.popleft().result()) is not None:
-            ahead.append(self._sealer.submit(next, steps, None))
-            file.append(*step)
+            if not ahead or (buffer := ahead.popleft().result()) is None:
+                return
+            ahead.append(make())
+            pieces = [buffer]
 
     def _encode(self, table: Table) -> _EncodedSlice:
         # A run's first slice is written even if it is empty, so that a file without events has

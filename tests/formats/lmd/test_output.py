@@ -83,12 +83,10 @@ def test_events_are_whole_across_the_encoders_buffers(tmp_path, monkeypatch):
     assert written(tmp_path, events, dabc_header=True).read_bytes() == packed(plain(events))
 
 
-def test_large_fragments_are_written_from_where_they_lie(tmp_path):
+def test_an_event_may_be_larger_than_the_encoders_buffers(tmp_path, monkeypatch):
+    monkeypatch.setattr("daqmill.formats.lmd.output._BUFFER_WORDS", 5000)
     words = np.arange(9000).tolist()
-    events = [event(n, [subevent(s, words[n:]) for s in range(n % 5)]) for n in range(1, 400)]
-    table = parsed(events)
-    pieces = list(LmdEncoder(configured(".")).encode(table))
-    assert np.shares_memory(pieces[1], table.collections["fragments"].blocks[0])
+    events = [event(n, [subevent(s, words[n:]) for s in range(n % 5)]) for n in range(1, 40)]
     assert written(tmp_path, events).read_bytes() == packed(plain(events))
 
 

@@ -22,10 +22,8 @@ from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
-# If the fragments have this many words on average, writing them from where they lie is quicker than
-# copying them together first.
-_LARGE_FRAGMENT_WORDS = 4096
-# Smaller ones are copied into buffers of about this size, which fit in the processor's cache.
+# Events are copied into buffers of about this size, which fit in the processor's cache. Even large
+# fragments are, since `xxhash` holds the GIL while it hashes pieces of up to 64 kB.
 _BUFFER_WORDS = 1 << 20
 
 
@@ -82,23 +80,11 @@ def _fragments(table: Table) -> Fragments:
     return Fragments.joined(found, len(table))
 
 
-def _interleaved(headers: U32, fragments: Fragments) -> list[memoryview]:
-    """The pieces to write: each event's header, followed by its fragments where they lie."""
-    # Whoever writes or hashes a piece needs a memoryview, which is slow to make from an array.
-    blocks = [block.data for block in fragments.blocks]
-    places = fragments.rows[["block", "start", "size"]].tolist()
-    words = [blocks[block][start : start + size] for block, start, size in places]
-    pieces = []
-    for header, (first, stop) in zip(headers, pairwise(fragments.offsets.tolist()), strict=True):
-        pieces += [header.data, *words[first:stop]]
-    return pieces
-
-
 @dataclass(frozen=True)
 class _EncodedEvents:
     """The buffers that hold some events, with the size of the largest event."""
 
-    buffers: list[memoryview] | LazyBuffers
+    buffers: LazyBuffers
     largest_bytes: int
 
     def __iter__(self) -> Iterator[Any]:
@@ -122,7 +108,7 @@ class LmdEncoder(Encoder):
         return int(encoded.largest_bytes > COMMON_EVENT_BYTES and not self._dabc_header)
 
     def content_bytes(self, encoded: _EncodedEvents) -> int:
-        return super().content_bytes(encoded.buffers)
+        return encoded.buffers.nbytes
 
     def place(self, encoded: Any, offset: int) -> Iterable[Any]:
         return encoded.buffers if isinstance(encoded, _EncodedEvents) else encoded
@@ -139,23 +125,17 @@ class LmdEncoder(Encoder):
         key, triggers = np.ascontiguousarray(table.key), self._triggers(table)
         starts, memory = offsets_of(sizes), fragments.memory()
         nbytes, largest_bytes = 4 * int(starts[-1]), 4 * int(sizes.max(initial=0))
-        if self._is_lmd.all() and starts[-1] > _LARGE_FRAGMENT_WORDS * (len(rows) + len(table)):
-            # Without any rows, the kernel writes just the events' headers.
-            out = np.empty(EVENT_HEADER_WORDS * len(table), np.uint32)
-            _encode(key, triggers, sizes, np.zeros_like(offsets), rows, self._is_lmd, *memory, out)
-            pieces = _interleaved(out.reshape(-1, EVENT_HEADER_WORDS), fragments)
-            return _EncodedEvents(pieces, largest_bytes)
 
-        def steps() -> Iterator[list[U32]]:
+        def buffers() -> Iterator[U32]:
             firsts = starts.searchsorted(np.arange(0, starts[-1], _BUFFER_WORDS)).tolist()
             for first, stop in pairwise([*firsts, len(table)]):
                 out = np.empty(starts[stop] - starts[first], np.uint32)
                 events = key[first:stop], triggers[first:stop], sizes[first:stop]
                 # `fragments` keeps the blocks alive, to which `memory` only points.
                 _encode(*events, offsets[first:], fragments.rows, self._is_lmd, *memory, out)
-                yield [out]
+                yield out
 
-        return _EncodedEvents(LazyBuffers(nbytes, steps), largest_bytes)
+        return _EncodedEvents(LazyBuffers(nbytes, buffers()), largest_bytes)
 
     def _triggers(self, table: Table) -> U32:
         """The MBS trigger type of each event. For other formats, it follows from the event's
