@@ -1,5 +1,6 @@
 """Decides where one slice ends and the next begins."""
 
+import math
 from heapq import heappop, heappush
 
 from daqmill.config.schema import Config
@@ -13,7 +14,7 @@ _SLICE_SECONDS = 0.25
 # With user code the first slice is small, since nothing is known yet of that code's speed.
 _FIRST_BYTES = 256 << 10
 # Slices grow by at most this factor at a time, since a small one is timed only roughly.
-_GROWTH_FACTOR = 8
+_GROWTH_FACTOR = 64
 
 
 class SliceCutter:
@@ -22,8 +23,9 @@ class SliceCutter:
     def __init__(self, config: Config, reach: int, has_user_code: bool) -> None:
         self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
         self._target = min(self._most, _FIRST_BYTES) if has_user_code else self._most // 2 + 1
+        self._is_sized = not has_user_code  # whether the target rests on more than a guess
         self._marks: list[tuple[int, int]] = []
-        self._gathered, self._last_time = 0, 0.0
+        self._gathered, self._last_time = 0, -math.inf if has_user_code else 0.0
         self.key = START  # where the next slice starts
         self.finished = False
 
@@ -40,6 +42,7 @@ class SliceCutter:
         fit = int(size * min(_GROWTH_FACTOR, _SLICE_SECONDS / max(seconds, 1e-9)))
         quick = seconds < _SLICE_SECONDS
         self._target = min(self._most, max(fit, self._target if quick else 1))
+        self._is_sized = True
 
     def end_key(self, stop_at: int) -> int:
         """The key at which a stopped run ends. If that is cut already, the last slice is empty."""
@@ -50,18 +53,16 @@ class SliceCutter:
         limit = END if frontier == END else (frontier - self._reach) // self._grid * self._grid
         if self.finished or limit <= self.key:
             return None
+        has_waited = now >= self._last_time + _LONGEST_WAIT_SECONDS
+        if not (self._is_sized or has_waited):
+            return None  # Quick code has then been timed, and is spared many tiny slices.
         key = min(limit, end)
         while self._marks and self._marks[0][0] < key:
             mark, size = heappop(self._marks)
             self._gathered += size * (mark >= self.key)
             if self._gathered >= self._target and mark >= self.key:
                 key = self._edge_from(mark + 1)
-        due = (
-            key == end
-            or self._gathered >= self._target
-            or now >= self._last_time + _LONGEST_WAIT_SECONDS
-        )
-        if not due:
+        if not (key == end or self._gathered >= self._target or has_waited):
             return None
         cut = Cut(self.key, key, key == end, self._gathered)
         self.key, self.finished, self._gathered, self._last_time = key, cut.last, 0, now
