@@ -15,6 +15,8 @@ from daqmill.sources.source import Reader
 
 # The first read is small, because rows may take several times their bytes in the file.
 _FIRST_READ_BYTES = 1 << 20
+# Reads grow by at most this factor at a time, since the first bytes may not be like the rest.
+_GROWTH_FACTOR = 4
 # A larger read is no quicker, since the fixed cost of a read no longer shows at this size.
 _LARGEST_READ_BYTES = 32 << 20
 # A read is at most this share of the buffer, so that the buffer holds several chunks.
@@ -48,8 +50,10 @@ class FileInput:
             self._reader = open_source(self._config, self._name, self._position)
         chunk = self._reader.read(self.read_bytes)
         self._files.check(chunk.last)
-        if 0 < 3 * chunk.rows.nbytes <= 2 * self._largest_bytes:
-            self.read_bytes = min(2 * self.read_bytes, self._largest_bytes)
+        if chunk.rows.nbytes:
+            fit = self.read_bytes * self._largest_bytes // chunk.rows.nbytes
+            most = min(_GROWTH_FACTOR * self.read_bytes, self._largest_bytes)
+            self.read_bytes = max(self.read_bytes, min(fit, most))
         return ReceivedChunk(replace(chunk, position=[self.read_bytes, chunk.position]))
 
     def close(self) -> None:
