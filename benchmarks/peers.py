@@ -50,6 +50,7 @@ def servers(crates):
     )
     with _dabc(crates.directory, "Servers", "permodule", modules) as process:
         while sum(c.status == "LISTEN" for c in process.net_connections()) < len(urls):
+            assert process.poll() is None, "DABC has exited; does it find libDabcMbs.so?"
             time.sleep(0.05)
         yield urls
 
