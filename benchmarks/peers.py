@@ -12,6 +12,9 @@ from daqmill.launch.broker import free_ports
 
 DABC, JANA2 = shutil.which("dabc_exe"), shutil.which("timeslices")
 ROOT = shutil.which("fill_tree")
+# Timing ends at this share of the output. From TCP it ends while the servers still send: once they
+# fall silent, daqmill waits a second for late fragments before it builds what is left to sort.
+LAST_SHARE_FROM_FILES, LAST_SHARE_FROM_TCP = 0.9, 0.7
 # These are the fastest settings that were found for one and for two threads.
 _JANA2_SETTINGS = (
     ["nthreads=1", "jana:max_inflight_events=8"],
@@ -55,10 +58,10 @@ def servers(crates):
         yield urls
 
 
-def growth_rate(crates, outputs):
-    """Return the events a second while the files that `outputs()` lists grow from 10% to 90%."""
+def growth_rate(crates, outputs, last_share):
+    """The events a second while the files that `outputs()` lists grow from 10% to `last_share`."""
     marks, deadline = [], time.monotonic() + 120
-    for share in (0.1, 0.9):
+    for share in (0.1, last_share):
         size = 0
         while size < share * crates.events * crates.event_bytes:
             assert time.monotonic() < deadline, "the output has stopped growing"
@@ -84,9 +87,10 @@ def dabc_rate(crates, urls=None):
     def outputs():
         return sorted(crates.directory.glob("dabc*.lmd"))
 
+    share = LAST_SHARE_FROM_TCP if urls else LAST_SHARE_FROM_FILES
     with crates.warm_memory(), _dabc(crates.directory, "Builder", "balanced", combiner):
-        rate = growth_rate(crates, outputs)
-    crates.verify(outputs(), count=int(0.89 * crates.events))
+        rate = growth_rate(crates, outputs, share)
+    crates.verify(outputs(), count=int((share - 0.01) * crates.events))
     for path in outputs():
         path.unlink()
     return rate

@@ -86,10 +86,11 @@ def build_rate(crates, broker, every=1, transport="auto", taps=1):
 
 def live_rate(crates, broker, urls):
     """A live run does not end by itself, so it is timed as DABC is."""
+    share = peers.LAST_SHARE_FROM_TCP
     with crates.warm_memory(), started(building(crates, urls), broker) as stack:
-        rate = peers.growth_rate(crates, lambda: stack.folder.glob("events-*"))
+        rate = peers.growth_rate(crates, lambda: stack.folder.glob("events-*"), share)
         stack.stop()
-    crates.verify(sorted(stack.folder.glob("*.lmd")), count=int(0.89 * crates.events))
+    crates.verify(sorted(stack.folder.glob("*.lmd")), count=int((share - 0.01) * crates.events))
     shutil.rmtree(stack.folder.parent)
     return rate
 
