@@ -21,7 +21,8 @@ _LARGE_EVENT_ITEMS = 128
 # Each pass sorts by this many bits. With more, clearing the table of digits would cost too much.
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
-_DIGIT_MASK, _ONE = np.uint64(_DIGITS - 1), np.uint64(1)
+_DIGIT_MASK = np.uint64(_DIGITS - 1)
+_ONE, _TWO, _THREE, _FOUR = map(np.uint64, range(1, 5))
 
 
 class Workspace(NamedTuple):
@@ -110,7 +111,21 @@ def _sort_by_digit(keys: U64, out: U64, count: Any, shift: Any, places: U64) -> 
     total = np.uint64(0)
     for digit in range(_DIGITS):
         total, places[digit] = total + places[digit], total
-    for at in range(count):
-        key = keys[at]
-        place = places[key >> shift & _DIGIT_MASK]
-        places[key >> shift & _DIGIT_MASK], out[place] = place + _ONE, key
+    # Keys of one cluster share digits, and the processor then stalls unless it learns of several
+    # places before it stores to the first.
+    in_fours = count - count % _FOUR
+    for at in range(np.uint64(0), in_fours, _FOUR):
+        a, b, c, d = keys[at], keys[at + _ONE], keys[at + _TWO], keys[at + _THREE]
+        for_a, for_b = _take_place(places, a, shift), _take_place(places, b, shift)
+        for_c, for_d = _take_place(places, c, shift), _take_place(places, d, shift)
+        out[for_a], out[for_b], out[for_c], out[for_d] = a, b, c, d
+    for at in range(in_fours, count):
+        out[_take_place(places, keys[at], shift)] = keys[at]
+
+
+@inline
+def _take_place(places: U64, key: Any, shift: Any) -> Any:
+    digit = key >> shift & _DIGIT_MASK
+    place = places[digit]
+    places[digit] = place + _ONE
+    return place
