@@ -49,11 +49,13 @@ def names_to_bits(lists: pa.Array | pa.ChunkedArray, names: Sequence[str]) -> U8
     """Return the bits from which `bits_to_names` made `lists`."""
     import pyarrow.compute as pc
 
-    chosen = np.zeros((len(lists), len(names)), np.bool_)
+    width_bytes = (len(names) + 7) // 8
+    chosen = np.zeros((len(lists), 8 * width_bytes), np.bool_)
     if len(listed := pc.list_flatten(lists)):
         places = pc.index_in(listed, pa.array(names, pa.string()))
         chosen[pc.list_parent_indices(lists).to_numpy(), places.to_numpy()] = True
-    return np.packbits(chosen, axis=1, bitorder="little")
+    # Packing along an axis would be many times slower.
+    return np.packbits(chosen, bitorder="little").reshape(len(lists), width_bytes)
 
 
 def collection_to_arrow(collection: Collection) -> pa.Array:
