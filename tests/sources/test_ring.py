@@ -91,6 +91,13 @@ def test_the_ring_stays_small_once_rows_are_committed(tmp_path):
     assert len(numbers) <= 3 and max(numbers) > 10
 
 
+def test_files_have_one_size_whatever_is_left_of_a_record_so_that_all_can_be_used_again(tmp_path):
+    config, state = piped(tmp_path, packed(plain(simple(300, 12_500))), "4 MB")
+    assert read_all(config)[-1].report["read"] == 300
+    sizes = [path.stat().st_size for path in state.glob("ring-*")]
+    assert len(sizes) > 10 and len(set(sizes)) == 1
+
+
 def test_bytes_that_give_no_rows_do_not_fill_the_disk(tmp_path):
     config, state = piped(tmp_path, packed(variable_buffer([])) * 50_000, "200 kB")
     assert read_all(config)[-1].report["read"] == 0

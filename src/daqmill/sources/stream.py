@@ -142,9 +142,9 @@ class StreamReader:
         """Go on in another file of the ring, and take the bytes along that are not yet decoded."""
         at = self._at
         held = at.stop - at.start
-        room = 2 * held + max(_READS_PER_FILE * size, _MIN_FILE_BYTES)
-        # An unfinished record is usually small, so rounding up gives files that fit next time too.
-        file = self._ring.next_file(at.file, room + _MIN_FILE_BYTES - 2 * held % _MIN_FILE_BYTES)
+        # Unless an unfinished record is large, all files have one size, and so can be used again.
+        room = max(_READS_PER_FILE * size, _MIN_FILE_BYTES, 2 * held + size)
+        file = self._ring.next_file(at.file, room)
         if self._file is not None:
             file.memory[DATA_START_BYTES:][:held] = self._file.memory[at.start : at.stop]
         at.file, at.start, at.stop = at.file + 1, DATA_START_BYTES, DATA_START_BYTES + held
