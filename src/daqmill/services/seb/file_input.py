@@ -29,8 +29,8 @@ READING_SLOTS = threading.Semaphore(os.cpu_count() or 1)
 class FileInput:
     """The chunks of a file source, which are the same every time that it is read.
 
-    The size of the reads grows while their rows fit. It is part of each chunk's position, so that
-    a restarted SEB cuts the input at the same places.
+    Each read is sized by the rows of the one before. That size is part of each chunk's position,
+    so that a restarted SEB cuts the input at the same places.
     """
 
     def __init__(self, config: Config, name: str, directory: Path, position: Any) -> None:
@@ -38,8 +38,8 @@ class FileInput:
         self._largest_bytes = max(
             min(_LARGEST_READ_BYTES, config.buffer(name) // _READS_PER_BUFFER), 1
         )
-        first_bytes = min(_FIRST_READ_BYTES, self._largest_bytes // 4 + 1)
-        self.read_bytes: int = position[0] if position else first_bytes
+        self._first_bytes = min(_FIRST_READ_BYTES, self._largest_bytes // 4 + 1)
+        self.read_bytes: int = position[0] if position else self._first_bytes
         self._position: Any = position[1] if position else None
         self._reader: Reader | None = None
         self._files = InputFiles(config.sources[name].input_files(), directory, len(config.sources))
@@ -53,7 +53,7 @@ class FileInput:
         if chunk.rows.nbytes:
             fit = self.read_bytes * self._largest_bytes // chunk.rows.nbytes
             most = min(_GROWTH_FACTOR * self.read_bytes, self._largest_bytes)
-            self.read_bytes = max(self.read_bytes, min(fit, most))
+            self.read_bytes = max(self._first_bytes, min(fit, most))
         return ReceivedChunk(replace(chunk, position=[self.read_bytes, chunk.position]))
 
     def close(self) -> None:
