@@ -57,7 +57,8 @@ eight messages of PHENIX's event builder, but each is sent for a slice instead o
 
 Each process has one exclusive queue. Messages go from `amq.direct` to an exchange for each of its
 services' addresses, and from there to that queue. The broker deletes all these when the process
-ends. Messages are not persistent, and are acknowledged on receipt. Each is an
+ends. The queue by which a controller claims its live sources is durable instead, and outlasts a
+broken connection by 5 s. Messages are not persistent, and are acknowledged on receipt. Each is an
 `Envelope`, which is sealed with a hash of the configuration and the secret. With a list of a
 cluster's nodes, a process has two more queues, which get numbered copies of its messages.
 """
