@@ -1,8 +1,11 @@
+import gc
 import sys
+from types import ModuleType
 
 import pytest
 
 import daqmill
+from daqmill.components.model.user_files import imported_from
 
 
 def test_a_run_keeps_the_code_that_it_ran_and_no_other(tmp_path):
@@ -63,3 +66,27 @@ def test_a_function_of_a_notebook_runs_although_it_has_no_file_to_keep(tmp_path,
         }
     )
     assert 0 < run.summary["accepted"] < 10
+
+
+def test_the_code_is_found_while_another_thread_imports(tmp_path, monkeypatch):
+    """Another thread may run during any collection, so here each collection adds a module."""
+    added, thresholds = [], gc.get_threshold()
+
+    def add_a_module(*_):
+        added.append(f"imported_meanwhile_{len(added)}")
+        sys.modules[added[-1]] = sys
+
+    # These are more than the pairs that Python keeps for reuse, which start no collection.
+    for name in (f"kept_{n}" for n in range(3000)):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+        sys.modules[name].__file__ = f"{tmp_path}/{name}.py"
+    gc.callbacks.append(add_a_module)
+    gc.set_threshold(1)
+    try:
+        found = imported_from(tmp_path)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(add_a_module)
+        for name in added:
+            del sys.modules[name]
+    assert added and len(found) == 3000

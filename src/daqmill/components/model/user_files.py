@@ -61,7 +61,8 @@ def _is_free(name: str) -> bool:
 def imported_from(directory: Path) -> dict[str, Path]:
     """The files of the modules that were found because `directory` is on the search path."""
     found = {}
-    for name, module in list(sys.modules.items()):
+    # Other threads import meanwhile. Unlike a list of the items, a copy is made in one step.
+    for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")
         stem = f"{directory}/{name.replace('.', '/')}"
         if file in (f"{stem}.py", f"{stem}/__init__.py"):
