@@ -13,6 +13,8 @@ from benchmarks.timing import Stopwatch, heading, measure_groups, row
 
 # The input is a stretch of events that is repeated.
 STRETCHES, STRETCH_EVENTS, HITS_AN_EVENT, CHANNELS = 48, 250_000, 4, 32
+# Single runs differ by as much as a table costs, so each figure is the median of this many.
+TURNS = 11
 FIELDS = {"time": "<u8", "board": "<u2", "channel": "<u2", "energy": "<u4"}
 CONSTANTS = {"detector": "<i8", "gain": "<f8"}
 # Each input has its fields, and the number of columns of its table.
@@ -74,11 +76,12 @@ def tables(directory, scale):
     stretches = max(round(STRETCHES * scale), 1)
     events = stretches * STRETCH_EVENTS
     write_inputs(directory, stretches)
-    turns = [[cpu_seconds(directory, events, name) for name in INPUTS] for _ in range(2)]
-    least = dict(zip(INPUTS, np.min(turns, axis=0) / events / HITS_AN_EVENT * 1e9, strict=True))
+    turns = [[cpu_seconds(directory, events, name) for name in INPUTS] for _ in range(TURNS)]
+    medians = np.median(turns, axis=0) / events / HITS_AN_EVENT * 1e9
+    ns_a_hit = dict(zip(INPUTS, medians, strict=True))
     heading("the table has", "CPU ns a hit without it", "with it", "its share of the run")
     for title, names in COMPARISONS.items():
-        without, with_table = map(least.get, names)
+        without, with_table = map(ns_a_hit.get, names)
         row(title, f"{without:.0f}", f"{with_table:.0f}", f"{1 - without / with_table:.0%}")
 
 
