@@ -21,12 +21,13 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
 
     `sums` are the datagrams' `checksums`, and the state is JSON. The number of lost datagrams is
     how far the numbers have advanced, less the datagrams that came. So a datagram with a corrupt
-    number is no loss, and a late one takes back a loss, which makes the result negative.
+    number is no loss, and a late one takes back a loss, which makes the result negative. Numbers
+    that come a second time with other contents have advanced by a wrap.
     """
     bits = min(bits, 61)  # Differences of unwrapped numbers must fit in an int64.
     numbers, copies = numbers & 2**bits - 1, np.zeros(len(numbers), np.bool_)
-    recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
     if not isinstance(state, dict):
+        recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
         state = {"recent": recent, "confirm": None, "count": [None, 0], "lost": 0}
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
@@ -45,22 +46,46 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
 
 
 def _count_lost(
-    values: I64, verdicts: U8, bits: int, top: int | None, lost: int
-) -> tuple[int | None, int]:
-    """The highest number and the count of lost datagrams, after those with these values."""
-    lost, breaks = lost - len(values), np.flatnonzero(verdicts == BREAK)
+    values: I64, verdicts: U8, bits: int, top: int | None, lost: int, *series: int
+) -> tuple[int | None, int, *tuple[int, ...]]:
+    """The highest number, the count of lost datagrams and the latest series, after these values."""
+    latest, breaks = np.array(series or (0, 0, 0), np.int64), np.flatnonzero(verdicts == BREAK)
+    lost += _hidden_advance(values, bits, latest) - len(values)
     for part, verdict in zip(np.split(values, breaks), np.split(verdicts, breaks), strict=True):
         if not len(believed := part[verdict <= BREAK]):
             continue
         first = int(believed[0])
         if top is None:
             top = int(believed.min()) - 1
-        elif verdict[0] == BREAK and (
-            first % 2**bits <= min(_RECENT_DATAGRAMS, 2**bits >> 8) or bits > _NARROW_BITS
-        ):
+        elif verdict[0] == BREAK and _is_restart(first, bits):
             top = first - max(first % 2**bits, 1)  # The sender counts from 0 or 1 again.
         lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
-    return top, lost
+    return top, lost, *latest.tolist()
+
+
+@kernel
+def _is_restart(number: int, bits: int) -> bool:
+    """Whether a sender that goes back to this number has restarted, and has not just wrapped."""
+    return bits > _NARROW_BITS or number % 2**bits <= min(_RECENT_DATAGRAMS, 2**bits >> 8)
+
+
+@kernel
+def _hidden_advance(values: I64, bits: int, series: Out[I64]) -> int:
+    """How far the numbers advanced where they seem to have taken a short step back.
+
+    There, a series of consecutive numbers begins within the series before it, and runs past its
+    end. Late or corrupt numbers do not. `series` has the first and last number of the latest one,
+    and how many of its numbers the one before had too.
+    """
+    first, last, shared, advance = series[0], series[1], series[2], 0
+    for value in values:
+        if value != last + 1:
+            first, shared = value, last + 1 - value if first < value <= last else 0
+        elif value == first + shared and shared:
+            advance += shared if _is_restart(first, bits) else 2**bits
+        last = value
+    series[0], series[1], series[2] = first, last, shared
+    return advance
 
 
 @kernel
