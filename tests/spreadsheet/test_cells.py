@@ -77,3 +77,12 @@ def test_a_line_cut_anywhere_is_half_written(row):
 def test_a_whole_line_needs_no_line_end(last):
     text = f"id,a\n0,21.5\n1,21.75\n{last}"
     assert not ends_half_written(text, header_of(text))
+
+
+@pytest.mark.parametrize(
+    ("above", "last", "cut"),
+    [(999, 100, True), (-99.5, -10, True), (1500, 14, True), (1000, 999, False), (1, 0, False)],
+)
+def test_a_last_number_is_cut_if_a_further_digit_suits_the_one_above(above, last, cut):
+    text = f"id,a\n0,{above}\n1,{last}"
+    assert ends_half_written(text, header_of(text)) == cut

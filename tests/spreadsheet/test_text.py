@@ -28,3 +28,14 @@ def test_other_files_are_refused(tmp_path, data, cause):
     (tmp_path / "a.csv").write_bytes(data)
     with pytest.raises(ValueError, match=cause):
         read_text(tmp_path / "a.csv", 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("padding", ["\x1a", "\x1a\r\n", "\0", "\0" * 501])
+def test_padding_is_left_out_at_the_end_and_refused_elsewhere(tmp_path, encoding, padding):
+    path, text = tmp_path / "a.csv", "time,T (°C)\n0,21\n"
+    path.write_bytes((text + padding).encode(encoding))
+    assert read_text(path, 1) == text
+    path.write_bytes((text + padding + "1,22\n").encode(encoding))
+    with pytest.raises(ValueError, match="line 3 has NUL or Ctrl-Z"):
+        read_text(path, 1)

@@ -19,11 +19,18 @@ def ends_half_written(text: str, header: Header) -> bool:
     if below_header < 0 or not re.match(r"[^#\w]*\w", last) or re.match(TOTAL_LABEL, last):
         return False  # It is the header, an empty row, a comment or a total.
     lines = [*filter(header.is_row, above[max(len(above) - below_header, 1) :]), last]
-    *rows, cells = (header.split(re.sub(r"\d", "0", line)) for line in lines)
+    *rows, cells = map(header.split, lines)
     if last.count('"') % 2 or len(cells) < min(map(len, rows or [header.titles])):
         return True
-    shape = cells[-1].strip("+- ")
-    earlier = [row[len(cells) - 1].strip("+- ") for row in rows if len(row) >= len(cells)]
-    fewer_digits = shape.isdigit() and "".join(earlier[-1:]).startswith(f"{shape}0")
+    column = [row[len(cells) - 1].strip("+- ") for row in (*rows, cells) if len(row) >= len(cells)]
+    *earlier, shape = (re.sub(r"\d", "0", cell) for cell in column)
     unusual = shape not in earlier and any(other.startswith(shape) for other in earlier)
-    return not last.endswith('"') and (fewer_digits or (unusual and len(earlier) > 1))
+    cut = (unusual and len(earlier) > 1) or (bool(earlier) and _lacks_a_digit(*column[-2:]))
+    return cut and not last.endswith('"')
+
+
+def _lacks_a_digit(above: str, cell: str) -> bool:
+    """Whether one more digit would bring a whole number closer in ratio to the one above it."""
+    if not (cell.isdecimal() and (whole_part := re.match(r"\d+", above))):
+        return False
+    return 0 < 10 * int(cell) ** 2 < int(whole_part[0]) ** 2

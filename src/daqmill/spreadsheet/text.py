@@ -1,5 +1,6 @@
 """The text of a file, in any encoding that Windows or Unix programs save tables in."""
 
+import re
 from codecs import getincrementaldecoder
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # Binary files and UTF-16 have these bytes, which UTF-8 allows but no table in it has.
 _CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\r"))
+# DOS programs end a file with Ctrl-Z. A logger that reserves room, or loses power, leaves NULs.
+_PADDING = "\x1a\0"
 _PLAIN_CHARACTERS = {
     "\r\n": "\n",
     "\r": "\n",
@@ -21,12 +24,20 @@ _PLAIN_CHARACTERS = {
 def read_text(path: Path, limit_mib: int) -> str:
     """The file's text, with plain line ends, minus signs and spaces.
 
-    A last character that is cut off is left out. Raises ValueError.
+    A last character that is cut off is left out, and so is padding at the end. Raises ValueError.
     """
     if path.stat().st_size > limit_mib << 20:
         raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
     data = path.read_bytes()
-    return with_plain_characters(getincrementaldecoder(encoding_of(data))().decode(data))
+    nul = b"\0\0" if b"\0" in data[:4] else b"\0"  # UTF-16 has a zero byte in its first letter.
+    encoding = encoding_of(data.replace(nul, b"").replace(b"\x1a", b" "))
+    text = with_plain_characters(getincrementaldecoder(encoding)().decode(data))
+    if not (padding := re.search(f"[{_PADDING}]", text)):
+        return text
+    if text[padding.start() :].strip(f"{_PADDING}\n"):
+        line = text.count("\n", 0, padding.start()) + 1
+        raise ValueError(f"line {line} has NUL or Ctrl-Z characters; correct or delete it")
+    return text[: padding.start()]
 
 
 def encoding_of(data: bytes) -> str:
