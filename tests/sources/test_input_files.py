@@ -160,6 +160,37 @@ def test_fragments_that_change_in_their_mapped_file_are_never_committed(tmp_path
     assert run.events.fragments.words.tolist() == [[[n] * 50] for n in range(len(run.events))]
 
 
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("text", ["0,7\n", "0,5\n9000,7\n"])
+def test_a_conditions_log_may_grow_but_not_change(tmp_path, text, restart):
+    (path := tmp_path / "log.csv").write_text("number,hv\n0,5\n")
+    tables = {
+        "output": str(tmp_path / "out"),
+        "build": {"by": "number", "slice_size": "10 kB"},
+        "sources": {"a": {"format": "simulator", "events": 2000, "size": "64 B"}},
+        "conditions": {"slow": {"url": str(path)}},
+        "outputs": {"events": {"format": "arrow"}},
+    }
+    world = World(load(tables))
+
+    def change():
+        committed = last_record(tmp_path / "out/run-000001")
+        if committed and committed["summary"]["events"]:
+            path.write_text(f"number,hv\n{text}")
+            for process in list(world.processes.values()) if restart else ():
+                world.crash(process)
+        else:
+            world.after(0.01, change)
+
+    world.after(0, change)
+    run = world.run()
+    assert set(run.events.slow.hv.tolist()) == {5}
+    if text.startswith("0,5"):
+        assert (run.summary["status"], len(run.events)) == ("complete", 2000)
+    else:
+        assert f"{path}: this input file has been given other content" in run.summary["failure"]
+
+
 def test_a_killed_run_is_not_resumed_on_other_input_but_is_on_a_copy(tmp_path):
     rows = np.arange(20_000, dtype="<u4").repeat(2)
     rows.tofile(path := tmp_path / "a.dat")

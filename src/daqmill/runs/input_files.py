@@ -79,19 +79,19 @@ class InputFiles:
         stamps, checksums = _load(self._record)
         for path in stamps:
             if path not in self._stamps:
-                raise _refusal(path, "has been removed", "put it back")
+                raise refusal(path, "has been removed", "put it back")
         for path, now in self._stamps.items():
             if (then := stamps.get(path)) is None:
-                raise _refusal(path, "has been added", "move it away")
+                raise refusal(path, "has been added", "move it away")
             if now.size != then.size:
-                raise _refusal(path, f"has gone from {then.size:,} to {now.size:,} bytes")
+                raise refusal(path, f"has gone from {then.size:,} to {now.size:,} bytes")
             if path in checksums:
                 if now != then and checksum_of(path) != checksums[path]:
-                    raise _refusal(path, "has been given other content")
+                    raise refusal(path, "has been given other content")
             elif now.modified_ns != then.modified_ns:
                 touch = "touch -d @{}.{:09} FILE".format(*divmod(then.modified_ns, 10**9))
                 remedy = f"restore it with its modification time (`{touch}`)"
-                raise _refusal(path, "has been written to or replaced", remedy)
+                raise refusal(path, "has been written to or replaced", remedy)
         return checksums
 
     def _checksum_in_steps(self) -> Iterator[None]:
@@ -137,7 +137,7 @@ def refuse_modified(stamps: Mapping[Path, Stamp]) -> None:
         with suppress(OSError):
             now = Stamp.of(path)
             if (now.size, now.modified_ns) != (then.size, then.modified_ns):
-                raise _refusal(path, "has been written to or replaced")
+                raise refusal(path, "has been written to or replaced")
 
 
 def _load(record: Path) -> tuple[dict[Path, Stamp], dict[Path, str]]:
@@ -148,7 +148,7 @@ def _load(record: Path) -> tuple[dict[Path, Stamp], dict[Path, str]]:
     return stamps, {path: checksum for path, (*_, checksum) in files.items() if checksum}
 
 
-def _refusal(path: Path, change: str, remedy: str = "restore it") -> RunError:
+def refusal(path: Path, change: str, remedy: str = "restore it") -> RunError:
     return RunError(
         f"{path}: this input file {change} since the run began; "
         f"start a new run, or {remedy}{RESUME_ADVICE}"

@@ -15,6 +15,7 @@ from daqmill.components.plan import Plan
 from daqmill.config.schema import Config
 from daqmill.disk.durable import rename, write_whole
 from daqmill.modules.placement import place_modules
+from daqmill.runs.input_files import Stamp, refusal
 
 NAME = "named-files"
 INDEX = "index.json"
@@ -57,6 +58,35 @@ def keep_named_files(plan: Plan, directory: Path) -> None:
         for copy, (content, mode) in contents.items():
             _write_copy(place.parent / copy, content, mode)
         write_whole(place, index)  # It comes last, so that a set with an index is whole.
+
+
+class LogWatch:
+    """Sees to it that a run from files takes no readings from two versions of a conditions log.
+
+    A log may grow. That of a live run may also be begun again, which must not end data taking.
+    """
+
+    def __init__(self, config: Config, directory: Path) -> None:
+        live = any(source.live for source in config.sources.values())
+        logs = {f"conditions.{name}.url": each.url for name, each in config.conditions.items()}
+        indices = () if live or not logs else directory.glob(f"{NAME}*/{INDEX}")
+        self._kept = [
+            (path, entry["size"], entry["sha256"])
+            for index in indices
+            for entry in json.loads(index.read_bytes())
+            if (path := logs.get(entry["key"])) and "sha256" in entry
+        ]
+        self._checked: dict[Path, Stamp] = {}
+
+    def check(self) -> None:
+        """Raises RunError unless each log still begins with what it held when it was kept."""
+        stamps = {path: Stamp.of(path) for path, _, _ in self._kept if path.exists()}
+        for path, size, checksum in self._kept:
+            if path in stamps and stamps[path] != self._checked.get(path):
+                with path.open("rb") as file:
+                    if hashlib.sha256(file.read(size)).hexdigest() != checksum:
+                        raise refusal(path, "has been given other content")
+        self._checked = stamps
 
 
 def _read(path: Path, whole: bool) -> tuple[bytes, str]:
