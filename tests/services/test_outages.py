@@ -174,6 +174,22 @@ def test_trigger_numbers_from_before_and_after_a_reset_never_meet(tmp_path, live
     assert indices(run)[:, 0].tolist() == list(range(6000))
 
 
+@pytest.mark.parametrize("reset", [True, False])
+def test_a_silence_in_a_file_that_may_hide_a_reset_names_max_gap(tmp_path, reset):
+    """The clock wraps at 34.4 s, so a reset at 30 s looks like a pause until then."""
+    times = particles(20, 30, 20)
+    board = clock(
+        times, (times < 30) | (times > (30.5 if reset else 35)), 32, 30 * reset * (times > 30)
+    )
+    run = take(tmp_path, "time", {"board": board, "steady": clock(times)})
+    assert causes(run, "board") == ["silent"] + ["key unknown"] * reset
+    if reset:
+        assert "sources.board.max_gap" in run.summary["reasons"][1]
+        run = take(tmp_path, "time", {"board": board | {"max_gap": "2 s"}, "steady": clock(times)})
+        assert causes(run, "board") == ["reset"]
+    assert (run.mixed, len(run.events)) == (0, len(times))
+
+
 def test_what_is_set_aside_after_a_reset_may_be_larger_than_the_buffer(tmp_path):
     board = counter(range(9000), 1000, raw=[*range(500), *range(8500)], buffer="64 kB")
     run = take(tmp_path, "number", {"a": board, "b": board})
@@ -313,6 +329,21 @@ def test_a_trigger_number_is_followed_by_the_other_sources(tmp_path, until):
     narrow = counter([n for n in every if not 2.5 < n / 50 < until], 50, 9)
     sources = {"wide": counter(every, 50), "narrow": narrow}
     assert_right(take(tmp_path, "number", sources, True, away("stalled", until)), len(every))
+
+
+@pytest.mark.parametrize("quiet", [512, 600, 950])
+def test_an_optional_counter_that_is_quiet_for_a_wrap_while_the_run_is_paused(tmp_path, quiet):
+    def pause(world):
+        world.at(2.5, world.pause)
+        world.at(8, world.pause, "resume")
+
+    every = range(2000)
+    some = counter([n for n in every if not 600 <= n < 600 + quiet], 200, 9, role="optional")
+    run = take(tmp_path, "number", {"all": counter(every, 200), "some": some}, True, pause)
+    if quiet == 512:  # Nothing shows where among the rows of the pause the wrap is missing.
+        assert (run.mixed, causes(run, "some")) == (0, ["key unknown"])
+    else:
+        assert_complete(run, len(every))
 
 
 def test_rows_whose_wraps_cannot_be_counted_meet_no_others(tmp_path):

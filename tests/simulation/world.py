@@ -77,9 +77,9 @@ class World:
             self.deliver(self.processes[CONTROLLER], Signal.STOP)
         self.after(0.2, self.stop)
 
-    def pause(self):
+    def pause(self, verb="pause"):
         if CONTROLLER in self.processes:
-            self.deliver(self.processes[CONTROLLER], Command("pause", lambda *_: None))
+            self.deliver(self.processes[CONTROLLER], Command(verb, lambda *_: None))
 
     def run(self, limit=120):
         """Returns the opened run; `exit` has the controller's last word."""

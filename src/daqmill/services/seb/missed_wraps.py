@@ -246,24 +246,24 @@ class MissedWrapFinder:
     def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: ChunkArrival) -> None:
         state, heard, on_time = self._state, ChunkArrival(*self._state.heard), self.clock.on_time
         before, passed = (state.top, False) if state.unchecked is None else (state.unchecked, True)
-        any_gap = bool(gap.any())
+        any_gap, by_time = bool(gap.any()), self._counter.by_time
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
             state.unchecked = before if passed or _AFTER_GAP in gap else None
-            self._confirmed.compare(self._counter, None, top, heard.at, state.fresh, any_gap)
-            return
-        low, high = interval
-        state.unchecked = state.unchecked if top < low else None
-        room = high - top >= self._counter.wrap
-        # Old news of the other sources leaves several counts of wraps, and fresh news may not.
-        coarse = self._counter.by_time or (on_time and not self.clock.counts_wraps)
-        several = top >= low and any_gap and not coarse
-        off_time = on_time and JUMP in verdict and not low <= top <= high
-        # A sender that replays data lags behind at will, so the clock has to have proved itself.
-        trusted = (
-            on_time or state.silence or (on_time is None and self._counter.by_time and any_gap)
-        )
-        contradicted = BREAK in verdict or off_time or (room and trusted and top < low)
-        if contradicted or (room and trusted and several):
+            # Rows that were held up, as by a pause of the run, come before the news of the others.
+            unclear = self.clock.counts_wraps and not state.fresh
+            contradicted = unclear and BREAK in verdict
+        else:
+            low, high = interval
+            state.unchecked = state.unchecked if top < low else None
+            # A sender that replays data lags at will, so the clock has to have proved itself.
+            trusted = on_time or state.silence or (on_time is None and by_time and any_gap)
+            room = trusted and high - top >= self._counter.wrap
+            # Old news of the other sources leaves several counts of wraps, and fresh news may not.
+            coarse = by_time or (bool(on_time) and not self.clock.counts_wraps)
+            unclear = room and any_gap and not coarse
+            off_time = bool(on_time) and JUMP in verdict and not low <= top <= high
+            contradicted = BREAK in verdict or off_time or (room and top < low)
+        if contradicted or unclear:
             self._doubt = _SuspectedWraps(before, passed, arrival.at, fitted=not contradicted)
             state.unchecked = None
         else:

@@ -13,6 +13,11 @@ from daqmill.units import SECOND, time_text
 
 _SILENT = "it gave no rows while other sources did. Check its front end"
 _ENDED = "its data end before those of the other sources. Check that none of its files is missing"
+_HIDDEN_RESET = (
+    "its counter passed zero in that silence, and the sources do not end together, so it may have "
+    "been reset. Its later keys are then wrong. To set those rows aside, set sources.{}.max_gap to "
+    "less than the silence"
+)
 
 
 def add_silences(report: dict[str, Any], pieces: list[dict[str, Any]]) -> None:
@@ -114,6 +119,7 @@ class RunOutages:
             (n for n, s in sources.items() if "last" in s), key=lambda n: -sources[n]["last"]
         )
         expected = [name for name in heard if sources[name]["role"] != "optional"]
+        causes = {each["cause"] for name in heard for each in self._silences(sources[name])}
         for name in heard:
             counter, source = self._counters[name], sources[name]
             lasting = any(each["last"] is None for each in source.get("outages", ()))
@@ -126,12 +132,24 @@ class RunOutages:
             wider = (n for n in others if self._counters[n].wrap_keys > wrap)
             earlier = (n for n in islice(wider, 1) if 2 * (last - sources[n]["last"]) > wrap)
             if (other := next(chain(later, earlier), None)) is None:
+                if Cause.ENDED_EARLY in causes:
+                    yield name, [*islice(self._hidden_resets(counter, source), 1)]
                 continue
             together = 8 * abs(source["first"] - sources[other]["first"]) < wrap
             if not (together and self._config.sources[name].max_gap):
                 wraps = round((sources[other]["last"] - last) / wrap)
                 detail = self._explain(counter, source["first"], other, wraps)
                 yield name, [outage(Cause.KEY_UNKNOWN, detail, source["first"], last)]
+
+    def _hidden_resets(self, counter: Counter, source: dict[str, Any]) -> Iterator[Outage]:
+        """A reset looks like a silence until the counter wraps, and moves all the later keys."""
+        for each in self._silences(source):
+            first, last = each["first"], each["last"]
+            if last is None or not source["first"] < first <= source["last"]:
+                continue
+            if counter.ticks(first) // counter.wrap < counter.ticks(last + 1) // counter.wrap:
+                detail = _HIDDEN_RESET.format(counter.name)
+                yield outage(Cause.KEY_UNKNOWN, detail, last + 1, source["last"])
 
     def _explain(self, counter: Counter, first: int, other: str, wraps: int) -> str:
         wrap, key = counter.wrap_keys, f"sources.{counter.name}"
