@@ -107,3 +107,13 @@ def test_slices_avoid_a_broken_link_and_a_failure_names_it(tmp_path):
             dispatch.heartbeat("atp.2", Heartbeat(pool="atp"), now)
             dispatch.retry_lost_slices(now)
             assert [each.route for each in dispatch.assign(END, now)] == [["atp.2"]]
+
+
+def test_what_one_worker_has_switched_off_goes_with_every_later_slice(tmp_path):
+    config = configure(tmp_path, by="number")
+    plan = compile_plan(config)
+    dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
+    dispatch.heartbeat("atp.1", Heartbeat(switched_off=["f"]), 0)
+    dispatch.heartbeat("atp.2", Heartbeat(pool="atp"), 0)
+    dispatch.add(Cut(0, 9, False, 1), 0)
+    assert [each.switched_off for each in dispatch.assign(END, 0)] == [["f"]]

@@ -91,6 +91,16 @@ def test_user_code_that_fails_costs_only_its_event(tmp_path, broker, how, detail
     assert how == "exit" or "user_code.py" in aside["detail"]
 
 
+def test_a_crash_of_a_factory_that_only_a_plot_needs_costs_no_event(tmp_path):
+    tables = faulty("crash") | {"histograms": {"h": {"x": "next", "range": [0, 9]}}}
+    tables["outputs"] = {"raw": {"format": "arrow", "collections": ["fragments"]}}
+    run = daqmill.run(write_config(tmp_path, tables))
+    assert (run.summary["status"], len(run.events)) == ("complete", 5000)
+    assert run.summary["warnings"] == [
+        "histograms.h lacks 5,000 events: next failed (it crashed or hung, and was switched off)"
+    ]
+
+
 def test_a_function_of_a_notebook_is_found_in_the_sandbox(tmp_path, monkeypatch):
     def crashing(keys):
         return os._exit(7) if 5 in keys.key else keys.key

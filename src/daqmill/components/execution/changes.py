@@ -24,6 +24,9 @@ T = TypeVar("T")
 
 # The slices in flight lie close together, so they need few versions of a component at one time.
 _VERSIONS_KEPT = 4
+# A slice that stands still for 60 timeouts, and at least a minute, fails the run. The first call of
+# a component that only histograms need is given up after half of that.
+_WARM_UP_TIMEOUTS = _LEAST_WARM_UP_SECONDS = 30
 
 
 def event_keys(table: Table) -> I64:
@@ -87,15 +90,18 @@ class ComponentVersions:
     ) -> Outcome[T]:
         """Apply `call(start, stop, function)` to all `parts`, each with its own version."""
         node, whole = self._node, Outcome[T]([], {})
+        timeout, warm_up = node.section.timeout / SECOND, None
+        if node.only_for_histograms:
+            warm_up = max(_WARM_UP_TIMEOUTS * timeout, _LEAST_WARM_UP_SECONDS)
         for start, stop, key in parts:
             name, function = node.name, self.first
             if key is not None:
-                # Under a name of its own, a version's first call is not timed, so it may compile.
+                # Under a name of its own, a version has a first call in which it may compile.
                 name = f"{node.name}, as changed at key {key},"
                 values = values_by_key(state.batch.changes, node.where)[key]
                 function = self._function_with(values)
             shifted = partial(_call_from, start, call, function)
-            outcome = guard.run(name, stop - start, shifted, node.section.timeout / SECOND)
+            outcome = guard.run(name, stop - start, shifted, timeout, warm_up)
             whole.results.extend(outcome.results)
             whole.failures.update({start + row: why for row, why in outcome.failures.items()})
         return whole

@@ -84,25 +84,34 @@ class Guard:
 
     `watch` hears of each call before it starts, with the seconds that it may take (None: any),
     and hears None when it is over. `deaths` holds the calls that have killed or hung an earlier
-    process, with the reason: they are split up or, if they are of one row, failed.
+    process, with the reason: they are split up or, if they are of one row, failed. The
+    components in `switched_off` have done so too, and are not to be called at all.
     """
 
     watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
+    switched_off: set[str] = field(default_factory=set)
     calls: int = 0  # the number of calls that have ended
     _rows_per_call: dict[str, int] = field(default_factory=dict)
 
     def run(
-        self, name: str, rows: int, call: Callable[[int, int], T], timeout: float
+        self,
+        name: str,
+        rows: int,
+        call: Callable[[int, int], T],
+        timeout: float,
+        warm_up_timeout: float | None = None,
     ) -> Outcome[T]:
         """Apply `call(start, stop)` to all of `range(rows)`; with no rows, once to none.
 
         `call` must treat each row on its own, and `name` must be unique within a stage. Raises
-        RepeatedFailure if many rows in a row fail.
+        RepeatedFailure if many rows in a row fail. The first call has no rows and a timeout of its
+        own, because that is where code compiles or loads a model.
         """
         outcome: Outcome[T] = Outcome([], {})
         if name not in self._rows_per_call or not rows:
-            self._warm_up(name, call, outcome if not rows else Outcome([], {}))
+            self._attempt((name, 0, 0), call, warm_up_timeout, Outcome([], {}) if rows else outcome)
+            self._rows_per_call.setdefault(name, _FIRST_CALL_ROWS)
         start = streak = 0
         while start < rows:
             # After a death the pieces must be the same in every process, for `deaths` to match.
@@ -128,11 +137,6 @@ class Guard:
                         raise RepeatedFailure(name, failure)
         return outcome
 
-    def _warm_up(self, name: str, call: Callable[[int, int], T], outcome: Outcome[T]) -> None:
-        """A call without rows is not timed: that is where code compiles or loads a model."""
-        self._attempt((name, 0, 0), call, None, outcome)
-        self._rows_per_call.setdefault(name, _FIRST_CALL_ROWS)
-
     def _attempt(
         self, which: Call, call: Callable[[int, int], T], timeout: float | None, outcome: Outcome[T]
     ) -> Failure | None:
@@ -148,7 +152,7 @@ class Guard:
         finally:
             self.calls += 1
             self.watch(None, None)
-        if timeout is not None:
+        if timeout is not None and stop > first:
             seconds = min(_CALL_SECONDS, timeout / 10)
             fit = int((stop - first) * seconds / (time.perf_counter() - began + 1e-6)) + 1
             before = self._rows_per_call[name]

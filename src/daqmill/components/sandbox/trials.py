@@ -4,7 +4,8 @@ The worker connects to a trial parent: a process that never runs user code, and 
 For each batch the parent forks a trial, and watches which call that is in. After a death it forks
 another trial that splits the call, until the events at fault are known and the stage is through.
 A stalled machine or a kill from outside can end any trial, so an event is at fault only if it has
-ended two.
+ended two. A component that only histograms need is not worth the search: if it ends two trials, it
+is switched off.
 """
 
 import faulthandler
@@ -76,17 +77,23 @@ class Sandbox:
         self._used = 0.0
         self.calls = 0  # it rises for as long as calls into user code return
 
-    def run(self, stage: int, batch: Batch) -> Batch:
-        result: Batch | str | None = None
-        while result is None:
+    def run(self, stage: int, batch: Batch, optional: list[str], switched_off: set[str]) -> Batch:
+        """Those of the `optional` components that crash or hang are added to `switched_off`."""
+        request = self._setup | {"stage": stage, "batch": batch, "optional": optional}
+        answer: tuple[Batch | str, dict[str, str]] | None = None
+        while answer is None:
             self._stream = self._stream or self._connect()
             try:
-                records.write(self._stream, self._setup | {"stage": stage, "batch": batch})
-                while (result := records.read(self._stream)) is None:
+                records.write(self._stream, request | {"off": dict.fromkeys(switched_off, "")})
+                while (answer := records.read(self._stream)) is None:
                     self.calls += 1
             except (ConnectionError, EOFError):  # The trial parent was killed.
                 self.close()
         self._used = time.monotonic()
+        result, reasons = answer
+        for name in reasons.keys() - switched_off:
+            log.warning("%s is switched off, as only histograms need it. %s", name, reasons[name])
+            switched_off.add(name)
         if isinstance(result, str):
             raise RunError(result)
         return result
@@ -132,15 +139,20 @@ def _serve_worker(connection: socket.socket) -> None:
             answer = _answer(request, report, parent_watch)
         except OSError as error:
             answer = f"the sandbox for user code cannot run: {explain(error)}"
-        records.write(worker, answer)
+        records.write(worker, (answer, request["off"]))
 
 
 def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch) -> Batch | str:
-    """The result of the stage, or why the run fails."""
+    """The result of the stage, or why the run fails. It adds to the request's `off`."""
     deaths: dict[Call, str] = {}
-    suspects: set[Call | None] = set()
+    suspects: set[Call | str | None] = set()
     while isinstance(found := _run_trial(request, deaths, report, parent_watch), _Death):
         name, first, stop = found.call or (request["pool"], 0, 0)
+        if (component := name.partition(",")[0]) in request["optional"] and found.call:
+            if component in suspects:
+                request["off"][component] = found.reason
+            suspects.add(component)
+            continue
         if stop - first <= 1 and found.call not in suspects:
             suspects.add(found.call)
             continue
@@ -191,7 +203,7 @@ def _trial(
     try:
         config = validate(request["given"], Path(request["folder"]), request["started"])
         run = compile_plan(config).start(request["pool"])
-        guard = Guard(partial(_post, board, stack), deaths)
+        guard = Guard(partial(_post, board, stack), deaths, set(request["off"]))
         records.write(result, run(request["stage"], request["batch"], guard))
     except BaseException as error:
         records.write(result, explain(error))
