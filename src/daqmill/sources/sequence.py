@@ -33,22 +33,21 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
     _find_copies(numbers, sums, known, copies)
     confirm = CounterUnwrapper(Limits(bits, far=1, jump=1), state["confirm"])
     count = _count_lost(
-        *confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, *state["count"]
+        *confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, state["count"]
     )
     saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
     # There may never be another call, so the latest jump counts as soon as one number follows it.
     so_far = count
     if confirm.waiting > 1:
-        so_far = _count_lost(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, *count)
+        so_far = _count_lost(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, count)
     lost = max(so_far[1], 0)
-    now = {"recent": known.tolist(), "confirm": saved, "count": list(count), "lost": lost}
+    now = {"recent": known.tolist(), "confirm": saved, "count": count, "lost": lost}
     return lost - state["lost"], copies, now
 
 
-def _count_lost(
-    values: I64, verdicts: U8, bits: int, top: int | None, lost: int, *series: int
-) -> tuple[int | None, int, *tuple[int, ...]]:
-    """The highest number, the count of lost datagrams and the latest series, after these values."""
+def _count_lost(values: I64, verdicts: U8, bits: int, count: list[Any]) -> list[Any]:
+    """The next `count`: the highest number, the lost datagrams, and the latest series."""
+    top, lost, *series = count
     latest, breaks = np.array(series or (0, 0, 0), np.int64), np.flatnonzero(verdicts == BREAK)
     lost += _hidden_advance(values, bits, latest) - len(values)
     for part, verdict in zip(np.split(values, breaks), np.split(verdicts, breaks), strict=True):
@@ -60,7 +59,7 @@ def _count_lost(
         elif verdict[0] == BREAK and _is_restart(first, bits):
             top = first - max(first % 2**bits, 1)  # The sender counts from 0 or 1 again.
         lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
-    return top, lost, *latest.tolist()
+    return [top, lost, *latest.tolist()]
 
 
 @kernel
