@@ -99,10 +99,8 @@ class MissedWrapFinder:
         """`widest` is the longest wrap of any of the run's counters, in keys."""
         self._counter, self._alone, self._widest = counter, alone, widest
         saved = saved or {}
-        self._state, self.clock = (
-            _CounterState(**saved.get("now", {})),
-            ExpectedCounterClock(**saved.get("clock", {})),
-        )
+        self._state = _CounterState(**saved.get("now", {}))
+        self.clock = ExpectedCounterClock(**saved.get("clock", {}))
         self._confirmed = ConfirmedWraps(**saved.get("confirmed", {}))
         self._doubt = _SuspectedWraps(**saved["doubt"]) if saved.get("doubt") else None
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
@@ -164,13 +162,8 @@ class MissedWrapFinder:
         """Call this before a live chunk is fed. It may have `rows`, and may leave more `behind`."""
         state = self._state
         if rows:
-            lead = arrival.lead_after_rows
-            passed = state.count and not self._doubt
-            if (
-                lead is not None
-                and passed
-                and self._confirmed.look_back(self._counter, state.top, lead)
-            ):
+            lead = arrival.lead_after_rows if state.count and not self._doubt else None
+            if lead is not None and self._confirmed.look_back(self._counter, state.top, lead):
                 state.unchecked = None
             state.heard = tuple(arrival)
             state.fresh = arrival.away < DELAY_SECONDS and not (behind or state.behind)
@@ -213,7 +206,7 @@ class MissedWrapFinder:
 
     def _hold(self, value: I64, verdict: U8, arrival: ChunkArrival, fresh: bool) -> None:
         """Let rows wait if they may lack a wrap, or follow a reset."""
-        state = self._state
+        state, gap = self._state, np.zeros_like(verdict)
         if len(believed := value[verdict <= BREAK]):
             gap, top = self._gaps(value, verdict), int(believed.max())
             if self._doubt is None:
@@ -221,7 +214,7 @@ class MissedWrapFinder:
             state.silence = False
         if (doubt := self._doubt) is None:
             return
-        first, gap = len(self._value), gap if len(believed) else np.zeros_like(verdict)
+        first = len(self._value)
         doubt.since = arrival.at if state.behind or not first else doubt.since
         self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
         self._verdict = np.append(self._verdict, verdict)
@@ -231,7 +224,7 @@ class MissedWrapFinder:
     def _gaps(self, value: I64, verdict: U8) -> U8:
         """For each row, how likely it is that wraps were missed just before it."""
         state, at, gap = self._state, np.flatnonzero(verdict <= BREAK), np.zeros_like(verdict)
-        top = self._value[self._verdict <= BREAK].max(initial=state.top)
+        top = self._top_of_waiting(state.top)
         steps = value[at] - np.maximum.accumulate(np.append(top, value[at[:-1]]))
         gap[at[0]] = _AFTER_SILENCE * state.silence
         if state.count >= _GAP_STEPS:
@@ -301,7 +294,7 @@ class MissedWrapFinder:
         counter, wrap, value = self._counter, self._counter.wrap, sample.value
         interval = self.clock.interval(counter, ChunkArrival(*sample.arrival), arrival)
         later = self.clock.interval(counter, arrival, arrival)
-        top = int(self._value[self._verdict <= BREAK].max(initial=value))
+        top = self._top_of_waiting(value)
         if not (interval and later) or self._state.behind or top - value > later[1] - interval[0]:
             doubt.sample, doubt.since = None, arrival.at if interval and later else doubt.since
             return
@@ -317,10 +310,10 @@ class MissedWrapFinder:
         restarts = jumps[(self._value[jumps] - self._state.shift) % wrap <= high - doubt.top]
         if not fits and self.clock.on_time and len(restarts):
             self._verdict[restarts[0]] = BREAK
+            return
         # A source that sends late is still in the right wrap, if that is clear within an eighth.
-        elif (
-            len(fits := fits or _wraps_between(value, low - wrap // 8, high + wrap // 8, wrap)) == 1
-        ):
+        fits = fits or _wraps_between(value, low - wrap // 8, high + wrap // 8, wrap)
+        if len(fits) == 1:
             paused = [at for at in places.tolist() if not self._is_at_zero(at)]
             self._verdict[paused] = JUMP
             first, last = (places[0], places[-1]) if len(places) else (0, sample.first)
@@ -339,6 +332,9 @@ class MissedWrapFinder:
                 self._verdict[first:] = self._state.ended = UNKNOWN
         elif high - value >= wrap:
             self._confirmed.lapsed = True
+
+    def _top_of_waiting(self, least: int, stop: int | None = None) -> int:
+        return int(self._value[:stop][self._verdict[:stop] <= BREAK].max(initial=least))
 
     def _is_at_zero(self, at: int) -> bool:
         """A counter that begins again at zero was reset, even if the clock agrees by chance."""
@@ -362,11 +358,7 @@ class MissedWrapFinder:
             doubt.passed = True
         if ticks and (doubt.passed or first < last):
             self._verdict[first:last], resumed = UNKNOWN, int(self._value[last])
-            before = (
-                int(self._value[:first][self._verdict[:first] <= BREAK].max(initial=doubt.top))
-                if not doubt.passed
-                else doubt.top
-            )
+            before = self._top_of_waiting(doubt.top, 0 if doubt.passed else first)
             breaks.append(self._key_break(Cause.KEY_UNKNOWN, before, resumed, resumed))
 
     def _extend(self, lowest: int, highest: int, count: int) -> None:

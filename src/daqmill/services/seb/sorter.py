@@ -107,19 +107,17 @@ class ChunkSorter:
         table: ChannelTable | None = None,
     ) -> None:
         self._source, self._name, saved = config.sources[name], name, saved or {}
-        self._counter = counter = Counter(config.sources[name], name)
+        self._counter = counter = Counter(self._source, name)
         alone, window = len(config.sources) == 1, config.sort_window(name)
         self._unwrapper = CounterUnwrapper(counter.limits, saved.get("confirm"))
         # A follower's first number is placed by its leader's, however narrow that is.
         widest = Fraction(0) if self._source.follows else config.widest_wrap_keys
         self._missed_wraps = MissedWrapFinder(counter, alone, widest, saved.get("unwrap"))
-        disorder = counter.disorder  # keys are rounded down, so one more may lie within it
-        disorder = None if disorder is None else disorder + (counter.tick.denominator > 1)
-        # Time offsets put the rows further out of order, by as much as they differ.
         self._table = table
         self._lowest_offset, self._highest_offset = table.offset_range if table else (0, 0)
-        if disorder is not None:
-            disorder += self._highest_offset - self._lowest_offset
+        if (disorder := counter.disorder) is not None:
+            # Time offsets put the rows further out of order, and so does rounding their keys down.
+            disorder += self._highest_offset - self._lowest_offset + (counter.tick.denominator > 1)
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateChangeLog(saved.get("rates")) if counter.by_time and not alone else None
@@ -175,12 +173,9 @@ class ChunkSorter:
         self._advance(given)
         self.position, span = chunk.position, self._missed_wraps.span
         whole &= len(blocks) == 1 and len(blocks[0]) == len(chunk.rows)
-        seen = (
-            {"worst_lateness": self._counter.key(self._unwrapper.worst) - self._counter.offset}
-            if span
-            else {}
-        )
-        seen |= {"on_time": self._missed_wraps.checked, "ended": chunk.last}
+        seen: dict[str, int] = {"on_time": self._missed_wraps.checked, "ended": chunk.last}
+        if span:
+            seen["worst_lateness"] = self._counter.key(self._unwrapper.worst) - self._counter.offset
         taken = self._file_times
         if arrival is not None:
             taken = self._taken.times(arrival, bool(chunk.backlog), span and span[1])
@@ -210,6 +205,14 @@ class ChunkSorter:
         span = self._missed_wraps.span
         return max(span[1] + self._highest_offset + 1 if span else START, self.watermark)
 
+    @property
+    def _doubted_key(self) -> int | None:
+        """The key of the first row that waits for later rows to confirm it, if that is known."""
+        unwrapper = self._unwrapper
+        if not unwrapper.waiting or unwrapper.first is None or self._missed_wraps.waiting:
+            return None
+        return self._missed_wraps.key(unwrapper.next_value)
+
     def _checkpoint(self) -> dict[str, Any]:
         return {
             "position": self.position,
@@ -226,13 +229,11 @@ class ChunkSorter:
         }
 
     def _count_in_report(self, chunk: Chunk) -> list[Aside]:
-        report = self.report
+        report, details = self.report, [damage.detail for damage in chunk.damage]
         self.report = report | {
             "read": report["read"] + len(chunk.rows),
             "lost": report["lost"] + chunk.lost,
-            "damage": [*report["damage"], *(damage.detail for damage in chunk.damage)][
-                :_LISTED_NOTES
-            ],
+            "damage": [*report["damage"], *details][:_LISTED_NOTES],
         }
         if len(chunk.rows) and (errors := self._source.count_error_words(chunk.rows)):
             self.report["error_words"] = report.get("error_words", 0) + errors
@@ -256,22 +257,13 @@ class ChunkSorter:
             marks[:1] = unwrap.ON_TIME if on_time else 0
             marks[[row for row in resets if row < len(raw)]] = unwrap.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
-        full = (
-            sum(_bytes_of(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting) > self._most_waiting
-        )
+        held = sum(_bytes_of(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting)
+        full = held > self._most_waiting
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
         overdue = (self._unwrapper.waiting,) * 2 if full else overdue
         final = chunk.last or given.settle or (full and self._unwrapper.waiting < FEWEST_ROWS)
-        if (
-            self._unwrapper.waiting
-            and self._unwrapper.first is not None
-            and not self._missed_wraps.waiting
-        ):
-            final |= (
-                given.floor
-                > self._missed_wraps.key(self._unwrapper.next_value) + self._highest_offset
-                > self._next_key
-            )
+        if (doubted := self._doubted_key) is not None:
+            final |= given.floor > doubted + self._highest_offset > self._next_key
         if len(chunk.rows):
             self._waiting = [*self._waiting, _RowsAwaitingKeys(chunk.rows, at, counted)]
         value, verdict = self._unwrapper.feed(raw, marks, overdue, final)
@@ -297,10 +289,9 @@ class ChunkSorter:
             if count == total:
                 self._waiting = self._waiting[1:]
             elif stop := count if counted is None else int(counted[count]):
-                rest = _RowsAwaitingKeys(
-                    lean(rows[stop:]), came, self._counter.counted(rows[stop:])
-                )
-                rows, self._waiting = rows[:stop], [rest, *self._waiting[1:]]
+                rows, rest = rows[:stop], rows[stop:]
+                later = _RowsAwaitingKeys(lean(rest), came, self._counter.counted(rest))
+                self._waiting = [later, *self._waiting[1:]]
             else:
                 return
             own, found = key[:count], verdict[:count]
@@ -359,12 +350,9 @@ class ChunkSorter:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
             self._bytes_read += chunk.rows.nbytes
         span = self._missed_wraps.span
-        if self._missed_wraps.waiting:
-            floor = START
-        elif self._unwrapper.waiting and self._unwrapper.first is not None:
-            waiting = self._missed_wraps.key(self._unwrapper.next_value) + self._lowest_offset
-            floor = min(floor, max(waiting, self.watermark))
-        elif self._unwrapper.waiting:
+        if (doubted := self._doubted_key) is not None:
+            floor = min(floor, max(doubted + self._lowest_offset, self.watermark))
+        elif self._missed_wraps.waiting or self._unwrapper.waiting:
             floor = START
         if floor > START and span is None:
             self.report = self.report | {"timed_out_at_start": True}
