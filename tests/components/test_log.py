@@ -1,3 +1,4 @@
+import tracemalloc
 from datetime import datetime
 
 import numpy as np
@@ -190,3 +191,15 @@ def test_a_log_that_grows_through_the_end_of_summer_time_is_right_at_every_row(t
 def test_an_unknown_time_zone_is_refused(tmp_path):
     with pytest.raises(ValueError, match="'Berlin' is not a time zone"):
         opened(tmp_path, timezone="Berlin")
+
+
+def test_a_long_log_makes_no_python_object_for_each_cell(tmp_path):
+    read(tmp_path, "time,hv\n0,1\n")  # The first read imports modules.
+    text = "time,hv,t\n" + "".join(f"{n},1500.25,21.5\n" for n in range(100_000))
+    (tmp_path / "log.csv").write_text(text)
+    tracemalloc.start()
+    try:
+        rows, peak = len(opened(tmp_path).read().key), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (rows, peak < 10 * len(text)) == (100_000, True)

@@ -159,6 +159,14 @@ def test_rows_from_before_and_after_a_reboot_never_meet(tmp_path, live, bits, at
         assert run.events.missing.tolist() == [["board"] * bool(time >= at) for time in times]
 
 
+@pytest.mark.parametrize(("at", "back", "keys"), [(0.3, 0.3, {}), (2, 0.1, {"disorder": "1 ms"})])
+def test_a_clock_that_goes_back_by_under_a_second(tmp_path, at, back, keys):
+    times = np.arange(1, 600) / 200
+    run = take(tmp_path, "time", {"board": clock(times, zero=back * (times >= at), **keys)})
+    assert causes(run, "board") == ["reset"]
+    assert_right(run, len(times))
+
+
 @pytest.mark.parametrize("live", [False, True])
 @pytest.mark.parametrize("bits", [12, 32, 64])
 @pytest.mark.parametrize("alone", [False, True])

@@ -1,9 +1,11 @@
 """The spool of a live source gives back what was appended, whatever its files held before."""
 
+import os
+
 import pytest
 
 from daqmill.errors import RunError
-from daqmill.services.seb import spool
+from daqmill.services.seb import checkpoint, spool
 from daqmill.services.seb.reader import SourceReader
 from daqmill.services.seb.reads import ReadRequest
 from daqmill.services.seb.spool import Spool
@@ -72,3 +74,10 @@ def test_after_a_torn_checkpoint_a_file_is_read_afresh_and_a_live_source_says_so
     assert step.blocks[0].key.tolist() == [7]
     with pytest.raises(RunError, match="seb-live/checkpoint"):
         SourceReader(config, "live", 1, 0)
+
+
+def test_a_live_checkpoint_is_synced_before_and_after_it_gets_its_name(tmp_path, monkeypatch):
+    path, synced = tmp_path / "checkpoint", []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    checkpoint.save(path, {}, live=True)
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
