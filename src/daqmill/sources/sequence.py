@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from daqmill.data.kernel import I64, U8, Bool, Out, kernel
+from daqmill.sources.counter.look_ahead import FEWEST_ROWS
 from daqmill.sources.counter.unwrap import BREAK, CounterUnwrapper, Limits
 
 # A copy is recognised among this many earlier datagrams. A network repeats one promptly, if at all.
@@ -73,13 +74,14 @@ def _hidden_advance(values: I64, bits: int, series: Out[I64]) -> int:
     """How far the numbers advanced where they seem to have taken a short step back.
 
     There, a series of consecutive numbers begins within the series before it, and runs past its
-    end. Late or corrupt numbers do not. `series` has the first and last number of the latest one,
-    and how many of its numbers the one before had too.
+    end. A few corrupt numbers are no such series. `series` has the first and last number of the
+    latest one, and how many of its numbers the one before had too.
     """
     first, last, shared, advance = series[0], series[1], series[2], 0
     for value in values:
         if value != last + 1:
-            first, shared = value, last + 1 - value if first < value <= last else 0
+            within = first < value <= last and last - first >= FEWEST_ROWS
+            first, shared = value, last + 1 - value if within else 0
         elif value == first + shared and shared:
             advance += shared if _is_restart(first, bits) else 2**bits
         last = value
