@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daqmill.building.order import cells, merge, stable_order
+from daqmill.building.order import BlockMerger, cells, merge, stable_order
 
 keys = st.one_of(st.integers(-20, 20), st.integers(-(10**18), 10**18))
 
@@ -16,6 +16,19 @@ def test_merging_is_a_stable_sort(runs):
     assert key.tolist() == flat
     found = list(range(len(flat))) if order is None else order.tolist()
     assert found == sorted(range(len(flat)), key=flat.__getitem__)
+
+
+@given(st.lists(st.lists(st.integers(0, 6)).map(sorted), min_size=1, max_size=5), st.integers(0, 7))
+def test_blocks_that_overlap_in_any_way_are_merged_as_by_a_stable_sort(runs, step):
+    blocks = [np.array(run, np.int64) + step * at for at, run in enumerate(runs)]
+    flat, merger = np.concatenate(blocks), BlockMerger(blocks)
+    right = np.argsort(flat, kind="stable")
+    pairs = np.arange(2 * len(flat), dtype=np.uint8).reshape(-1, 2)
+    parts = np.split(pairs, np.cumsum([len(run) for run in runs])[:-1])
+    order = merger.order()
+    assert merger.keys().tolist() == flat[right].tolist()
+    assert merger.column(parts, np.int32).tolist() == pairs[right].tolist()
+    assert (np.arange(len(flat)) if order is None else order).tolist() == right.tolist()
 
 
 @given(st.lists(keys))

@@ -6,7 +6,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from daqmill.building.order import merge
+from daqmill.building.order import BlockMerger
 from daqmill.building.records import records_of
 from daqmill.data import arrays
 from daqmill.data.fragments import offsets_of
@@ -19,28 +19,25 @@ def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tup
     """The keys in order, and a record layout to match. Each block comes with its source's index."""
     given, types = blocks, [rows.data.dtype for _, rows in blocks]
     blocks = [block for block in blocks if len(block[1])] or blocks[:1]
-    key, order = merge([rows.key for _, rows in blocks])
-
-    def arranged(column: Any) -> Any:
-        return column if order is None else column.take(order, axis=0)
-
-    key = arranged(key)
+    merger = BlockMerger([rows.key for _, rows in blocks])
+    key = merger.keys()
     sources = [np.broadcast_to(np.int16(source), len(rows)) for source, rows in blocks]
     columns = {key_name: key} if key_name else {}
-    columns["source"] = arranged(np.concatenate(sources))
+    columns["source"] = merger.column(sources, np.int16)
     for name in types[0].names or ():
         common = np.result_type(*{dtype[name].base for dtype in types})
-        columns[name] = arranged(np.concatenate([r.data[name] for _, r in blocks], dtype=common))
+        columns[name] = merger.column([rows.data[name] for _, rows in blocks], common)
     nested = None
     if blocks[0][1].nested is not None:
-        nested = joined_records([rows.nested for _, rows in given], order)
+        nested = joined_records([rows.nested for _, rows in given], merger.order())
     tables = {s: rows.channel_columns for s, rows in given if rows.channel_columns is not None}
     if tables:
-        firsts = dict(zip(tables, offsets_of([len(t) for t in tables.values()]), strict=False))
-        index = np.concatenate([np.asarray(r.channel_index) for _, r in blocks], dtype=np.int64)
+        index = merger.column([np.asarray(rows.channel_index) for _, rows in blocks], np.int64)
         if len(tables) > 1:
-            index += np.repeat([firsts[s] for s, _ in blocks], [len(rows) for _, rows in blocks])
-        columns |= _looked_up(joined_records(list(tables.values())), arranged(index))
+            firsts = np.zeros(max(tables) + 1, np.int64)
+            firsts[list(tables)] = offsets_of([len(table) for table in tables.values()])[:-1]
+            index += firsts[columns["source"]]
+        columns |= _looked_up(joined_records(list(tables.values())), index)
     return key, records_of(columns, nested)
 
 

@@ -1,13 +1,15 @@
 """Merging and searching sorted blocks of keys."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from daqmill.data import arrays
 from daqmill.data.kernel import I64, kernel
-from daqmill.rows import Rows
+from daqmill.rows import END, START, Rows
 
 # Inserting keys one by one beats NumPy's sort while they move by about this many places or fewer.
 # The spare moves let it get past one large event.
@@ -59,6 +61,65 @@ def merge(blocks: Sequence[I64]) -> tuple[I64, I64 | None]:
         return key, None
     # A stable sort merges the blocks that it finds, which is quicker while they are few.
     return key, np.argsort(key, kind="stable") if len(filled) <= 4 else stable_order(key)
+
+
+class BlockMerger:
+    """Puts the rows of sorted blocks in the stable order of their keys, one column at a time.
+
+    The blocks of one source overlap by a few rows at most, so only what overlaps is sorted.
+    """
+
+    def __init__(self, blocks: Sequence[I64]) -> None:
+        self._sizes = [len(block) for block in blocks]
+        self._stretches = [
+            (pieces, *merge([blocks[block][rows] for block, rows in pieces]))
+            for pieces in _stretches(blocks)
+        ]
+
+    def keys(self) -> I64:
+        keys = [key for _, key, _ in self._stretches]
+        if len(keys) == 1 and self._stretches[0][2] is None:
+            return keys[0]
+        return self._filled(np.empty(sum(self._sizes), np.int64), ([key] for key in keys))
+
+    def column(self, blocks: Sequence[NDArray[Any]], dtype: Any) -> NDArray[Any]:
+        """Merge a column, of which `blocks` has each block's part."""
+        parts = ([blocks[at][rows] for at, rows in pieces] for pieces, _, _ in self._stretches)
+        return self._filled(np.empty((sum(self._sizes), *blocks[0].shape[1:]), dtype), parts)
+
+    def order(self) -> I64 | None:
+        """For each merged row, its place in the blocks end to end; None if they are in order."""
+        if all(order is None for _, _, order in self._stretches):
+            return None
+        places = np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])
+        return self.column(places, np.int64)
+
+    def _filled(self, merged: NDArray[Any], parts: Iterable[list[NDArray[Any]]]) -> NDArray[Any]:
+        rest = merged
+        for some, (_, key, order) in zip(parts, self._stretches, strict=True):
+            out, rest = rest[: len(key)], rest[len(key) :]
+            if order is None:
+                np.concatenate(some, out=out)
+            else:  # In its default mode, `take` would fill a copy of `out` first.
+                joined = some[0] if len(some) == 1 else np.concatenate(some, dtype=out.dtype)
+                joined.take(order, 0, out, mode="clip")
+        return merged
+
+
+def _stretches(blocks: Sequence[I64]) -> list[list[tuple[int, slice]]]:
+    """Cut sorted blocks into groups of pieces, so that no group has keys below an earlier one's."""
+    filled = [(place, key) for place, key in enumerate(blocks) if len(key)]
+    highest_before = accumulate((key[-1] for _, key in filled), max, initial=START)
+    lowest_after = list(accumulate((key[0] for _, key in filled[:0:-1]), min, initial=END))[::-1]
+    groups: list[list[tuple[int, slice]]] = [[]]
+    for (place, key), low, high in zip(filled, highest_before, lowest_after, strict=False):
+        first, stop = key.searchsorted(low), key.searchsorted(high, "right")
+        if first < stop:  # No other block has rows among these.
+            groups[-1] += [(place, slice(first))] * bool(first)
+            groups += [(place, slice(first, stop))], []
+        if (rest := stop if first < stop else 0) < len(key):
+            groups[-1].append((place, slice(rest, None)))
+    return [group for group in groups if group]
 
 
 def ranks(blocks: Sequence[I64]) -> tuple[I64, list[I64], int]:

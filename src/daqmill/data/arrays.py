@@ -180,14 +180,18 @@ def for_users(layout: Layout, widen: bool) -> Layout:
     return layout.copy(content=for_users(layout.content, widen))
 
 
-def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a kernel that is compiled once for each set of dtypes. Strided arrays are copied."""
+def for_any_type(function: Callable[..., Any], strided: bool = False) -> Callable[..., Any]:
+    """Make a kernel that is compiled once for each set of dtypes.
+
+    Strided arrays are copied for it, unless it is compiled to be `strided`.
+    """
+    layout = "A" if strided else "C"
     dispatcher = cached_njit(function, nogil=True, error_model="numpy")
 
     def numba_type(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return numba.typeof(value)
-        return numba.types.Array(numba.from_dtype(value.dtype), 1, "C", True, aligned=False)
+        return numba.types.Array(numba.from_dtype(value.dtype), 1, layout, True, aligned=False)
 
     compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -195,7 +199,7 @@ def for_any_type(function: Callable[..., Any]) -> Callable[..., Any]:
         types = tuple(getattr(value, "dtype", type(value)) for value in arguments)
         if types not in compiled:
             compiled[types] = dispatcher.compile(tuple(map(numba_type, arguments)))
-        return compiled[types](*map(_contiguous, arguments))
+        return compiled[types](*(arguments if strided else map(_contiguous, arguments)))
 
     return call
 

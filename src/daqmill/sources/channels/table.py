@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import awkward as ak
@@ -77,7 +77,7 @@ class ChannelFinder:
         return nodes
 
 
-@arrays.for_any_type
+@partial(arrays.for_any_type, strided=True)  # The values are a field of the hits' records.
 def _descend(
     parents: ChannelIndex, values: Any, lowest: int, span: int, children: ChannelIndex
 ) -> ChannelIndex:
