@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import awkward as ak
 import numpy as np
@@ -362,13 +363,14 @@ def test_rows_whose_wraps_cannot_be_counted_meet_no_others(tmp_path):
     assert run.summary["sources"]["narrow"]["built"] == (times < 2.5).sum()
 
 
-@pytest.mark.parametrize("speed", [0.5, 3, 100])
-def test_a_sender_that_is_not_in_real_time_is_followed_from_row_to_row(tmp_path, speed):
+@pytest.mark.parametrize(("speed", "seed"), [(0.5, 3), (0.65, 4), (1.3, 18), (3, 0), (100, 0)])
+def test_a_sender_that_is_not_in_real_time_is_followed_from_row_to_row(tmp_path, speed, seed):
     times = particles(20, 200)
     times = times[times % 3.5 < 2]
     source = clock(times, bits=29)
     source["script"] = [Readout(r.key, energy=r.energy, at=r.at / speed) for r in source["script"]]
-    assert_complete(take(tmp_path, "time", {"a": source, "b": source}, live=True), len(times))
+    sources, world = {"a": source, "b": source}, partial(SlowWorld, seed=seed)
+    assert_complete(take(tmp_path, "time", sources, live=True, world_type=world), len(times))
 
 
 @pytest.mark.parametrize("live", [False, True])

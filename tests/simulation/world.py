@@ -6,6 +6,7 @@ import random
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from unittest import mock
 
 import daqmill
@@ -59,7 +60,7 @@ class World:
         """With `copy`, payloads go through the codec and shared memory, as between processes."""
         self.config, self.faults, self.copy = config, faults or Faults(), copy
         self.random, self.clock = random.Random(seed), clock or Clock()
-        self.segments = Segments()
+        self.segments, self.stage_seconds = Segments(), random.Random(seed)
         self.plan = preflight.check(config)
         self.agenda, self.order = [], itertools.count()
         self.processes, self.exit, self.outage_until = {}, None, 0
@@ -96,6 +97,10 @@ class World:
             stack.enter_context(mock.patch("daqmill.services.worker.SANDBOX_FROM_ATTEMPT", 10**6))
             stack.enter_context(mock.patch("daqmill.engine.segments._MIN_SHARED_BYTES", 64))
             stack.enter_context(mock.patch("os.fsync"))
+            # Slices are sized by how long their stages take, which must follow from the seed.
+            timer = itertools.accumulate(map(self.stage_seconds.expovariate, itertools.repeat(200)))
+            stopwatch = SimpleNamespace(perf_counter=timer.__next__)
+            stack.enter_context(mock.patch("daqmill.services.worker.time", stopwatch))
             stack.enter_context(mock.patch.object(Journal, "append", torn))
             stack.callback(lambda: [self.bury(p) for p in list(self.processes.values())])
             for role in roles.needed(self.config, self.plan):

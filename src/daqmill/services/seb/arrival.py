@@ -10,6 +10,8 @@ from daqmill.units import SECOND
 DELAY_SECONDS = 0.25
 # A source is compared with the clock at this interval, which is long against the delay.
 _CHECK_SECONDS = 1.0
+# A sender whose pace is off by more than this share replays data. Oscillators are far better.
+_DRIFT_SHARE = 0.05
 
 
 class ChunkArrival(NamedTuple):
@@ -35,6 +37,9 @@ class ExpectedCounterClock:
     lag: int = 0  # in ticks, at that check
     on_time: bool | None = None  # False for a source that replays data, or sends them late
     counts_wraps: bool = False  # it was on time then, to within less than a wrap
+    slipped: int = (
+        0  # by time: the ticks that it has lately lost on the clock, or gained if negative
+    )
 
     def interval(
         self, counter: Counter, then: ChunkArrival, now: ChunkArrival
@@ -64,13 +69,21 @@ class ExpectedCounterClock:
             self.base, self.checked_at = (arrival.at, top), arrival.at
         if (interval := self.interval(counter, arrival, arrival)) is None:
             return
-        lag = max(interval[0] - top, 0) + min(interval[1] - top, 0)
+        low, high = interval
+        lag = max(low - top, 0) + min(high - top, 0)
         if lag < 0 or arrival.at >= self.checked_at + _CHECK_SECONDS:
             # A source that is catching up is no measure of the time.
             if lag <= 0 or lag >= self.lag > 0:
+                if counter.by_time and self.base:
+                    # From one check to the next, a wrong pace shows no more than a delay does.
+                    drift = counter.in_ticks((arrival.at - self.base[0]) * SECOND * _DRIFT_SHARE)
+                    slipped = self.slipped + (low + high) // 2 - top
+                    size = min(max(abs(slipped) - drift, 0), high - low)
+                    self.slipped = size if slipped > 0 else -size
                 self.base = (arrival.at, top)
-            self.checked_at, self.lag, self.on_time = arrival.at, lag, lag == 0
-            self.counts_wraps = lag == 0 and interval[1] - interval[0] < counter.wrap
+            self.checked_at, self.lag = arrival.at, lag
+            self.on_time = lag == 0 and 2 * abs(self.slipped) <= high - low
+            self.counts_wraps = self.on_time and high - low < counter.wrap
             if counter.by_time and arrival.lead is not None:  # its own clock misses a wrong start
                 self.counts_wraps &= 2 * abs(counter.ticks(arrival.lead) - top) < counter.wrap
 
