@@ -35,8 +35,10 @@ dashboards: $(VENV)  ## after a change in tools/dashboards.py
 docs: $(VENV)  ## after a change in a key of the configuration, or in proto/
 	$(BIN)/python tools/reference.py
 
-test: $(HELM) $(MOSQUITTO) $(NGINX) $(PROMETHEUS) $(RABBITMQ) $(RCLONE)
-	$(BIN)/python tools/compile_kernels.py
+test:
+	@# The kernels compile while the programs download.
+	$(BIN)/python tools/compile_kernels.py & \
+		$(MAKE) --silent $(HELM) $(MOSQUITTO) $(NGINX) $(PROMETHEUS) $(RABBITMQ) $(RCLONE) && wait $$!
 	@# Many tests wait for timers, so three workers fit two cores.
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -rfEs
 

@@ -37,6 +37,7 @@ from daqmill.config.components import Component
 from daqmill.config.load import load
 from daqmill.errors import ConfigError
 from daqmill.launch.broker import free_ports
+from tools.harness import stack
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -146,8 +147,11 @@ def _run(command, background):
         background.enter_context(process)
         background.callback(process.kill)
         return
-    shell = ["bash", "-o", "pipefail", "-c", command]
-    result = subprocess.run(shell, env=environment, capture_output=True, text=True)
+    if re.fullmatch(r"daqmill [^$`|&;<>*?~(\[{]*", command):  # It needs no shell.
+        result = stack.command(*shlex.split(command, comments=True)[1:], env=environment)
+    else:
+        shell = ["bash", "-o", "pipefail", "-c", command]
+        result = subprocess.run(shell, env=environment, capture_output=True, text=True)
     expected = re.search(r"# exit (\d)", command)
     assert result.returncode == (int(expected[1]) if expected else 0), (command, result.stderr)
 

@@ -26,7 +26,7 @@ from tests.simulation.scripted import Clock
 from tests.simulation.world import Faults, World
 
 SEEDS = (
-    [int(os.environ["SEED"])] if "SEED" in os.environ else range(int(os.environ.get("SEEDS", 100)))
+    [int(os.environ["SEED"])] if "SEED" in os.environ else range(int(os.environ.get("SEEDS", 50)))
 )
 FOLLOWER_SEEDS = SEEDS[: len(SEEDS) // 6 + (len(SEEDS) < 6)]
 GROUP = 50

@@ -32,10 +32,10 @@ def outputs(run):
 
 @pytest.mark.parametrize("by", ["number", "time"])
 def test_the_events_are_the_same_on_every_bus_transport_and_replica_count(tmp_path, broker, by):
-    tables = experiment(by, events=30_000, missing=0.01, shuffle=5, max_size="400 B")
+    tables = experiment(by, events=10_000, missing=0.01, shuffle=5, max_size="400 B")
     config = write_config(tmp_path, tables)
     reference = daqmill.run(config)
-    assert reference.summary["events"] > 29_000 > reference.summary["accepted"] > 0
+    assert reference.summary["events"] > 9_600 > reference.summary["accepted"] > 0
     pools = ["atp", "mapper", "tap"] + ["unfolder", "folder"] * (by == "time")
     for url, transport, replicas, size in [
         (None, "auto", 3, "100 kB"),

@@ -68,19 +68,22 @@ def strike(process, how, rng):
             process.send_signal(signal.SIGKILL if how == "kill" else signal.SIGTERM)
 
 
-def faults(roles, rng):
-    """Every fault on every target comes up before any comes again."""
+def faults(roles, rng, killed):
+    """Every fault on every target comes up before any comes again.
+
+    The short form has few faults, and so begins with the death of the target `killed`.
+    """
     while True:
         deck = [(role, how) for role in roles for how in ("kill", "kill", "stall", "term")]
         deck += [("broker", how) for how in ("kill", "stall", "memory alarm", "disk alarm")]
         rng.shuffle(deck)
-        yield from sorted(deck, key=lambda fault: FAULTS < 99 and fault != ("broker", "kill"))
+        yield from sorted(deck, key=lambda fault: FAULTS < 99 and fault != (killed, "kill"))
 
 
-def strike_at_random(stack, broker, roles, rng):
+def strike_at_random(stack, broker, roles, rng, killed):
     """Deal out one test's share of the faults, and return how many there were of each kind."""
     done = Counter()
-    for target, how in islice(faults(roles, rng), math.ceil(FAULTS / (len(SETUPS) + 3))):
+    for target, how in islice(faults(roles, rng, killed), math.ceil(FAULTS / (len(SETUPS) + 3))):
         time.sleep(rng.uniform(0, 0.5))
         if target == "broker":
             strike_broker(broker, how, rng)
@@ -111,7 +114,7 @@ def test_chaos_loses_and_repeats_nothing(tmp_path, rabbitmq, by, transport, taps
     config = write_config(tmp_path, tables)
     with Stack(config, "--broker", rabbitmq.url) as stack:
         stack.wait_for_commits()
-        done = strike_at_random(stack, rabbitmq, roles, rng)
+        done = strike_at_random(stack, rabbitmq, roles, rng, "broker")
         stack.wait_for_commits(2)
         assert stack.stop() == (3 if by == "number" else 0)
         # The broker was killed, and has lost whatever other tests had left on it.
@@ -145,7 +148,7 @@ def test_chaos_loses_and_repeats_nothing_that_front_ends_sent(tmp_path, rabbitmq
         }
         with Stack(write_config(tmp_path, tables), "--broker", rabbitmq.url) as stack:
             stack.wait_for_commits()
-            done = strike_at_random(stack, rabbitmq, roles, rng)
+            done = strike_at_random(stack, rabbitmq, roles, rng, "seb:server")
             stack.wait_for_commits(2)
             count = senders.finish()
             status = stack.stop()
@@ -164,7 +167,7 @@ def test_chaos_gives_each_trigger_its_own_rows_of_a_follower(tmp_path, rabbitmq)
         front_ends.start()
         with Stack(write_config(tmp_path, front_ends.tables), "--broker", rabbitmq.url) as stack:
             stack.wait_for_commits()
-            done = strike_at_random(stack, rabbitmq, roles, rng)
+            done = strike_at_random(stack, rabbitmq, roles, rng, "seb:strips")
             stack.wait_for_commits(2)
             front_ends.finish()
             stack.stop()
@@ -192,7 +195,8 @@ def test_chaos_keeps_each_change_of_a_parameter_at_its_key(tmp_path, rabbitmq):
         up.events = partial(Stack.events, up)  # from the journal, which needs no controller
         up.wait_for_commits()
         (changer := threading.Thread(target=keep_changing, daemon=True)).start()
-        done = strike_at_random(up, rabbitmq, ["controller", "seb", "atp", "mapper", "tap"], rng)
+        roles = ["controller", "seb", "atp", "mapper", "tap"]
+        done = strike_at_random(up, rabbitmq, roles, rng, "controller")
         over.set()
         changer.join()
         up.wait_for_commits(2)

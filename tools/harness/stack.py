@@ -64,13 +64,10 @@ def start(*arguments, stdout, stderr, env=None, launcher=()):
     return psutil.Popen(line, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
 
 
-def command(*arguments, **options):
-    """Run `daqmill` to its end. With `options` for `subprocess.run`, it is a new interpreter."""
-    if options:
-        line = [COMMAND, *map(str, arguments)]
-        return subprocess.run(line, capture_output=True, text=True, **options)
+def command(*arguments, env=None):
+    """Run `daqmill` to its end."""
     with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
-        process = start(*arguments, stdout=stdout, stderr=stderr)
+        process = start(*arguments, stdout=stdout, stderr=stderr, env=env)
         try:
             process.wait()
         finally:
