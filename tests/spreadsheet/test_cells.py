@@ -81,7 +81,15 @@ def test_a_whole_line_needs_no_line_end(last):
 
 @pytest.mark.parametrize(
     ("above", "last", "cut"),
-    [(999, 100, True), (-99.5, -10, True), (1500, 14, True), (1000, 999, False), (1, 0, False)],
+    [
+        (999, 100, True),
+        (-99.5, -10, True),
+        (1500, 14, True),
+        (1000, 999, False),
+        (1, 0, False),
+        (5, 1, False),
+        (80, 20, False),
+    ],
 )
 def test_a_last_number_is_cut_if_a_further_digit_suits_the_one_above(above, last, cut):
     text = f"id,a\n0,{above}\n1,{last}"

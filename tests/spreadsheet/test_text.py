@@ -39,3 +39,10 @@ def test_padding_is_left_out_at_the_end_and_refused_elsewhere(tmp_path, encoding
     path.write_bytes((text + padding + "1,22\n").encode(encoding))
     with pytest.raises(ValueError, match="line 3 has NUL or Ctrl-Z"):
         read_text(path, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_may_begin_with_other_letters_than_latin(tmp_path, encoding):
+    text = "\u0394\u03b5,gain\n" + "".join(f"{row},0.5\n" for row in range(20))
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.csv", 1) == text

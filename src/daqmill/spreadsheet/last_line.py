@@ -30,7 +30,7 @@ def ends_half_written(text: str, header: Header) -> bool:
 
 
 def _lacks_a_digit(above: str, cell: str) -> bool:
-    """Whether one more digit would bring a whole number closer in ratio to the one above it."""
+    """Whether one more digit would bring a whole number closer to the one above it."""
     if not (cell.isdecimal() and (whole_part := re.match(r"\d+", above))):
         return False
-    return 0 < 10 * int(cell) ** 2 < int(whole_part[0]) ** 2
+    return abs(10 * int(cell) - int(whole_part[0])) < abs(int(cell) - int(whole_part[0]))

@@ -12,6 +12,8 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 _CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\r"))
 # DOS programs end a file with Ctrl-Z. A logger that reserves room, or loses power, leaves NULs.
 _PADDING = "\x1a\0"
+# Only UTF-16 has a zero byte in the first line, where each separator or Latin letter has one.
+_START_OF_UTF16 = re.compile(rb"[^\r\n]*\0|.{,3}\0", re.DOTALL)
 _PLAIN_CHARACTERS = {
     "\r\n": "\n",
     "\r": "\n",
@@ -29,7 +31,7 @@ def read_text(path: Path, limit_mib: int) -> str:
     if path.stat().st_size > limit_mib << 20:
         raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
     data = path.read_bytes()
-    nul = b"\0\0" if b"\0" in data[:4] else b"\0"  # UTF-16 has a zero byte in its first letter.
+    nul = b"\0\0" if _START_OF_UTF16.match(data) else b"\0"
     encoding = encoding_of(data.replace(nul, b"").replace(b"\x1a", b" "))
     text = with_plain_characters(getincrementaldecoder(encoding)().decode(data))
     if not (padding := re.search(f"[{_PADDING}]", text)):
