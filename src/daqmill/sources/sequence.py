@@ -74,15 +74,15 @@ def _hidden_advance(values: I64, bits: int, series: Out[I64]) -> int:
     """How far the numbers advanced where they seem to have taken a short step back.
 
     There, a series of consecutive numbers begins within the series before it, and runs past its
-    end. A few corrupt numbers are no such series. `series` has the first and last number of the
-    latest one, and how many of its numbers the one before had too.
+    end. A few corrupt numbers are no such series, and nor is one that is sent twice. `series` has
+    the first and last number of the latest one, and how many of its numbers the one before had too.
     """
     first, last, shared, advance = series[0], series[1], series[2], 0
     for value in values:
         if value != last + 1:
             within = first < value <= last and last - first >= FEWEST_ROWS
             first, shared = value, last + 1 - value if within else 0
-        elif value == first + shared and shared:
+        elif value == first + shared and shared > 1:
             advance += shared if _is_restart(first, bits) else 2**bits
         last = value
     series[0], series[1], series[2] = first, last, shared
