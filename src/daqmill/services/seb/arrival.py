@@ -37,9 +37,7 @@ class ExpectedCounterClock:
     lag: int = 0  # in ticks, at that check
     on_time: bool | None = None  # False for a source that replays data, or sends them late
     counts_wraps: bool = False  # it was on time then, to within less than a wrap
-    slipped: int = (
-        0  # by time: the ticks that it has lately lost on the clock, or gained if negative
-    )
+    slipped: int = 0  # by time: the ticks that it has lately lost on the clock, or gained
 
     def interval(
         self, counter: Counter, then: ChunkArrival, now: ChunkArrival
@@ -75,17 +73,23 @@ class ExpectedCounterClock:
             # A source that is catching up is no measure of the time.
             if lag <= 0 or lag >= self.lag > 0:
                 if counter.by_time and self.base:
-                    # From one check to the next, a wrong pace shows no more than a delay does.
-                    drift = counter.in_ticks((arrival.at - self.base[0]) * SECOND * _DRIFT_SHARE)
-                    slipped = self.slipped + (low + high) // 2 - top
-                    size = min(max(abs(slipped) - drift, 0), high - low)
-                    self.slipped = size if slipped > 0 else -size
+                    elapsed = counter.in_ticks((arrival.at - self.base[0]) * SECOND)
+                    self._add_slip((low + high) // 2 - top, elapsed, (high - low) // 2)
                 self.base = (arrival.at, top)
             self.checked_at, self.lag = arrival.at, lag
             self.on_time = lag == 0 and 2 * abs(self.slipped) <= high - low
             self.counts_wraps = self.on_time and high - low < counter.wrap
             if counter.by_time and arrival.lead is not None:  # its own clock misses a wrong start
                 self.counts_wraps &= 2 * abs(counter.ticks(arrival.lead) - top) < counter.wrap
+
+    def _add_slip(self, slip: int, elapsed: int, slack: int) -> None:
+        """A wrong pace shows only over several checks. One slip, as from a backlog, is no pace."""
+        most = min(slack, elapsed)
+        total = min(
+            max(self.slipped + slip, min(self.slipped, 0) - most), max(self.slipped, 0) + most
+        )
+        size = min(max(abs(total) - int(elapsed * _DRIFT_SHARE), 0), 2 * slack)
+        self.slipped = size if total > 0 else -size
 
 
 @dataclass
