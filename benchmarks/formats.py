@@ -25,7 +25,7 @@ from daqmill.runs.info import run_info
 from daqmill.runs.journal import last_record
 from daqmill.runs.raw_files import chunks, rows_to_arrow
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from daqmill.wire.messages_pb2 import Anchor
 from tools.harness.stack import Stack, wait_for, write_config
 
@@ -187,8 +187,8 @@ def sort_tpx3(directory, size):
     config = configured(directory, "time", {"quad": {"format": "tpx3", "url": "hits"}})
     reader, watch, found = SourceReader(config, "quad", run=1, reach=0), Stopwatch(), [0, 0]
     with watch:
-        reading = reader.read(ReadRequest(None, START))
-    request = ReadRequest(Anchor(source="quad", key=reading.first), START)
+        reading = reader.read(DecisionsSinceRead(None, START))
+    request = DecisionsSinceRead(Anchor(source="quad", key=reading.first), START)
     while not (reading.ended and reading.steps):
         with watch:
             reading = reader.read(request)

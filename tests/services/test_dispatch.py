@@ -113,7 +113,7 @@ def test_what_one_worker_has_switched_off_goes_with_every_later_slice(tmp_path):
     config = configure(tmp_path, by="number")
     plan = compile_plan(config)
     dispatch = SliceDispatcher(RunningServices(ServiceContext(config, plan)), plan)
-    dispatch.heartbeat("atp.1", Heartbeat(switched_off=["f"]), 0)
+    dispatch.heartbeat("atp.1", Heartbeat(abandoned_components=["f"]), 0)
     dispatch.heartbeat("atp.2", Heartbeat(pool="atp"), 0)
     dispatch.add(Cut(0, 9, False, 1), 0)
-    assert [each.switched_off for each in dispatch.assign(END, 0)] == [["f"]]
+    assert [each.abandoned_components for each in dispatch.assign(END, 0)] == [["f"]]

@@ -5,7 +5,7 @@ from contextlib import closing
 from daqmill.config.load import validate
 from daqmill.rows import START
 from daqmill.services.seb.file_input import FileInput
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from tests.formats.lmd_bytes import packed, plain, simple
 
 
@@ -17,7 +17,7 @@ def test_small_files_do_not_leave_the_reads_too_large_for_the_files_after_them(t
     chunks = []
     with closing(FileInput(config, "a", tmp_path, None)) as files:
         while not (chunks and chunks[-1].last):
-            chunks.append(files.read(ReadRequest(None, START)).chunk)
+            chunks.append(files.read(DecisionsSinceRead(None, START)).chunk)
     assert sum(len(chunk.rows) for chunk in chunks) == 40_030
     sizes = [chunk.rows.nbytes for chunk in chunks if len(chunk.rows) > 10]
     an_eighth_of_the_buffer = 250_000

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from daqmill.building.order import in_order
 from daqmill.rows import END, Kind, Rows
 from daqmill.services.seb.arrival import ChunkArrival
-from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
+from daqmill.services.seb.sorter import ChunkPipeline, ReceivedChunk
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
 from tests.simulation.scripted import Clock, Readout, configure
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
     """With `restarts`, each chunk goes to a new sorter, which has only the stored checkpoint."""
     config = configure(folder, by, {"a": keys} | ({} if alone else {"b": keys}))
-    sorter, steps = ChunkSorter(config, "a", 0, None), []
+    sorter, steps = ChunkPipeline(config, "a", 0, None), []
     sorter.start(None, 0, Fraction(1))
     for index, readouts in enumerate([*chunks, []]):
         chunk = Chunk(config.sources["a"].rows(readouts), index, index == len(chunks))
@@ -35,7 +35,7 @@ def steps_of(folder, by, keys, chunks, alone=True, restarts=False):
             sorter.feed(ReceivedChunk(chunk, arrival=ChunkArrival(1) if "clock" in keys else None))
         )
         if restarts:
-            sorter = ChunkSorter(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
+            sorter = ChunkPipeline(config, "a", 0, codec.decode(codec.encode(steps[-1].checkpoint)))
     return steps
 
 
@@ -205,7 +205,7 @@ def live_steps(folder, reads):
     """A 9-bit trigger counter beside a wide one. A read is its true numbers and its arrival."""
     keys = {"bits": 9, "role": "optional", "clock": Clock()}
     config = configure(folder, "number", {"a": keys, "wide": {"clock": Clock()}})
-    sorter, steps = ChunkSorter(config, "a", 0, None), []
+    sorter, steps = ChunkPipeline(config, "a", 0, None), []
     sorter.start(None, 0, Fraction(2**64))
     for index, (numbers, arrival) in enumerate(reads):
         rows = config.sources["a"].rows([Readout(n % 512, ((n,),)) for n in numbers])

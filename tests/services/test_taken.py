@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from daqmill.services.seb.arrival import ChunkArrival
-from daqmill.services.seb.taken import OWN_TIMES, TakenClock
+from daqmill.services.seb.taken import OWN_TIMES, AcquisitionClock
 from daqmill.units import SECOND
 
 START = 1_800_000_000
@@ -14,11 +14,11 @@ START = 1_800_000_000
 
 def by_second(reads, by_time=True):
     """Each read has its time, the seconds since the one before, its keys, and its backlog."""
-    clock, found, top = TakenClock(by_time, None), Counter(), None
+    clock, found, top = AcquisitionClock(by_time, None), Counter(), None
     for at, away, keys, backlog in reads:
         top = int(keys[-1]) if len(keys) else top
         times = clock.times(ChunkArrival(at=START + at, away=away), backlog, top)
-        clock = TakenClock(by_time, clock.state)  # as after a restart
+        clock = AcquisitionClock(by_time, clock.state)  # as after a restart
         found.update(dict(times.rows_by_second(keys).tolist()) if len(keys) else {})
     return [found[START + second] for second in range(1, max(found) - START)]
 

@@ -11,8 +11,8 @@ from daqmill.launch.check import preflight
 from daqmill.modules.placement import own_module
 from daqmill.rows import Rows
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest
-from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
+from daqmill.services.seb.reads import DecisionsSinceRead
+from daqmill.services.seb.sorter import ChunkPipeline, ReceivedChunk
 from daqmill.sources.channels.file import ChannelFile
 from daqmill.sources.channels.table import UNLISTED, ChannelFinder
 from daqmill.sources.source import Chunk
@@ -104,7 +104,7 @@ def test_offsets_make_no_row_late_however_the_source_is_read_and_restarted(tmp_p
     config, (time, numbers, _) = validate(config, tmp_path), expected(hits)
     table, saved, blocks, watermark = config.sources["a"].read_channel_table(), None, [], -(10**19)
     for first in range(0, len(hits), size):
-        sorter, part = ChunkSorter(config, "a", 0, saved, table), hits[first : first + size]
+        sorter, part = ChunkPipeline(config, "a", 0, saved, table), hits[first : first + size]
         if not saved:
             sorter.start(None, 0, Fraction(1))
         rows = Rows(part["time"].astype(np.int64), part[["board", "channel", "energy"]])
@@ -124,7 +124,7 @@ def test_a_restarted_seb_keeps_the_table_with_which_its_run_began(tmp_path):
     config, gains = validate(tables(tmp_path)[0], tmp_path), []
     for run in (1, 1, 2):
         reader = SourceReader(config, "a", run, 0)
-        reader.read(ReadRequest(Anchor(source="a", key=0), 0))
+        reader.read(DecisionsSinceRead(Anchor(source="a", key=0), 0))
         gains.append(reader.template.channel_columns.gain[0])
         reader.close(False)
         (tmp_path / "map.csv").write_text(TABLE.replace("0.5", "0.75"))

@@ -16,7 +16,7 @@ import pytest
 from daqmill.config.load import validate
 from daqmill.rows import START
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from daqmill.sources import receipt, udp
 from daqmill.sources.datagram_queue import DatagramQueue
 from daqmill.sources.holder import Session, SocketHolder
@@ -25,7 +25,7 @@ from tests.formats.lmd_bytes import buffers, packed, simple
 from tests.sources.reading import free_port
 
 FORK = multiprocessing.get_context("fork")
-REQUEST = ReadRequest(Anchor(source="a", key=1), START)
+REQUEST = DecisionsSinceRead(Anchor(source="a", key=1), START)
 RECORDS = {"format": "records", "fields": {"number": "<u4", "rest": "u1"}}
 
 

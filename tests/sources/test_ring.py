@@ -12,13 +12,13 @@ from daqmill.disk.mapped import mapped, place_of
 from daqmill.errors import RunError
 from daqmill.rows import START
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from daqmill.sources.ring import DATA_START_BYTES, Ring
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import packed, plain, simple, variable_buffer
 from tests.sources.reading import listed
 
-REQUEST = ReadRequest(Anchor(source="a", key=1), START)
+REQUEST = DecisionsSinceRead(Anchor(source="a", key=1), START)
 LARGE = 1 << 20
 
 

@@ -9,7 +9,7 @@ from daqmill.config.load import validate
 from daqmill.errors import ConfigError, RunError
 from daqmill.rows import END, START
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from daqmill.wire.messages_pb2 import Anchor
 from tests.formats.lmd_bytes import classic, events_of, packed, simple
 from tests.sources.reading import damage, free_port, keys, rows_of, source, until
@@ -95,7 +95,7 @@ def test_a_record_that_is_unfinished_when_the_run_stops_is_set_aside(tmp_path):
     config = validate({"build": {"by": "time"}, "sources": {"a": keys}}, tmp_path)
     reader, request, steps = (
         SourceReader(config, "a", 1, 0),
-        ReadRequest(Anchor(source="a", key=1), START, finish=True),
+        DecisionsSinceRead(Anchor(source="a", key=1), START, finish=True),
         [],
     )
     while not (steps and steps[-1].watermark == END):
@@ -114,7 +114,7 @@ def test_an_seb_that_dies_before_it_has_spooled_anything_leaves_a_gap(tmp_path):
     for half_a_record in b"\0", b"\1\0\2":
         os.write(writer, half_a_record)
         reader = SourceReader(config, "a", 1, 0)
-        request = ReadRequest(Anchor(source="a", key=1), START)
+        request = DecisionsSinceRead(Anchor(source="a", key=1), START)
         while (reading := reader.read(request)).replayed:
             pass
         reader.close(False)

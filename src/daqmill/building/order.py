@@ -101,6 +101,7 @@ class BlockMerger:
             if order is None:
                 np.concatenate(some, out=out)
             else:  # In its default mode, `take` would fill a copy of `out` first.
+                # The keys come joined already.
                 joined = some[0] if len(some) == 1 else np.concatenate(some, dtype=out.dtype)
                 joined.take(order, 0, out, mode="clip")
         return merged
@@ -114,11 +115,14 @@ def _stretches(blocks: Sequence[I64]) -> list[list[tuple[int, slice]]]:
     groups: list[list[tuple[int, slice]]] = [[]]
     for (place, key), low, high in zip(filled, highest_before, lowest_after, strict=False):
         first, stop = key.searchsorted(low), key.searchsorted(high, "right")
-        if first < stop:  # No other block has rows among these.
-            groups[-1] += [(place, slice(first))] * bool(first)
-            groups += [(place, slice(first, stop))], []
-        if (rest := stop if first < stop else 0) < len(key):
-            groups[-1].append((place, slice(rest, None)))
+        if first >= stop:
+            groups[-1].append((place, slice(None)))
+            continue
+        # No other block has rows among those from `first` to `stop`.
+        if first:
+            groups[-1].append((place, slice(first)))
+        groups.append([(place, slice(first, stop))])
+        groups.append([(place, slice(stop, None))] if stop < len(key) else [])
     return [group for group in groups if group]
 
 

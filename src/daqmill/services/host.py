@@ -29,7 +29,7 @@ class RunHandler:
     """What a service does in one run. It puts its instructions into the outbox it was given."""
 
     pool = ""  # the pool for which it takes new slices, if it does
-    switched_off: Iterable[str] = ()  # the components that it no longer calls
+    abandoned_components: Iterable[str] = ()  # the components that it no longer calls
 
     @property
     def has_opened(self) -> bool:
@@ -182,6 +182,6 @@ class ServiceHost:
             idle=self._idle,
             gauges=handler.measure(),
             problem=handler.problem,
-            switched_off=sorted(handler.switched_off),
+            abandoned_components=sorted(handler.abandoned_components),
         )
         self._outbox.send(CONTROLLER, heartbeat=beat)

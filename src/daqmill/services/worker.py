@@ -30,7 +30,7 @@ class StageWorker(RunHandler):
         self.committed = START
         self._in_hand: dict[tuple[int, int], pb.Slice] = {}  # by start and stage
         self._guard = Guard(context.watch)
-        self.switched_off = self._guard.switched_off
+        self.abandoned_components = self._guard.abandoned_components
         self._sandbox = Sandbox(context.config, context.name, context.sandbox_server)
         self._leaving_since: float | None = None
         counted = ("slices", "events", "bytes", "busy_seconds")
@@ -54,7 +54,7 @@ class StageWorker(RunHandler):
         """Run a stage on a slice. `contents` is called on the stage's thread."""
         if slice_.start < self.committed:
             return
-        self._guard.switched_off.update(slice_.switched_off)
+        self._guard.abandoned_components.update(slice_.abandoned_components)
         earlier = self._in_hand.get((slice_.start, stage))
         if earlier is None:
             call = partial(self._run_stage, stage, contents, slice_.attempt >= SANDBOX_FROM_ATTEMPT)
@@ -70,7 +70,9 @@ class StageWorker(RunHandler):
         contents = get()
         if sandboxed and (planned := self.context.plan.stages[stage]).has_user_code:
             optional = [node.name for node in planned.components if node.only_for_histograms]
-            batch = self._sandbox.run(stage, contents.batch, optional, self._guard.switched_off)
+            batch = self._sandbox.run(
+                stage, contents.batch, optional, self._guard.abandoned_components
+            )
             return replace(contents, batch=batch), time.perf_counter() - began
         self._sandbox.close_if_unused()
         batch = self._run(stage, contents.batch, self._guard)

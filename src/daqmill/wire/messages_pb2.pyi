@@ -81,7 +81,7 @@ class Run(_message.Message):
     def __init__(self, number: _Optional[int] = ..., started: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("start", "end", "attempt", "last", "route", "size", "ended_by", "switched_off")
+    __slots__ = ("start", "end", "attempt", "last", "route", "size", "ended_by", "abandoned_components")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -89,7 +89,7 @@ class Slice(_message.Message):
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ENDED_BY_FIELD_NUMBER: _ClassVar[int]
-    SWITCHED_OFF_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
     attempt: int
@@ -97,8 +97,8 @@ class Slice(_message.Message):
     route: _containers.RepeatedScalarFieldContainer[str]
     size: int
     ended_by: str
-    switched_off: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., ended_by: _Optional[str] = ..., switched_off: _Optional[_Iterable[str]] = ...) -> None: ...
+    abandoned_components: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., attempt: _Optional[int] = ..., last: _Optional[bool] = ..., route: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., ended_by: _Optional[str] = ..., abandoned_components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Announce(_message.Message):
     __slots__ = ("key", "marks_from", "mark_keys", "mark_bytes", "first", "top", "bottom", "full", "flushed", "stop_at", "keyless", "top_age", "unkeyed", "quiet", "ready_for")
@@ -464,7 +464,7 @@ class Anchor(_message.Message):
     def __init__(self, key: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("pool", "holds", "failure", "idle", "gauges", "problem", "unreachable", "switched_off")
+    __slots__ = ("pool", "holds", "failure", "idle", "gauges", "problem", "unreachable", "abandoned_components")
     class GaugesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -479,7 +479,7 @@ class Heartbeat(_message.Message):
     GAUGES_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
-    SWITCHED_OFF_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_COMPONENTS_FIELD_NUMBER: _ClassVar[int]
     pool: str
     holds: _containers.RepeatedScalarFieldContainer[int]
     failure: str
@@ -487,8 +487,8 @@ class Heartbeat(_message.Message):
     gauges: _containers.ScalarMap[str, float]
     problem: str
     unreachable: _containers.RepeatedCompositeFieldContainer[Unreachable]
-    switched_off: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ..., problem: _Optional[str] = ..., unreachable: _Optional[_Iterable[_Union[Unreachable, _Mapping]]] = ..., switched_off: _Optional[_Iterable[str]] = ...) -> None: ...
+    abandoned_components: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pool: _Optional[str] = ..., holds: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., idle: _Optional[bool] = ..., gauges: _Optional[_Mapping[str, float]] = ..., problem: _Optional[str] = ..., unreachable: _Optional[_Iterable[_Union[Unreachable, _Mapping]]] = ..., abandoned_components: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Unreachable(_message.Message):
     __slots__ = ("sender", "text")

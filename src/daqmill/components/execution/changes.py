@@ -26,7 +26,7 @@ T = TypeVar("T")
 _VERSIONS_KEPT = 4
 # A slice that stands still for 60 timeouts, and at least a minute, fails the run. The first call of
 # a component that only histograms need is given up after half of that.
-_WARM_UP_TIMEOUTS = _LEAST_WARM_UP_SECONDS = 30
+_WARM_UP_TIMEOUTS, _LEAST_WARM_UP_SECONDS = 30, 30.0
 
 
 def event_keys(table: Table) -> I64:

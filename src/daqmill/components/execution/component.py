@@ -65,7 +65,7 @@ class ComponentStep(Generic[N]):
     def run(self, state: SliceState, guard: Guard) -> tuple[Results, Bool]:
         """Call the component. Returns its results, and a mask of the events that they are of."""
         try:
-            if self.node.name in guard.switched_off:
+            if self.node.name in guard.abandoned_components:
                 raise RunError("it crashed or hung, and was switched off")
             return self._run(state, guard)
         except RunError as error:

@@ -85,12 +85,12 @@ class Guard:
     `watch` hears of each call before it starts, with the seconds that it may take (None: any),
     and hears None when it is over. `deaths` holds the calls that have killed or hung an earlier
     process, with the reason: they are split up or, if they are of one row, failed. The
-    components in `switched_off` have done so too, and are not to be called at all.
+    components in `abandoned_components` have done so too, and are not to be called at all.
     """
 
     watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
-    switched_off: set[str] = field(default_factory=set)
+    abandoned_components: set[str] = field(default_factory=set)
     calls: int = 0  # the number of calls that have ended
     _rows_per_call: dict[str, int] = field(default_factory=dict)
 

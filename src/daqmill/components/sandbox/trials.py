@@ -77,23 +77,27 @@ class Sandbox:
         self._used = 0.0
         self.calls = 0  # it rises for as long as calls into user code return
 
-    def run(self, stage: int, batch: Batch, optional: list[str], switched_off: set[str]) -> Batch:
-        """Those of the `optional` components that crash or hang are added to `switched_off`."""
+    def run(
+        self, stage: int, batch: Batch, optional: list[str], abandoned_components: set[str]
+    ) -> Batch:
+        """An `optional` component that crashes or hangs is added to `abandoned_components`."""
         request = self._setup | {"stage": stage, "batch": batch, "optional": optional}
         answer: tuple[Batch | str, dict[str, str]] | None = None
         while answer is None:
             self._stream = self._stream or self._connect()
             try:
-                records.write(self._stream, request | {"off": dict.fromkeys(switched_off, "")})
+                records.write(
+                    self._stream, request | {"abandoned": dict.fromkeys(abandoned_components, "")}
+                )
                 while (answer := records.read(self._stream)) is None:
                     self.calls += 1
             except (ConnectionError, EOFError):  # The trial parent was killed.
                 self.close()
         self._used = time.monotonic()
         result, reasons = answer
-        for name in reasons.keys() - switched_off:
+        for name in reasons.keys() - abandoned_components:
             log.warning("%s is switched off, as only histograms need it. %s", name, reasons[name])
-            switched_off.add(name)
+            abandoned_components.add(name)
         if isinstance(result, str):
             raise RunError(result)
         return result
@@ -139,7 +143,7 @@ def _serve_worker(connection: socket.socket) -> None:
             answer = _answer(request, report, parent_watch)
         except OSError as error:
             answer = f"the sandbox for user code cannot run: {explain(error)}"
-        records.write(worker, (answer, request["off"]))
+        records.write(worker, (answer, request["abandoned"]))
 
 
 def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch) -> Batch | str:
@@ -150,7 +154,7 @@ def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch)
         name, first, stop = found.call or (request["pool"], 0, 0)
         if (component := name.partition(",")[0]) in request["optional"] and found.call:
             if component in suspects:
-                request["off"][component] = found.reason
+                request["abandoned"][component] = found.reason
             suspects.add(component)
             continue
         if stop - first <= 1 and found.call not in suspects:
@@ -203,7 +207,7 @@ def _trial(
     try:
         config = validate(request["given"], Path(request["folder"]), request["started"])
         run = compile_plan(config).start(request["pool"])
-        guard = Guard(partial(_post, board, stack), deaths, set(request["off"]))
+        guard = Guard(partial(_post, board, stack), deaths, set(request["abandoned"]))
         records.write(result, run(request["stage"], request["batch"], guard))
     except BaseException as error:
         records.write(result, explain(error))

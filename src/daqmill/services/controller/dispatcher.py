@@ -71,7 +71,7 @@ class SliceDispatcher:
         self._running_services, self._plan = running_services, plan
         self._flights: dict[int, _SliceInFlight] = {}
         self._last_given: dict[str, int] = {}  # by writer, the end of its latest slice
-        self._switched_off: set[str] = set()  # what one worker has learnt, for all the others
+        self._abandoned_components: set[str] = set()  # by any worker, and so by all
         self._stage_seconds = _OWN_PROCESS_SECONDS  # the longest stage of the latest slice
         names = ("slices_total", "slice_seconds_total", "bytes_total", "retries_total")
         self.totals = dict.fromkeys(names, 0.0)
@@ -97,7 +97,7 @@ class SliceDispatcher:
         )
         member = RunningService(now, beat.pool, beat.gauges, beat.unreachable)
         self._running_services.hear(sender, member)
-        self._switched_off.update(beat.switched_off)
+        self._abandoned_components.update(beat.abandoned_components)
         for flight in filter(None, map(self._flights.get, beat.holds)):
             flight.seen = now
             if progressed:
@@ -205,7 +205,7 @@ class SliceDispatcher:
                     attempt=flight.attempt,
                     route=flight.route,
                     size=cut.size,
-                    switched_off=sorted(self._switched_off),
+                    abandoned_components=sorted(self._abandoned_components),
                 )
 
     def _most_available(self, pool: str, before: str, attempt: int) -> str | None:

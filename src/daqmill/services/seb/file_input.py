@@ -9,7 +9,7 @@ from typing import Any
 from daqmill.config.schema import Config
 from daqmill.modules.readers import open_source
 from daqmill.runs.input_files import InputFiles
-from daqmill.services.seb.reads import ReadRequest
+from daqmill.services.seb.reads import DecisionsSinceRead
 from daqmill.services.seb.sorter import ReceivedChunk
 from daqmill.sources.source import Reader
 
@@ -44,7 +44,7 @@ class FileInput:
         self._reader: Reader | None = None
         self._files = InputFiles(config.sources[name].input_files(), directory, len(config.sources))
 
-    def read(self, request: ReadRequest) -> ReceivedChunk:
+    def read(self, request: DecisionsSinceRead) -> ReceivedChunk:
         """The next chunk. Nothing in `request` bears on it."""
         if self._reader is None:
             self._reader = open_source(self._config, self._name, self._position)

@@ -10,7 +10,7 @@ from daqmill.rows import END, START
 from daqmill.services.context import ServiceContext
 from daqmill.services.seb.numbering import first_state
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest, ReadResult
+from daqmill.services.seb.reads import DecisionsSinceRead, ReadResult
 from daqmill.services.seb.service import Seb
 from daqmill.services.seb.triggers import TriggerTable, columns_between, pieces_between
 from daqmill.units import SECOND
@@ -88,7 +88,7 @@ class LeaderSeb(Seb):
         for follower in list(self._requests) if news else ():
             self._answer(follower, listening=True)
 
-    def _live_request(self, request: ReadRequest) -> ReadRequest:
+    def _live_request(self, request: DecisionsSinceRead) -> DecisionsSinceRead:
         """A full follower may hold up the triggers, so that no later row will end the wait."""
         request, step = super()._live_request(request), self._latest
         overdue = self._silence.still > max(self._patience, _DISORDER_SECONDS)

@@ -12,9 +12,9 @@ from daqmill.modules.readers import open_source
 from daqmill.modules.transitions import RunTransitions
 from daqmill.rows import START
 from daqmill.services.seb import checkpoint
-from daqmill.services.seb.reads import ReadRequest
-from daqmill.services.seb.sorter import ChunkSorter, ReceivedChunk
-from daqmill.services.seb.spool import Spool
+from daqmill.services.seb.reads import DecisionsSinceRead
+from daqmill.services.seb.sorter import ChunkPipeline, ReceivedChunk
+from daqmill.services.seb.spool import LiveChunkSpool
 from daqmill.sources.encoded import EncodedSource
 from daqmill.sources.holder import SocketHolder
 from daqmill.sources.ring import Ring, RingWindow
@@ -49,7 +49,7 @@ class LiveInput:
         config: Config,
         name: str,
         directory: Path,
-        sorter: ChunkSorter,
+        sorter: ChunkPipeline,
         holder: SocketHolder | None,
         transitions: RunTransitions | None,
     ) -> None:
@@ -63,7 +63,7 @@ class LiveInput:
         self.rebooted = self._opened.exists() and self._opened.read_text() != _BOOT_ID.read_text()
         spool_position = sorter.position and sorter.position[0]
         self._position: Any = sorter.position and sorter.position[1]  # that of the source's reader
-        self._spool = Spool(directory, share_bytes, spool_position, holes=self.rebooted)
+        self._spool = LiveChunkSpool(directory, share_bytes, spool_position, holes=self.rebooted)
         self._ring = Ring(directory)
         self._ring_file = 0  # the file of the ring in which the latest rows lay
         self._no_rows = self._source.template()
@@ -73,7 +73,7 @@ class LiveInput:
         # As last spooled: why the source is not connected, and whether it has a backlog.
         self._status: tuple[str, bool] | None = None
 
-    def read(self, request: ReadRequest) -> ReceivedChunk | None:
+    def read(self, request: DecisionsSinceRead) -> ReceivedChunk | None:
         """The next chunk, or None if the read brought nothing that the sorter needs to know."""
         received = self._replay() if self.replaying else None
         self.replaying = received is not None
@@ -124,7 +124,7 @@ class LiveInput:
         # A power cut has lost these bytes. The run is degraded because its host was restarted.
         return received._replace(chunk=replace(received.chunk, resets=()))
 
-    def _from_source(self, request: ReadRequest) -> ReceivedChunk:
+    def _from_source(self, request: DecisionsSinceRead) -> ReceivedChunk:
         if request.stopping:
             self.read_bytes = min(self.read_bytes, _STOPPING_READ_BYTES)
         restarted = self._reader is None and self._opened.exists()

@@ -22,8 +22,8 @@ from daqmill.services.seb.device_watch import ExcusedSilences
 from daqmill.services.seb.file_input import READING_SLOTS, FileInput
 from daqmill.services.seb.live_input import LiveInput
 from daqmill.services.seb.numbering import TriggerNumbering, first_state
-from daqmill.services.seb.reads import ReadRequest, ReadResult
-from daqmill.services.seb.sorter import OVERHEAD_BYTES, ChunkSorter, ReceivedChunk, SortedChunk
+from daqmill.services.seb.reads import DecisionsSinceRead, ReadResult
+from daqmill.services.seb.sorter import OVERHEAD_BYTES, ChunkPipeline, ReceivedChunk, SortedChunk
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import FIRST_ROWS
 from daqmill.sources.holder import SocketHolder
@@ -70,7 +70,7 @@ class SourceReader:
         self._first: int | None = saved["first"]
         table = table_of_the_run(self._source, name, self._directory)
         self.template = table.template(self.template) if table else self.template
-        self._sorter = ChunkSorter(config, name, reach, saved["sorter"], table)
+        self._sorter = ChunkPipeline(config, name, reach, saved["sorter"], table)
         self.numbering_state: dict[str, Any] = saved.get("numbering") or first_state()
         # The rows may have both a number and a time. This is the width of the one that is no key.
         field = "number" if self._source.by_time else "time"
@@ -97,7 +97,7 @@ class SourceReader:
         """How many bytes of input the next read asks for."""
         return self._input.read_bytes
 
-    def read(self, request: ReadRequest) -> ReadResult:
+    def read(self, request: DecisionsSinceRead) -> ReadResult:
         """Take one chunk, and sort all that can be sorted."""
         with nullcontext() if self._source.live else READING_SLOTS:
             self._sorter.forget(request.flushed)
@@ -125,7 +125,7 @@ class SourceReader:
             listening=isinstance(self._input, LiveInput) and self._input.listening,
         )
 
-    def _next_chunk(self, request: ReadRequest) -> ReceivedChunk | None:
+    def _next_chunk(self, request: DecisionsSinceRead) -> ReceivedChunk | None:
         """A file waits for the anchor once its first key is known. A live source cannot wait."""
         waits_for_anchor = self._first_is_decided and not self._started and not self._source.live
         if self._ended or waits_for_anchor:
@@ -138,7 +138,7 @@ class SourceReader:
             self._find_first(more_may_come=received is not None, stopping=request.stopping)
         return received
 
-    def _sort(self, request: ReadRequest) -> list[SortedChunk]:
+    def _sort(self, request: DecisionsSinceRead) -> list[SortedChunk]:
         """Once the source has ended, or is no longer read, every call still gives a step."""
         if self._first_is_decided and not self._started and request.anchor is not None:
             self._start(request.anchor)

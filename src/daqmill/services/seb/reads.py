@@ -10,7 +10,7 @@ from daqmill.wire.messages_pb2 import Anchor
 
 
 @dataclass(frozen=True)
-class ReadRequest:
+class DecisionsSinceRead:
     """What the SEB has decided since the last read."""
 
     anchor: Anchor | None  # the first key of the run, once the controller has chosen it

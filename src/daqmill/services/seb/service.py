@@ -16,7 +16,7 @@ from daqmill.services.protocol import HEARTBEAT_SECONDS
 from daqmill.services.seb.buffer import RowBuffer
 from daqmill.services.seb.device_watch import DeviceStartStopTimes, ExcusedSilences
 from daqmill.services.seb.reader import SourceReader
-from daqmill.services.seb.reads import ReadRequest, ReadResult
+from daqmill.services.seb.reads import DecisionsSinceRead, ReadResult
 from daqmill.services.seb.silence import SilenceTimer
 from daqmill.services.seb.sorter import SortedChunk
 from daqmill.services.seb.stop import BacklogAtStop
@@ -200,7 +200,7 @@ class Seb(RunHandler):
             return
         if self._full and not (enough or (ready and anchor is not None)):
             return
-        request = ReadRequest(
+        request = DecisionsSinceRead(
             anchor,
             self._buffer.flushed,
             stopping=bool(self._stop),
@@ -213,7 +213,7 @@ class Seb(RunHandler):
         self._busy, then = True, partial(self._on_read, self._outbox.now, self._stop)
         self._outbox.work("read", partial(self._reader.read, request), then)
 
-    def _live_request(self, request: ReadRequest) -> ReadRequest:
+    def _live_request(self, request: DecisionsSinceRead) -> DecisionsSinceRead:
         silence, state = self._silence, self._state
         request = replace(request, arrival=silence.arrival(self._outbox.now))
         if request.anchor is None:

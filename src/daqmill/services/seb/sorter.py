@@ -21,7 +21,7 @@ from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFi
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.reorder import Reorderer
-from daqmill.services.seb.taken import OWN_TIMES, KeyTimes, TakenClock
+from daqmill.services.seb.taken import OWN_TIMES, AcquisitionClock, KeyTimes
 from daqmill.services.seb.uncounted import UncountedEventPlacer
 from daqmill.sources.channels.table import ChannelTable
 from daqmill.sources.counter import unwrap
@@ -91,7 +91,7 @@ class SortedChunk:
     taken: KeyTimes | None = None  # when its rows were taken, if that is known
 
 
-class ChunkSorter:
+class ChunkPipeline:
     """Turns the chunks of one source into sorted blocks of rows with their final keys.
 
     Its result depends on its inputs alone, so a restarted SEB that reads them again holds the same
@@ -121,7 +121,7 @@ class ChunkSorter:
         self._reorder = Reorderer(window, disorder, not counter.by_time, saved.get("reorder"))
         self._outages = OutageLog(counter, self._source, saved.get("outages"))
         self._rates = RateChangeLog(saved.get("rates")) if counter.by_time and not alone else None
-        self._taken = TakenClock(counter.by_time, saved.get("taken"))
+        self._taken = AcquisitionClock(counter.by_time, saved.get("taken"))
         only_files = not any(source.live for source in config.sources.values())
         self._file_times = OWN_TIMES if counter.by_time and only_files else None
         self._most_waiting = window // 4

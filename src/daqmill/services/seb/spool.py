@@ -12,7 +12,7 @@ from daqmill.wire import codec, records
 _MAX_SPARE_FILES = 8
 
 
-class Spool:
+class LiveChunkSpool:
     """A log of records in numbered files. A position is a file's number and a byte offset in it.
 
     Records reach the operating system at once, but are not synced. They therefore survive the

@@ -46,7 +46,7 @@ class KeyTimes(NamedTuple):
 OWN_TIMES = KeyTimes(0, 0.0, 1 / SECOND)
 
 
-class TakenClock:
+class AcquisitionClock:
     """Tells the Unix times at which the rows of a live source were taken.
 
     Rows may have waited in a socket while the SEB was paused, full or down. Hits are therefore

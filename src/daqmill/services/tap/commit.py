@@ -26,7 +26,7 @@ from daqmill.runs.reading import part_of
 from daqmill.services.context import ServiceContext
 from daqmill.services.tap.disk import writing
 from daqmill.services.tap.history import CountHistory
-from daqmill.services.tap.named_files import LogWatch, keep_named_files
+from daqmill.services.tap.named_files import ConditionsLogCheck, keep_named_files
 from daqmill.services.tap.sinks import SinkGroup
 from daqmill.services.tap.status import final_status
 from daqmill.services.tap.summary import RunTotals, run_setup
@@ -92,9 +92,10 @@ class JournalCommitter:
                 return self._committed()
             self._history = CountHistory(self._config, self._run.directory, last)
             keep_code(self._config, self._run.directory)
-            LogWatch(self._config, self._run.directory).check()  # before a changed one is kept
+            # The first check comes before a changed log could be kept.
+            ConditionsLogCheck(self._config, self._run.directory).check()
             keep_named_files(self._plan, self._run.directory)
-            self._logs = LogWatch(self._config, self._run.directory)
+            self._logs = ConditionsLogCheck(self._config, self._run.directory)
             self._summary_file.unlink(missing_ok=True)
             self._sinks[set_aside.SINK] = set_aside.SetAsideSink(
                 self._run, last["sinks"].get(set_aside.SINK)

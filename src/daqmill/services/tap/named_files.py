@@ -60,7 +60,7 @@ def keep_named_files(plan: Plan, directory: Path) -> None:
         write_whole(place, index)  # It comes last, so that a set with an index is whole.
 
 
-class LogWatch:
+class ConditionsLogCheck:
     """Sees to it that a run from files takes no readings from two versions of a conditions log.
 
     A log may grow. That of a live run may also be begun again, which must not end data taking.
