@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.building.order import in_order
-from daqmill.rows import END, Kind, Rows
+from daqmill.rows import END, START, Kind, Rows
 from daqmill.services.seb.arrival import ChunkArrival
+from daqmill.services.seb.buffer import RowBuffer
 from daqmill.services.seb.sorter import ChunkPipeline, ReceivedChunk
 from daqmill.sources.source import Chunk
 from daqmill.wire import codec
@@ -288,3 +289,19 @@ def test_rows_are_put_in_stable_order_whether_near_or_far_from_their_places(diso
     rows = in_order(Rows(key, np.arange(20_000).view([("place", "i8")])))
     assert np.array_equal(rows.data["place"], np.argsort(key, kind="stable"))
     assert np.array_equal(rows.key, np.sort(key))
+
+
+@pytest.mark.parametrize("jumps", [False, True])
+def test_the_sort_window_leaves_room_in_the_buffer_for_another_read(folder, jumps):
+    """A jump near the end of each chunk makes its last rows wait for the next one."""
+    numbers = np.arange(2400) + 1000 * jumps * ((np.arange(2400) + 190) // 200)
+    chunks = [
+        [Readout(n, ((0,) * 40,)) for n in some] for some in numbers.reshape(-1, 200).tolist()
+    ]
+    steps = steps_of(folder, "number", {"script": [], "buffer": "170 kB"}, chunks)
+    buffer, sizes = RowBuffer(10**6, False, [], START), []
+    for step in steps[:-1]:
+        buffer.add(step)
+        buffer.flush(step.watermark)
+        sizes.append(buffer.size)
+    assert 85_000 < max(sizes) < 85_000 + max(sum(step.sizes) for step in steps[1:-1]) + 4000

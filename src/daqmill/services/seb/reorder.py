@@ -85,7 +85,8 @@ class Reorderer:
         """Move the watermark after `size` bytes of input, with `top` as the highest key so far."""
         if size:
             left = self._leave_window(size, START if top is None else top)
-            floor = max(floor, min(left, self._middle))
+            # Past that key, the buffer can free the whole chunk that has left.
+            floor = max(floor, min(left + (left > START), self._middle))
         if top is not None and self._disorder is not None:
             floor = max(floor, top - self._disorder)
         self.watermark = max(self.watermark, floor)

@@ -165,12 +165,12 @@ class ChunkPipeline:
         at, blocks = arrival and arrival.at, list[Rows]()
         asides, self._fed_at = self._count_in_report(chunk), at or 0.0
         self._outages.before(chunk, given.restarted, self._next_key, at)
-        whole = not self._waiting
+        whole, waited_bytes = not self._waiting, self._waiting_bytes
         key, verdict = self._judge(given)
         for rows, verdicts in self._decided(key, verdict):
             self._place(rows, verdicts, at, blocks, asides)
         self._outages.after(chunk, self._next_key, at)
-        self._advance(given)
+        self._advance(given, waited_bytes)
         self.position, span = chunk.position, self._missed_wraps.span
         whole &= len(blocks) == 1 and len(blocks[0]) == len(chunk.rows)
         seen: dict[str, int] = {"on_time": self._missed_wraps.checked, "ended": chunk.last}
@@ -212,6 +212,10 @@ class ChunkPipeline:
         if not unwrapper.waiting or unwrapper.first is None or self._missed_wraps.waiting:
             return None
         return self._missed_wraps.key(unwrapper.next_value)
+
+    @property
+    def _waiting_bytes(self) -> int:
+        return sum(_bytes_of(each.rows) for each in self._waiting)
 
     def _checkpoint(self) -> dict[str, Any]:
         return {
@@ -257,8 +261,7 @@ class ChunkPipeline:
             marks[:1] = unwrap.ON_TIME if on_time else 0
             marks[[row for row in resets if row < len(raw)]] = unwrap.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
-        held = sum(_bytes_of(rows) + OVERHEAD_BYTES for rows, *_ in self._waiting)
-        full = held > self._most_waiting
+        full = self._waiting_bytes + OVERHEAD_BYTES * len(self._waiting) > self._most_waiting
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
         overdue = (self._unwrapper.waiting,) * 2 if full else overdue
         final = chunk.last or given.settle or (full and self._unwrapper.waiting < FEWEST_ROWS)
@@ -343,12 +346,14 @@ class ChunkPipeline:
             self._outages.rows_came(rows, at)
             blocks.append(rows)
 
-    def _advance(self, given: ReceivedChunk) -> None:
+    def _advance(self, given: ReceivedChunk, waited_bytes: int) -> None:
         """Raise the watermark as far as the rows that still wait allow."""
         chunk, floor, size = given.chunk, given.floor, 0
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
             self._bytes_read += chunk.rows.nbytes
+        # Rows enter the sort window as they enter the buffer, or the window would outgrow that.
+        size = max(size + waited_bytes - self._waiting_bytes, 0)
         span = self._missed_wraps.span
         if (doubted := self._doubted_key) is not None:
             floor = min(floor, max(doubted + self._lowest_offset, self.watermark))
