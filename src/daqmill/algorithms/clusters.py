@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import awkward as ak
 import numpy as np
 
-from daqmill.algorithms import radix
+from daqmill.algorithms import event_sort
 from daqmill.algorithms.members import WithLinks, declared_links, members
 from daqmill.components.model.declare import factory
 from daqmill.data import arrays
@@ -13,7 +13,6 @@ from daqmill.data.kernel import I64, inline
 from daqmill.errors import RunError
 
 _ONE = np.uint64(1)
-_INT64_MAX = 2**63 - 1
 
 
 @factory(native=True, fields=("channel", "energy"), links=declared_links)
@@ -25,7 +24,7 @@ def clusters(
     links: WithLinks = False,
 ) -> ak.Array:
     """The `source`, `energy`, `centroid` and `size` of each group of hits on adjacent channels."""
-    offsets, items = arrays.lists(hits.layout)
+    offsets, items = arrays.flat(hits.layout)
     channels, energies = arrays.column(items, channel), arrays.column(items, energy)
     if channels.dtype.kind not in "iu":
         raise RunError(f"the field {channel!r} must hold integers")
@@ -35,7 +34,25 @@ def clusters(
     if energies.dtype == np.uint64:
         energies = energies.view(np.int64)
     zero = 0.0 if energies.dtype.kind == "f" else 0
-    bounds, order, *columns = _clusters(offsets, sources, channels, energies, zero, links)
+    # Hits are sorted by their position on a line that has the channels of one source after those
+    # of another, with a gap between them.
+    lowest, distance = event_sort.extent(channels)
+    width, capacity = distance + 2, event_sort.block_capacity(offsets)
+    length = (int(sources.max(initial=0)) + 1) * width
+    if length << capacity.bit_length() >= 2**62:
+        raise ValueError("the channel numbers lie too far apart")
+    bounds, order, *columns = _clusters(
+        offsets,
+        sources,
+        channels,
+        energies,
+        zero,
+        links,
+        np.uint64(lowest),
+        np.uint64(width),
+        capacity,
+        *event_sort.key_layout(capacity, (length - 2).bit_length()),
+    )
     fields = dict(zip(("source", "energy", "centroid", "size"), columns, strict=True))
     if links:
         fields["hits"] = members(offsets, order, fields["size"])
@@ -52,51 +69,56 @@ def _carried(value: Any, same: int) -> Any:
 
 
 @arrays.for_any_type
-def _clusters(offsets: I64, source: Any, channel: Any, energy: Any, zero: Any, links: bool) -> Any:
+def _clusters(
+    offsets: I64,
+    source: Any,
+    channel: Any,
+    energy: Any,
+    zero: Any,
+    links: bool,
+    lowest: Any,
+    width: Any,
+    capacity: int,
+    zero_key: Any,
+    place_bits: Any,
+) -> Any:
     """Sort the hits of one block of events after another, and sum the clusters of each.
 
     Returns the offsets of the events' clusters, with `links` the order of the hits, and a column
-    for each field. Like the sort, the summing has no loop over one event and no branch on a hit.
+    for each field. The summing has no loop over one event and no branch on a hit.
     """
-    events, capacity = len(offsets) - 1, radix.block_capacity(offsets)
-    low, high, last_source = np.int64(_INT64_MAX), np.int64(-_INT64_MAX), np.int64(0)
-    for at in range(np.uint64(offsets[0]), np.uint64(offsets[-1])):
-        low, high = min(low, np.int64(channel[at])), max(high, np.int64(channel[at]))
-        last_source = max(last_source, np.int64(source[at]))
-    # Hits are sorted by their position on a line that has the channels of one source after those
-    # of another, with a gap between them.
-    width, place_bits = high - low + 2, np.uint64(radix.bit_length(capacity))
-    if (float(high) - float(low) + 2) * (last_source + 1) * 2.0**place_bits >= 2.0**62:
-        raise ValueError("the channel numbers lie too far apart")
-    place_mask, length = (_ONE << place_bits) - _ONE, (last_source + 1) * width
-    position_bits = radix.bit_length(length - 2 if length > 2 else 0)
-    room, made = offsets[-1] - offsets[0], np.uint64(0)
-    bounds, space = np.zeros(events + 1, np.int64), radix.workspace(capacity)
+    events, room, made = len(offsets) - 1, offsets[-1], np.uint64(0)
     sources, sizes = np.empty(room, np.uint16), np.empty(room, np.int32)
     energies, centroids = np.empty(room, type(zero)), np.empty(room, np.float64)
-    stop, event_of, order = 0, space.event_of, np.empty(room if links else 0, np.int64)
+    bounds, order = np.zeros(events + 1, np.int64), np.empty(room if links else 0, np.int64)
+    keys, place_mask = event_sort.room_for_keys(capacity, zero_key), (_ONE << place_bits) - _ONE
+    sorted_keys, stop = np.empty_like(keys), 0
+    begins_event, made_before = np.zeros(capacity + 1, np.bool_), np.empty(capacity + 1, np.int64)
     while stop < events:
-        row, stop = stop, radix.next_block(space, offsets, stop)
+        row, stop = stop, event_sort.block_end(offsets, stop, keys)
         first = np.uint64(offsets[row])
-        count, keys = np.uint64(offsets[stop]) - first, space.keys
+        count = np.uint64(offsets[stop]) - first
         for i in range(count):
-            position = np.int64(source[first + i]) * width + np.int64(channel[first + i]) - low
-            keys[i] = np.uint64(position) << place_bits | i
-        keys = radix.sort_block(space, stop - row, count, place_bits, position_bits)
-        for place in range(np.int64(count) if links else 0):
-            order[offsets[row] - offsets[0] + place] = first + (keys[place] & place_mask)
+            position = np.uint64(source[first + i]) * width + np.uint64(channel[first + i]) - lowest
+            keys[i], begins_event[i] = position << place_bits | i, False
+        event_sort.sort_block(offsets, row, stop, keys, sorted_keys)
+        for event in range(row, stop):
+            begins_event[np.uint64(offsets[event]) - first] = True
+        for i in range(count if links else np.uint64(0)):
+            order[first + i] = first + (sorted_keys[i] & place_mask)
         # Each hit overwrites its cluster, so the last one leaves it whole.
-        before, total, moment, size = -2, zero, zero, 0
+        before, total, moment, size = np.uint64(0), zero, zero, 0
         for i in range(count):
-            at, event = first + (keys[i] & place_mask), event_of[i]
-            position, here = np.int64(keys[i] >> place_bits) + event * length, np.int64(channel[at])
-            same, before = int(position - before <= 1), position
+            at, position = first + (sorted_keys[i] & place_mask), sorted_keys[i] >> place_bits
+            same, before = int((position - before <= _ONE) & ~begins_event[i]), position
+            here = np.int64(channel[at])
             total = _carried(total, same) + energy[at]
             moment = _carried(moment, same) + energy[at] * here
             size, last = size * same + 1, made - np.uint64(same)
-            bounds[np.uint64(row + 1) + event] = made = last + _ONE
+            made_before[i], made = made, last + _ONE
             sources[last], energies[last], sizes[last] = source[at], total, size
             centroids[last] = moment / total if total != 0 else here - (size - 1) / 2
-    for row in range(events):
-        bounds[row + 1] = max(bounds[row + 1], bounds[row])
+        made_before[count] = made
+        for event in range(row + 1, stop + 1):
+            bounds[event] = made_before[np.uint64(offsets[event]) - first]
     return bounds, order, sources[:made], energies[:made], centroids[:made], sizes[:made]

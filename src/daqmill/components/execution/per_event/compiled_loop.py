@@ -11,6 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from daqmill.components.execution.per_event.compiled_sort import UserCodeCompiler
 from daqmill.components.execution.per_event.event_random import EventRandom
 from daqmill.components.execution.per_event.results import ResultType
 from daqmill.components.execution.per_event.snapshot import FunctionSnapshot
@@ -134,7 +135,12 @@ class CompiledLoop:
             vars(node).update(col_offset=0, end_col_offset=0)
         scope: dict[str, Any] = {
             "__name__": __name__,
-            "function": numba.njit(snapshot.function, boundscheck=True, forceinline=True),
+            "function": numba.njit(
+                snapshot.function,
+                boundscheck=True,
+                forceinline=True,
+                pipeline_class=UserCodeCompiler,
+            ),
             "check_integer": _check_integer,
             "EventRandom": EventRandom,
             "np": np,

@@ -27,7 +27,9 @@ import numba
 import numpy as np
 import xxhash
 
+from daqmill.components.execution.per_event.compiled_sort import UserCodeCompiler
 from daqmill.components.model.user_files import imported_from
+from daqmill.data import sorting_network
 
 # What these packages hold is known from the versions that are part of every digest.
 _KNOWN_PACKAGES = {
@@ -127,7 +129,9 @@ class FunctionSnapshot:
         settings = {key: sorted(v) if isinstance(v, set) else v for key, v in options.items()}
         self._parts.append(repr((settings, helper.locals, signatures)))
         function = self._empty_copy(helper.py_func)
-        copy = self._copies[id(helper)] = numba.jit(function, locals=helper.locals, **options)
+        copy = self._copies[id(helper)] = numba.jit(
+            function, locals=helper.locals, pipeline_class=UserCodeCompiler, **options
+        )
         self._fill(function, helper.py_func)
         self._helpers.append((copy, signatures))
         return copy
@@ -261,5 +265,6 @@ def _environment() -> str:
     processor = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     # Between releases, daqmill's own part of the code changes without a new version.
-    own_code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    own_files = [*sorted(Path(__file__).parent.glob("*.py")), Path(sorting_network.__file__)]
+    own_code = [path.read_bytes() for path in own_files]
     return repr((sys.version, packages, processor[0], processor[1].flatten(), settings, own_code))
