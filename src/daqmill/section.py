@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -62,6 +62,11 @@ class Section(BaseModel):
                 raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
             known[name] = value
         return known
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        """The keys and values. Pydantic's own loop fails if another thread caches a property."""
+        yield from ((key, getattr(self, key)) for key in type(self).model_fields)
+        yield from (self.model_extra or {}).items()
 
 
 def meanings(section: type[Section]) -> dict[str, str]:
