@@ -92,10 +92,9 @@ class JournalCommitter:
                 return self._committed()
             self._history = CountHistory(self._config, self._run.directory, last)
             keep_code(self._config, self._run.directory)
-            # The first check comes before a changed log could be kept.
-            ConditionsLogCheck(self._config, self._run.directory).check()
-            keep_named_files(self._plan, self._run.directory)
             self._logs = ConditionsLogCheck(self._config, self._run.directory)
+            self._logs.check()  # This comes first, so that a changed log is never kept.
+            self._logs.add(keep_named_files(self._plan, self._run.directory))
             self._summary_file.unlink(missing_ok=True)
             self._sinks[set_aside.SINK] = set_aside.SetAsideSink(
                 self._run, last["sinks"].get(set_aside.SINK)

@@ -28,8 +28,8 @@ MAX_COPIES_BYTES = 128 << 20
 _MAX_DIRECTORY_FILES, _MAX_CHECKSUM_BYTES = 1000, 1 << 30
 
 
-def keep_named_files(plan: Plan, directory: Path) -> None:
-    """Copy the small files, and list all with their checksums.
+def keep_named_files(plan: Plan, directory: Path) -> list[dict[str, Any]]:
+    """Copy the small files, and list all with their checksums. Returns the entries of that index.
 
     A resumed run may find other files, and then keeps those too.
     """
@@ -39,17 +39,16 @@ def keep_named_files(plan: Plan, directory: Path) -> None:
         try:
             if not problem:
                 status = path.stat()
-                is_small = status.st_size <= min(MAX_COPY_BYTES, room)
-                content, checksum = _read(path, is_small)
+                content, checksum = _read(path, status.st_size)
                 entry |= {"size": status.st_size, "sha256": checksum, "copy": None}
-                if is_small:
+                if status.st_size <= min(MAX_COPY_BYTES, room):
                     entry["copy"] = copy = _free_name(Path(key, name), contents)
                     contents[copy], room = (content, status.st_mode & 0o666), room - len(content)
         except OSError as error:
             problem = f"it cannot be read: {error.strerror}"
         entries.append(entry | ({"not_kept": problem} if problem else {}))
     if not entries:
-        return
+        return entries
     index = json.dumps(entries, indent=1).encode()
     places = (directory / (NAME if n == 1 else f"{NAME}-{n}") / INDEX for n in count(1))
     place = next(each for each in places if not each.exists() or each.read_bytes() == index)
@@ -58,6 +57,7 @@ def keep_named_files(plan: Plan, directory: Path) -> None:
         for copy, (content, mode) in contents.items():
             _write_copy(place.parent / copy, content, mode)
         write_whole(place, index)  # It comes last, so that a set with an index is whole.
+    return entries
 
 
 class ConditionsLogCheck:
@@ -68,33 +68,40 @@ class ConditionsLogCheck:
 
     def __init__(self, config: Config, directory: Path) -> None:
         live = any(source.live for source in config.sources.values())
-        logs = {f"conditions.{name}.url": each.url for name, each in config.conditions.items()}
-        indices = () if live or not logs else directory.glob(f"{NAME}*/{INDEX}")
-        self._kept = [
-            (path, entry["size"], entry["sha256"])
-            for index in indices
-            for entry in json.loads(index.read_bytes())
-            if (path := logs.get(entry["key"])) and "sha256" in entry
-        ]
+        logs = {} if live else config.conditions
+        self._paths = {f"conditions.{name}.url": log.url for name, log in logs.items() if log.url}
+        self._versions: set[tuple[Path, int, str]] = set()  # each with its size and checksum
         self._checked: dict[Path, Stamp] = {}
+        for index in directory.glob(f"{NAME}*/{INDEX}") if self._paths else ():
+            self.add(json.loads(index.read_bytes()))
+
+    def add(self, entries: list[dict[str, Any]]) -> None:
+        """Take note of the logs in an index. It must not have been made before the last `check`."""
+        for entry in entries:
+            if entry["key"] in self._paths and "sha256" in entry:
+                self._versions.add((self._paths[entry["key"]], entry["size"], entry["sha256"]))
 
     def check(self) -> None:
-        """Raises RunError unless each log still begins with what it held when it was kept."""
-        stamps = {path: Stamp.of(path) for path, _, _ in self._kept if path.exists()}
-        for path, size, checksum in self._kept:
-            if path in stamps and stamps[path] != self._checked.get(path):
-                with path.open("rb") as file:
-                    if hashlib.sha256(file.read(size)).hexdigest() != checksum:
-                        raise refusal(path, "has been given other content")
+        """Raises RunError unless each log still begins with what it held when it was kept.
+
+        A log is read only if it has been written to since the last check. Its size and times cannot
+        tell added lines from changed ones.
+        """
+        stamps = {path: Stamp.of(path) for path in self._paths.values() if path.exists()}
+        written = {path for path, stamp in stamps.items() if stamp != self._checked.get(path)}
+        for path, size, checksum in self._versions:
+            if path in written and _read(path, size)[1] != checksum:
+                raise refusal(path, "has been given other content")
         self._checked = stamps
 
 
-def _read(path: Path, whole: bool) -> tuple[bytes, str]:
-    """The content if it is wanted, and the checksum."""
+def _read(path: Path, size: int) -> tuple[bytes, str]:
+    """The first `size` bytes of a file if they are few enough to copy, and their checksum."""
+    digest, block = hashlib.sha256(), b""
     with path.open("rb") as file:
-        content = file.read() if whole else b""
-        digest = hashlib.sha256(content) if whole else hashlib.file_digest(file, "sha256")
-    return content, digest.hexdigest()
+        for done in range(0, size, MAX_COPY_BYTES):
+            digest.update(block := file.read(min(size - done, MAX_COPY_BYTES)))
+    return block if size <= MAX_COPY_BYTES else b"", digest.hexdigest()
 
 
 def _free_name(wanted: Path, taken: Mapping[str, Any]) -> str:
