@@ -62,7 +62,7 @@ class Runner:
             state.count_flags(self._graph.config.build.level)
             find_intervals(state, self._reach)
         for node in stage.nodes:
-            began = time.perf_counter()
+            began, guard.component = time.perf_counter(), node.name
             try:
                 self._steps[node](state, guard)
             except ComponentError:

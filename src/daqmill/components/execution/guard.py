@@ -4,8 +4,9 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from daqmill.errors import RunError, user_traceback
 
@@ -22,8 +23,16 @@ _FIRST_CALL_ROWS = 4
 # An error's message may hold a whole array. The summary quotes about two lines of a terminal.
 _ERROR_CHARACTERS = 200
 
-# A component's name, and the start and stop of the rows of a call.
-Call = tuple[str, int, int]
+
+class Call(NamedTuple):
+    """One call of user code, on the rows from `first` to before `stop`."""
+
+    component: str
+    label: str  # what messages call it, which also tells the versions of a component apart
+    first: int
+    stop: int
+
+
 Watch = Callable[[Call | None, float | None], None]
 
 
@@ -91,12 +100,13 @@ class Guard:
     watch: Watch = unwatched
     deaths: Mapping[Call, str] = field(default_factory=dict)
     abandoned_components: set[str] = field(default_factory=set)
+    component: str = ""  # the name of the component whose turn it is in the stage
     calls: int = 0  # the number of calls that have ended
     _rows_per_call: dict[str, int] = field(default_factory=dict)
 
     def run(
         self,
-        name: str,
+        label: str,
         rows: int,
         call: Callable[[int, int], T],
         timeout: float,
@@ -104,27 +114,30 @@ class Guard:
     ) -> Outcome[T]:
         """Apply `call(start, stop)` to all of `range(rows)`; with no rows, once to none.
 
-        `call` must treat each row on its own, and `name` must be unique within a stage. Raises
+        `call` must treat each row on its own, and `label` must be unique within a stage. Raises
         RepeatedFailure if many rows in a row fail. The first call has no rows and a timeout of its
         own, because that is where code compiles or loads a model.
         """
         outcome: Outcome[T] = Outcome([], {})
-        if name not in self._rows_per_call or not rows:
-            self._attempt((name, 0, 0), call, warm_up_timeout, Outcome([], {}) if rows else outcome)
-            self._rows_per_call.setdefault(name, _FIRST_CALL_ROWS)
+        call_on = partial(Call, self.component, label)
+        if label not in self._rows_per_call or not rows:
+            self._attempt(
+                call_on(0, 0), call, warm_up_timeout, Outcome([], {}) if rows else outcome
+            )
+            self._rows_per_call.setdefault(label, _FIRST_CALL_ROWS)
         start = streak = 0
         while start < rows:
             # After a death the pieces must be the same in every process, for `deaths` to match.
-            step = rows if self.deaths else self._rows_per_call[name]
+            step = rows if self.deaths else self._rows_per_call[label]
             pending = [(start, min(start + step, rows))]
             start = pending[0][1]
             while pending:
                 first, stop = pending.pop()
                 failure: Failure | None
-                if reason := self.deaths.get((name, first, stop)):
+                if reason := self.deaths.get(call_on(first, stop)):
                     failure, pieces = Failure.of_death(reason), _PIECES_AFTER_A_DEATH
                 else:
-                    failure, pieces = self._attempt((name, first, stop), call, timeout, outcome), 2
+                    failure, pieces = self._attempt(call_on(first, stop), call, timeout, outcome), 2
                 if failure is None:
                     streak = 0
                 elif stop - first > 1:
@@ -134,13 +147,13 @@ class Guard:
                     outcome.failures[first] = failure
                     streak += 1
                     if streak == FAILURES_IN_A_ROW:
-                        raise RepeatedFailure(name, failure)
+                        raise RepeatedFailure(label, failure)
         return outcome
 
     def _attempt(
         self, which: Call, call: Callable[[int, int], T], timeout: float | None, outcome: Outcome[T]
     ) -> Failure | None:
-        name, first, stop = which
+        _, label, first, stop = which
         self.watch(which, timeout)
         began = time.perf_counter()
         try:
@@ -155,6 +168,6 @@ class Guard:
         if timeout is not None and stop > first:
             seconds = min(_CALL_SECONDS, timeout / 10)
             fit = int((stop - first) * seconds / (time.perf_counter() - began + 1e-6)) + 1
-            before = self._rows_per_call[name]
-            self._rows_per_call[name] = max(fit, before) if fit > stop - first else fit
+            before = self._rows_per_call[label]
+            self._rows_per_call[label] = max(fit, before) if fit > stop - first else fit
         return None

@@ -147,24 +147,26 @@ def _serve_worker(connection: socket.socket) -> None:
 
 
 def _answer(request: dict[str, Any], report: _Report, parent_watch: ParentWatch) -> Batch | str:
-    """The result of the stage, or why the run fails. It adds to the request's `off`."""
+    """The result of the stage, or why the run fails. It adds to the request's `abandoned`."""
     deaths: dict[Call, str] = {}
-    suspects: set[Call | str | None] = set()
+    suspects: set[Call | str] = set()
     while isinstance(found := _run_trial(request, deaths, report, parent_watch), _Death):
-        name, first, stop = found.call or (request["pool"], 0, 0)
-        if (component := name.partition(",")[0]) in request["optional"] and found.call:
+        call = found.call or Call("", request["pool"], 0, 0)
+        component, label, first, stop = call
+        if component in request["optional"]:
             if component in suspects:
                 request["abandoned"][component] = found.reason
             suspects.add(component)
             continue
-        if stop - first <= 1 and found.call not in suspects:
-            suspects.add(found.call)
+        if stop - first <= 1 and call not in suspects:
+            suspects.add(call)
             continue
         if first == stop:
-            return f"{name} failed without any event. {found.reason}"
-        deaths[name, first, stop] = found.reason
-        if all((name, first - n, first - n + 1) in deaths for n in range(DEATHS_IN_A_ROW)):
-            return f"{name} failed on {DEATHS_IN_A_ROW} events in a row. {found.reason}"
+            return f"{label} failed without any event. {found.reason}"
+        deaths[call] = found.reason
+        rows = range(first, first - DEATHS_IN_A_ROW, -1)
+        if all(Call(component, label, row, row + 1) in deaths for row in rows):
+            return f"{label} failed on {DEATHS_IN_A_ROW} events in a row. {found.reason}"
     return found
 
 
@@ -191,7 +193,7 @@ def _run_trial(
             reason = f"It did not return within its timeout of {seconds:g} s."
         else:
             reason = f"It ended its process ({cause_of_death(trial.exitcode)})."
-        return _Death(call and tuple(call), f"{reason}\n{stack.read()}".rstrip())
+        return _Death(call and Call(*call), f"{reason}\n{stack.read()}".rstrip())
 
 
 def _trial(
