@@ -33,6 +33,11 @@ MAX_CORNERS = 1000
 # This is far longer than sound code takes for one event, and short enough to find a hang within a
 # minute.
 TIMEOUT_PICOSECONDS = 10 * SECOND
+# A slice may stand still for so many times the `timeout` of the components that have it. That
+# bounds what has no timeout of its own: compiling, resources, a processor's `end`, and writing.
+_STALL_TIMEOUTS = 60
+# Compiling takes many seconds on a busy host, however short a `timeout` is.
+LEAST_STALL_SECONDS = 60
 # Every slice carries the values of all live channels, so a condition has at most this many.
 MAX_CHANNELS = 256
 # The name of a process variable must fit into one datagram of a search.
@@ -49,6 +54,11 @@ Keys: TypeAlias = int | str
 # This becomes part of the name of a histogram, in which ROOT gives other characters a meaning.
 Label: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,48}$")]
 Names: TypeAlias = Annotated[tuple[Name, ...], Listed]
+
+
+def stall_seconds(timeout: int) -> float:
+    """For how long a slice may make no progress in components with this `timeout`."""
+    return max(_STALL_TIMEOUTS * timeout / SECOND, LEAST_STALL_SECONDS)
 
 
 def _refuse_callable(use: Any) -> Any:

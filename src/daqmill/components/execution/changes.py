@@ -16,6 +16,7 @@ from daqmill.components.model.changes import changed_code, prescale_of, values_b
 from daqmill.components.model.code import Code
 from daqmill.components.model.graph import EVENT_KEY, Graph
 from daqmill.components.model.nodes import ComponentNode, TriggerNode
+from daqmill.config.components import stall_seconds
 from daqmill.data.batch import Table
 from daqmill.data.kernel import I64, U64
 from daqmill.units import SECOND
@@ -24,9 +25,6 @@ T = TypeVar("T")
 
 # The slices in flight lie close together, so they need few versions of a component at one time.
 _VERSIONS_KEPT = 4
-# A slice that stands still for 60 timeouts, and at least a minute, fails the run. The first call of
-# a component that only histograms need is given up after half of that.
-_WARM_UP_TIMEOUTS, _LEAST_WARM_UP_SECONDS = 30, 30.0
 
 
 def event_keys(table: Table) -> I64:
@@ -92,7 +90,8 @@ class ComponentVersions:
         node, whole = self._node, Outcome[T]([], {})
         timeout, warm_up = node.section.timeout / SECOND, None
         if node.only_for_histograms:
-            warm_up = max(_WARM_UP_TIMEOUTS * timeout, _LEAST_WARM_UP_SECONDS)
+            # Its first call is given up well before the slice's standstill would fail the run.
+            warm_up = stall_seconds(node.section.timeout) / 2
         for start, stop, key in parts:
             name, function = node.name, self.first
             if key is not None:

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from daqmill.components.model.graph import of_type
 from daqmill.components.model.nodes import ComponentNode, ProcessorNode
 from daqmill.components.plan import Plan
-from daqmill.config.components import TIMEOUT_PICOSECONDS
+from daqmill.config.components import LEAST_STALL_SECONDS, TIMEOUT_PICOSECONDS, stall_seconds
 from daqmill.engine.service import TAP
 from daqmill.errors import RunError
 from daqmill.rows import START
 from daqmill.runs.ledger import Cut
 from daqmill.services.controller.running_services import RunningService, RunningServices
 from daqmill.services.protocol import PROGRESS_GAUGE
-from daqmill.units import SECOND
 from daqmill.wire.messages_pb2 import Heartbeat, Slice
 
 # A slice that no heartbeat has claimed for this long is assigned again. Each attempt waits longer.
@@ -26,11 +25,6 @@ MAX_ATTEMPTS = 50
 # While a data port cannot be reached, an attempt counts this much. The run then waits about as long
 # for a link as for an absent service.
 _WEIGHT_WHILE_UNREACHABLE = 0.25
-# A slice may stand still for so many times the `timeout` of the components that have it. That
-# bounds what has no timeout of its own: compiling, resources, a processor's `end`, and writing.
-_STALL_TIMEOUTS = 60
-# Compiling takes many seconds on a busy host, however short a `timeout` is.
-_LEAST_STALL_SECONDS = 60
 # Plain Python runs in the controller's process while the slices that wait for it there take no
 # longer than this. Handing a few slices to another process and back takes as long.
 _OWN_PROCESS_SECONDS = 0.06
@@ -60,8 +54,7 @@ class _SliceInFlight:
 
 
 def _stall_seconds(nodes: Iterable[ComponentNode], least: int) -> float:
-    timeout = max([least, *(node.section.timeout for node in nodes)])
-    return max(_STALL_TIMEOUTS * timeout / SECOND, _LEAST_STALL_SECONDS)
+    return stall_seconds(max([least, *(node.section.timeout for node in nodes)]))
 
 
 class SliceDispatcher:
@@ -163,7 +156,7 @@ class SliceDispatcher:
     def _check_progress(self, now: float) -> None:
         """All others may be waiting for the oldest slice, so only that one has to move."""
         flight = next(iter(self._flights.values()), None)
-        if flight is None or not flight.route or now - flight.moved <= _LEAST_STALL_SECONDS:
+        if flight is None or not flight.route or now - flight.moved <= LEAST_STALL_SECONDS:
             return
         if flight.passed < len(self._plan.stages):
             stage = self._plan.stages[flight.passed]
