@@ -31,19 +31,14 @@ def read_text(path: Path, limit_mib: int) -> str:
     if path.stat().st_size > limit_mib << 20:
         raise ValueError(f"is over the limit of {limit_mib} MiB; keep only the rows that you need")
     data = path.read_bytes()
-    nul = b"\0\0" if _START_OF_UTF16.match(data) else b"\0"
-    encoding = encoding_of(data.replace(nul, b"").replace(b"\x1a", b" "))
-    text = with_plain_characters(getincrementaldecoder(encoding)().decode(data))
-    if not (padding := re.search(f"[{_PADDING}]", text)):
-        return text
-    if text[padding.start() :].strip(f"{_PADDING}\n"):
-        line = text.count("\n", 0, padding.start()) + 1
-        raise ValueError(f"line {line} has NUL or Ctrl-Z characters; correct or delete it")
-    return text[: padding.start()]
+    text = getincrementaldecoder(encoding_of(data))().decode(data)
+    return without_padding(with_plain_characters(text))
 
 
 def encoding_of(data: bytes) -> str:
-    """The encoding of some text. Raises ValueError."""
+    """The encoding of some text, which may have padding. Raises ValueError."""
+    nul = b"\0\0" if _START_OF_UTF16.match(data) else b"\0"
+    data = data.replace(nul, b"").replace(b"\x1a", b" ")
     if len(data.translate(None, _CONTROL_BYTES)) == len(data):
         with suppress(UnicodeDecodeError):
             data.decode("utf-8")
@@ -56,6 +51,22 @@ def encoding_of(data: bytes) -> str:
     if not encoding:
         raise ValueError("is not plain text in UTF-8, UTF-16 or Windows-1252; save it as CSV")
     return encoding
+
+
+def split_padding(text: str) -> tuple[str, str]:
+    """The text, and apart from it the padding at its end. It must have plain line ends."""
+    end = len(text.rstrip(f"{_PADDING}\n"))
+    padding = text[end:].lstrip("\n")
+    return text.removesuffix(padding), padding
+
+
+def without_padding(text: str) -> str:
+    """The text without the padding at its end. Raises ValueError if it has any elsewhere."""
+    text, _ = split_padding(text)
+    if found := re.search(f"[{_PADDING}]", text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ValueError(f"line {line} has NUL or Ctrl-Z characters; correct or delete it")
+    return text
 
 
 def with_plain_characters(text: str) -> str:

@@ -112,6 +112,27 @@ def test_a_long_csv_file_gives_the_same_hits_however_it_was_saved(tmp_path, save
     assert sum(chunk.rows.data["energy"].sum() for chunk in read) == 13_000**2 / 2
 
 
+@pytest.mark.parametrize("lines", [5, 6000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("end", "cut"),
+    [("\x1a", 0), ("\r\n\x1a\r\n", 0), ("\n" + "\0" * 200_000, 0), ("\0" * 9, 1)],
+    ids=["Ctrl-Z", "a line with Ctrl-Z", "reserved room", "NULs within a line"],
+)
+def test_padding_at_the_end_of_a_csv_file_is_left_out(tmp_path, lines, encoding, end, cut):
+    text = long_csv(lines)[:-1]
+    (path := tmp_path / "hits.csv").write_bytes((text + end).encode(encoding))
+    read = chunks(table(path), 1)
+    assert keys(read) == list(range(2**55, 2**55 + lines - cut))
+    assert [flaw.raw.decode() for flaw in damage(read)] == text.splitlines()[-1:] * cut
+
+
+def test_padding_among_the_first_lines_is_refused_with_its_line(tmp_path):
+    (path := tmp_path / "hits.csv").write_text(long_csv(5).replace("2.5\n", "2.5\n\0\0"))
+    with pytest.raises(ConfigError, match="line 5 has NUL or Ctrl-Z"):
+        chunks(table(path))
+
+
 def test_bad_lines_far_down_are_set_aside_with_their_numbers(tmp_path):
     lines = long_csv(12_000).splitlines()
     lines[11_000], lines[-1] = f"{2**55},2.5,1", lines[-1][:9]

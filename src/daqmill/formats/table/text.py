@@ -26,7 +26,12 @@ from daqmill.sources.source import Damage
 from daqmill.spreadsheet.cells import TOTAL_LABEL, Cells, matches, read_cells
 from daqmill.spreadsheet.columns import NO_VALUE, ColumnTypes
 from daqmill.spreadsheet.header import column_name, find_header
-from daqmill.spreadsheet.text import encoding_of, with_plain_characters
+from daqmill.spreadsheet.text import (
+    encoding_of,
+    split_padding,
+    with_plain_characters,
+    without_padding,
+)
 
 # This much holds any title and thousands of rows, and is parsed in a few hundredths of a second.
 _HEAD_BYTES = 128 << 10
@@ -62,7 +67,7 @@ class CsvTable:
             self._encoding = _encoding_without_mark(head.data.tobytes())
             self._unit = np.dtype(_UNITS_BY_ENCODING.get(self._encoding, "u1"))
             text = self._text(head.data[: self._whole_lines(head)])
-            self._header = find_header(text, key, choose_key)
+            self._header = find_header(without_padding(text), key, choose_key)
             self._titles = {column_name(t): t.strip() for t in self._header.titles}
             self._key = column_name(self._header.titles[self._header.key])
             self.schema = self._find_types(self._without_cut_line(text)[0], head.final, floats)
@@ -116,7 +121,8 @@ class CsvTable:
                 line += len(table)
             else:
                 text = with_plain_characters(plain.decode(self._plain_encoding, "replace"))
-                table, damage = self._parse_any(text, titles, line)
+                whole, cut = self._without_cut_line(text) if last else (text, "")
+                table, damage = self._parse_any(whole, cut, titles, line)
                 line += text.count("\n")
             progress = content.disk_offset(offset + len(data)) / self._path.stat().st_size
         except OSError as error:
@@ -204,18 +210,21 @@ class CsvTable:
         return None if is_odd else table.select(titles)
 
     def _without_cut_line(self, text: str) -> tuple[str, str]:
-        """The text, and apart from it a last line that has no line end and too few cells."""
+        """The text without padding, and apart from it a last line that is cut off.
+
+        Such a line has no line end. It has too few cells, or NULs stand where it may have gone on.
+        """
+        text, padding = split_padding(text)
         above, end, last = text.rpartition("\n")
         cells = self._header.split(last)
         width = max(at for at, title in enumerate(self._header.titles) if column_name(title)) + 1
-        is_cut = len(cells) < width and bool(re.match(r"[-+\d]", last))
-        return (above + end, last) if is_cut else (text, "")
+        is_short = len(cells) < width and bool(re.match(r"[-+\d]", last))
+        return (above + end, last) if is_short or padding.startswith("\0") else (text, "")
 
     def _parse_any(
-        self, text: str, titles: Sequence[str], first_line: int
+        self, text: str, cut: str, titles: Sequence[str], first_line: int
     ) -> tuple[pa.Table, list[Damage]]:
-        """The rows, and the lines to set aside."""
-        text, cut = self._without_cut_line(text)
+        """The rows, and the lines to set aside, which include the `cut` line after the text."""
         cells, lines = read_cells(text, self._header, first_line)
         columns, sound, damage = {}, np.ones(len(cells), np.bool_), []
         for title in titles:
