@@ -1,9 +1,9 @@
 """The check of datagrams' sequence numbers, which finds lost and repeated datagrams."""
 
-from copy import deepcopy
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from daqmill.data.kernel import I64, U8, Bool, Out, kernel
 from daqmill.sources.counter.look_ahead import FEWEST_ROWS
@@ -14,7 +14,17 @@ _RECENT_DATAGRAMS = 64
 # If a number of more bits than this goes back, its sender has restarted. It is too wide to have run
 # through half its range unseen.
 _NARROW_BITS = 16
-_NO_NUMBERS = np.empty(0, np.int64)
+
+_COUNT = np.dtype(
+    [
+        ("top", "i8"),  # the highest believed number
+        ("lost", "i8"),
+        ("first", "i8"),  # of the latest series of consecutive numbers
+        ("last", "i8"),
+        ("shared", "i8"),  # how many of its numbers the series before it had too
+    ]
+)
+_Count: TypeAlias = Annotated[NDArray[np.void], _COUNT]
 
 
 def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int, Bool, Any]:
@@ -22,45 +32,28 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
 
     `sums` are the datagrams' `checksums`, and the state is JSON. The number of lost datagrams is
     how far the numbers have advanced, less the datagrams that came. So a datagram with a corrupt
-    number is no loss, and a late one takes back a loss, which makes the result negative. Numbers
-    that come a second time with other contents have advanced by a wrap.
+    number is no loss, and a late one takes back a loss, which makes the result negative.
     """
     bits = min(bits, 61)  # Differences of unwrapped numbers must fit in an int64.
     numbers, copies = numbers & 2**bits - 1, np.zeros(len(numbers), np.bool_)
     if not isinstance(state, dict):
         recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
-        state = {"recent": recent, "confirm": None, "count": [None, 0], "lost": 0}
+        state = {"recent": recent, "confirm": None, "count": [None], "lost": 0}
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
     confirm = CounterUnwrapper(Limits(bits, far=1, jump=1), state["confirm"])
-    count = _count_lost(
-        *confirm.feed(numbers[~copies], overdue=(2**62, 2**62)), bits, state["count"]
-    )
+    values, verdicts = confirm.feed(numbers[~copies], overdue=(2**62, 2**62))
+    count = np.array([((confirm.first or 0) - 1, 0, 0, 0, 0)], _COUNT)
+    if state["count"][0] is not None:
+        count[0] = tuple(state["count"])
+    _count_lost(values, verdicts, bits, count)
     saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
+    now = {"recent": known.tolist(), "confirm": saved, "count": list(count[0].item())}
     # There may never be another call, so the latest jump counts as soon as one number follows it.
-    so_far = count
     if confirm.waiting > 1:
-        so_far = _count_lost(*deepcopy(confirm).feed(_NO_NUMBERS, final=True), bits, count)
-    lost = max(so_far[1], 0)
-    now = {"recent": known.tolist(), "confirm": saved, "count": count, "lost": lost}
-    return lost - state["lost"], copies, now
-
-
-def _count_lost(values: I64, verdicts: U8, bits: int, count: list[Any]) -> list[Any]:
-    """The next `count`: the highest number, the lost datagrams, and the latest series."""
-    top, lost, *series = count
-    latest, breaks = np.array(series or (0, 0, 0), np.int64), np.flatnonzero(verdicts == BREAK)
-    lost += _hidden_advance(values, bits, latest) - len(values)
-    for part, verdict in zip(np.split(values, breaks), np.split(verdicts, breaks), strict=True):
-        if not len(believed := part[verdict <= BREAK]):
-            continue
-        first = int(believed[0])
-        if top is None:
-            top = int(believed.min()) - 1
-        elif verdict[0] == BREAK and _is_restart(first, bits):
-            top = first - max(first % 2**bits, 1)  # The sender counts from 0 or 1 again.
-        lost, top = lost + max(int(believed.max()) - top, 0), max(int(believed.max()), top)
-    return [top, lost, *latest.tolist()]
+        _count_lost(*confirm.feed(numbers[:0], final=True), bits, count)
+    lost = max(int(count[0]["lost"]), 0)
+    return lost - state["lost"], copies, now | {"lost": lost}
 
 
 @kernel
@@ -70,23 +63,24 @@ def _is_restart(number: int, bits: int) -> bool:
 
 
 @kernel
-def _hidden_advance(values: I64, bits: int, series: Out[I64]) -> int:
-    """How far the numbers advanced where they seem to have taken a short step back.
+def _count_lost(values: I64, verdicts: U8, bits: int, count: Out[_Count]) -> None:
+    """Add how far the numbers advance, less one for each datagram.
 
-    There, a series of consecutive numbers begins within the series before it, and runs past its
-    end. A few corrupt numbers are no such series, and nor is one that is sent twice. `series` has
-    the first and last number of the latest one, and how many of its numbers the one before had too.
+    After a restart, or the loss of nearly a wrap, the numbers may seem to take a short step back.
+    A series of consecutive numbers then begins within the series before it, and runs past its end.
+    A few corrupt numbers are no such series, and nor is one that is sent twice.
     """
-    first, last, shared, advance = series[0], series[1], series[2], 0
-    for value in values:
-        if value != last + 1:
-            within = first < value <= last and last - first >= FEWEST_ROWS
-            first, shared = value, last + 1 - value if within else 0
-        elif value == first + shared and shared > 1:
-            advance += shared if _is_restart(first, bits) else 2**bits
-        last = value
-    series[0], series[1], series[2] = first, last, shared
-    return advance
+    c = count[0]
+    for i, value in enumerate(values):
+        if value != c["last"] + 1:
+            within = c["first"] < value <= c["last"] and c["last"] - c["first"] >= FEWEST_ROWS
+            c["first"], c["shared"] = value, c["last"] + 1 - value if within else 0
+        elif value == c["first"] + c["shared"] and c["shared"] > 1:
+            c["lost"] += c["shared"] if _is_restart(c["first"], bits) else 2**bits
+        if verdicts[i] == BREAK and _is_restart(value, bits):
+            c["top"] = value - max(value % 2**bits, 1)  # The sender counts from 0 or 1 again.
+        advance = max(value - c["top"], 0) if verdicts[i] <= BREAK else 0
+        c["top"], c["last"], c["lost"] = c["top"] + advance, value, c["lost"] + advance - 1
 
 
 @kernel
