@@ -68,7 +68,7 @@ class ExpectedCounterClock:
         if (interval := self.interval(counter, arrival, arrival)) is None:
             return
         low, high = interval
-        lag = max(low - top, 0) + min(high - top, 0)
+        lag = _clip(top, low, high) - top
         if lag < 0 or arrival.at >= self.checked_at + _CHECK_SECONDS:
             # A source that is catching up is no measure of the time.
             if lag <= 0 or lag >= self.lag > 0:
@@ -84,12 +84,9 @@ class ExpectedCounterClock:
 
     def _add_slip(self, slip: int, elapsed: int, slack: int) -> None:
         """A wrong pace shows only over several checks. One slip, as from a backlog, is no pace."""
-        most = min(slack, elapsed)
-        total = min(
-            max(self.slipped + slip, min(self.slipped, 0) - most), max(self.slipped, 0) + most
-        )
-        size = min(max(abs(total) - int(elapsed * _DRIFT_SHARE), 0), 2 * slack)
-        self.slipped = size if total > 0 else -size
+        most, drift = min(slack, elapsed), int(elapsed * _DRIFT_SHARE)
+        total = _clip(self.slipped + slip, min(self.slipped, 0) - most, max(self.slipped, 0) + most)
+        self.slipped = _clip(total - _clip(total, -drift, drift), -2 * slack, 2 * slack)
 
 
 @dataclass
@@ -133,6 +130,10 @@ class ConfirmedWraps:
             return
         self.lapsed |= bool(room or after_gap or not fresh or (interval and self.top is None))
         self.unsure_at = at
+
+
+def _clip(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)
 
 
 def _slack_numbers(counter: Counter) -> int:

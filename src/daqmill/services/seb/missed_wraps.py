@@ -9,6 +9,7 @@ has never contradicted the counter, is no clock: the source is then checked as a
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,18 +23,16 @@ from daqmill.services.seb.arrival import (
 )
 from daqmill.sources.counter.keys import Counter
 from daqmill.sources.counter.unwrap import (
+    AFTER_RESET,
     BREAK,
     GOOD,
     JUMP,
     OUT_OF_RANGE,
+    UNKNOWN,
     CounterUnwrapper,
     is_near_zero,
 )
 from daqmill.sources.outages import Cause
-from daqmill.units import SECOND
-
-# Further verdicts, on rows that must not meet those of other sources.
-AFTER_RESET, UNKNOWN = OUT_OF_RANGE + 1, OUT_OF_RANGE + 2
 
 # Rows wait this long for the clock to agree. A busy host can delay several reads in a row.
 _WAIT_SECONDS = 2.0
@@ -41,8 +40,6 @@ _WAIT_SECONDS = 2.0
 _GAP_STEPS = 16
 # How likely it is that wraps were missed just before a row.
 _UNLIKELY, _AFTER_SILENCE, _AFTER_GAP = range(3)
-# After a reset, a wide trigger number goes on at a multiple of this, and so keeps its low bits.
-_NUMBERS_APART = 2**32
 
 
 class CounterDiscontinuity(NamedTuple):
@@ -52,14 +49,14 @@ class CounterDiscontinuity(NamedTuple):
     first: int  # the keys between the rows before it and those after it
     last: int | None  # None if no later key is known
     value: int  # the first key after it, as the counter gives it
-    moved: int = 0  # what is added to that and all later keys
+    moved: int  # what is added to that and all later keys
 
 
 class _ClockSample(NamedTuple):
     """The last row of a chunk that came without delay, so that the clock tells its value."""
 
     value: int
-    arrival: Any
+    arrival: ChunkArrival
     first: int  # the rows of that chunk, among those that wait
     stop: int
 
@@ -71,7 +68,7 @@ class _SuspectedWraps:
     top: int
     passed: bool  # rows beyond a gap have been built already
     since: float  # when rows began to wait, or were last catching up
-    sample: Any = None
+    sample: _ClockSample | None = None
     fitted: bool = False  # the clock allowed for no missed wrap as well as for some
 
 
@@ -85,7 +82,7 @@ class _CounterState:
     bottom: int = 0
     count: int = 0
     ended: int = 0  # the verdict on all further rows
-    heard: Any = field(default_factory=ChunkArrival)  # the latest chunk with rows
+    heard: ChunkArrival = field(default_factory=ChunkArrival)  # the latest chunk with rows
     fresh: bool = False  # the SEB was waiting for that chunk
     silence: bool = False  # it ended a silence, and none of its rows has come here yet
     behind: bool = False  # more rows were waiting at the latest read
@@ -103,6 +100,10 @@ class MissedWrapFinder:
         self.clock = ExpectedCounterClock(**saved.get("clock", {}))
         self._confirmed = ConfirmedWraps(**saved.get("confirmed", {}))
         self._doubt = _SuspectedWraps(**saved["doubt"]) if saved.get("doubt") else None
+        self._state.heard = ChunkArrival(*self._state.heard)  # A checkpoint has plain tuples.
+        if self._doubt and (sample := self._doubt.sample):
+            self._doubt.sample = _ClockSample(sample[0], ChunkArrival(*sample[1]), *sample[2:])
+        self._breaks: list[CounterDiscontinuity] = []  # those that the latest `feed` has found
         # The rows that wait: their values, their verdicts, and how likely wraps are before each.
         empty = (np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint8))
         self._value, self._verdict, self._gap = map(np.array, saved.get("rows", empty))
@@ -115,10 +116,6 @@ class MissedWrapFinder:
 
     def start(self, anchor: int, anchor_wrap: Fraction) -> None:
         self._state.anchor = (anchor, str(anchor_wrap))
-
-    def placed(self, first: int) -> int:
-        """The counter's first value, with the wraps that suit the run's first key."""
-        return self._counter.placed(first, self._state.anchor[0], Fraction(self._state.anchor[1]))
 
     @property
     def waiting(self) -> bool:
@@ -155,7 +152,7 @@ class MissedWrapFinder:
             return False
         low, high = interval
         fits = (raw + (state.shift or 0) - low) % counter.wrap <= high - low
-        silence = arrival.at > state.heard[0] + DELAY_SECONDS
+        silence = arrival.at > state.heard.at + DELAY_SECONDS
         return fits and silence and low > state.top and 2 * (high - low) < counter.wrap
 
     def hear(self, arrival: ChunkArrival, rows: bool, behind: bool) -> None:
@@ -165,7 +162,7 @@ class MissedWrapFinder:
             lead = arrival.lead_after_rows if state.count and not self._doubt else None
             if lead is not None and self._confirmed.look_back(self._counter, state.top, lead):
                 state.unchecked = None
-            state.heard = tuple(arrival)
+            state.heard = arrival
             state.fresh = arrival.away < DELAY_SECONDS and not (behind or state.behind)
             state.silence |= arrival.quiet > DELAY_SECONDS
         state.behind = behind
@@ -182,44 +179,48 @@ class MissedWrapFinder:
 
         `value` and `verdict` come from `unwrapper`, and are changed. With `hurry`, no row waits.
         """
-        state, breaks = self._state, list[CounterDiscontinuity]()
+        state, counter, self._breaks = self._state, self._counter, []
         if state.shift is None and unwrapper.first is not None:
-            state.top = state.bottom = self.placed(unwrapper.first)
+            anchor, anchor_wrap = state.anchor
+            state.top = state.bottom = counter.placed(
+                unwrapper.first, anchor, Fraction(anchor_wrap)
+            )
             state.shift = state.top - unwrapper.first
-        if state.shift:
-            value += state.shift
-        direct = True  # the rows that are passed on are just those that came
+        if shift := state.shift or 0:
+            value += shift
         fresh = state.fresh and len(value) > 0 and not unwrapper.waiting
-        if arrival is not None and self._counter.narrow and not state.ended:
-            self._hold(value, verdict, arrival, fresh)
-            if self._doubt is not None:
-                direct = False
-                value, verdict = self._release(self._doubt, arrival, hurry, breaks)
-        if direct and len(value) and not (state.ended or verdict.any()):
-            lowest, highest = (each + (state.shift or 0) for each in unwrapper.span)
-            self._extend(lowest, highest, len(value))
-        else:
-            self._pass_on(value, verdict, breaks)
+        if state.ended:
+            self._end(verdict, state.ended)
+        elif arrival and counter.narrow and (doubt := self._hold(value, verdict, arrival, fresh)):
+            value, verdict = self._release(doubt, arrival, hurry)
+            self._pass_on(value, verdict)
+        elif verdict.any():
+            self._pass_on(value, verdict)
+        elif len(value):  # The unwrapper's span saves a pass over ordinary rows.
+            lowest, highest = unwrapper.span
+            self._extend(lowest + shift, highest + shift, len(value))
         if fresh and state.count and not self._doubt:
-            self.clock.check(self._counter, ChunkArrival(*state.heard), state.top)
-        return self._counter.keys(value), verdict, breaks
+            self.clock.check(counter, state.heard, state.top)
+        return counter.keys(value), verdict, self._breaks
 
-    def _hold(self, value: I64, verdict: U8, arrival: ChunkArrival, fresh: bool) -> None:
-        """Let rows wait if they may lack a wrap, or follow a reset."""
+    def _hold(
+        self, value: I64, verdict: U8, arrival: ChunkArrival, fresh: bool
+    ) -> _SuspectedWraps | None:
+        """Let rows wait if they may lack a wrap, or follow a reset. Returns the reason, if so."""
         state, gap = self._state, np.zeros_like(verdict)
         if len(believed := value[verdict <= BREAK]):
             gap, top = self._gaps(value, verdict), int(believed.max())
             if self._doubt is None:
                 self._suspect_wraps(top, verdict, gap, arrival)
             state.silence = False
-        if (doubt := self._doubt) is None:
-            return
-        first = len(self._value)
-        doubt.since = arrival.at if state.behind or not first else doubt.since
-        self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
-        self._verdict = np.append(self._verdict, verdict)
-        if fresh and len(believed) and doubt.sample is None:
-            doubt.sample = _ClockSample(top, state.heard, first, len(self._value))
+        if doubt := self._doubt:
+            first = len(self._value)
+            doubt.since = arrival.at if state.behind or not first else doubt.since
+            self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
+            self._verdict = np.append(self._verdict, verdict)
+            if fresh and len(believed) and doubt.sample is None:
+                doubt.sample = _ClockSample(top, state.heard, first, len(self._value))
+        return doubt
 
     def _gaps(self, value: I64, verdict: U8) -> U8:
         """For each row, how likely it is that wraps were missed just before it."""
@@ -237,7 +238,7 @@ class MissedWrapFinder:
         return gap
 
     def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: ChunkArrival) -> None:
-        state, heard, on_time = self._state, ChunkArrival(*self._state.heard), self.clock.on_time
+        state, heard, on_time = self._state, self._state.heard, self.clock.on_time
         before, passed = (state.top, False) if state.unchecked is None else (state.unchecked, True)
         any_gap, by_time = bool(gap.any()), self._counter.by_time
         if (interval := self.clock.interval(self._counter, heard, heard)) is None:
@@ -263,17 +264,12 @@ class MissedWrapFinder:
             self._confirmed.compare(self._counter, interval, top, heard.at, state.fresh, any_gap)
 
     def _release(
-        self,
-        doubt: _SuspectedWraps,
-        arrival: ChunkArrival,
-        hurry: bool,
-        breaks: list[CounterDiscontinuity],
+        self, doubt: _SuspectedWraps, arrival: ChunkArrival, hurry: bool
     ) -> tuple[I64, U8]:
         """The rows that need not wait any longer, with any missed wraps added."""
         overdue = arrival.at > doubt.since + _WAIT_SECONDS
-        sample = doubt.sample and _ClockSample(*doubt.sample)
-        if sample and (hurry or arrival.at >= sample.arrival[0] + DELAY_SECONDS):
-            self._compare(doubt, sample, arrival, overdue, breaks)
+        if doubt.sample and (hurry or arrival.at >= doubt.sample.arrival.at + DELAY_SECONDS):
+            self._compare(doubt, doubt.sample, arrival, overdue)
         if self._doubt and not (hurry or (overdue and doubt.sample is None)):
             return self._value[:0], self._verdict[:0]
         doubt.passed, doubt.sample = doubt.passed or _AFTER_GAP in self._gap, None
@@ -283,75 +279,65 @@ class MissedWrapFinder:
         return value, verdict
 
     def _compare(
-        self,
-        doubt: _SuspectedWraps,
-        sample: _ClockSample,
-        arrival: ChunkArrival,
-        overdue: bool,
-        breaks: list[CounterDiscontinuity],
+        self, doubt: _SuspectedWraps, sample: _ClockSample, arrival: ChunkArrival, overdue: bool
     ) -> None:
         """Compare the sample with the clock. That settles the wraps, or asks for a new sample."""
-        counter, wrap, value = self._counter, self._counter.wrap, sample.value
-        interval = self.clock.interval(counter, ChunkArrival(*sample.arrival), arrival)
+        counter, value, top = self._counter, sample.value, self._top_of_waiting(sample.value)
+        interval = self.clock.interval(counter, sample.arrival, arrival)
         later = self.clock.interval(counter, arrival, arrival)
-        top = self._top_of_waiting(value)
-        if not (interval and later) or self._state.behind or top - value > later[1] - interval[0]:
-            doubt.sample, doubt.since = None, arrival.at if interval and later else doubt.since
-            return
-        low, high = interval
-        if len(fits := _wraps_between(value, low, high, wrap)) != 1 and not overdue:
-            doubt.sample = None if top > value else sample
-            return
-        self._doubt, gap = None, self._gap[: sample.stop]
+        if not (interval and later):
+            doubt.sample = None
+        elif self._state.behind or top - value > later[1] - interval[0]:  # it is catching up
+            doubt.sample, doubt.since = None, arrival.at
+        elif overdue or len(_wraps_between(value, *interval, counter.wrap)) == 1:
+            self._settle(doubt, sample, *interval)
+        elif top > value:
+            doubt.sample = None
+
+    def _settle(self, doubt: _SuspectedWraps, sample: _ClockSample, low: int, high: int) -> None:
+        """End the doubt, now that the sample is known to belong between `low` and `high`."""
+        wrap, value, gap = self._counter.wrap, sample.value, self._gap[: sample.stop]
+        self._doubt, fits = None, _wraps_between(value, low, high, wrap)
         # The first row of all is a place beside the likeliest ones after it.
         later_gaps = gap if self._state.count else gap[1:]
-        places = np.flatnonzero(gap >= later_gaps.max(initial=_AFTER_SILENCE))
-        jumps = places[self._verdict[places] != GOOD]
-        restarts = jumps[(self._value[jumps] - self._state.shift) % wrap <= high - doubt.top]
-        if not fits and self.clock.on_time and len(restarts):
+        places = np.flatnonzero(gap >= later_gaps.max(initial=_AFTER_SILENCE)).tolist()
+        jumps = (at for at in places if self._verdict[at] != GOOD)
+        restarts = [at for at in jumps if self._reading(at) <= high - doubt.top]
+        if not fits and self.clock.on_time and restarts:
             self._verdict[restarts[0]] = BREAK
             return
         # A source that sends late is still in the right wrap, if that is clear within an eighth.
         fits = fits or _wraps_between(value, low - wrap // 8, high + wrap // 8, wrap)
+        first, last = (places[0], places[-1]) if places else (0, sample.first)
+        plausible, room = doubt.fitted and 0 in fits, high - value >= wrap
         if len(fits) == 1:
-            paused = [at for at in places.tolist() if not self._is_at_zero(at)]
-            self._verdict[paused] = JUMP
-            first, last = (places[0], places[-1]) if len(places) else (0, sample.first)
-            self._confirmed.lapsed |= not len(places) and self._state.count > 0
-            self._add_wraps(fits[0] * wrap, doubt, int(first), int(last), breaks)
+            self._verdict[[at for at in places if not self._is_at_zero(at)]] = JUMP
+            self._confirmed.lapsed |= not places and self._state.count > 0
+            self._add_wraps(fits[0] * wrap, doubt, first, last)
             self._confirmed.confirm(value + fits[0] * wrap)
-        elif doubt.fitted and 0 in fits:
-            self._confirmed.lapsed = True
-        elif high - value >= wrap and (doubt.passed or _AFTER_GAP in gap):
-            first = int(places[0]) if len(places) else 0
-            resumed = int(self._value[first]) if self._alone else None
-            breaks.append(self._key_break(Cause.KEY_UNKNOWN, doubt.top, resumed, value))
-            if self._alone:  # its rows have no others to meet
-                self._verdict[places], self.clock.base = JUMP, (sample.arrival[0], value)
-            else:
-                self._verdict[first:] = self._state.ended = UNKNOWN
-        elif high - value >= wrap:
-            self._confirmed.lapsed = True
+        elif plausible or not (room and (doubt.passed or _AFTER_GAP in gap)):
+            self._confirmed.lapsed |= plausible or room
+        elif self._alone:  # its rows have no others to meet
+            self._add_break(Cause.KEY_UNKNOWN, doubt.top, int(self._value[first]), value)
+            self._verdict[places], self.clock.base = JUMP, (sample.arrival.at, value)
+        else:
+            self._add_break(Cause.KEY_UNKNOWN, doubt.top, None, value)
+            self._end(self._verdict[first:], UNKNOWN)
 
     def _top_of_waiting(self, least: int, stop: int | None = None) -> int:
         return int(self._value[:stop][self._verdict[:stop] <= BREAK].max(initial=least))
 
+    def _reading(self, at: int) -> int:
+        """What the counter read for one of the waiting rows."""
+        return (int(self._value[at]) - (self._state.shift or 0)) % self._counter.wrap
+
     def _is_at_zero(self, at: int) -> bool:
         """A counter that begins again at zero was reset, even if the clock agrees by chance."""
-        raw = int(self._value[at]) - (self._state.shift or 0)
-        return self._verdict[at] == BREAK and is_near_zero(raw, self._counter.wrap)
+        return self._verdict[at] == BREAK and is_near_zero(self._reading(at), self._counter.wrap)
 
-    def _add_wraps(
-        self,
-        ticks: int,
-        doubt: _SuspectedWraps,
-        first: int,
-        last: int,
-        breaks: list[CounterDiscontinuity],
-    ) -> None:
+    def _add_wraps(self, ticks: int, doubt: _SuspectedWraps, first: int, last: int) -> None:
         """Add wraps that were missed before one of the waiting rows from `first` to `last`."""
-        self._value[last:] += ticks
-        self._state.shift = (self._state.shift or 0) + ticks
+        self._move(self._value[last:], ticks)
         if self._confirmed.lapsed:  # the wraps may as well be missing before rows that have gone on
             sure = self._confirmed.top
             doubt.top = min(self._state.bottom - 1 if sure is None else sure, doubt.top)
@@ -359,54 +345,48 @@ class MissedWrapFinder:
         if ticks and (doubt.passed or first < last):
             self._verdict[first:last], resumed = UNKNOWN, int(self._value[last])
             before = self._top_of_waiting(doubt.top, 0 if doubt.passed else first)
-            breaks.append(self._key_break(Cause.KEY_UNKNOWN, before, resumed, resumed))
+            self._add_break(Cause.KEY_UNKNOWN, before, resumed, resumed)
+
+    def _pass_on(self, value: I64, verdict: U8) -> None:
+        """Keep the rows after each reset apart from those before it."""
+        state, counter = self._state, self._counter
+        resets = np.flatnonzero(verdict == BREAK).tolist()
+        for at, stop in pairwise([0, *resets, len(value)]):
+            if len(believed := value[at:stop][verdict[at:stop] <= BREAK]):
+                self._extend(int(believed.min()), int(believed.max()), len(believed))
+            if stop == len(value):
+                return
+            after = int(value[stop])
+            moved = counter.moved_after_reset(after, state.top)
+            if not self._alone or int(value[stop:].max()) + moved > counter.limits.most:
+                self._add_break(Cause.RESET, state.top, None, after)
+                self._end(verdict[stop:], AFTER_RESET)
+                return
+            self._add_break(Cause.RESET, state.top, after + moved, after, moved)
+            self._move(value[stop:], moved)
+            self.clock = ExpectedCounterClock()
 
     def _extend(self, lowest: int, highest: int, count: int) -> None:
         state = self._state
         state.bottom = min(state.bottom, lowest) if state.count else lowest
         state.top, state.count = max(state.top, highest), state.count + count
 
-    def _pass_on(self, value: I64, verdict: U8, breaks: list[CounterDiscontinuity]) -> None:
-        """Keep the rows after each reset apart from those before it."""
-        state, counter, start = self._state, self._counter, 0
-        for at in [*np.flatnonzero(verdict == BREAK).tolist(), len(value)]:
-            if state.ended and not breaks:
-                break
-            believed = value[start:at][verdict[start:at] <= BREAK]
-            if len(believed):
-                self._extend(int(believed.min()), int(believed.max()), len(believed))
-            start = at
-            if at == len(value):
-                return
-            moved = self._move_after_reset(int(value[at]))
-            resumed = int(value[at]) + moved
-            room = int(value[at:].max()) + moved <= counter.limits.most
-            if not (self._alone and room):
-                breaks.append(self._key_break(Cause.RESET, state.top, None, int(value[at])))
-                state.ended = AFTER_RESET
-                break
-            found = self._key_break(Cause.RESET, state.top, resumed, int(value[at]))
-            breaks.append(found._replace(moved=counter.key(resumed) - found.value))
-            value[at:] += moved
-            state.shift, self.clock = (state.shift or 0) + moved, ExpectedCounterClock()
-        verdict[start:][verdict[start:] != OUT_OF_RANGE] = state.ended
+    def _move(self, values: I64, ticks: int) -> None:
+        """Add `ticks` to these values, and to all later ones."""
+        values += ticks
+        self._state.shift = (self._state.shift or 0) + ticks
 
-    def _move_after_reset(self, value: int) -> int:
-        """The ticks to add after a reset, so that later rows never meet earlier ones."""
-        counter = self._counter
-        if counter.narrow and value > self._state.top:
-            return 0
-        unit = max(counter.in_ticks(SECOND), 1) if counter.by_time else _NUMBERS_APART
-        apart = self._state.top + 2 * max(counter.limits.far, counter.limits.disorder or 0) - value
-        return max(-(-apart // unit) * unit, 0)
+    def _end(self, verdicts: U8, verdict: int) -> None:
+        """Give this verdict to these rows, and to all later ones."""
+        verdicts[verdicts != OUT_OF_RANGE] = self._state.ended = verdict
 
-    def _key_break(
-        self, cause: Cause, top: int, resumed: int | None, value: int
-    ) -> CounterDiscontinuity:
+    def _add_break(
+        self, cause: Cause, top: int, resumed: int | None, value: int, moved: int = 0
+    ) -> None:
+        """Record a discontinuity. The arguments are in ticks."""
         key = self._counter.key
-        return CounterDiscontinuity(
-            cause, key(top) + 1, None if resumed is None else key(resumed) - 1, key(value)
-        )
+        last, added = None if resumed is None else key(resumed) - 1, key(value + moved) - key(value)
+        self._breaks.append(CounterDiscontinuity(cause, key(top) + 1, last, key(value), added))
 
 
 def _wraps_between(value: int, low: int, high: int, wrap: int) -> range:

@@ -17,7 +17,7 @@ from daqmill.data.number_lists import bytes_in_use
 from daqmill.rows import END, START, Rows
 from daqmill.services.seb import channels
 from daqmill.services.seb.arrival import DELAY_SECONDS, ChunkArrival
-from daqmill.services.seb.missed_wraps import AFTER_RESET, UNKNOWN, MissedWrapFinder
+from daqmill.services.seb.missed_wraps import MissedWrapFinder
 from daqmill.services.seb.outages import OutageLog
 from daqmill.services.seb.rates import RateChangeLog
 from daqmill.services.seb.reorder import Reorderer
@@ -45,8 +45,8 @@ _SET_ASIDE = {
     unwrap.LATE: _LATE,
     unwrap.WILD: _WILD,
     OUT_OF_RANGE: ("wild", "its raw key is out of range"),
-    AFTER_RESET: ("reset", "its source's counter began again, unlike those of the others"),
-    UNKNOWN: ("unknown_key", "it is not known how often its counter had wrapped"),
+    unwrap.AFTER_RESET: ("reset", "its source's counter began again, unlike those of the others"),
+    unwrap.UNKNOWN: ("unknown_key", "it is not known how often its counter had wrapped"),
 }
 
 
@@ -127,6 +127,7 @@ class ChunkPipeline:
         self._most_waiting = window // 4
         self._stride = 1 if self._source.follows else config.build.grid + 2 * reach
         self._waiting = [_RowsAwaitingKeys(*each) for each in saved.get("waiting", [])]
+        self._waiting_bytes = sum(_bytes_of(each.rows) for each in self._waiting)
         self._uncounted = UncountedEventPlacer(
             counter, saved.get("top", 0), saved.get("fate", GOOD)
         )
@@ -149,8 +150,11 @@ class ChunkPipeline:
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
         """`first` is the counter's first value, and `anchor` the first key of the run."""
         self._missed_wraps.start(anchor, anchor_wrap)
-        start = anchor if first is None else self._counter.key(self._missed_wraps.placed(first))
-        self._uncounted.top = start
+        self._uncounted.top = anchor
+        if first is not None:
+            self._uncounted.top = self._counter.key(
+                self._counter.placed(first, anchor, anchor_wrap)
+            )
 
     def forget(self, below: int) -> None:
         """Drop what only slices below this key would need."""
@@ -165,12 +169,11 @@ class ChunkPipeline:
         at, blocks = arrival and arrival.at, list[Rows]()
         asides, self._fed_at = self._count_in_report(chunk), at or 0.0
         self._outages.before(chunk, given.restarted, self._next_key, at)
-        whole, waited_bytes = not self._waiting, self._waiting_bytes
-        key, verdict = self._judge(given)
-        for rows, verdicts in self._decided(key, verdict):
+        whole = not self._waiting
+        for rows, verdicts in self._decided(*self._judge(given)):
             self._place(rows, verdicts, at, blocks, asides)
         self._outages.after(chunk, self._next_key, at)
-        self._advance(given, waited_bytes)
+        self._advance(given)
         self.position, span = chunk.position, self._missed_wraps.span
         whole &= len(blocks) == 1 and len(blocks[0]) == len(chunk.rows)
         seen: dict[str, int] = {"on_time": self._missed_wraps.checked, "ended": chunk.last}
@@ -213,10 +216,6 @@ class ChunkPipeline:
             return None
         return self._missed_wraps.key(unwrapper.next_value)
 
-    @property
-    def _waiting_bytes(self) -> int:
-        return sum(_bytes_of(each.rows) for each in self._waiting)
-
     def _checkpoint(self) -> dict[str, Any]:
         return {
             "position": self.position,
@@ -251,7 +250,7 @@ class ChunkPipeline:
 
     def _judge(self, given: ReceivedChunk) -> tuple[I64, U8]:
         """The keys and verdicts of as many counted rows as can be decided now."""
-        chunk, arrival, at = given.chunk, given.arrival, given.arrival.at if given.arrival else 0
+        chunk, arrival, at = given.chunk, given.arrival, self._fed_at
         counted = self._counter.counted(chunk.rows)
         raw, marks = chunk.rows.key if counted is None else chunk.rows.key[counted], None
         on_time = arrival and len(raw) and self._missed_wraps.expects(int(raw[0]), arrival)
@@ -346,14 +345,15 @@ class ChunkPipeline:
             self._outages.rows_came(rows, at)
             blocks.append(rows)
 
-    def _advance(self, given: ReceivedChunk, waited_bytes: int) -> None:
+    def _advance(self, given: ReceivedChunk) -> None:
         """Raise the watermark as far as the rows that still wait allow."""
         chunk, floor, size = given.chunk, given.floor, 0
         if len(chunk.rows) or chunk.damage:
             size = chunk.rows.nbytes + OVERHEAD_BYTES + sum(len(d.raw) for d in chunk.damage)
             self._bytes_read += chunk.rows.nbytes
         # Rows enter the sort window as they enter the buffer, or the window would outgrow that.
-        size = max(size + waited_bytes - self._waiting_bytes, 0)
+        waiting = sum(_bytes_of(each.rows) for each in self._waiting)
+        size, self._waiting_bytes = max(size + self._waiting_bytes - waiting, 0), waiting
         span = self._missed_wraps.span
         if (doubted := self._doubted_key) is not None:
             floor = min(floor, max(doubted + self._lowest_offset, self.watermark))

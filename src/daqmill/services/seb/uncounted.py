@@ -3,9 +3,9 @@
 import numpy as np
 
 from daqmill.data.kernel import I64, U8
-from daqmill.services.seb.missed_wraps import AFTER_RESET
 from daqmill.sources.counter.keys import Counter
-from daqmill.sources.counter.unwrap import BREAK, GOOD
+from daqmill.sources.counter.look_ahead import distance
+from daqmill.sources.counter.unwrap import AFTER_RESET, BREAK, GOOD
 
 
 class UncountedEventPlacer:
@@ -31,8 +31,8 @@ class UncountedEventPlacer:
         believed, counter = verdict <= BREAK, self._counter
         before = np.maximum.accumulate(np.append(self.top, key[believed]))
         self.top, rows = int(before[-1]), np.arange(len(raw))
-        near, spare_bits = before[counted[believed].searchsorted(rows)], 64 - counter.bits
-        step = (raw + counter.offset - near) << spare_bits >> spare_bits
+        near = before[counted[believed].searchsorted(rows)]
+        step = distance(raw + counter.offset, near, 64 - counter.bits)
         most = counter.limits.jump or counter.limits.far
         keys = near + step * ((-most <= step) & (step <= most))
         if counter.disorder is not None:

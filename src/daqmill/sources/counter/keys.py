@@ -19,6 +19,8 @@ _LEAST_JUMP_PICOSECONDS = SECOND // 10**6
 _LONE_FIRST_PICOSECONDS = 100 * SECOND
 # Room at both ends of the keys, for the reach of components and the end of a timeslice.
 MARGIN_KEYS = 10**17
+# After a reset, a wide trigger number goes on at a multiple of this, and so keeps its low bits.
+_NUMBERS_APART = 2**32
 
 
 @kernel
@@ -137,3 +139,11 @@ class Counter:
         )
         counted = 8 * abs(self.given_offset) >= 7 * self.wrap_keys
         return closest if (together or wrapped) and not counted else first
+
+    def moved_after_reset(self, value: int, top: int) -> int:
+        """The ticks to add from `value` on, so that those rows never meet the ones up to `top`."""
+        if self.narrow and value > top:
+            return 0
+        unit = max(self.in_ticks(SECOND), 1) if self.by_time else _NUMBERS_APART
+        apart = top + 2 * max(self.limits.far, self.limits.disorder or 0) - value
+        return max(-(-apart // unit) * unit, 0)

@@ -1,14 +1,16 @@
 """What the readings after a jump say about it. The kernels of `unwrap.py` decide by these."""
 
-from daqmill.data.kernel import I64, inline, kernel
+from typing import Any
+
+from daqmill.data.kernel import I64, jitable, kernel
 
 # At least this many readings must agree with a jump, even where a live source cannot wait for more.
 FEWEST_ROWS = 8
 
 
-@inline
-def distance(raw: int, origin: int, spare_bits: int) -> int:
-    """The step from `origin` to `raw`, by the shortest way round the counter."""
+@jitable
+def distance(raw: Any, origin: Any, spare_bits: int) -> Any:
+    """The step from `origin` to `raw`, by the shortest way round the counter. Both are int64."""
     return ((raw - origin) << spare_bits) >> spare_bits
 
 

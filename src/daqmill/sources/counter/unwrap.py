@@ -29,7 +29,9 @@ STRAY = 3  # it lies far behind among the earlier ones, and the source goes on w
 LATE = 4  # it lies behind by more than `disorder`
 WILD = 5  # it lies far from all others, and the source goes on where it was
 OUT_OF_RANGE = 6
-_UNDECIDED = 7
+# The next step gives these to rows that must not meet those of other sources.
+AFTER_RESET, UNKNOWN = 7, 8
+_UNDECIDED = -1
 
 # What is known of a reading beforehand.
 ON_TIME = 1  # it ends a silence, and its time of arrival agrees with it
@@ -122,15 +124,29 @@ def _unquestioned_step(state: _State) -> int:
     return int(max(block, 2 * min(c["worst"], c["wrap"] >> _ROW_BITS + 1)))
 
 
+@inline
+def _is_usual(step: int, state: _State) -> bool:
+    """Whether this is a step forward of a size that the source often takes."""
+    c = state[0]
+    covered = float(c["top"] - c["bottom"])
+    like_mean = c["count"] > 0 and float(step) * c["count"] <= _ORDINARY_STEP_FACTOR * covered
+    allowed = 0 < step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED_TICKS)
+    return bool(allowed and (like_mean or step <= c["ordinary"]))
+
+
+@inline
+def _leaps_to_zero(step: int, state: _State) -> bool:
+    """Whether a believed jump is a reset, which came shortly before the counter would wrap."""
+    c = state[0]
+    novel = step // 2 > c["longest"] and step > c["wrap"] >> _ZERO_BITS
+    landing = (c["top"] + step) % c["wrap"]
+    return bool(novel and landing < step >> _ZERO_STEP_BITS and is_near_zero(landing, c["wrap"]))
+
+
 @kernel
-def _judge_ahead(
-    raw: I64, value: int, near: int, hurry: bool, final: bool, state: Out[_State]
-) -> int:
+def _judge_ahead(raw: I64, value: int, near: int, state: Out[_State]) -> int:
     c, following = state[0], raw[:FOLLOWING_ROWS]
     ahead = value - c["top"]
-    enough = hurry and (len(raw) >= FEWEST_ROWS or ahead <= c["far"])
-    if len(raw) < FOLLOWING_ROWS and not (enough or final):
-        return _UNDECIDED
     if is_early(following, value, c["top"], near, c["spare_bits"]):
         if ahead > c["jump"]:
             return WILD
@@ -144,13 +160,10 @@ def _judge_ahead(
 
 
 @kernel
-def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_State]) -> int:
+def _judge_behind(raw: I64, value: int, hurry: bool, state: Out[_State]) -> int:
     c, following = state[0], raw[:FOLLOWING_ROWS]
     top, spare_bits, span = c["top"], c["spare_bits"], c["top"] - c["bottom"]
-    back, decide = top - value, final or (hurry > 0 and len(raw) >= FEWEST_ROWS)
-    if len(raw) < FOLLOWING_ROWS and not decide:
-        return _UNDECIDED
-    returns = leaps_back(following, value, top, c["jump"], spare_bits)
+    back, returns = top - value, leaps_back(following, value, top, c["jump"], spare_bits)
     sparse = float(back) * c["count"] <= _ORDINARY_STEP_FACTOR * float(span)
     if c["wrap"] - back <= c["max_gap"] and (sparse or not returns):
         return JUMP
@@ -169,7 +182,7 @@ def _judge_behind(raw: I64, value: int, hurry: int, final: bool, state: Out[_Sta
     quick = int(0.75 * back * c["count"] / span) if block and back < span // 2 else 0
     if is_disorder(raw[:_BLOCK_ROWS], value, back, quick, spare_bits):
         return GOOD
-    if len(raw) < _BLOCK_ROWS and not (final or hurry > 1):
+    if len(raw) < _BLOCK_ROWS and not hurry:
         return _UNDECIDED
     c["searched"] = c["count"] + _BLOCK_ROWS // 2
     return otherwise
@@ -241,12 +254,9 @@ def _confirm(
                 continue
         mark, top, near = marks[i] if i == marked else 0, c["top"], _unquestioned_step(state)
         step, narrow = distance(raw[i], top, c["spare_bits"]), c["wrap"] < _UNLIMITED_TICKS
-        usual = (
-            float(step) * c["count"] <= _ORDINARY_STEP_FACTOR * float(top - c["bottom"])
-            and c["count"] > 0
-        )
-        usual |= step <= c["ordinary"]
-        usual &= 0 < step <= min(c["wrap"] >> _ROW_BITS, c["max_gap"] or _UNLIMITED_TICKS)
+        usual, needed = _is_usual(step, state), FOLLOWING_ROWS
+        if i < overdue:
+            needed = 0 if 0 < step <= c["far"] else FEWEST_ROWS
         if not c["least"] <= top + step <= c["most"]:
             found, step = OUT_OF_RANGE, 0
         elif c["verdict"] != GOOD and raw[i] == c["doubted"]:
@@ -255,14 +265,14 @@ def _confirm(
             found = BREAK
         elif mark & ON_TIME and ((step > near and not usual) or (narrow and step < 0)):
             found = JUMP
-        elif abs(step) <= near or (step > 0 and usual):
+        elif abs(step) <= near or usual:
             found = GOOD
+        elif len(raw) - i <= needed and not final:
+            found = _UNDECIDED
         elif step > 0:
-            found = _judge_ahead(raw[i + 1 :], top + step, near, i < overdue, final, state)
+            found = _judge_ahead(raw[i + 1 :], top + step, near, state)
         else:
-            found = _judge_behind(
-                raw[i + 1 :], top + step, (i < overdue) + (i < long_overdue), final, state
-            )
+            found = _judge_behind(raw[i + 1 :], top + step, final or i < long_overdue, state)
         if found == _UNDECIDED:
             break
         if found == GOOD and -step > c["disorder"]:
@@ -270,9 +280,7 @@ def _confirm(
         if JUMP <= found <= BREAK and step < 0 and narrow:
             step += c["wrap"] * (top + step <= c["most"] - c["wrap"])
         if found <= JUMP and step > near:
-            novel = step // 2 > c["longest"] and step > c["wrap"] >> _ZERO_BITS and not usual
-            novel &= (top + step) % c["wrap"] < step >> _ZERO_STEP_BITS
-            found = BREAK if novel and is_near_zero(top + step, c["wrap"]) else found
+            found = BREAK if not usual and _leaps_to_zero(step, state) else found
             c["longest"] = max(c["longest"], step)
         value[i], verdict[i] = top + step, found
         c["doubted"], c["verdict"] = raw[i], found if found > BREAK else GOOD
@@ -388,13 +396,13 @@ def first_value(raw: I64, limits: Limits) -> tuple[int, int]:
     spare_bits = 64 - limits.bits
     raw = raw[:FIRST_ROWS]
     raw = raw[np.append(True, raw[1:] != raw[:-1])]
-    steps = (np.diff(raw) << spare_bits >> spare_bits).astype(float)
+    steps = distance(raw[1:], raw[:-1], spare_bits).astype(float)
     usual = int(np.sort(abs(steps))[(len(steps) - 1) // 2]) if len(steps) > 1 else 0
     ahead = max(limits.far, _ORDINARY_STEP_FACTOR * usual)
     behind = max(limits.lone_first, 1000 * usual)
     if usual and ((steps < -ahead) | (steps > behind))[:FEWEST_ROWS].any():
         raw = raw[: FEWEST_ROWS + 1]
-        apart = ((raw - raw[:, None]) << spare_bits >> spare_bits).astype(float)
+        apart = distance(raw, raw[:, None], spare_bits).astype(float)
         from_middle = apart[np.median(abs(apart), axis=1).argmin()]
         raw = raw[(-behind <= from_middle) & (from_middle <= ahead)]
     return int(raw[0]) % 2**limits.bits if spare_bits else int(raw[0]), usual
