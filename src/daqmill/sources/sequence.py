@@ -68,19 +68,22 @@ def _count_lost(values: I64, verdicts: U8, bits: int, count: Out[_Count]) -> Non
 
     After a restart, or the loss of nearly a wrap, the numbers may seem to take a short step back.
     A series of consecutive numbers then begins within the series before it, and runs past its end.
-    A few corrupt numbers are no such series, and nor is one that is sent twice.
+    A few corrupt numbers are no such series, and a single number that is sent twice is no wrap.
     """
     c = count[0]
     for i, value in enumerate(values):
         if value != c["last"] + 1:
             within = c["first"] < value <= c["last"] and c["last"] - c["first"] >= FEWEST_ROWS
             c["first"], c["shared"] = value, c["last"] + 1 - value if within else 0
-        elif value == c["first"] + c["shared"] and c["shared"] > 1:
-            c["lost"] += c["shared"] if _is_restart(c["first"], bits) else 2**bits
+        elif value == c["first"] + c["shared"] and c["shared"]:
+            wrapped = c["shared"] > 1 and not _is_restart(c["first"], bits)
+            c["lost"] += 2**bits if wrapped else c["shared"]
         if verdicts[i] == BREAK and _is_restart(value, bits):
             c["top"] = value - max(value % 2**bits, 1)  # The sender counts from 0 or 1 again.
         advance = max(value - c["top"], 0) if verdicts[i] <= BREAK else 0
         c["top"], c["last"], c["lost"] = c["top"] + advance, value, c["lost"] + advance - 1
+        if advance and value > c["first"]:
+            c["lost"] = max(c["lost"], 0)  # A datagram too many makes up for no later loss.
 
 
 @kernel
