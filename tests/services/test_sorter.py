@@ -275,6 +275,23 @@ def test_rows_that_cannot_wait_for_the_clock_leave_the_counter_unconfirmed(folde
     assert [step.report["on_time"] for step in live_steps(folder, reads)[-2:]] == [True, False]
 
 
+def test_a_step_without_a_read_gives_waiting_rows_no_keys(folder):
+    """An SEB takes such a step after its spool, if the run needs no further rows."""
+    keys = {"bits": 9, "role": "optional", "clock": Clock(), "buffer": "64 kB"}
+    config = configure(folder, "number", {"a": keys, "wide": {"clock": Clock()}})
+    sorter, rows = ChunkPipeline(config, "a", 0, None), config.sources["a"].rows
+    sorter.start(None, 0, Fraction(2**64))
+    # The clock has yet to place the rows after the pause, and the last rows have jumped.
+    reads = [*spill(0, 1, 10), *spill(912, 6, 1, old_news=0)]
+    reads.append(([*range(952, 1100), *range(1200, 1220)], ChunkArrival(6.1, 0, 1220, 900)))
+    for numbers, arrival in reads:
+        chunk = Chunk(rows([Readout(n % 512, ((n,) * 20,)) for n in numbers]), 0)
+        before = sorter.feed(ReceivedChunk(chunk, arrival=arrival))
+    after = sorter.feed(ReceivedChunk(Chunk(rows([]), 0)))
+    assert fates([after])[0] == []
+    assert sum(map(len, after.undecided)) == sum(map(len, before.undecided)) == 208
+
+
 def test_a_counter_that_wraps_faster_than_news_comes_is_followed_and_left_unconfirmed(folder):
     reads = [*spill(0, 1, 15, rate=5000), *spill(15_000, 9, 15, rate=5000, old_news=15_000)]
     reads = [(numbers, at._replace(earlier_lead=max(at.earlier_lead, 0))) for numbers, at in reads]

@@ -261,6 +261,7 @@ class ChunkPipeline:
             marks[[row for row in resets if row < len(raw)]] = unwrap.RESET
         # Waiting for further rows is bounded by memory and, if the source is live, by time.
         full = self._waiting_bytes + OVERHEAD_BYTES * len(self._waiting) > self._most_waiting
+        full &= arrival is not None or not self._source.live  # Only a read can end a live wait.
         overdue = (self._overdue(at, 2 * DELAY_SECONDS), self._overdue(at, _BLOCK_SECONDS))
         overdue = (self._unwrapper.waiting,) * 2 if full else overdue
         final = chunk.last or given.settle or (full and self._unwrapper.waiting < FEWEST_ROWS)
