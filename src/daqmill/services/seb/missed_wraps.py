@@ -117,6 +117,10 @@ class MissedWrapFinder:
     def start(self, anchor: int, anchor_wrap: Fraction) -> None:
         self._state.anchor = (anchor, str(anchor_wrap))
 
+    def placed(self, first: int) -> int:
+        """The counter's first value, with the wraps that suit the run's first key."""
+        return self._counter.placed(first, self._state.anchor[0], Fraction(self._state.anchor[1]))
+
     @property
     def waiting(self) -> bool:
         return len(self._value) > 0
@@ -181,10 +185,7 @@ class MissedWrapFinder:
         """
         state, counter, self._breaks = self._state, self._counter, []
         if state.shift is None and unwrapper.first is not None:
-            anchor, anchor_wrap = state.anchor
-            state.top = state.bottom = counter.placed(
-                unwrapper.first, anchor, Fraction(anchor_wrap)
-            )
+            state.top = state.bottom = self.placed(unwrapper.first)
             state.shift = state.top - unwrapper.first
         if shift := state.shift or 0:
             value += shift

@@ -150,11 +150,8 @@ class ChunkPipeline:
     def start(self, first: int | None, anchor: int, anchor_wrap: Fraction) -> None:
         """`first` is the counter's first value, and `anchor` the first key of the run."""
         self._missed_wraps.start(anchor, anchor_wrap)
-        self._uncounted.top = anchor
-        if first is not None:
-            self._uncounted.top = self._counter.key(
-                self._counter.placed(first, anchor, anchor_wrap)
-            )
+        start = anchor if first is None else self._counter.key(self._missed_wraps.placed(first))
+        self._uncounted.top = start
 
     def forget(self, below: int) -> None:
         """Drop what only slices below this key would need."""
