@@ -42,16 +42,17 @@ def sort(
             bits = min(distance.bit_length() - first_bit, most_bits)
             step = _sorted_order(
                 offsets,
-                values if order is None else _gathered(values, order),
+                values if order is None else values.take(order),
                 np.uint64(lowest),
                 np.uint64(first_bit),
                 np.uint64(2**bits - 1),
-                np.uint32(0) if len(values) < 2**32 else np.uint64(0),
                 capacity,
                 *event_sort.key_layout(capacity, bits),
             )
-            order = step if order is None else _gathered(order, step)
-    return ak.Array(arrays.listed(offsets, items if order is None else _taken(items, order)))
+            order = step if order is None else order.take(step)
+    return ak.Array(
+        arrays.listed(offsets, items if order is None else arrays.indexed(order, items))
+    )
 
 
 def _as_integers(items: Layout, field: str) -> Any:
@@ -66,24 +67,6 @@ def _as_integers(items: Layout, field: str) -> Any:
     return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
 
 
-def _taken(items: Layout, order: Any) -> Layout:
-    """The items in this order. For plain numbers, a kernel is quicker than Awkward."""
-    if items.is_record:
-        fields = [_taken(items.content(name), order) for name in items.fields]
-        return items.copy(contents=fields, length=len(order))
-    if items.is_numpy and items.data.ndim == 1 and items.dtype.char in "?bBhHiIlLqQfd":
-        return items.copy(data=_gathered(items.data, order))
-    return arrays.take(items, order.astype(np.int64))
-
-
-@arrays.for_any_type
-def _gathered(values: Any, order: Any) -> Any:
-    gathered = np.empty(len(order), values.dtype)
-    for at in range(np.uint64(len(order))):
-        gathered[at] = values[order[at]]
-    return gathered
-
-
 @arrays.for_any_type
 def _sorted_order(
     offsets: I64,
@@ -91,13 +74,12 @@ def _sorted_order(
     lowest: Any,
     first_bit: Any,
     mask: Any,
-    zero_index: Any,
     capacity: int,
     zero_key: Any,
     place_bits: Any,
-) -> Any:
+) -> I64:
     """The indices that order each event by some bits of its values' distance from the lowest."""
-    order, place_mask = np.empty(len(values), type(zero_index)), (_ONE << place_bits) - _ONE
+    order, place_mask = np.empty(len(values), np.int64), (_ONE << place_bits) - _ONE
     keys = event_sort.room_for_keys(capacity, zero_key)
     sorted_keys, stop = np.empty_like(keys), 0
     while stop < len(offsets) - 1:

@@ -121,6 +121,11 @@ def take(layout: Layout, rows: slice | I64) -> Layout:
     return without_index(layout[rows])
 
 
+def indexed(index: I64, layout: Layout) -> Layout:
+    """The rows at `index`. Nothing is copied until `without_index` is called."""
+    return IndexedArray.simplified(Index64(index), layout)
+
+
 def optional(index: I64, layout: Layout) -> Layout:
     """The rows at `index`, and None where it is negative."""
     return IndexedOptionArray.simplified(Index64(index), layout)

@@ -172,7 +172,8 @@ class ComponentStep(Generic[N]):
         """The inputs that have a row for each of `rows`, by argument."""
         node, gathered = self.node, dict[str, Any]()
         # Nodes that agree in these are called on the same rows, so they can share their inputs.
-        alike = (node.level, node.sees_rejected, own_only, node.code.declared.native)
+        form = node.code.declared.native, inputs.takes_blocks(node)
+        alike = (node.level, node.sees_rejected, own_only, form)
         for argument, wanted in node.inputs.items():
             if wanted.name == "random":
                 identity = inputs.identity(state.tables[node.level])

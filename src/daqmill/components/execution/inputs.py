@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from daqmill.components.execution.per_event import item_blocks
 from daqmill.components.execution.slice_state import SliceState, layout_of
 from daqmill.components.model.graph import IDENTITY, UNTIL, join_column
 from daqmill.components.model.nodes import (
@@ -100,8 +101,16 @@ def values(state: SliceState, node: Node, wanted: Input, rows: Picked) -> Layout
             mine = arrays.column(items, "source") == wanted.source
             items = arrays.take(items, np.flatnonzero(mine))
             layout = arrays.listed(offsets_of(mine)[offsets], items)
+    if takes_blocks(node) and wanted.relation is Relation.OWN and item_blocks.fits(layout):
+        return layout
     widen = isinstance(node, ComponentNode) and not node.code.declared.native
     return arrays.for_users(layout, widen=widen)
+
+
+def takes_blocks(node: Node) -> bool:
+    """Whether its loop widens lists itself. An unfolder's lists also become its children's."""
+    is_compiled = isinstance(node, ComponentNode) and node.code.declared.compiled
+    return is_compiled and not isinstance(node, UnfolderNode)
 
 
 def run_field(batch: Batch, rows: int) -> dict[str, I64]:

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+import awkward as ak
 import numba
 import numpy as np
 
+from daqmill.components.execution.per_event import item_blocks
 from daqmill.components.execution.per_event.compiled_sort import UserCodeCompiler
 from daqmill.components.execution.per_event.event_random import EventRandom
 from daqmill.components.execution.per_event.results import ResultType
@@ -26,21 +28,25 @@ log = logging.getLogger(__name__)
 _LOOP = """
 def loop(first, count, offsets, {columns}, {arguments}):
     {before}
-    for event in range(first, count):
-        {seed}
-        {body}
+    while first < count:
+        stop = count; {block_ends}
+        {copies}
+        for event in range(first, stop):
+            {seed}
+            {body}
+        first = stop
     return count
 """
 _BODY_FOR_ONE_ITEM = """at = event
-        item = function({values})
-        {store}"""
+            item = function({values})
+            {store}"""
 _BODY_FOR_A_LIST = """at = offsets[event]
-        for item in function({values}):
-            if at == len(column0):
-                return event
-            {store}
-            at += 1
-        offsets[event + 1] = at"""
+            for item in function({values}):
+                if at == len(column0):
+                    return event
+                {store}
+                at += 1
+            offsets[event + 1] = at"""
 
 # The first guess at the length of a list. A wrong guess costs only a copy of the columns.
 _FIRST_ITEMS_PER_EVENT = 4
@@ -84,14 +90,20 @@ class CompiledLoop:
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
         self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
         self._compiling = threading.Lock()
+        self._blocks = threading.local()  # It has an ItemBlock for each input, under its name.
 
     def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
         given = {name: p.default for name, p in self._parameters.items()} | {**inputs, **shared}
-        arguments = [_for_numba(given[name]) for name in self._parameters]
+        in_blocks = {}  # by input, what fills its block
+        for name, rows in inputs.items():
+            if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
+                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock())
+                given[name], in_blocks[name] = block.arguments(rows.layout)
+        arguments = [*(_for_numba(given[name]) for name in self._parameters), *in_blocks.values()]
         result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
         room = count * self._items_per_event if result.is_list else count
         columns = [np.empty(room, dtype) for dtype in result.dtypes]
-        loop = self._loop_for(inputs, [0, 0, offsets, *columns, *arguments])
+        loop = self._loop_for(inputs, in_blocks, [0, 0, offsets, *columns, *arguments])
         try:
             while (done := loop(done, count, offsets, *columns, *arguments)) < count:
                 columns = [np.concatenate([column, np.empty_like(column)]) for column in columns]
@@ -102,7 +114,9 @@ class CompiledLoop:
             self._items_per_event = int(_GUESS_MARGIN * items / count) + 1
         return result.assemble([column[:items] for column in columns], offsets)
 
-    def _loop_for(self, inputs: Mapping[str, Any], arguments: list[Any]) -> Any:
+    def _loop_for(
+        self, inputs: Mapping[str, Any], in_blocks: Mapping[str, Any], arguments: list[Any]
+    ) -> Any:
         """The machine code for these arguments of the loop. Raises RunError."""
         try:
             types = tuple(map(numba.typeof, arguments))
@@ -111,7 +125,9 @@ class CompiledLoop:
         try:
             with self._compiling:
                 if types not in self._loops:
-                    self._loops[types] = self._compile(self._source(inputs), arguments, types)
+                    self._loops[types] = self._compile(
+                        self._source(inputs, in_blocks), arguments, types
+                    )
         except numba.core.errors.NumbaError as error:
             # The end of the message is about daqmill's loop, and would only confuse.
             why = str(error).partition("\nDuring: Pass")[0]
@@ -141,6 +157,8 @@ class CompiledLoop:
                 forceinline=True,
                 pipeline_class=UserCodeCompiler,
             ),
+            "block_end": item_blocks.block_end,
+            "copy_items": item_blocks.copy_items,
             "check_integer": _check_integer,
             "EventRandom": EventRandom,
             "np": np,
@@ -158,7 +176,7 @@ class CompiledLoop:
         log.info("the machine code of %s is not cached: %s", code.co_name, why_not)
         return numba.njit(scope["loop"], nogil=True).compile(types)
 
-    def _source(self, inputs: Mapping[str, Any]) -> str:
+    def _source(self, inputs: Mapping[str, Any], in_blocks: Mapping[str, Any]) -> str:
         """The loop's Python code. Its arguments `a0`, `a1` and so on are those of the function."""
         result, values, before, seed = self._result, [], "", ""
         for place, name in enumerate(self._parameters):
@@ -167,6 +185,8 @@ class CompiledLoop:
                 before += f"seed{place} = np.zeros(1, np.uint64); "
                 before += f"random{place} = EventRandom(seed{place}); "
                 seed += f"seed{place}[0] = a{place}[event]; "
+            elif name in in_blocks:
+                values.append(f"a{place}[event - first]")
             else:
                 values.append(f"a{place}[event]" if name in inputs else f"a{place}")
         columns = [f"column{place}" for place in range(len(result.dtypes))]
@@ -177,9 +197,13 @@ class CompiledLoop:
                 item = f"item[{place}]" if result.fields else "item"
                 store += f"; check_integer(column{place}[at], {item}, {place})"
         body = _BODY_FOR_A_LIST if result.is_list else _BODY_FOR_ONE_ITEM
+        blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
+        filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
+            block_ends="".join(end for end, _ in filling),
+            copies="".join(copies for _, copies in filling),
             columns=", ".join(columns),
-            arguments=", ".join(f"a{place}" for place in range(len(values))),
+            arguments=", ".join([*(f"a{place}" for place in range(len(values))), *blocks]),
             before=before,
             seed=seed,
             body=body.format(values=", ".join(values), store=store),
