@@ -54,8 +54,8 @@ class PartChecksums:
     """The checksums of parts, which are taken while the parts grow.
 
     The bytes are hashed from the buffers that are appended, so they need not be read back. Nothing
-    is stored, so after a restart an open part is read again from its start. All calls must come
-    from one thread.
+    is stored, so after a restart an open part is read again from its start. The calls for one part
+    must not overlap.
     """
 
     def __init__(self, parts_are_read_again: bool = False) -> None:

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 
 from daqmill.data.batch import Batch, Table
 from daqmill.disk.durable import GrowingFile, lost_file_error, rename, size_of
+from daqmill.disk.linux import usable_cores
 from daqmill.outputs.checksums import PartChecksums
 from daqmill.outputs.closed import check_closed, note_closed
 from daqmill.outputs.selection import selected
@@ -160,6 +161,12 @@ class _EncodedSlice:
     marked: bool = False  # whether it has marks, which are written even without events
 
 
+def _call_now(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    future = Future[Any]()
+    future.set_result(function(*arguments))
+    return future
+
+
 class FileSink:
     """The `Sink` of a `FileOutput`. Its state has the `suffix` and the `part` being written.
 
@@ -180,7 +187,8 @@ class FileSink:
         self._next_to_seal = self._checks_made = 0
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
-        # Only the sealer's thread uses this.
+        # A second thread speeds the writing up only if it has a core to itself.
+        self._hand_over = self._sealer.submit if usable_cores() >= 2 * run.taps else _call_now
         self._checksums = PartChecksums(parts_are_read_again=bool(self._encoder.convert))
 
         self._check_parts(range(self._part.number))
@@ -241,7 +249,7 @@ class FileSink:
             self._close_part()
         if self._file:
             self._file.sync()
-            self._sealer.submit(self._checksums.follow, self._file.path, self._file.size)
+            self._hand_over(self._checksums.follow, self._file.path, self._file.size)
         closed, first = self._part.number, self._checks_made
         self._checks_made += min(closed, _PARTS_CHECKED_PER_COMMIT)
         self._check_parts(check % closed for check in range(first, self._checks_made))
@@ -268,14 +276,14 @@ class FileSink:
             self._file.close()
 
     def _append(self, file: GrowingFile, pieces: Iterable[Any]) -> None:
-        """Append buffers. Meanwhile the sealer's thread hashes them, and makes the lazy ones."""
+        """Append buffers, hash them, and make the lazy ones."""
         ahead = deque[Future[Any]]()
         if isinstance(pieces, LazyBuffers):
-            make = partial(self._sealer.submit, next, pieces.rest, None)
+            make = partial(self._hand_over, next, pieces.rest, None)
             ahead.extend(make() for _ in pieces.first)
             pieces = pieces.first
         while True:
-            self._sealer.submit(self._checksums.add, file.path, file.size, pieces)
+            self._hand_over(self._checksums.add, file.path, file.size, pieces)
             file.append(*pieces)
             if not ahead or (buffer := ahead.popleft().result()) is None:
                 return
