@@ -23,6 +23,7 @@ def run_algorithms(directory: Path, kind: str, unfolder: dict[str, object]) -> N
     fields = {"time": "u8"} | dict.fromkeys(("channel", "energy", "x", "y", "chip", "tot"), kind)
     hits = np.ones(100, list(fields.items()))
     hits["time"] = (np.arange(100) ^ 1) * 1000  # A little disorder makes the SEB sort them.
+    hits["channel"] += np.arange(100, dtype=kind)  # `sort` has no work if they are all alike.
     source = {"format": "records", "fields": fields, "tick": "1 ns"}
     for name in "ab":
         hits.tofile(directory / name)

@@ -24,11 +24,13 @@ def test_the_checksum_of_a_followed_part_is_that_of_the_final_file(tmp_path, cha
     assert checksums.finish(growing, final) == xxhash.xxh3_128_hexdigest(content)
 
 
-def test_the_summary_has_the_checksum_of_every_data_file(tmp_path):
+@pytest.mark.parametrize("taps", [1, 2])
+def test_the_summary_has_the_checksum_of_every_data_file(tmp_path, taps):
     formats = ("parquet", "arrow", "root", "lmd")
     run = daqmill.run(
         {
             "output": tmp_path,
+            "replicas": {"tap": taps},
             "build": {"by": "number", "slice_size": "2 MB"},
             "sources": {"a": {"format": "simulator", "events": 100_000}},
             "outputs": {name: {"format": name, "max_size": "5 MB"} for name in formats},

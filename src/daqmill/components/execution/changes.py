@@ -100,7 +100,9 @@ class ComponentVersions:
                 values = values_by_key(state.batch.changes, node.where)[key]
                 function = self._function_with(values)
             shifted = partial(_call_from, start, call, function)
-            outcome = guard.run(name, stop - start, shifted, timeout, warm_up)
+            outcome = guard.run(
+                name, stop - start, shifted, timeout, warm_up, not node.code.is_user_code
+            )
             whole.results.extend(outcome.results)
             whole.failures.update({start + row: why for row, why in outcome.failures.items()})
         return whole

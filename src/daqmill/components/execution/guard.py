@@ -1,5 +1,6 @@
 """Calls user code in pieces, so that an event that breaks it costs only that event."""
 
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -111,12 +112,14 @@ class Guard:
         call: Callable[[int, int], T],
         timeout: float,
         warm_up_timeout: float | None = None,
+        is_quick: bool = False,
     ) -> Outcome[T]:
         """Apply `call(start, stop)` to all of `range(rows)`; with no rows, once to none.
 
         `call` must treat each row on its own, and `label` must be unique within a stage. Raises
         RepeatedFailure if many rows in a row fail. The first call has no rows and a timeout of its
-        own, because that is where code compiles or loads a model.
+        own, because that is where code compiles or loads a model. Code that `is_quick` is not
+        timed on a few rows first, since pieces have to be joined again.
         """
         outcome: Outcome[T] = Outcome([], {})
         call_on = partial(Call, self.component, label)
@@ -124,7 +127,7 @@ class Guard:
             self._attempt(
                 call_on(0, 0), call, warm_up_timeout, Outcome([], {}) if rows else outcome
             )
-            self._rows_per_call.setdefault(label, _FIRST_CALL_ROWS)
+            self._rows_per_call.setdefault(label, sys.maxsize if is_quick else _FIRST_CALL_ROWS)
         start = streak = 0
         while start < rows:
             # After a death the pieces must be the same in every process, for `deaths` to match.

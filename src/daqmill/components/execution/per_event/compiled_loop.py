@@ -13,7 +13,7 @@ import numba
 import numpy as np
 
 from daqmill.components.execution.per_event import item_blocks
-from daqmill.components.execution.per_event.compiled_sort import UserCodeCompiler
+from daqmill.components.execution.per_event.compiler import IN_PLACE_OF_YIELD, UserCodeCompiler
 from daqmill.components.execution.per_event.event_random import EventRandom
 from daqmill.components.execution.per_event.results import ResultType
 from daqmill.components.execution.per_event.snapshot import FunctionSnapshot
@@ -25,7 +25,16 @@ log = logging.getLogger(__name__)
 
 # Lists are written into columns of a guessed length. When those are full the loop returns, to be
 # called again with longer ones: growing them inside it would slow every event.
+# `append` gets pointers, because Numba would count the references to arrays for every item.
 _LOOP = """
+def append(out, item):
+    offsets, end, room, pointers = out
+    at = offsets[end]
+    offsets[end] = at + 1
+    if at < room:
+        {columns}, = {arrays},
+        {store}
+
 def loop(first, count, offsets, {columns}, {arguments}):
     {before}
     while first < count:
@@ -33,20 +42,17 @@ def loop(first, count, offsets, {columns}, {arguments}):
         {copies}
         for event in range(first, stop):
             {seed}
-            {body}
+            offsets[event + 1] = offsets[event]
+            out = pointer(offsets), event + 1, len(column0), ({pointers},)
+            {call}
+            if offsets[event + 1] > len(column0):
+                return event
         first = stop
     return count
 """
-_BODY_FOR_ONE_ITEM = """at = event
-            item = function({values})
-            {store}"""
-_BODY_FOR_A_LIST = """at = offsets[event]
-            for item in function({values}):
-                if at == len(column0):
-                    return event
-                {store}
-                at += 1
-            offsets[event + 1] = at"""
+_CALL_FOR_ONE_ITEM = "append(out, function({}, {}))"
+_CALL_FOR_A_LIST = "for item in function({}, {}): append(out, item)"
+_CALL_OF_A_GENERATOR = "function((out, {}), {})"
 
 # The first guess at the length of a list. A wrong guess costs only a copy of the columns.
 _FIRST_ITEMS_PER_EVENT = 4
@@ -75,6 +81,18 @@ def _compiled_check_integer(stored: Any, given: Any, field: Any) -> Any:
     return check
 
 
+def _pointer_signature(_context: Any, array: Any) -> Any:
+    """The signature and code of `pointer(array)`, which points to the first item."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    return numba.types.CPointer(array.dtype)(array), generate
+
+
+_pointer = numba.extending.intrinsic(_pointer_signature)
+
+
 class CompiledLoop:
     """Compiles a function into a loop over events that stores its results in columns.
 
@@ -87,6 +105,7 @@ class CompiledLoop:
         # Numba passes arguments by position.
         code = function.__code__.replace(co_argcount=len(self._parameters), co_kwonlyargcount=0)
         self._function = FunctionType(code, function.__globals__, closure=function.__closure__)
+        self._yields = result.is_list and inspect.isgeneratorfunction(function)
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
         self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
         self._compiling = threading.Lock()
@@ -109,7 +128,7 @@ class CompiledLoop:
                 columns = [np.concatenate([column, np.empty_like(column)]) for column in columns]
         except _FloatForInteger as error:
             result.refuse_fractions(at == error.args[0] for at in range(len(columns)))
-        items = offsets[-1] if result.is_list else count
+        items = offsets[-1]
         if count > _EVENTS_FOR_A_GUESS:
             self._items_per_event = int(_GUESS_MARGIN * items / count) + 1
         return result.assemble([column[:items] for column in columns], offsets)
@@ -159,11 +178,17 @@ class CompiledLoop:
             ),
             "block_end": item_blocks.block_end,
             "copy_items": item_blocks.copy_items,
+            "carray": numba.carray,
             "check_integer": _check_integer,
             "EventRandom": EventRandom,
             "np": np,
+            "pointer": _pointer,
         }
         exec(compile(tree, code.co_filename, "exec"), scope)
+        scope["append"].__qualname__ = f"{snapshot.digest}.append"
+        scope["append"] = numba.njit(scope["append"], forceinline=True)
+        if self._yields:
+            snapshot.function.__globals__[IN_PLACE_OF_YIELD] = scope["append"]
         scope["loop"].__qualname__ = f"{code.co_name}.{snapshot.digest}.loop"
         why_not = f"it uses {snapshot.unknown[0]}" if snapshot.unknown else None
         if not why_not:
@@ -196,7 +221,8 @@ class CompiledLoop:
             if dtype.kind in "iu":
                 item = f"item[{place}]" if result.fields else "item"
                 store += f"; check_integer(column{place}[at], {item}, {place})"
-        body = _BODY_FOR_A_LIST if result.is_list else _BODY_FOR_ONE_ITEM
+        call = _CALL_FOR_A_LIST if result.is_list else _CALL_FOR_ONE_ITEM
+        call = _CALL_OF_A_GENERATOR if self._yields else call
         blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
         filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
@@ -206,7 +232,10 @@ class CompiledLoop:
             arguments=", ".join([*(f"a{place}" for place in range(len(values))), *blocks]),
             before=before,
             seed=seed,
-            body=body.format(values=", ".join(values), store=store),
+            pointers=", ".join(f"pointer({column})" for column in columns),
+            arrays=", ".join(f"carray(pointers[{at}], room)" for at in range(len(columns))),
+            store=store,
+            call=call.format(values[0], ", ".join(values[1:])),
         )
 
 

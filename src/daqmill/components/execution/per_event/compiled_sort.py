@@ -1,26 +1,22 @@
-"""Gives compiled user code a quick `array.sort()` and `np.sort(array)`.
+"""What compiled user code calls for `array.sort()` and `np.sort(array)`.
 
 Numba's own sort branches on every comparison, and would take most of the time of a typical loop.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import ir, ir_utils, types
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
-from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.untyped_passes import InlineInlinables
+from numba.core import types
 
 from daqmill.data.sorting_network import LANES, sort_range
 
 
-def _sort(values: Any) -> None:
+def sort_in_place(values: Any) -> None:
     """In compiled code, this stands for `values.sort()`."""
 
 
-def _sorted(values: Any) -> Any:
+def sorted_copy(values: Any) -> Any:
     """In compiled code, this stands for `np.sort(values)`."""
 
 
@@ -29,7 +25,7 @@ def _holds_numbers(kind: Any) -> bool:
     return is_row and isinstance(kind.dtype, types.Integer | types.Float)
 
 
-@numba.extending.overload(_sort, strict=False)  # type: ignore[untyped-decorator]
+@numba.extending.overload(sort_in_place, strict=False)  # type: ignore[untyped-decorator]
 def _compiled_sort(values: Any) -> Any:
     if not (_holds_numbers(values) and values.mutable):
         return lambda values: values.sort()
@@ -56,60 +52,14 @@ def _compiled_sort(values: Any) -> Any:
     return sort
 
 
-@numba.extending.overload(_sorted, strict=False)  # type: ignore[untyped-decorator]
+@numba.extending.overload(sorted_copy, strict=False)  # type: ignore[untyped-decorator]
 def _compiled_sorted(values: Any) -> Any:
     if not _holds_numbers(values):
         return lambda values: np.sort(values)
 
-    def sorted_copy(values: Any) -> Any:
+    def sort(values: Any) -> Any:
         copy = values.copy()
-        _sort(copy)
+        sort_in_place(copy)
         return copy
 
-    return sorted_copy
-
-
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _ReplaceSorts(FunctionPass):  # type: ignore[misc]
-    """Replaces the calls in Numba's form of a function, before their types are known."""
-
-    _name = "daqmill_replace_sorts"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        code, changed = state.func_ir, False
-        code._definitions = ir_utils.build_definitions(code.blocks)
-        for block in code.blocks.values():
-            for call in list(block.find_exprs("call")):
-                if found := ir_utils.guard(_replacement, code, call):
-                    function, call.args = found
-                    call.func = block.scope.redefine("$sort", call.loc)
-                    constant = ir.Global(function.__name__, function, call.loc)
-                    block.prepend(ir.Assign(constant, call.func, call.loc))
-                    changed = True
-        code._definitions = ir_utils.build_definitions(code.blocks)
-        return changed
-
-
-def _replacement(code: Any, call: Any) -> tuple[Callable[..., Any], list[Any]] | None:
-    """If a call is a plain sort, the function that takes its place, and the arguments of that."""
-    if call.kws or call.vararg or call.varkwarg:
-        return None
-    called = ir_utils.get_definition(code, call.func)
-    if not call.args and getattr(called, "op", "") == "getattr" and called.attr == "sort":
-        return _sort, [called.value]
-    if len(call.args) == 1 and ir_utils.find_callname(code, call) == ("sort", "numpy"):
-        return _sorted, call.args
-    return None
-
-
-class UserCodeCompiler(CompilerBase):  # type: ignore[misc]
-    """Numba's compiler, with the quick sorts."""
-
-    def define_pipelines(self) -> list[Any]:
-        passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.add_pass_after(_ReplaceSorts, InlineInlinables)
-        passes.finalize()
-        return [passes]
+    return sort

@@ -27,7 +27,7 @@ import numba
 import numpy as np
 import xxhash
 
-from daqmill.components.execution.per_event.compiled_sort import UserCodeCompiler
+from daqmill.components.execution.per_event.compiler import UserCodeCompiler
 from daqmill.components.model.user_files import imported_from
 from daqmill.data import sorting_network
 

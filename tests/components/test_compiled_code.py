@@ -1,0 +1,98 @@
+"""Compiled code gives what plain Python gives, although its sorts, yields and inputs differ."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import awkward as ak
+import numba
+import numpy as np
+import pytest
+
+import daqmill
+from daqmill.components.execution.per_event.compiler import UserCodeCompiler
+from tests.components.chain import GAP, chain, hits
+
+compiled = numba.njit(pipeline_class=UserCodeCompiler)
+
+
+@compiled
+def sorted_both_ways(values):
+    copy = np.sort(values)
+    values.sort()
+    return copy
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "i8", "u8", "f4", "f8"])
+def test_sorts_keep_every_value_and_give_the_order_of_numpy(dtype):
+    random, bits = np.random.default_rng(2), f"u{dtype[1]}"
+    for count in 0, 1, 16, 17, 3000:
+        # Random bits hold NaNs of both signs.
+        both = np.frombuffer(random.bytes(16 * count), dtype)[: 2 * count].copy()
+        if count > 16 and dtype[0] == "f":
+            both[:12:2] = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+        before, values = both.copy(), both[::2]
+        np.testing.assert_array_equal(sorted_both_ways(values), np.sort(before[::2]))
+        np.testing.assert_array_equal(values, np.sort(before[::2]))
+        assert sorted(values.view(bits)) == sorted(before[::2].view(bits))
+        assert both[1::2].tobytes() == before[1::2].tobytes()
+    assert all("quicksort" not in code for code in sorted_both_ways.inspect_llvm().values())
+
+
+def test_other_things_are_sorted_by_numba():
+    @compiled
+    def others(table, flags):
+        pairs = [(2, 1), (1, 5)]
+        pairs.sort()
+        falling = [1, 3, 2]
+        falling.sort(reverse=True)
+        return pairs, falling, np.sort(table), np.sort(flags)
+
+    pairs, falling, table, flags = others(np.array([[2, 1], [4, 3]]), np.array([True, False]))
+    assert (pairs, falling) == ([(1, 5), (2, 1)], [3, 2, 1])
+    assert (table.tolist(), flags.tolist()) == ([[1, 2], [3, 4]], [False, True])
+
+
+class Step(NamedTuple):
+    size: int
+    is_last: bool
+
+
+def test_lists_of_any_lengths_reach_the_function_whole_and_widened():
+    @daqmill.factory(compiled=True)
+    def steps(left, right) -> Iterator[Step]:
+        for hit in left:
+            yield Step(hit.energy - hit.channel, False)
+        if len(right) == 0:
+            return
+        left = right
+        yield Step(np.asarray(left.energy).sum() - left[-1].channel, True)
+
+    random, inputs = np.random.default_rng(3), {}
+    for name in "left", "right":
+        counts = random.poisson(6, 9000)
+        counts[1000:4000], counts[random.integers(0, 9000, 4)] = 0, [2047, 2048, 2049, 20_000]
+        fields = {f: random.integers(0, 999, counts.sum(), "u2") for f in ("energy", "channel")}
+        inputs[name] = ak.unflatten(ak.zip(fields), counts)[5:]
+    found = daqmill.call(steps, **inputs)
+    left, right = (ak.values_astype(each, np.int64) for each in inputs.values())
+    last = ak.sum(right.energy, axis=1) - right.channel[:, -1:]
+    assert ak.array_equal(found["size"][~found.is_last], left.energy - left.channel)
+    assert ak.array_equal(found["size"][found.is_last], last)
+
+
+def test_the_items_of_sort_come_in_order_and_a_bad_index_costs_one_event(tmp_path):
+    code = """
+    @daqmill.factory(compiled=True)
+    def times(ordered) -> Iterator[int]:
+        for hit in ordered:
+            yield hit.time
+        yield ordered[1].energy - 100
+    """
+    given = hits([0, 1, 2, 50, 70, 71], energy=[9, 7, 8, 1, 5, 4])
+    result = chain(
+        tmp_path,
+        code,
+        unfolders=GAP,
+        factories={"ordered": {"use": "sort", "by": "energy"}, "times": {"use": "times"}},
+    )(given, hits([]))
+    assert result.column("times") == [[1, 2, 0, -92], [71, 70, -95]]
