@@ -96,3 +96,17 @@ def test_the_items_of_sort_come_in_order_and_a_bad_index_costs_one_event(tmp_pat
         factories={"ordered": {"use": "sort", "by": "energy"}, "times": {"use": "times"}},
     )(given, hits([]))
     assert result.column("times") == [[1, 2, 0, -92], [71, 70, -95]]
+
+
+def test_a_try_around_a_yield_does_not_hide_that_the_value_does_not_fit():
+    @daqmill.factory(compiled=True)
+    def shares(hits) -> Iterator[np.uint8]:
+        for hit in hits:
+            try:
+                yield 600 // hit.energy
+            except Exception:
+                continue
+
+    assert daqmill.call(shares, hits=[[{"energy": 0}, {"energy": 3}]]).to_list() == [[200]]
+    with pytest.raises(OverflowError, match="does not fit"):
+        daqmill.call(shares, hits=[[{"energy": 2}]])

@@ -1,6 +1,7 @@
 """The loop over the events of a batch for `compiled=True`, which Numba compiles and caches."""
 
 import ast
+import dis
 import inspect
 import logging
 import threading
@@ -105,7 +106,7 @@ class CompiledLoop:
         # Numba passes arguments by position.
         code = function.__code__.replace(co_argcount=len(self._parameters), co_kwonlyargcount=0)
         self._function = FunctionType(code, function.__globals__, closure=function.__closure__)
-        self._yields = result.is_list and inspect.isgeneratorfunction(function)
+        self._replaces_yields = result.is_list and _can_replace_yields(self._function)
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
         self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
         self._compiling = threading.Lock()
@@ -187,7 +188,7 @@ class CompiledLoop:
         exec(compile(tree, code.co_filename, "exec"), scope)
         scope["append"].__qualname__ = f"{snapshot.digest}.append"
         scope["append"] = numba.njit(scope["append"], forceinline=True)
-        if self._yields:
+        if self._replaces_yields:
             snapshot.function.__globals__[IN_PLACE_OF_YIELD] = scope["append"]
         scope["loop"].__qualname__ = f"{code.co_name}.{snapshot.digest}.loop"
         why_not = f"it uses {snapshot.unknown[0]}" if snapshot.unknown else None
@@ -222,7 +223,7 @@ class CompiledLoop:
                 item = f"item[{place}]" if result.fields else "item"
                 store += f"; check_integer(column{place}[at], {item}, {place})"
         call = _CALL_FOR_A_LIST if result.is_list else _CALL_FOR_ONE_ITEM
-        call = _CALL_OF_A_GENERATOR if self._yields else call
+        call = _CALL_OF_A_GENERATOR if self._replaces_yields else call
         blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
         filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
@@ -237,6 +238,15 @@ class CompiledLoop:
             store=store,
             call=call.format(values[0], ", ".join(values[1:])),
         )
+
+
+def _can_replace_yields(function: FunctionType) -> bool:
+    """Whether this is a generator whose yields can become calls of `append`.
+
+    An `except` around such a call would catch the error about a value that does not fit its type.
+    """
+    catches = any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(function))
+    return inspect.isgeneratorfunction(function) and not catches
 
 
 def _for_numba(value: Any) -> Any:
