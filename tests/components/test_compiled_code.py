@@ -110,3 +110,13 @@ def test_a_try_around_a_yield_does_not_hide_that_the_value_does_not_fit():
     assert daqmill.call(shares, hits=[[{"energy": 0}, {"energy": 3}]]).to_list() == [[200]]
     with pytest.raises(OverflowError, match="does not fit"):
         daqmill.call(shares, hits=[[{"energy": 2}]])
+
+
+def test_a_native_function_gets_unsigned_fields_as_they_are():
+    @daqmill.factory(compiled=True, native=True)
+    def top_bits(hits) -> Iterator[int]:
+        for hit in hits:
+            yield hit.pattern >> np.uint64(60)
+
+    given = ak.unflatten(ak.zip({"pattern": np.array([2**64 - 1, 2**60], np.uint64)}), [2])
+    assert daqmill.call(top_bits, hits=given).to_list() == [[15, 1]]

@@ -44,7 +44,7 @@ def _event_loop(
     result = result_type(code, "")
     loop: CompiledLoop | PythonLoop = PythonLoop(target, result)
     if code.declared.compiled:
-        loop = compiled.setdefault(target, CompiledLoop(target, result))
+        loop = compiled.setdefault(target, CompiledLoop(target, result, not code.declared.native))
 
     def function(count: int, inputs: Mapping[str, Any], resources: Mapping[str, Any]) -> Any:
         made = loop(count, inputs, {**resources, **parameters})

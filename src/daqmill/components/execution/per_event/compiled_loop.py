@@ -98,9 +98,10 @@ class CompiledLoop:
     """Compiles a function into a loop over events that stores its results in columns.
 
     The loop is compiled once for each set of argument types. It may run on several threads at once.
+    With `widen`, the function gets the unsigned fields of its lists as int64.
     """
 
-    def __init__(self, function: Any, result: ResultType) -> None:
+    def __init__(self, function: Any, result: ResultType, widen: bool) -> None:
         function = getattr(function, "py_func", function)
         self._parameters = inspect.signature(function).parameters
         # Numba passes arguments by position.
@@ -110,6 +111,7 @@ class CompiledLoop:
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
         self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
         self._compiling = threading.Lock()
+        self._widen = widen
         self._blocks = threading.local()  # It has an ItemBlock for each input, under its name.
 
     def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
@@ -117,7 +119,7 @@ class CompiledLoop:
         in_blocks = {}  # by input, what fills its block
         for name, rows in inputs.items():
             if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
-                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock())
+                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock(self._widen))
                 given[name], in_blocks[name] = block.arguments(rows.layout)
         arguments = [*(_for_numba(given[name]) for name in self._parameters), *in_blocks.values()]
         result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0

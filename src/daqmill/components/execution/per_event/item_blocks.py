@@ -40,14 +40,17 @@ def _records(lists: Layout) -> Layout:
 class ItemBlock:
     """The array through which one input reaches the user's function. It serves one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, widen: bool) -> None:
+        self._widen = widen
         self._shape: Any = None
 
     def arguments(self, lists: Layout) -> tuple[ak.Array, tuple[Any, ...]]:
         """For a layout that `fits`, the events of a block, and what the loop needs to fill it."""
         records, offsets = _records(lists), np.ascontiguousarray(lists.offsets.data, np.int64)
         columns = [_read_only(field.data) for field in records.contents]
-        types = [np.int64 if column.dtype.kind == "u" else column.dtype for column in columns]
+        types = [
+            np.int64 if self._widen and each.dtype.kind == "u" else each.dtype for each in columns
+        ]
         room = max(_BLOCK_SIZE, 1 << int(np.diff(offsets).max(initial=0)).bit_length())
         if self._shape != (shape := (records.fields, types, room)):
             self._shape, self._offsets = shape, np.zeros(_BLOCK_SIZE + 1, np.int64)
