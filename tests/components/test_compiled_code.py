@@ -120,3 +120,17 @@ def test_a_native_function_gets_unsigned_fields_as_they_are():
 
     given = ak.unflatten(ak.zip({"pattern": np.array([2**64 - 1, 2**60], np.uint64)}), [2])
     assert daqmill.call(top_bits, hits=given).to_list() == [[15, 1]]
+
+
+def test_a_function_needs_no_arguments():
+    @daqmill.factory(compiled=True)
+    def one() -> int:
+        return 1
+
+    @daqmill.factory(compiled=True)
+    def two() -> Iterator[int]:
+        yield 1
+        yield 2
+
+    assert daqmill.call(one).to_list() == [1]
+    assert daqmill.call(two).to_list() == [[1, 2]]

@@ -51,9 +51,9 @@ def loop(first, count, offsets, {columns}, {arguments}):
         first = stop
     return count
 """
-_CALL_FOR_ONE_ITEM = "append(out, function({}, {}))"
-_CALL_FOR_A_LIST = "for item in function({}, {}): append(out, item)"
-_CALL_OF_A_GENERATOR = "function((out, {}), {})"
+_CALL_FOR_ONE_ITEM = "append(out, function({}))"
+_CALL_FOR_A_LIST = "for item in function({}): append(out, item)"
+_CALL_OF_A_GENERATOR = "function({})"
 
 # The first guess at the length of a list. A wrong guess costs only a copy of the columns.
 _FIRST_ITEMS_PER_EVENT = 4
@@ -225,7 +225,8 @@ class CompiledLoop:
                 item = f"item[{place}]" if result.fields else "item"
                 store += f"; check_integer(column{place}[at], {item}, {place})"
         call = _CALL_FOR_A_LIST if result.is_list else _CALL_FOR_ONE_ITEM
-        call = _CALL_OF_A_GENERATOR if self._replaces_yields else call
+        if self._replaces_yields:
+            call, values[0] = _CALL_OF_A_GENERATOR, f"(out, {values[0]})"
         blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
         filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
@@ -238,17 +239,19 @@ class CompiledLoop:
             pointers=", ".join(f"pointer({column})" for column in columns),
             arrays=", ".join(f"carray(pointers[{at}], room)" for at in range(len(columns))),
             store=store,
-            call=call.format(values[0], ", ".join(values[1:])),
+            call=call.format(", ".join(values)),
         )
 
 
 def _can_replace_yields(function: FunctionType) -> bool:
     """Whether this is a generator whose yields can become calls of `append`.
 
-    An `except` around such a call would catch the error about a value that does not fit its type.
+    It needs an argument beside which `out` can be passed. An `except` around such a call would
+    catch the error about a value that does not fit its type.
     """
     catches = any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(function))
-    return inspect.isgeneratorfunction(function) and not catches
+    has_arguments = function.__code__.co_argcount > 0
+    return inspect.isgeneratorfunction(function) and has_arguments and not catches
 
 
 def _for_numba(value: Any) -> Any:
