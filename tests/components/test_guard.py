@@ -1,8 +1,11 @@
+import numba
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.components.execution.guard import Guard
+from daqmill.data import arrays
 from daqmill.errors import RunError
 
 
@@ -34,3 +37,27 @@ def test_a_failure_names_the_error_that_was_raised_and_not_the_one_that_caused_i
         raise ValueError("no gain\nfor channel 3") from KeyError(3)
 
     assert Guard().run("it", 1, call, 1).failures[0].error == "ValueError: no gain"
+
+
+def _doubled(values):
+    return 2 * values
+
+
+def test_a_kernel_that_meets_new_types_compiles_without_a_timeout(monkeypatch):
+    monkeypatch.setattr(arrays, "cached_njit", numba.njit)
+    kernel, timeouts = arrays.for_any_type(_doubled), []
+
+    def call(first, stop):
+        return kernel(np.arange(stop, dtype=np.uint64 if stop else np.uint32)), timeouts[-1]
+
+    guard = Guard(lambda _call, seconds: timeouts.append(seconds))
+    compile_ = numba.core.registry.CPUDispatcher.compile
+    while_compiling = []
+    monkeypatch.setattr(
+        numba.core.registry.CPUDispatcher,
+        "compile",
+        lambda *arguments: while_compiling.append(timeouts[-1]) or compile_(*arguments),
+    )
+    [(values, afterwards)] = guard.run("it", 3, call, 10).results
+    assert set(while_compiling) == {None}
+    assert (values.tolist(), afterwards) == ([0, 2, 4], 10)

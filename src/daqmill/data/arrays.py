@@ -4,6 +4,8 @@ Each function here costs microseconds, where the `ak` function for the same job 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import awkward as ak
@@ -26,6 +28,12 @@ from daqmill.data.kernel_cache import cached_njit
 from daqmill.errors import RunError, suggest
 
 Layout = Any  # an awkward.contents.Content
+
+# `for_any_type` compiles inside the context that this makes. A caller that has a timeout sets it,
+# since the values in any batch can call for a kernel of other types.
+while_compiling = ContextVar[Callable[[], AbstractContextManager[None]]](
+    "while_compiling", default=nullcontext
+)
 
 
 def without_index(layout: Layout) -> Layout:
@@ -203,7 +211,8 @@ def for_any_type(function: Callable[..., Any], strided: bool = False) -> Callabl
     def call(*arguments: Any) -> Any:
         types = tuple(getattr(value, "dtype", type(value)) for value in arguments)
         if types not in compiled:
-            compiled[types] = dispatcher.compile(tuple(map(numba_type, arguments)))
+            with while_compiling.get()():
+                compiled[types] = dispatcher.compile(tuple(map(numba_type, arguments)))
         return compiled[types](*(arguments if strided else map(_contiguous, arguments)))
 
     return call

@@ -3,12 +3,14 @@
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from daqmill.data.arrays import while_compiling
 from daqmill.errors import RunError, user_traceback
 
 T = TypeVar("T")
@@ -153,11 +155,21 @@ class Guard:
                         raise RepeatedFailure(label, failure)
         return outcome
 
+    @contextmanager
+    def _without_timeout(self, which: Call, timeout: float | None) -> Iterator[None]:
+        """Lift the timeout of a running call. It begins anew afterwards."""
+        self.watch(which, None)
+        try:
+            yield
+        finally:
+            self.watch(which, timeout)
+
     def _attempt(
         self, which: Call, call: Callable[[int, int], T], timeout: float | None, outcome: Outcome[T]
     ) -> Failure | None:
         _, label, first, stop = which
         self.watch(which, timeout)
+        token = while_compiling.set(partial(self._without_timeout, which, timeout))
         began = time.perf_counter()
         try:
             outcome.results.append(call(first, stop))
@@ -166,6 +178,7 @@ class Guard:
         except BaseException as error:
             return Failure.of(error)
         finally:
+            while_compiling.reset(token)
             self.calls += 1
             self.watch(None, None)
         if timeout is not None and stop > first:
