@@ -96,3 +96,41 @@ def test_the_items_of_sort_come_in_order_and_a_bad_index_costs_one_event(tmp_pat
         factories={"ordered": {"use": "sort", "by": "energy"}, "times": {"use": "times"}},
     )(given, hits([]))
     assert result.column("times") == [[1, 2, 0, -92], [71, 70, -95]]
+
+
+def test_a_try_around_a_yield_does_not_hide_that_the_value_does_not_fit():
+    @daqmill.factory(compiled=True)
+    def shares(hits) -> Iterator[np.uint8]:
+        for hit in hits:
+            try:
+                yield 600 // hit.energy
+            except Exception:
+                continue
+
+    assert daqmill.call(shares, hits=[[{"energy": 0}, {"energy": 3}]]).to_list() == [[200]]
+    with pytest.raises(OverflowError, match="does not fit"):
+        daqmill.call(shares, hits=[[{"energy": 2}]])
+
+
+def test_a_native_function_gets_unsigned_fields_as_they_are():
+    @daqmill.factory(compiled=True, native=True)
+    def top_bits(hits) -> Iterator[int]:
+        for hit in hits:
+            yield hit.pattern >> np.uint64(60)
+
+    given = ak.unflatten(ak.zip({"pattern": np.array([2**64 - 1, 2**60], np.uint64)}), [2])
+    assert daqmill.call(top_bits, hits=given).to_list() == [[15, 1]]
+
+
+def test_a_function_needs_no_arguments():
+    @daqmill.factory(compiled=True)
+    def one() -> int:
+        return 1
+
+    @daqmill.factory(compiled=True)
+    def two() -> Iterator[int]:
+        yield 1
+        yield 2
+
+    assert daqmill.call(one).to_list() == [1]
+    assert daqmill.call(two).to_list() == [[1, 2]]

@@ -1,6 +1,7 @@
 """The loop over the events of a batch for `compiled=True`, which Numba compiles and caches."""
 
 import ast
+import dis
 import inspect
 import logging
 import threading
@@ -50,9 +51,9 @@ def loop(first, count, offsets, {columns}, {arguments}):
         first = stop
     return count
 """
-_CALL_FOR_ONE_ITEM = "append(out, function({}, {}))"
-_CALL_FOR_A_LIST = "for item in function({}, {}): append(out, item)"
-_CALL_OF_A_GENERATOR = "function((out, {}), {})"
+_CALL_FOR_ONE_ITEM = "append(out, function({}))"
+_CALL_FOR_A_LIST = "for item in function({}): append(out, item)"
+_CALL_OF_A_GENERATOR = "function({})"
 
 # The first guess at the length of a list. A wrong guess costs only a copy of the columns.
 _FIRST_ITEMS_PER_EVENT = 4
@@ -97,18 +98,20 @@ class CompiledLoop:
     """Compiles a function into a loop over events that stores its results in columns.
 
     The loop is compiled once for each set of argument types. It may run on several threads at once.
+    With `widen`, the function gets the unsigned fields of its lists as int64.
     """
 
-    def __init__(self, function: Any, result: ResultType) -> None:
+    def __init__(self, function: Any, result: ResultType, widen: bool) -> None:
         function = getattr(function, "py_func", function)
         self._parameters = inspect.signature(function).parameters
         # Numba passes arguments by position.
         code = function.__code__.replace(co_argcount=len(self._parameters), co_kwonlyargcount=0)
         self._function = FunctionType(code, function.__globals__, closure=function.__closure__)
-        self._yields = result.is_list and inspect.isgeneratorfunction(function)
+        self._replaces_yields = result.is_list and _can_replace_yields(self._function)
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
         self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
         self._compiling = threading.Lock()
+        self._widen = widen
         self._blocks = threading.local()  # It has an ItemBlock for each input, under its name.
 
     def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
@@ -116,7 +119,7 @@ class CompiledLoop:
         in_blocks = {}  # by input, what fills its block
         for name, rows in inputs.items():
             if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
-                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock())
+                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock(self._widen))
                 given[name], in_blocks[name] = block.arguments(rows.layout)
         arguments = [*(_for_numba(given[name]) for name in self._parameters), *in_blocks.values()]
         result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
@@ -187,7 +190,7 @@ class CompiledLoop:
         exec(compile(tree, code.co_filename, "exec"), scope)
         scope["append"].__qualname__ = f"{snapshot.digest}.append"
         scope["append"] = numba.njit(scope["append"], forceinline=True)
-        if self._yields:
+        if self._replaces_yields:
             snapshot.function.__globals__[IN_PLACE_OF_YIELD] = scope["append"]
         scope["loop"].__qualname__ = f"{code.co_name}.{snapshot.digest}.loop"
         why_not = f"it uses {snapshot.unknown[0]}" if snapshot.unknown else None
@@ -222,7 +225,8 @@ class CompiledLoop:
                 item = f"item[{place}]" if result.fields else "item"
                 store += f"; check_integer(column{place}[at], {item}, {place})"
         call = _CALL_FOR_A_LIST if result.is_list else _CALL_FOR_ONE_ITEM
-        call = _CALL_OF_A_GENERATOR if self._yields else call
+        if self._replaces_yields:
+            call, values[0] = _CALL_OF_A_GENERATOR, f"(out, {values[0]})"
         blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
         filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
@@ -235,8 +239,19 @@ class CompiledLoop:
             pointers=", ".join(f"pointer({column})" for column in columns),
             arrays=", ".join(f"carray(pointers[{at}], room)" for at in range(len(columns))),
             store=store,
-            call=call.format(values[0], ", ".join(values[1:])),
+            call=call.format(", ".join(values)),
         )
+
+
+def _can_replace_yields(function: FunctionType) -> bool:
+    """Whether this is a generator whose yields can become calls of `append`.
+
+    It needs an argument beside which `out` can be passed. An `except` around such a call would
+    catch the error about a value that does not fit its type.
+    """
+    catches = any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(function))
+    has_arguments = function.__code__.co_argcount > 0
+    return inspect.isgeneratorfunction(function) and has_arguments and not catches
 
 
 def _for_numba(value: Any) -> Any:
