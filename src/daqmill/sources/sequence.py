@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 
 from daqmill.data.kernel import I64, U8, Bool, Out, kernel
 from daqmill.sources.counter.look_ahead import FEWEST_ROWS
-from daqmill.sources.counter.unwrap import BREAK, CounterUnwrapper, Limits
+from daqmill.sources.counter.unwrap import BREAK, FIRST_ROWS, CounterUnwrapper, Limits
 
 # A copy is recognised among this many earlier datagrams. A network repeats one promptly, if at all.
 _RECENT_DATAGRAMS = 64
 # If a number of more bits than this goes back, its sender has restarted. It is too wide to have run
 # through half its range unseen.
 _NARROW_BITS = 16
+# Datagrams do not wait for the verdict on their number, so all numbers are overdue at once.
+_ALL = 2**62
 
 _COUNT = np.dtype(
     [
@@ -38,20 +40,31 @@ def check_sequence(numbers: I64, sums: I64, bits: int, state: Any) -> tuple[int,
     numbers, copies = numbers & 2**bits - 1, np.zeros(len(numbers), np.bool_)
     if not isinstance(state, dict):
         recent = [-1] * 2 * min(_RECENT_DATAGRAMS, 2 ** (bits - 1))
-        state = {"recent": recent, "confirm": None, "count": [None], "lost": 0}
+        state = {"recent": recent, "confirm": None, "count": np.zeros((), _COUNT).item(), "lost": 0}
     known = np.array(state["recent"], np.int64)
     _find_copies(numbers, sums, known, copies)
     confirm = CounterUnwrapper(Limits(bits, far=1, jump=1), state["confirm"])
-    values, verdicts = confirm.feed(numbers[~copies], overdue=(2**62, 2**62))
-    count = np.array([((confirm.first or 0) - 1, 0, 0, 0, 0)], _COUNT)
-    if state["count"][0] is not None:
-        count[0] = tuple(state["count"])
-    _count_lost(values, verdicts, bits, count)
+    count = np.array([tuple(state["count"])], _COUNT)
+
+    def judge(some: I64, overdue: int = _ALL, final: bool = False) -> None:
+        is_first = confirm.first is None
+        values, verdicts = confirm.feed(some, overdue=(overdue, overdue), final=final)
+        if is_first and confirm.first is not None:
+            count[0]["top"] = confirm.first - 1
+        _count_lost(values, verdicts, bits, count)
+
+    # The very first number may be corrupt too, so it waits for others to agree with it.
+    numbers = numbers[~copies]
+    too_few = confirm.first is None and confirm.waiting + len(numbers) < FIRST_ROWS
+    judge(numbers, 0 if too_few else _ALL)
     saved = {name: np.asarray(value).tolist() for name, value in confirm.save().items()}
     now = {"recent": known.tolist(), "confirm": saved, "count": list(count[0].item())}
-    # There may never be another call, so the latest jump counts as soon as one number follows it.
+    # There may never be another call. So the count includes what waits, without saving that, and
+    # the latest jump counts as soon as one number follows it.
+    if confirm.waiting:
+        judge(numbers[:0])
     if confirm.waiting > 1:
-        _count_lost(*confirm.feed(numbers[:0], final=True), bits, count)
+        judge(numbers[:0], final=True)
     lost = max(int(count[0]["lost"]), 0)
     return lost - state["lost"], copies, now | {"lost": lost}
 

@@ -101,7 +101,7 @@ class ComponentVersions:
                 function = self._function_with(values)
             shifted = partial(_call_from, start, call, function)
             outcome = guard.run(
-                name, stop - start, shifted, timeout, warm_up, not node.code.is_user_code
+                name, stop - start, shifted, timeout, warm_up, is_quick=not node.code.is_user_code
             )
             whole.results.extend(outcome.results)
             whole.failures.update({start + row: why for row, why in outcome.failures.items()})

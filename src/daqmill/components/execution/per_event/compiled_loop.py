@@ -128,7 +128,8 @@ class CompiledLoop:
         loop = self._loop_for(inputs, in_blocks, [0, 0, offsets, *columns, *arguments])
         try:
             while (done := loop(done, count, offsets, *columns, *arguments)) < count:
-                columns = [np.concatenate([column, np.empty_like(column)]) for column in columns]
+                more = offsets[done + 1]  # The columns are more than doubled, and hold that event.
+                columns = [np.append(column, np.empty(more, column.dtype)) for column in columns]
         except _FloatForInteger as error:
             result.refuse_fractions(at == error.args[0] for at in range(len(columns)))
         items = offsets[-1]
@@ -179,7 +180,7 @@ class CompiledLoop:
                 forceinline=True,
                 pipeline_class=UserCodeCompiler,
             ),
-            "block_end": item_blocks.block_end,
+            "copy_offsets": item_blocks.copy_offsets,
             "copy_items": item_blocks.copy_items,
             "carray": numba.carray,
             "check_integer": _check_integer,
@@ -227,7 +228,7 @@ class CompiledLoop:
         call = _CALL_FOR_A_LIST if result.is_list else _CALL_FOR_ONE_ITEM
         if self._replaces_yields:
             call, values[0] = _CALL_OF_A_GENERATOR, f"(out, {values[0]})"
-        blocks = {f"block{at}": len(each[-1]) for at, each in enumerate(in_blocks.values())}
+        blocks = {f"block{at}": len(each.columns) for at, each in enumerate(in_blocks.values())}
         filling = [item_blocks.source_code(*block) for block in blocks.items()]
         return _LOOP.format(
             block_ends="".join(end for end, _ in filling),

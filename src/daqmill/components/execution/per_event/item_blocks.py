@@ -5,7 +5,7 @@ whole slice in that form would go through main memory twice. So the compiled loo
 events at a time into a small array, which the user's function then reads.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import awkward as ak
 import numpy as np
@@ -37,6 +37,16 @@ def _records(lists: Layout) -> Layout:
     return lists.content.content if isinstance(lists.content, IndexedArray) else lists.content
 
 
+class BlockArrays(NamedTuple):
+    """What the loop needs to fill a block."""
+
+    offsets: I64
+    order: I64  # where each item lies in the columns; empty if they lie in order
+    columns: tuple[Any, ...]
+    block_offsets: I64
+    block_columns: tuple[Any, ...]
+
+
 class ItemBlock:
     """The array through which one input reaches the user's function. It serves one thread."""
 
@@ -44,8 +54,8 @@ class ItemBlock:
         self._widen = widen
         self._shape: Any = None
 
-    def arguments(self, lists: Layout) -> tuple[ak.Array, tuple[Any, ...]]:
-        """For a layout that `fits`, the events of a block, and what the loop needs to fill it."""
+    def arguments(self, lists: Layout) -> tuple[ak.Array, BlockArrays]:
+        """For a layout that `fits`, the events of a block, and the arrays behind them."""
         records, offsets = _records(lists), np.ascontiguousarray(lists.offsets.data, np.int64)
         columns = [_read_only(field.data) for field in records.contents]
         types = [
@@ -59,7 +69,7 @@ class ItemBlock:
             self._events = ak.Array(arrays.for_users(arrays.listed(self._offsets, items), False))
         order = lists.content.index.data if records is not lists.content else offsets[:0]
         places = _read_only(offsets), _read_only(order.astype(np.int64, copy=False))
-        return self._events, (*places, self._offsets, tuple(columns), self._columns)
+        return self._events, BlockArrays(*places, tuple(columns), self._offsets, self._columns)
 
 
 def _read_only(values: Any) -> Any:
@@ -71,23 +81,21 @@ def _read_only(values: Any) -> Any:
 
 def source_code(name: str, fields: int) -> tuple[str, str]:
     """Statements that lower `stop` to the end of a block, and then fill that from `first` on."""
-    copies = (
-        f"copy_items({name}[0], {name}[1], first, stop, {name}[3][{at}], {name}[4][{at}]); "
-        for at in range(fields)
-    )
-    return f"stop = block_end({name}[0], first, stop, {name}[2], len({name}[4][0])); ", "".join(
-        copies
-    )
+    room = f"len({name}.block_columns[0])"
+    offsets = f"stop = copy_offsets({name}.offsets, first, stop, {name}.block_offsets, {room}); "
+    items = f"copy_items({name}.offsets, {name}.order, first, stop"
+    pairs = (f"{name}.columns[{at}], {name}.block_columns[{at}]" for at in range(fields))
+    return offsets, "".join(f"{items}, {pair}); " for pair in pairs)
 
 
 @inline
-def block_end(offsets: I64, first: int, stop: int, block_offsets: I64, room: int) -> int:
+def copy_offsets(offsets: I64, first: int, stop: int, out: I64, room: int) -> int:
     """Fill in the offsets of as many of these events as fit. Returns where those end."""
     for event in range(first, min(stop, first + _BLOCK_SIZE)):
         end = offsets[np.uint64(event + 1)] - offsets[np.uint64(first)]
         if end > room:
             return event
-        block_offsets[np.uint64(event + 1 - first)] = end
+        out[np.uint64(event + 1 - first)] = end
     return min(stop, first + _BLOCK_SIZE)
 
 
