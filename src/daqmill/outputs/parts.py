@@ -3,6 +3,7 @@
 A format subclasses `FileOutput` for its configuration keys, and `Encoder` for its bytes.
 """
 
+import operator
 import time
 import zlib
 from abc import ABC, abstractmethod
@@ -10,8 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +26,10 @@ from daqmill.units import SECOND, Duration, Size
 
 # A commit checks this many closed parts, in turn, so that its cost does not grow with the run.
 _PARTS_CHECKED_PER_COMMIT = 32
-# While a lazy buffer is written, this many are made ready, so the disk need not wait.
+# A lazy buffer of the first size is still in its core's cache when that thread writes it. One that
+# a second thread makes is larger, since every handover costs time.
+_OWN_BUFFER_BYTES, _HANDED_BUFFER_BYTES = 1 << 20, 4 << 20
+# While a lazy buffer is written, a second thread makes this many ready, so the disk need not wait.
 _BUFFERS_AHEAD = 2
 
 
@@ -47,18 +49,18 @@ class Part:
     header_rank: int = 0  # see `Encoder.header_rank`; set before `header` is called
 
 
+@dataclass(frozen=True)
 class LazyBuffers:
     """Buffers that are made just before they are written, so that they stay in the cache.
 
     This suits an encoding that merely copies, which is then quicker than for a whole slice at once.
-    The first few are made at once, so that the writer need not wait. They can be read only once.
     """
 
-    def __init__(self, nbytes: int, buffers: Iterator[Any]) -> None:
-        self.nbytes, self.first, self.rest = nbytes, list(islice(buffers, _BUFFERS_AHEAD)), buffers
+    nbytes: int
+    make: Callable[[int], Iterator[Any]]  # It gives the buffers, each of about so many bytes.
 
     def __iter__(self) -> Iterator[Any]:
-        return chain(self.first, self.rest)
+        return self.make(_OWN_BUFFER_BYTES)
 
 
 class Encoder(ABC):
@@ -161,12 +163,6 @@ class _EncodedSlice:
     marked: bool = False  # whether it has marks, which are written even without events
 
 
-def _call_now(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    future = Future[Any]()
-    future.set_result(function(*arguments))
-    return future
-
-
 class FileSink:
     """The `Sink` of a `FileOutput`. Its state has the `suffix` and the `part` being written.
 
@@ -188,7 +184,8 @@ class FileSink:
         self._sealer = ThreadPoolExecutor(1, f"seal-{name}")
         self._sealing: list[Future[None]] = []
         # A second thread speeds the writing up only if it has a core to itself.
-        self._hand_over = self._sealer.submit if usable_cores() >= 2 * run.taps else _call_now
+        self._has_spare_core = usable_cores() >= 2 * run.taps
+        self._hand_over: Any = self._sealer.submit if self._has_spare_core else operator.call
         self._checksums = PartChecksums(parts_are_read_again=bool(self._encoder.convert))
 
         self._check_parts(range(self._part.number))
@@ -277,18 +274,22 @@ class FileSink:
 
     def _append(self, file: GrowingFile, pieces: Iterable[Any]) -> None:
         """Append buffers, hash them, and make the lazy ones."""
-        ahead = deque[Future[Any]]()
+        steps: Iterable[Iterable[Any]] = [pieces]
         if isinstance(pieces, LazyBuffers):
-            make = partial(self._hand_over, next, pieces.rest, None)
-            ahead.extend(make() for _ in pieces.first)
-            pieces = pieces.first
-        while True:
-            self._hand_over(self._checksums.add, file.path, file.size, pieces)
-            file.append(*pieces)
-            if not ahead or (buffer := ahead.popleft().result()) is None:
-                return
-            ahead.append(make())
-            pieces = [buffer]
+            buffers = self._made_ahead(pieces) if self._has_spare_core else pieces
+            steps = ([buffer] for buffer in buffers)
+        for step in steps:
+            self._hand_over(self._checksums.add, file.path, file.size, step)
+            file.append(*step)
+
+    def _made_ahead(self, lazy: LazyBuffers) -> Iterator[Any]:
+        buffers = lazy.make(_HANDED_BUFFER_BYTES)
+        buffer = next(buffers, None)  # This thread has nothing else to do until there is one.
+        ahead = deque(self._sealer.submit(next, buffers, None) for _ in range(_BUFFERS_AHEAD))
+        while buffer is not None:
+            yield buffer
+            buffer = ahead.popleft().result()
+            ahead.append(self._sealer.submit(next, buffers, None))
 
     def _encode(self, table: Table) -> _EncodedSlice:
         # A run's first slice is written even if it is empty, so that a file without events has

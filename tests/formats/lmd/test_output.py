@@ -76,15 +76,20 @@ def test_events_come_out_byte_for_byte(events):
     )
 
 
-def test_events_are_whole_across_the_encoders_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr("daqmill.formats.lmd.output._BUFFER_WORDS", 50)
+@pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
+def small_buffers(request, monkeypatch):
+    monkeypatch.setattr("daqmill.outputs.parts.usable_cores", lambda: request.param)
+    for name in "_OWN_BUFFER_BYTES", "_HANDED_BUFFER_BYTES":
+        monkeypatch.setattr(f"daqmill.outputs.parts.{name}", 200)
+
+
+def test_events_are_whole_across_the_encoders_buffers(tmp_path, small_buffers):
     events = [event(n, [subevent(s, [n] * (n % 70)) for s in range(n % 4)]) for n in range(1, 200)]
     assert len(list(LmdEncoder(configured(".")).encode(parsed(events)))) > 100
     assert written(tmp_path, events, dabc_header=True).read_bytes() == packed(plain(events))
 
 
-def test_an_event_may_be_larger_than_the_encoders_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr("daqmill.formats.lmd.output._BUFFER_WORDS", 5000)
+def test_an_event_may_be_larger_than_the_encoders_buffers(tmp_path, small_buffers):
     words = np.arange(9000).tolist()
     events = [event(n, [subevent(s, words[n:]) for s in range(n % 5)]) for n in range(1, 40)]
     assert written(tmp_path, events).read_bytes() == packed(plain(events))

@@ -22,10 +22,6 @@ from daqmill.outputs.raw import RawFileOutput
 from daqmill.outputs.sink import RunInfo
 from daqmill.rows import FragmentRows
 
-# Events are copied into buffers of about this size, which fit in the processor's cache. Even large
-# fragments are, since `xxhash` holds the GIL while it hashes pieces of up to 64 kB.
-_BUFFER_WORDS = 1 << 20
-
 
 @kernel
 def _event_sizes(offsets: I64, rows: FragmentRows, is_lmd: Bool) -> I64:
@@ -126,8 +122,9 @@ class LmdEncoder(Encoder):
         starts, memory = offsets_of(sizes), fragments.memory()
         nbytes, largest_bytes = 4 * int(starts[-1]), 4 * int(sizes.max(initial=0))
 
-        def buffers() -> Iterator[U32]:
-            firsts = starts.searchsorted(np.arange(0, starts[-1], _BUFFER_WORDS)).tolist()
+        # Even large fragments are copied, since `xxhash` holds the GIL for pieces of up to 64 kB.
+        def buffers(size: int) -> Iterator[U32]:
+            firsts = starts.searchsorted(np.arange(0, starts[-1], size // 4)).tolist()
             for first, stop in pairwise([*firsts, len(table)]):
                 out = np.empty(starts[stop] - starts[first], np.uint32)
                 events = key[first:stop], triggers[first:stop], sizes[first:stop]
@@ -135,7 +132,7 @@ class LmdEncoder(Encoder):
                 _encode(*events, offsets[first:], fragments.rows, self._is_lmd, *memory, out)
                 yield out
 
-        return _EncodedEvents(LazyBuffers(nbytes, buffers()), largest_bytes)
+        return _EncodedEvents(LazyBuffers(nbytes, buffers), largest_bytes)
 
     def _triggers(self, table: Table) -> U32:
         """The MBS trigger type of each event. For other formats, it follows from the event's
