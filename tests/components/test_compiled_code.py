@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import daqmill
+from daqmill.components.execution.per_event.compiled_loop import CompiledLoop
 from daqmill.components.execution.per_event.compiler import UserCodeCompiler
+from daqmill.components.execution.per_event.results import ResultType
 from tests.components.chain import GAP, chain, hits
 
 compiled = numba.njit(pipeline_class=UserCodeCompiler)
@@ -78,6 +80,18 @@ def test_lists_of_any_lengths_reach_the_function_whole_and_widened():
     last = ak.sum(right.energy, axis=1) - right.channel[:, -1:]
     assert ak.array_equal(found["size"][~found.is_last], left.energy - left.channel)
     assert ak.array_equal(found["size"][found.is_last], last)
+
+
+def test_inputs_of_one_type_may_take_turns_at_coming_in_blocks():
+    def difference(left, right):
+        return left[0].energy - right[0].energy
+
+    loop = CompiledLoop(difference, ResultType(False, (np.dtype(int),)), widen=True)
+    end_to_end = ak.zip({"energy": np.arange(5000)[:, None].tolist()})
+    picked = end_to_end[np.arange(5000)[::-1]]
+    right = 2 * np.arange(5000) - 4999
+    assert np.array_equal(loop(5000, {"left": end_to_end, "right": picked}, {}), right)
+    assert np.array_equal(loop(5000, {"left": picked, "right": end_to_end}, {}), -right)
 
 
 def test_the_items_of_sort_come_in_order_and_a_bad_index_costs_one_event(tmp_path):

@@ -109,7 +109,8 @@ class CompiledLoop:
         self._function = FunctionType(code, function.__globals__, closure=function.__closure__)
         self._replaces_yields = result.is_list and _can_replace_yields(self._function)
         self._result, self._items_per_event = result, _FIRST_ITEMS_PER_EVENT
-        self._loops: dict[tuple[Any, ...], Any] = {}  # by the types of the arguments
+        # by the types of the arguments, and the names of the inputs that come in blocks
+        self._loops: dict[tuple[Any, ...], Any] = {}
         self._compiling = threading.Lock()
         self._widen = widen
         self._blocks = threading.local()  # It has an ItemBlock for each input, under its name.
@@ -147,15 +148,14 @@ class CompiledLoop:
             raise RunError(f"Numba cannot take one of its arguments: {error}") from None
         try:
             with self._compiling:
-                if types not in self._loops:
-                    self._loops[types] = self._compile(
-                        self._source(inputs, in_blocks), arguments, types
-                    )
+                if (key := (*types, *in_blocks)) not in self._loops:
+                    source = self._source(inputs, in_blocks)
+                    self._loops[key] = self._compile(source, arguments, types)
         except numba.core.errors.NumbaError as error:
             # The end of the message is about daqmill's loop, and would only confuse.
             why = str(error).partition("\nDuring: Pass")[0]
             raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
-        return self._loops[types]
+        return self._loops[key]
 
     def _compile(self, source: str, arguments: list[Any], types: tuple[Any, ...]) -> Any:
         """Compile the loop, or load it from the cache that Numba keeps for the user's file.
