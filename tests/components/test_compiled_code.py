@@ -148,3 +148,33 @@ def test_a_function_needs_no_arguments():
 
     assert daqmill.call(one).to_list() == [1]
     assert daqmill.call(two).to_list() == [[1, 2]]
+
+
+FIELD = "energy"
+
+
+@numba.njit
+def channel_of(hit):
+    return hit.channel
+
+
+def test_fields_are_found_however_they_are_named_and_print_shows_all(capsys):
+    @daqmill.factory(compiled=True)
+    def named(hits) -> Iterator[int]:
+        for hit in hits:
+            yield 100 * hit[FIELD] + 10 * channel_of(hit) + hit["gain"]
+
+    @daqmill.factory(compiled=True)
+    def counted(hits) -> int:
+        return len(hits)
+
+    @daqmill.factory(compiled=True)
+    def printed(hits) -> int:
+        print(hits[0])
+        return hits[0].gain
+
+    given = [[{"unused": 9, "gain": 3, "channel": 2, "energy": 1}]]
+    assert daqmill.call(named, hits=given).to_list() == [[123]]
+    assert daqmill.call(counted, hits=given).to_list() == [1]
+    assert daqmill.call(printed, hits=given).to_list() == [3]
+    assert "unused: 9" in capsys.readouterr().out

@@ -5,7 +5,8 @@ import dis
 import inspect
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -37,7 +38,7 @@ def append(out, item):
         {store}
 
 def loop(first, count, offsets, {columns}, {arguments}):
-    {before}
+    declare_results_unshared(); {before}
     while first < count:
         stop = count; {block_ends}
         {copies}
@@ -94,6 +95,24 @@ def _pointer_signature(_context: Any, array: Any) -> Any:
 _pointer = numba.extending.intrinsic(_pointer_signature)
 
 
+def _unshared_signature(_context: Any) -> Any:
+    """The signature and code of a call that tells LLVM that no input lies in the loop's results.
+
+    After each item that is stored, it would otherwise have to look up again where the inputs lie.
+    """
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        for argument in builder.function.args:
+            if argument.type.is_pointer and argument.name.startswith(("arg.offsets", "arg.column")):
+                argument.add_attribute("noalias")
+        return context.get_dummy_value()
+
+    return numba.void(), generate
+
+
+_declare_results_unshared = numba.extending.intrinsic(_unshared_signature)
+
+
 class CompiledLoop:
     """Compiles a function into a loop over events that stores its results in columns.
 
@@ -113,15 +132,21 @@ class CompiledLoop:
         self._loops: dict[tuple[Any, ...], Any] = {}
         self._compiling = threading.Lock()
         self._widen = widen
+        self._may_read: Callable[[str], bool] | None = None  # whether the function needs a field
         self._blocks = threading.local()  # It has an ItemBlock for each input, under its name.
 
     def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
         given = {name: p.default for name, p in self._parameters.items()} | {**inputs, **shared}
+        if self._may_read is None:
+            values = [_for_numba(value) for value in given.values()]
+            _types_of(values)
+            with _explaining_refusal(), self._compiling:
+                self._may_read = FunctionSnapshot(self._function, values, "").may_read
         in_blocks = {}  # by input, what fills its block
         for name, rows in inputs.items():
             if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
                 block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock(self._widen))
-                given[name], in_blocks[name] = block.arguments(rows.layout)
+                given[name], in_blocks[name] = block.arguments(rows.layout, self._may_read)
         arguments = [*(_for_numba(given[name]) for name in self._parameters), *in_blocks.values()]
         result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
         room = count * self._items_per_event if result.is_list else count
@@ -142,19 +167,11 @@ class CompiledLoop:
         self, inputs: Mapping[str, Any], in_blocks: Mapping[str, Any], arguments: list[Any]
     ) -> Any:
         """The machine code for these arguments of the loop. Raises RunError."""
-        try:
-            types = tuple(map(numba.typeof, arguments))
-        except ValueError as error:
-            raise RunError(f"Numba cannot take one of its arguments: {error}") from None
-        try:
-            with self._compiling:
-                if (key := (*types, *in_blocks)) not in self._loops:
-                    source = self._source(inputs, in_blocks)
-                    self._loops[key] = self._compile(source, arguments, types)
-        except numba.core.errors.NumbaError as error:
-            # The end of the message is about daqmill's loop, and would only confuse.
-            why = str(error).partition("\nDuring: Pass")[0]
-            raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
+        with _explaining_refusal(), self._compiling:
+            types = _types_of(arguments)
+            if (key := (*types, *in_blocks)) not in self._loops:
+                source = self._source(inputs, in_blocks)
+                self._loops[key] = self._compile(source, arguments, types)
         return self._loops[key]
 
     def _compile(self, source: str, arguments: list[Any], types: tuple[Any, ...]) -> Any:
@@ -184,6 +201,7 @@ class CompiledLoop:
             "copy_items": item_blocks.copy_items,
             "carray": numba.carray,
             "check_integer": _check_integer,
+            "declare_results_unshared": _declare_results_unshared,
             "EventRandom": EventRandom,
             "np": np,
             "pointer": _pointer,
@@ -242,6 +260,24 @@ class CompiledLoop:
             store=store,
             call=call.format(", ".join(values)),
         )
+
+
+def _types_of(arguments: list[Any]) -> tuple[Any, ...]:
+    """Numba's types for these arguments. Raises RunError."""
+    try:
+        return tuple(map(numba.typeof, arguments))
+    except ValueError as error:
+        raise RunError(f"Numba cannot take one of its arguments: {error}") from None
+
+
+@contextmanager
+def _explaining_refusal() -> Iterator[None]:
+    try:
+        yield
+    except numba.core.errors.NumbaError as error:
+        # The end of the message is about daqmill's loop, and would only confuse.
+        why = str(error).partition("\nDuring: Pass")[0]
+        raise RunError(f"Numba cannot compile it:\n{why.rstrip()}") from None
 
 
 def _can_replace_yields(function: FunctionType) -> bool:

@@ -5,6 +5,7 @@ whole slice in that form would go through main memory twice. So the compiled loo
 events at a time into a small array, which the user's function then reads.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import awkward as ak
@@ -54,18 +55,24 @@ class ItemBlock:
         self._widen = widen
         self._shape: Any = None
 
-    def arguments(self, lists: Layout) -> tuple[ak.Array, BlockArrays]:
-        """For a layout that `fits`, the events of a block, and the arrays behind them."""
+    def arguments(
+        self, lists: Layout, may_read: Callable[[str], bool]
+    ) -> tuple[ak.Array, BlockArrays]:
+        """For a layout that `fits`, the events of a block, and the arrays behind them.
+
+        The block has only the fields that the function `may_read`, and at least one.
+        """
         records, offsets = _records(lists), np.ascontiguousarray(lists.offsets.data, np.int64)
-        columns = [_read_only(field.data) for field in records.contents]
+        fields = list(filter(may_read, records.fields)) or records.fields[:1]
+        columns = [_read_only(records.content(field).data) for field in fields]
         types = [
             np.int64 if self._widen and each.dtype.kind == "u" else each.dtype for each in columns
         ]
         room = max(_BLOCK_SIZE, 1 << int(np.diff(offsets).max(initial=0)).bit_length())
-        if self._shape != (shape := (records.fields, types, room)):
+        if self._shape != (shape := (fields, types, room)):
             self._shape, self._offsets = shape, np.zeros(_BLOCK_SIZE + 1, np.int64)
             self._columns = tuple(np.zeros(room, dtype) for dtype in types)
-            items = arrays.records(**dict(zip(records.fields, self._columns, strict=True)))
+            items = arrays.records(**dict(zip(fields, self._columns, strict=True)))
             self._events = ak.Array(arrays.for_users(arrays.listed(self._offsets, items), False))
         order = lists.content.index.data if records is not lists.content else offsets[:0]
         places = _read_only(offsets), _read_only(order.astype(np.int64, copy=False))

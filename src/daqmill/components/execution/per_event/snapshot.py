@@ -62,7 +62,7 @@ class FunctionSnapshot:
     """
 
     def __init__(self, function: FunctionType, arguments: list[Any], more: str) -> None:
-        self._attributes: set[str] = set()  # the names that some function may take from a module
+        self._attributes: set[str] = set()  # the names that code may take from modules or records
         # A helper that is found late may name more of a module that was copied early.
         known = -1
         while known != len(self._attributes):
@@ -94,6 +94,13 @@ class FunctionSnapshot:
                 helper.compile(signature)
             if signatures:
                 helper.disable_compile()
+
+    def may_read(self, field: str) -> bool:
+        """Whether the function can see this field of a record.
+
+        Compiled code must name each field that it reads, but `print` shows them all.
+        """
+        return bool(self.unknown) or not self._attributes.isdisjoint([field, "print"])
 
     def _copy(self, value: Any) -> Any:
         """Add a value to the digest. Returns what the copied code should use in its place."""
@@ -158,6 +165,8 @@ class FunctionSnapshot:
     def _add_value(self, value: Any) -> None:
         parts = self._parts
         parts.append(type(value).__qualname__)
+        if isinstance(value, str):
+            self._attributes.add(value)
         if isinstance(value, enum.Enum):
             parts.append(value.name)
             self._add_value(type(value))
@@ -181,7 +190,7 @@ class FunctionSnapshot:
             self.unknown.append(repr(value))
 
     def _add_code(self, code: CodeType) -> None:
-        self._attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+        self._attributes.update(code.co_names)
         # The file and the lines are compiled into the tracebacks of exceptions.
         place = code.co_filename, code.co_qualname, code.co_firstlineno, code.co_linetable
         names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
