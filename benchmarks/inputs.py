@@ -23,8 +23,7 @@ def warm_memory(directory, size):
     """Keep `size` bytes of free memory ready, for a timed run of any program.
 
     A virtual machine hands large free blocks back to its host within seconds, and getting them
-    again can take longer than the run. A page that is held in each megabyte keeps them small. Huge
-    pages, which NumPy asks for, cannot be held in that way, so they are used just before the run.
+    again can take longer than the run. A page that is held in each megabyte keeps them small.
     """
     with tempfile.TemporaryFile(dir=directory) as file:
         for _ in range(size >> 20):
@@ -32,7 +31,6 @@ def warm_memory(directory, size):
         with mmap.mmap(file.fileno(), 0) as memory:
             for at in range(0, len(memory), 1 << 20):
                 memory.madvise(mmap.MADV_REMOVE, at + mmap.PAGESIZE, (1 << 20) - mmap.PAGESIZE)
-        np.ones(2**30, np.uint8)
         yield
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -58,8 +59,19 @@ def clustering(path, way="built-in"):
     )
 
 
+@contextmanager
 def started(config, broker):
-    return Stack(config, *["--broker", broker] * bool(broker), quiet=True)
+    """Start a run, with memory in huge pages ready for it.
+
+    NumPy asks for huge pages, which `warm_memory` cannot keep from the host. So some are in use
+    here until the run's directory appears.
+    """
+    huge_pages = np.ones(2**30, np.uint8)
+    with Stack(config, *["--broker", broker] * bool(broker), quiet=True) as stack:
+        while stack.process.poll() is None and not any(config.parent.glob("out/run-*")):
+            time.sleep(0.01)
+        del huge_pages
+        yield stack
 
 
 def run(config, broker, verify):

@@ -14,13 +14,13 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize(("cores", "megabytes"), [(1, 256), (2, 256), (4, 320), (64, 500)])
-def test_the_default_buffer_grows_with_the_cores_but_its_sort_window_does_not(
+@pytest.mark.parametrize(("cores", "megabytes"), [(1, 64), (2, 64), (4, 48), (64, 32)])
+def test_default_slices_shrink_with_more_cores_but_the_sort_window_stays(
     monkeypatch, cores, megabytes
 ):
     monkeypatch.setattr("daqmill.config.schema.usable_cores", lambda: cores)
     config = load(TABLES)
-    assert (config.buffer("a"), config.sort_window("a")) == (megabytes * 10**6, 128 * 10**6)
+    assert (config.slice_size, config.sort_window("a")) == (megabytes * 10**6, 128 * 10**6)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daqmill.building.order import BlockMerger, cells, merge, stable_order
+from daqmill.data.fields import copy_fields
 
 keys = st.one_of(st.integers(-20, 20), st.integers(-(10**18), 10**18))
 
@@ -28,6 +29,16 @@ def test_blocks_that_overlap_in_any_way_are_merged_as_by_a_stable_sort(runs, ste
     order = merger.order()
     assert merger.keys().tolist() == flat[right].tolist()
     assert merger.column(parts, np.int32).tolist() == pairs[right].tolist()
+    stored = [("a", "u1"), ("b", "i2"), ("unused", "u1"), ("c", "f4"), ("d", "u8"), ("e", "u2", 2)]
+    records = np.zeros(2 * len(flat), [*stored, ("wider", "u2")])[::2]
+    for name in "a", "b", "c", "d", "wider":
+        records[name] = np.arange(len(flat)) * 2**33 + np.arange(len(flat)) * 7
+    records["e"] = pairs
+    types = {name: records.dtype[name].base for name in "abcde"} | {"wider": np.int64}
+    merged = merger.fields(np.split(records, np.cumsum([len(b) for b in blocks])[:-1]), types)
+    assert {n: (c.dtype, c.tolist()) for n, c in merged.items()} == {
+        n: (types[n], records[n][right].tolist()) for n in types
+    }
     assert (np.arange(len(flat)) if order is None else order).tolist() == right.tolist()
 
 
@@ -43,3 +54,11 @@ def test_cells_are_those_that_hold_a_key(values, grid):
     expected = [value // grid * grid for value in values]
     assert np.repeat(starts, np.diff(offsets)).tolist() == expected
     assert starts.tolist() == sorted(set(expected))
+
+
+def test_fields_are_copied_across_the_groups_of_records_and_no_further():
+    records = np.frombuffer(np.random.default_rng(1).bytes(15 * 1000), "u1,u2,u4,u8")
+    columns = {name: np.zeros(1004, records.dtype[name]) for name in records.dtype.names}
+    copy_fields(records, columns, 2)
+    for name, column in columns.items():
+        assert column.tolist() == [0, 0, *records[name].tolist(), 0, 0]

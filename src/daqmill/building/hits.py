@@ -24,9 +24,8 @@ def merged_hits(blocks: Sequence[tuple[int, Rows]], key_name: str | None) -> tup
     sources = [np.broadcast_to(np.int16(source), len(rows)) for source, rows in blocks]
     columns = {key_name: key} if key_name else {}
     columns["source"] = merger.column(sources, np.int16)
-    for name in types[0].names or ():
-        common = np.result_type(*{dtype[name].base for dtype in types})
-        columns[name] = merger.column([rows.data[name] for _, rows in blocks], common)
+    common = {n: np.result_type(*{dtype[n].base for dtype in types}) for n in types[0].names or ()}
+    columns |= merger.fields([rows.data for _, rows in blocks], common)
     nested = None
     if blocks[0][1].nested is not None:
         nested = joined_records([rows.nested for _, rows in given], merger.order())

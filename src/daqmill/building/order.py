@@ -1,6 +1,6 @@
 """Merging and searching sorted blocks of keys."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daqmill.data import arrays
+from daqmill.data.fields import copy_fields
 from daqmill.data.kernel import I64, kernel
 from daqmill.rows import END, START, Rows
 
@@ -86,6 +87,26 @@ class BlockMerger:
         """Merge a column, of which `blocks` has each block's part."""
         parts = ([blocks[at][rows] for at, rows in pieces] for pieces, _, _ in self._stretches)
         return self._filled(np.empty((sum(self._sizes), *blocks[0].shape[1:]), dtype), parts)
+
+    def fields(
+        self, blocks: Sequence[NDArray[np.void]], types: Mapping[str, Any]
+    ) -> dict[str, NDArray[Any]]:
+        """Merge the fields of records, each into a column of the type that `types` gives."""
+
+        def new_columns(count: int) -> dict[str, NDArray[Any]]:
+            shapes = {name: (count, *blocks[0].dtype[name].shape) for name in types}
+            return {name: np.empty(shape, types[name]) for name, shape in shapes.items()}
+
+        merged, first = new_columns(sum(self._sizes)), 0
+        for pieces, key, order in self._stretches:
+            joined, at = (merged, first) if order is None else (new_columns(len(key)), 0)
+            for block, rows in pieces:
+                copy_fields(records := blocks[block][rows], joined, at)
+                at += len(records)
+            for name, column in joined.items() if order is not None else ():
+                column.take(order, 0, merged[name][first : first + len(key)], mode="clip")
+            first += len(key)
+        return merged
 
     def order(self) -> I64 | None:
         """For each merged row, its place in the blocks end to end; None if they are in order."""

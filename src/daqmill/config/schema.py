@@ -45,9 +45,9 @@ _SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
 _ALL_BUFFERS_BYTES = 800 * 10**6
 # The largest suits the Helm chart's limit on memory, since a pod sees all the cores of its node.
 _MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 500 * 10**6
-# Beside its sort window, a buffer needs no more than a lone source's slice for each core, and two
-# for the reading and the commit. More slices in flight only push each other out of the cache.
-_BUFFER_BYTES_PER_SLICE, _SPARE_SLICES = 2 * _SLICE_STEP_BYTES, 2
+# Beside its sort window, a buffer should hold a slice for each core, and these for the reading and
+# the commit. Slices are as large as that allows, since each costs about 10 ms of Python.
+_SPARE_SLICES = 3
 # Nothing is built until the window in which rows are sorted is full, so by default it is no larger.
 _MAX_SORT_WINDOW_BYTES = 128 * 10**6
 
@@ -106,8 +106,8 @@ class Build(Section):
     time 0. A timeslice exists only if a source or a factory puts a hit into it."""
     slice_size: Size | None = None
     """The most data in one slice, which is the unit of work. The events do not depend on it. The
-    default is 32 MB for one source and 48 MB for two. For more sources it is 64 MB, or 2 MB for
-    each if that is more, up to 256 MB."""
+    default is 64 MB, or 2 MB for each source if that is more, up to 256 MB. On a host with many
+    cores, it is 32 MB for one source and 48 MB for two."""
 
     @property
     def grid(self) -> int:
@@ -301,19 +301,17 @@ class Config(Components):
     def slice_size(self) -> int:
         """The most bytes in one slice."""
         count = len(self.sources)
-        for_few = _SLICE_STEP_BYTES * min(count + 1, _SLICE_STEPS)
+        fitting = (_MAX_BUFFER_BYTES - _MAX_SORT_WINDOW_BYTES) // (usable_cores() + _SPARE_SLICES)
+        for_few = _SLICE_STEP_BYTES * min(
+            max(count + 1, fitting // _SLICE_STEP_BYTES), _SLICE_STEPS
+        )
         for_many = min(_SLICE_BYTES_PER_SOURCE * count, _MAX_SLICE_BYTES)
         return self.build.slice_size or max(for_few, for_many)
 
     def buffer(self, source: str) -> int:
         """The bytes that the SEB of `source` may hold."""
         share = max(_ALL_BUFFERS_BYTES // len(self.sources), _MIN_BUFFER_BYTES)
-        # At least as much as the window, which therefore is the same on every host.
-        slices = max(
-            _BUFFER_BYTES_PER_SLICE * (usable_cores() + _SPARE_SLICES), _MAX_SORT_WINDOW_BYTES
-        )
-        default = min(share, _MAX_SORT_WINDOW_BYTES + slices, _MAX_BUFFER_BYTES)
-        return self.sources[source].buffer or default
+        return self.sources[source].buffer or min(share, _MAX_BUFFER_BYTES)
 
     def sort_window(self, source: str) -> int:
         """The bytes within which rows are sorted. The rest of the buffer holds whole slices."""

@@ -145,8 +145,7 @@ class Source(Section):
     """The collection that the rows go to. The default is `hits` or `fragments`."""
     buffer: Size | None = None
     """How much data the source's SEB may hold. By default, the sources share 800 MB, and each gets
-    at least 32 MB. The most that one gets is 256 MB on two cores, and 32 MB more for each further
-    core, up to 500 MB."""
+    between 32 and 500 MB."""
     timeout: Duration = 5 * SECOND
     """How long a live source may be silent, while others send, before building goes on without
     it."""

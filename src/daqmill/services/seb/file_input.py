@@ -18,7 +18,7 @@ _FIRST_READ_BYTES = 1 << 20
 # Reads grow by at most this factor at a time, since the first bytes may not be like the rest.
 _GROWTH_FACTOR = 4
 # A larger read is no quicker, since the fixed cost of a read no longer shows at this size.
-_LARGEST_READ_BYTES = 32 << 20
+_LARGEST_READ_BYTES = 64 << 20
 # A read is at most this share of the buffer, so that the buffer holds several chunks.
 _READS_PER_BUFFER = 8
 

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daqmill.data.kernel import I64, U8
+from daqmill.data.kernel import I64, U8, Out, kernel
+from daqmill.rows import END
 from daqmill.services.seb.arrival import (
     DELAY_SECONDS,
     ChunkArrival,
@@ -209,8 +210,8 @@ class MissedWrapFinder:
     ) -> _SuspectedWraps | None:
         """Let rows wait if they may lack a wrap, or follow a reset. Returns the reason, if so."""
         state, gap = self._state, np.zeros_like(verdict)
-        if len(believed := value[verdict <= BREAK]):
-            gap, top = self._gaps(value, verdict), int(believed.max())
+        if believed := len(verdict) > 0 and verdict.min() <= BREAK:
+            top = self._mark_gaps(value, verdict, gap)
             if self._doubt is None:
                 self._suspect_wraps(top, verdict, gap, arrival)
             state.silence = False
@@ -219,24 +220,21 @@ class MissedWrapFinder:
             doubt.since = arrival.at if state.behind or not first else doubt.since
             self._value, self._gap = np.append(self._value, value), np.append(self._gap, gap)
             self._verdict = np.append(self._verdict, verdict)
-            if fresh and len(believed) and doubt.sample is None:
+            if fresh and believed and doubt.sample is None:
                 doubt.sample = _ClockSample(top, state.heard, first, len(self._value))
         return doubt
 
-    def _gaps(self, value: I64, verdict: U8) -> U8:
-        """For each row, how likely it is that wraps were missed just before it."""
-        state, at, gap = self._state, np.flatnonzero(verdict <= BREAK), np.zeros_like(verdict)
-        top = self._top_of_waiting(state.top)
-        steps = value[at] - np.maximum.accumulate(np.append(top, value[at[:-1]]))
-        gap[at[0]] = _AFTER_SILENCE * state.silence
+    def _mark_gaps(self, value: I64, verdict: U8, gap: U8) -> int:
+        """Fill in how likely missed wraps are before each row. Returns the top believed value."""
+        state, first = self._state, int((verdict <= BREAK).argmax())
+        gap[first], usual, behind = _AFTER_SILENCE * state.silence, END, END
         if state.count >= _GAP_STEPS:
-            usual = _GAP_STEPS * max((state.top - state.bottom) // state.count, 1)
+            usual = min(_GAP_STEPS * max((state.top - state.bottom) // state.count, 1), END)
             behind = max(usual, self._counter.limits.disorder or 0)
-            gap[at[(steps > usual) | (steps < -behind)]] = _AFTER_GAP
-        gap[at[verdict[at] != GOOD]] = _AFTER_GAP
+        top = _mark_steps(value, verdict, self._top_of_waiting(state.top), usual, behind, gap)
         if not (state.count or self.waiting):
-            gap[at[0]] *= _AFTER_GAP  # nothing ties a first row to any before it
-        return gap
+            gap[first] *= _AFTER_GAP  # nothing ties a first row to any before it
+        return top
 
     def _suspect_wraps(self, top: int, verdict: U8, gap: U8, arrival: ChunkArrival) -> None:
         state, heard, on_time = self._state, self._state.heard, self.clock.on_time
@@ -388,6 +386,22 @@ class MissedWrapFinder:
         key = self._counter.key
         last, added = None if resumed is None else key(resumed) - 1, key(value + moved) - key(value)
         self._breaks.append(CounterDiscontinuity(cause, key(top) + 1, last, key(value), added))
+
+
+@kernel
+def _mark_steps(value: I64, verdict: U8, top: int, ahead: int, behind: int, gap: Out[U8]) -> int:
+    """Mark the believed rows that jump, or lie far from the highest value before them.
+
+    Returns the highest believed value among these rows.
+    """
+    highest = -(2**63)
+    for i in range(np.uint64(len(value))):
+        if verdict[i] <= BREAK:
+            step = value[i] - max(top, highest)
+            if verdict[i] != GOOD or step > ahead or step < -behind:
+                gap[i] = _AFTER_GAP
+            highest = max(highest, value[i])
+    return highest
 
 
 def _wraps_between(value: int, low: int, high: int, wrap: int) -> range:
