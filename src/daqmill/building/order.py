@@ -103,8 +103,9 @@ class BlockMerger:
             for block, rows in pieces:
                 copy_fields(records := blocks[block][rows], joined, at)
                 at += len(records)
-            for name, column in joined.items() if order is not None else ():
-                column.take(order, 0, merged[name][first : first + len(key)], mode="clip")
+            if order is not None:
+                for name, column in joined.items():
+                    column.take(order, 0, merged[name][first : first + len(key)], mode="clip")
             first += len(key)
         return merged
 
