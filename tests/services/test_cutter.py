@@ -15,7 +15,7 @@ def cutter_with_a_backlog(has_user_code):
     tables["build"]["slice_size"] = "32 MiB"
     cutter = SliceCutter(load(tables), 0, has_user_code)
     cutter.skip_to(0, last=False)
-    cutter.add([(key, KIB) for key in range(EVENTS)])
+    cutter.add(next(iter(tables["sources"])), [(key, KIB) for key in range(EVENTS)])
     return cutter
 
 
@@ -41,3 +41,19 @@ def test_slow_user_code_is_spread_over_workers_before_it_has_been_timed():
     assert [size_of_next(cutter, now) for now in (0, 0.1, 0.2)] == [256 * KIB] * 3
     cutter.took(256 * KIB, 4)
     assert size_of_next(cutter, 4) == 16 * KIB
+
+
+def test_a_source_that_has_all_the_data_gets_slices_of_which_its_buffer_holds_three():
+    tables = experiment("number")
+    tables["build"]["slice_size"] = "256 MiB"
+    for source in tables["sources"].values():
+        source["buffer"] = "120 MiB"
+    busy, other, *_ = tables["sources"]
+    sizes = []
+    for names in [busy], [busy, other]:
+        cutter = SliceCutter(load(tables), 0, has_user_code=False)
+        cutter.skip_to(0, last=False)
+        for name in names:
+            cutter.add(name, [(key, KIB) for key in range(EVENTS)])
+        sizes.append([cutter.cut(EVENTS, END, 0).size // KIB**2 for _ in range(2)])
+    assert sizes == [[20, 20], [40, 40]]

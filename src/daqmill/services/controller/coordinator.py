@@ -184,7 +184,7 @@ class RunCoordinator:
                 name = self._sebs[sender]
                 self._devices.source_at(sender, envelope.announce.ready_for)
                 self._first_keys.announce(name, envelope.announce, now)
-                self._cutter.add(self._sources.announce(name, envelope.announce, now))
+                self._cutter.add(name, self._sources.announce(name, envelope.announce, now))
                 if self._sources.misses(name):
                     self._acknowledge([name])
             case "reply":

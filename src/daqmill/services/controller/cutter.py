@@ -24,14 +24,16 @@ class SliceCutter:
         self._grid, self._reach, self._most = config.build.grid, reach, config.slice_size
         self._target = min(self._most, _FIRST_BYTES) if has_user_code else self._most // 2 + 1
         self._is_sized = not has_user_code  # whether the target rests on more than a guess
-        self._marks: list[tuple[int, int]] = []
+        self._shares = {name: config.slice_share(name) for name in config.sources}
+        self._marks: list[tuple[int, int, str]] = []
         self._gathered, self._last_time = 0, -math.inf if has_user_code else 0.0
+        self._room = dict(self._shares)  # by source, the bytes that the next slice may still take
         self.key = START  # where the next slice starts
         self.finished = False
 
-    def add(self, marks: list[tuple[int, int]]) -> None:
-        for mark in marks:
-            heappush(self._marks, mark)
+    def add(self, source: str, marks: list[tuple[int, int]]) -> None:
+        for key, size in marks:
+            heappush(self._marks, (key, size, source))
 
     def skip_to(self, key: int, last: bool) -> None:
         """Go on from `key`, since an earlier controller made the cuts up to there."""
@@ -56,16 +58,19 @@ class SliceCutter:
         has_waited = now >= self._last_time + _LONGEST_WAIT_SECONDS
         if not (self._is_sized or has_waited):
             return None  # Quick code has then been timed, and is spared many tiny slices.
-        key = min(limit, end)
+        key, is_full = min(limit, end), self._gathered >= self._target
         while self._marks and self._marks[0][0] < key:
-            mark, size = heappop(self._marks)
-            self._gathered += size * (mark >= self.key)
-            if self._gathered >= self._target and mark >= self.key:
-                key = self._edge_from(mark + 1)
-        if not (key == end or self._gathered >= self._target or has_waited):
+            mark, size, source = heappop(self._marks)
+            if mark >= self.key:
+                self._gathered += size
+                self._room[source] -= size
+                if self._gathered >= self._target or self._room[source] <= 0:
+                    key, is_full = self._edge_from(mark + 1), True
+        if not (key == end or is_full or has_waited):
             return None
         cut = Cut(self.key, key, key == end, self._gathered)
         self.key, self.finished, self._gathered, self._last_time = key, cut.last, 0, now
+        self._room = dict(self._shares)
         return cut
 
     def _edge_from(self, key: int) -> int:
