@@ -41,6 +41,12 @@ class Comparison:
             cells += [f"{rate:,.0f}", ratio, f"{rate / copy:.2f}"] if rate else [""] * 3
         print(f"| {' | '.join(cells)} |", flush=True)
 
+    def limit(self, name, bare_loop, peer, copy):
+        """Print the rate that the machine allows."""
+        rate = self.median(bare_loop)
+        ratio, peer = (f"{rate / peer:.1f}", f"{peer:,.0f}") if peer else ("", "")
+        print(f"| {name} | {peer} | {rate:,.0f} | {ratio} | {rate / copy:.2f} | | | |", flush=True)
+
     def building(self, directory, size):
         payload, events = PAYLOADS[size]
         crates = Crates(directory, int(events * self.options.scale), payload).write()
@@ -48,6 +54,7 @@ class Comparison:
         peer = peers.DABC and self.median(partial(peers.dabc_rate, crates))
         name, rate = f"4 x {size}", partial(runs.build_rate, crates)
         self.row(name, rate, peer, copy)
+        self.limit(f"{name}, a loop that only writes", partial(runs.write_rate, crates), peer, copy)
         if size == "50 kB":
             self.row(f"{name}, two taps", partial(rate, taps=2), peer, copy)
             self.row(f"{name}, 10% kept", partial(rate, every=10), peer, copy)

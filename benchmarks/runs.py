@@ -166,6 +166,22 @@ def seconds_and_memory(crates):
     return seconds, memory
 
 
+def write_rate(crates):
+    """The events a second of a loop that only writes as many bytes to a file, from one buffer.
+
+    No program that writes one file can be quicker.
+    """
+    target, buffer = crates.directory / "written", np.ones(2**20, np.uint8)
+    count = crates.events * crates.event_bytes // len(buffer) + 1
+    with crates.warm_memory(), target.open("wb", buffering=0) as file:
+        began = time.perf_counter()
+        for _ in range(count):
+            file.write(buffer)
+        seconds = time.perf_counter() - began
+    target.unlink()
+    return count * len(buffer) / crates.event_bytes / seconds
+
+
 def copy_rate(files, events):
     """Return the events a second at which the input can be copied to one new file."""
     target = files[0].with_name("copy")

@@ -12,6 +12,7 @@ import daqmill
 from daqmill.components.execution.per_event.compiled_loop import CompiledLoop
 from daqmill.components.execution.per_event.compiler import UserCodeCompiler
 from daqmill.components.execution.per_event.results import ResultType
+from daqmill.errors import RunError
 from tests.components.chain import GAP, chain, hits
 
 compiled = numba.njit(pipeline_class=UserCodeCompiler)
@@ -178,3 +179,13 @@ def test_fields_are_found_however_they_are_named_and_print_shows_all(capsys):
     assert daqmill.call(counted, hits=given).to_list() == [1]
     assert daqmill.call(printed, hits=given).to_list() == [3]
     assert "unused: 9" in capsys.readouterr().out
+
+
+def test_an_input_cannot_be_sorted_in_place_and_the_message_says_what_to_do():
+    @daqmill.factory(compiled=True)
+    def lowest(hits, *, table=np.frombuffer(bytes(16), np.int64)) -> int:  # noqa: B008
+        table.sort()
+        return table[0]
+
+    with pytest.raises(RunError, match=r"read-only.*use np\.sort"):
+        daqmill.call(lowest, hits=[[{"energy": 1}]])

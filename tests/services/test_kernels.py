@@ -1,6 +1,7 @@
 """The kernels of sorting and building, against plain Python."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,9 +15,21 @@ keys = st.one_of(st.integers(-20, 20), st.integers(-(10**18), 10**18))
 def test_merging_is_a_stable_sort(runs):
     key, order = merge([np.array(run, np.int64) for run in runs])
     flat = [value for run in runs for value in run]
-    assert key.tolist() == flat
+    assert key.tolist() == sorted(flat)
     found = list(range(len(flat))) if order is None else order.tolist()
     assert found == sorted(range(len(flat)), key=flat.__getitem__)
+
+
+@pytest.mark.parametrize("count", [2, 3, 17, 64, 65])
+@pytest.mark.parametrize("distinct", [5, 10**18])
+def test_long_blocks_of_very_unequal_lengths_are_merged_stably(count, distinct):
+    random = np.random.default_rng(count)
+    sizes = random.choice([1, 2, 30, 3000], count)
+    blocks = [np.sort(random.integers(-distinct, distinct, 2 * size))[::2] for size in sizes]
+    key, order = merge(blocks)
+    flat = np.concatenate(blocks)
+    assert np.array_equal(order, np.argsort(flat, kind="stable"))
+    assert np.array_equal(key, flat[order])
 
 
 @given(st.lists(st.lists(st.integers(0, 6)).map(sorted), min_size=1, max_size=5), st.integers(0, 7))

@@ -24,7 +24,7 @@ def first_rows(blocks: Sequence[Rows], field: str, keys: tuple[int, int]) -> tup
     own = [rows[slice(*rows.key.searchsorted(keys))] for rows in blocks]
     key, order = merge([rows.key for rows in own])
     value = np.concatenate([rows.data[field] for rows in own], dtype=np.int64, casting="unsafe")
-    key, value = (key, value) if order is None else (key[order], value[order])
+    value = value if order is None else value[order]
     new = _changes(key)
     return (np.ascontiguousarray(key), value) if new.all() else (key[new], value[new])
 

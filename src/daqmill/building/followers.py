@@ -158,7 +158,7 @@ def _merged_fragments(blocks: Sequence[tuple[int, Rows]], _: None) -> tuple[I64,
         part = data[ends[block] : ends[block + 1]]
         part["source"], part["block"] = source, block
     if order is not None:
-        number, data = number[order], data.take(order)
+        data = data.take(order)
     words = tuple(rows.words for _, rows in blocks)
     return number, Fragments(np.array([0, len(data)]), data, words).to_awkward().layout.content
 

@@ -1,12 +1,13 @@
 """Merging and searching sorted blocks of keys."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from daqmill.building.merging import merged_in_pairs
 from daqmill.data import arrays
 from daqmill.data.fields import copy_fields
 from daqmill.data.kernel import I64, kernel
@@ -15,6 +16,8 @@ from daqmill.rows import END, START, Rows
 # Inserting keys one by one beats NumPy's sort while they move by about this many places or fewer.
 # The spare moves let it get past one large event.
 _MOVES_A_KEY, _SPARE_MOVES = 12, 100_000
+# With more blocks than this, NumPy sorts their keys sooner than they can be merged.
+_MOST_MERGED_IN_PAIRS = 64
 
 
 def stable_order(key: I64) -> I64:
@@ -55,13 +58,18 @@ def in_order(rows: Rows) -> Rows:
 
 
 def merge(blocks: Sequence[I64]) -> tuple[I64, I64 | None]:
-    """The keys of sorted blocks end to end, and their stable order; None if they are in order."""
-    key = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    """The keys of sorted blocks in their stable order, and their places in the blocks end to end.
+
+    The places are None if the keys were in order.
+    """
     filled = [block for block in blocks if len(block)]
     if all(a[-1] <= b[0] for a, b in pairwise(filled)):
-        return key, None
-    # A stable sort merges the blocks that it finds, which is quicker while they are few.
-    return key, np.argsort(key, kind="stable") if len(filled) <= 4 else stable_order(key)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), None
+    if len(filled) <= _MOST_MERGED_IN_PAIRS:
+        return merged_in_pairs(filled)
+    key = np.concatenate(filled)
+    order = stable_order(key)
+    return key.take(order), order
 
 
 class BlockMerger:
@@ -79,14 +87,19 @@ class BlockMerger:
 
     def keys(self) -> I64:
         keys = [key for _, key, _ in self._stretches]
-        if len(keys) == 1 and self._stretches[0][2] is None:
-            return keys[0]
-        return self._filled(np.empty(sum(self._sizes), np.int64), ([key] for key in keys))
+        return keys[0] if len(keys) == 1 else np.concatenate([np.empty(0, np.int64), *keys])
 
     def column(self, blocks: Sequence[NDArray[Any]], dtype: Any) -> NDArray[Any]:
         """Merge a column, of which `blocks` has each block's part."""
-        parts = ([blocks[at][rows] for at, rows in pieces] for pieces, _, _ in self._stretches)
-        return self._filled(np.empty((sum(self._sizes), *blocks[0].shape[1:]), dtype), parts)
+        merged = rest = np.empty((sum(self._sizes), *blocks[0].shape[1:]), dtype)
+        for pieces, key, order in self._stretches:
+            parts = [blocks[block][rows] for block, rows in pieces]
+            out, rest = rest[: len(key)], rest[len(key) :]
+            if order is None:
+                np.concatenate(parts, out=out)
+            else:  # In its default mode, `take` would fill a copy of `out` first.
+                np.concatenate(parts, dtype=dtype).take(order, 0, out, mode="clip")
+        return merged
 
     def fields(
         self, blocks: Sequence[NDArray[np.void]], types: Mapping[str, Any]
@@ -115,18 +128,6 @@ class BlockMerger:
             return None
         places = np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])
         return self.column(places, np.int64)
-
-    def _filled(self, merged: NDArray[Any], parts: Iterable[list[NDArray[Any]]]) -> NDArray[Any]:
-        rest = merged
-        for some, (_, key, order) in zip(parts, self._stretches, strict=True):
-            out, rest = rest[: len(key)], rest[len(key) :]
-            if order is None:
-                np.concatenate(some, out=out)
-            else:  # In its default mode, `take` would fill a copy of `out` first.
-                # The keys come joined already.
-                joined = some[0] if len(some) == 1 else np.concatenate(some, dtype=out.dtype)
-                joined.take(order, 0, out, mode="clip")
-        return merged
 
 
 def _stretches(blocks: Sequence[I64]) -> list[list[tuple[int, slice]]]:
@@ -157,7 +158,6 @@ def ranks(blocks: Sequence[I64]) -> tuple[I64, list[I64], int]:
     if stop - lowest <= 2 * sum(map(len, filled)):
         return np.arange(lowest, stop), [np.ascontiguousarray(block) for block in blocks], lowest
     key, order = merge(blocks)
-    key = key if order is None else key[order]
     new = np.append(True, key[1:] != key[:-1])
     places = np.empty(len(key), np.int64)
     places[slice(None) if order is None else order] = new.cumsum()

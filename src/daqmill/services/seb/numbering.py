@@ -126,4 +126,4 @@ class TriggerNumbering:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         time, order = merge([time for time, _ in below])
         raw = below[0][1] if len(below) == 1 else np.concatenate([raw for _, raw in below])
-        return (np.ascontiguousarray(time), raw) if order is None else (time[order], raw[order])
+        return np.ascontiguousarray(time), raw if order is None else raw[order]

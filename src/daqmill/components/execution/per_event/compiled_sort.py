@@ -8,8 +8,11 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import types
+from numba.core.errors import TypingError
 
 from daqmill.data.sorting_network import LANES, sort_range
+
+_READ_ONLY = "inputs are read-only, so they cannot be sorted in place; use np.sort(values)"
 
 
 def sort_in_place(values: Any) -> None:
@@ -27,7 +30,9 @@ def _holds_numbers(kind: Any) -> bool:
 
 @numba.extending.overload(sort_in_place, strict=False)  # type: ignore[untyped-decorator]
 def _compiled_sort(values: Any) -> Any:
-    if not (_holds_numbers(values) and values.mutable):
+    if isinstance(values, types.Array) and not values.mutable:
+        raise TypingError(_READ_ONLY)
+    if not _holds_numbers(values):
         return lambda values: values.sort()
     size = values.dtype.bitwidth // 8
     own_type, key_type = np.dtype(str(values.dtype)), np.uint64 if size == 8 else np.uint32
