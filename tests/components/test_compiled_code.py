@@ -189,3 +189,12 @@ def test_an_input_cannot_be_sorted_in_place_and_the_message_says_what_to_do():
 
     with pytest.raises(RunError, match=r"read-only.*use np\.sort"):
         daqmill.call(lowest, hits=[[{"energy": 1}]])
+
+
+def test_the_message_about_a_misspelt_field_lists_all_fields():
+    @daqmill.factory(compiled=True)
+    def misspelt(hits) -> int:
+        return hits[0].enrgy + hits[0].gain
+
+    with pytest.raises(RunError, match=r"no field 'enrgy'.*\['energy', 'gain'\]"):
+        daqmill.call(misspelt, hits=[[{"energy": 1, "gain": 2}]])

@@ -14,7 +14,7 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize(("cores", "megabytes"), [(1, 64), (4, 64), (6, 48), (64, 32)])
+@pytest.mark.parametrize(("cores", "megabytes"), [(1, 64), (4, 64), (7, 50), (64, 32)])
 def test_default_slices_shrink_with_more_cores_but_the_sort_window_stays(
     monkeypatch, cores, megabytes
 ):

@@ -45,10 +45,9 @@ _SLICE_BYTES_PER_SOURCE, _MAX_SLICE_BYTES = 2 * 10**6, 256 * 10**6
 _ALL_BUFFERS_BYTES = 800 * 10**6
 # The largest suits the Helm chart's limit on memory, since a pod sees all the cores of its node.
 _MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 32 * 10**6, 500 * 10**6
-# Each slice costs about 10 ms of Python, so they grow further while the half of the buffers beside
-# the sort windows still holds one for each core, and one more. They stay within these steps for
-# each source, and within twice that for all.
-_FEW_CORES_STEPS = 4
+# Each slice costs about 10 ms of Python. So on few cores it is larger, up to these sizes for one
+# source and for several, while the buffers still hold a slice for each core and one more.
+_LARGE_SLICE_BYTES = 64 * 10**6, 128 * 10**6
 # With this many slices in a buffer, one can be read and one built while one is written.
 _SLICES_PER_BUFFER = 3
 # Nothing is built until the window in which rows are sorted is full, so by default it is no larger.
@@ -109,8 +108,10 @@ class Build(Section):
     time 0. A timeslice exists only if a source or a factory puts a hit into it."""
     slice_size: Size | None = None
     """The most data in one slice, which is the unit of work. The events do not depend on it. The
-    default is 64 MB for one source and 128 MB for several, and down to half of that or less on a
-    host with many cores. It is at least 2 MB for each source, up to 256 MB."""
+    default is 32 MB for one source and 48 MB for two. For more sources it is 64 MB, or 2 MB for
+    each if that is more, up to 256 MB. With fewer than 12 cores it may be larger: on two cores it
+    is 64 MB for one source, and at least 128 MB for several. A slice also ends when one source has
+    given it a share of its `buffer` (a sixth to a quarter, but at least 16 MB), so raise both."""
 
     @property
     def grid(self) -> int:
@@ -304,11 +305,11 @@ class Config(Components):
     def slice_size(self) -> int:
         """The most bytes in one slice."""
         count = len(self.sources)
-        fitting = _ALL_BUFFERS_BYTES // 2 // (usable_cores() + 1) // _SLICE_STEP_BYTES
-        for_cores = min(fitting, _FEW_CORES_STEPS * min(count, 2))
-        for_few = _SLICE_STEP_BYTES * max(min(count + 1, _SLICE_STEPS), for_cores)
+        for_few = _SLICE_STEP_BYTES * min(count + 1, _SLICE_STEPS)
         for_many = min(_SLICE_BYTES_PER_SOURCE * count, _MAX_SLICE_BYTES)
-        return self.build.slice_size or max(for_few, for_many)
+        fitting = _ALL_BUFFERS_BYTES // 2 // (usable_cores() + 1)  # The sort windows take half.
+        for_cores = min(fitting, _LARGE_SLICE_BYTES[count > 1])
+        return self.build.slice_size or max(for_few, for_many, for_cores)
 
     def slice_share(self, source: str) -> int:
         """The most bytes of one source in a slice, so that its buffer holds several slices."""

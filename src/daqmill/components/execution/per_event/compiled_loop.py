@@ -5,7 +5,7 @@ import dis
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -137,21 +137,15 @@ class CompiledLoop:
 
     def __call__(self, count: int, inputs: Mapping[str, Any], shared: Mapping[str, Any]) -> Layout:
         given = {name: p.default for name, p in self._parameters.items()} | {**inputs, **shared}
-        if self._may_read is None:
-            values = [_for_numba(value) for value in given.values()]
-            _types_of(values)
-            with _explaining_refusal(), self._compiling:
-                self._may_read = FunctionSnapshot(self._function, values, "").may_read
-        in_blocks = {}  # by input, what fills its block
-        for name, rows in inputs.items():
-            if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
-                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock(self._widen))
-                given[name], in_blocks[name] = block.arguments(rows.layout, self._may_read)
-        arguments = [*(_for_numba(given[name]) for name in self._parameters), *in_blocks.values()]
         result, offsets, done = self._result, np.zeros(count + 1, np.int64), 0
         room = count * self._items_per_event if result.is_list else count
         columns = [np.empty(room, dtype) for dtype in result.dtypes]
-        loop = self._loop_for(inputs, in_blocks, [0, 0, offsets, *columns, *arguments])
+        try:
+            loop, arguments = self._loop_and_arguments(inputs, given, [offsets, *columns])
+        except RunError:
+            # A helper may be declared for whole records, and an error must list all their fields.
+            self._may_read = lambda _field: True
+            loop, arguments = self._loop_and_arguments(inputs, given, [offsets, *columns])
         try:
             while (done := loop(done, count, offsets, *columns, *arguments)) < count:
                 more = offsets[done + 1]  # The columns are more than doubled, and hold that event.
@@ -163,16 +157,27 @@ class CompiledLoop:
             self._items_per_event = int(_GUESS_MARGIN * items / count) + 1
         return result.assemble([column[:items] for column in columns], offsets)
 
-    def _loop_for(
-        self, inputs: Mapping[str, Any], in_blocks: Mapping[str, Any], arguments: list[Any]
-    ) -> Any:
-        """The machine code for these arguments of the loop. Raises RunError."""
+    def _loop_and_arguments(
+        self, inputs: Mapping[str, Any], given: Mapping[str, Any], results: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        """The loop's machine code, and its arguments that follow `results`. Raises RunError."""
+        values = {name: _for_numba(given[name]) for name in self._parameters}
         with _explaining_refusal(), self._compiling:
-            types = _types_of(arguments)
+            if self._may_read is None:
+                _types_of(values.values())  # Its error is clearer than that of the snapshot.
+                self._may_read = FunctionSnapshot(self._function, [*values.values()], "").may_read
+            may_read = self._may_read
+        in_blocks = {}  # by input, what fills its block
+        for name, rows in inputs.items():
+            if isinstance(rows, ak.Array) and item_blocks.fits(rows.layout):
+                block = vars(self._blocks).setdefault(name, item_blocks.ItemBlock(self._widen))
+                values[name], in_blocks[name] = block.arguments(rows.layout, may_read)
+        arguments = [*values.values(), *in_blocks.values()]
+        types = _types_of(of_loop := [0, 0, *results, *arguments])
+        with _explaining_refusal(), self._compiling:
             if (key := (*types, *in_blocks)) not in self._loops:
-                source = self._source(inputs, in_blocks)
-                self._loops[key] = self._compile(source, arguments, types)
-        return self._loops[key]
+                self._loops[key] = self._compile(self._source(inputs, in_blocks), of_loop, types)
+        return self._loops[key], arguments
 
     def _compile(self, source: str, arguments: list[Any], types: tuple[Any, ...]) -> Any:
         """Compile the loop, or load it from the cache that Numba keeps for the user's file.
@@ -262,7 +267,7 @@ class CompiledLoop:
         )
 
 
-def _types_of(arguments: list[Any]) -> tuple[Any, ...]:
+def _types_of(arguments: Iterable[Any]) -> tuple[Any, ...]:
     """Numba's types for these arguments. Raises RunError."""
     try:
         return tuple(map(numba.typeof, arguments))
